@@ -1,0 +1,118 @@
+"""The contract between models and kernels.
+
+Operations never change their inputs and accept zero rows. On the `cpu` backend a row's result is the same bits
+whatever the other rows, the thread count, the page size, and whether it is a run token or a tree node.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercel.core.step import Step
+
+Floats: TypeAlias = NDArray[np.float32]
+Ints: TypeAlias = NDArray[np.int32]
+WeightFormat: TypeAlias = Literal["bf16", "f16", "f32", "int8", "int4"]
+
+# Handles that only the backend that made them can read.
+Tensor: TypeAlias = Any  # float32 activations, [rows, width]
+Matrix: TypeAlias = Any
+Norm: TypeAlias = Any
+Attention: TypeAlias = Any
+KVStore: TypeAlias = Any
+Batch: TypeAlias = Any
+
+KV_BYTES = 2  # keys and values are kept as float16, clamped to its range
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    """One attention layer. Dimension i of a head rotates with i + head_dim / 2, by float32(position) * frequency i."""
+
+    layer: int  # in the KV store
+    heads: int
+    kv_heads: int
+    head_dim: int
+    frequencies: Floats  # [head_dim / 2]
+    rotary_scale: float = 1.0  # multiplies the cosines and sines
+    window: int | None = None  # a row sees this many positions, its own included
+    query_norm: Norm | None = None  # per head, before the rotation
+    key_norm: Norm | None = None
+
+
+class Backend(Protocol):
+    instruction_set: str
+    threads: int
+
+    def make_matrix(
+        self, parts: Sequence[NDArray[Any]], fmt: WeightFormat, *, bias: Floats | None = None, gated: bool = False
+    ) -> Matrix:
+        """Stack [outputs, inputs] arrays of bf16, f16 or f32, of any shape. The arrays are not kept.
+
+        A gated matrix has two equal parts and computes silu(first) * second. `bias` covers the stacked outputs.
+        """
+
+    def matrix_bytes(self, outputs: int, inputs: int, fmt: WeightFormat) -> int:
+        """The memory that such a matrix will take."""
+
+    def make_norm(self, weight: Floats, eps: float) -> Norm:
+        """An RMS norm."""
+
+    def make_attention(self, spec: AttentionSpec) -> Attention: ...
+
+    def make_kv_store(self, layers: int, kv_heads: int, head_dim: int, pages: int, page_size: int) -> KVStore:
+        """Memory is touched only as pages are written, and low page numbers lie together."""
+
+    def prepare(self, step: Step, store: KVStore) -> Batch:
+        """Work out slots, positions and ancestry once for all layers. An index out of range raises."""
+
+    def embed(self, matrix: Matrix, token_ids: Sequence[int]) -> Tensor:
+        """Rows of a matrix, so that a tied embedding is stored once."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        """residual + matrix(norm(x))."""
+
+    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        """Rotate queries and keys, store the keys and values, and attend. A row of `qkv` is [q | k | v]."""
+
+    def move_slots(self, store: KVStore, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy slots in every layer, one pair after another."""
+
+    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor: ...
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor: ...
+
+    def to_numpy(self, x: Tensor) -> Floats:
+        """May share memory with `x`."""
+
+    def from_numpy(self, x: Floats) -> Tensor: ...
+
+    def sample(self, logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
+        """The argmax of logit + temperature * noise(key, token) over the tokens that pass all three filters.
+
+        The noise is Gumbel, and `key` has 64 bits. Each filter looks at the whole distribution at this temperature;
+        top_k -1 is no limit. Ties go to the lowest id. Logits may be -inf. Returns -1 if no logit is finite, or any
+        is NaN or +inf.
+        """
+
+    def top_logprobs(self, logits: Floats, temperature: float, k: int) -> tuple[float, list[int]]:
+        """log(sum(exp(logits / temperature))) of one row, and its k best tokens, best first, lowest id first."""
+
+    def rank_drafts(
+        self,
+        logits: Floats,
+        k: int,
+        temperatures: Sequence[float],
+        keys: Sequence[int],
+        sharpness: float,
+        token_ids: Ints | None = None,
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        """Per row, the k best tokens by score = logit + temperature * noise, and softmax(sharpness * score) of each.
+
+        The noise is that of `sample`. `token_ids` maps the columns of a reduced vocabulary to tokens.
+        """

@@ -1,0 +1,1 @@
+"""KV pages, the radix tree over them, and leases."""

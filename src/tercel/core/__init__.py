@@ -1,0 +1,1 @@
+"""Plain data that every layer shares: requests, steps, configuration and errors."""

@@ -1,0 +1,74 @@
+"""The engine's flags. The command line and `tercel.Engine` take these same names, which are SGLang's."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tercel.core.errors import LoadError
+from tercel.core.step import MAX_TREE_NODES
+
+ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3")
+_DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
+
+
+def flag(default: Any, description: str, **limits: Any) -> Any:
+    """A field with its help text, and optionally `choices`, `least` and `most`."""
+    return field(default=default, metadata={"help": description, **limits})
+
+
+def check_flags(config: Any) -> None:
+    """Hold a dataclass of `flag` fields to their limits."""
+    for entry in fields(config):
+        value, limits = getattr(config, entry.name), entry.metadata
+        if value is None:
+            continue
+        name = "--" + entry.name.replace("_", "-")
+        if "choices" in limits and value not in limits["choices"]:
+            raise LoadError(f"{name} {value} is not supported; choose from {', '.join(limits['choices'])}")
+        if "least" in limits and not value >= limits["least"]:
+            raise LoadError(f"{name} must be at least {limits['least']}, not {value}")
+        if "most" in limits and not value <= limits["most"]:
+            raise LoadError(f"{name} must be at most {limits['most']}, not {value}")
+
+
+@dataclass(slots=True)
+class EngineConfig:
+    """None means that the engine chooses."""
+
+    model_path: str = field(metadata={"help": "A Hugging Face model name, or a folder."})
+    revision: str | None = flag(None, "The model's branch, tag or commit on the hub.")
+    download_dir: str | None = flag(None, "Where downloads are kept. Default: the Hugging Face cache.")
+    device: str = flag("cpu", "cpu: the native kernels. torch: their slow twin in PyTorch.", choices=("cpu", "torch"))
+    threads: int | None = flag(None, "Compute threads. Default: the cores this process may use.", least=1, most=1024)
+    dtype: str = flag("auto", "The weights' float format. auto keeps the checkpoint's.", choices=_DTYPES)
+    quantization: str | None = flag(None, "Quantise the weights at load, in groups.", choices=("int8", "int4"))
+    context_length: int | None = flag(None, "The most tokens in one request. Default: the model's.", least=2)
+    max_total_tokens: int | None = flag(None, "The size of the KV pool. Default: from free memory.", least=1)
+    mem_fraction_static: float = flag(0.8, "The share of available memory for weights and KV.", least=0.01, most=1.0)
+    max_running_requests: int = flag(48, "The most requests in one step.", least=1, most=4096)
+    page_size: int = flag(16, "Tokens in a KV page.", least=1, most=1024)
+    chunked_prefill_size: int = flag(512, "The most prompt tokens in one step. -1: no limit.", least=-1)
+    schedule_conservativeness: float = flag(1.0, "Scales the output room that admission reserves.", least=0.0)
+    disable_radix_cache: bool = flag(False, "Do not reuse the KV of earlier requests.")
+    return_original_logprob: bool = flag(False, "Report logprobs before temperature, penalties, bias and grammar.")
+    speculative_algorithm: str | None = flag(
+        None, "Default: what the draft checkpoint is, or NGRAM without one.", choices=ALGORITHMS
+    )
+    speculative_draft_model_path: str | None = flag(None, "A smaller model or an EAGLE head: a name or a folder.")
+    speculative_draft_model_revision: str | None = flag(None, "The draft's branch, tag or commit on the hub.")
+    speculative_draft_model_quantization: str = flag(
+        "int8", "The draft's weight format.", choices=("int8", "int4", "unquant")
+    )
+    speculative_token_map: str | None = flag(None, "A file of the token ids that the draft may propose.")
+    speculative_num_steps: int | None = flag(None, "The most draft passes in a round.", least=1, most=MAX_TREE_NODES)
+    speculative_eagle_topk: int | None = flag(None, "The most branches per draft pass.", least=1, most=16)
+    speculative_num_draft_tokens: int | None = flag(
+        None, "The most rows verified per request, the root included.", least=2, most=MAX_TREE_NODES
+    )
+    speculative_adaptive: bool = flag(True, "Size trees by measured cost, within the three shape flags.")
+
+    def __post_init__(self) -> None:
+        if self.speculative_algorithm is not None:
+            self.speculative_algorithm = self.speculative_algorithm.upper()
+        check_flags(self)
+        if self.chunked_prefill_size == 0:
+            raise LoadError("--chunked-prefill-size must be positive, or -1 for no limit")

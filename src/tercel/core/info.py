@@ -1,0 +1,55 @@
+"""What a started engine says about itself."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tercel.core.config import EngineConfig
+from tercel.core.errors import RequestError
+from tercel.core.request import Request
+
+
+@dataclass(slots=True)
+class EngineInfo:
+    config: EngineConfig  # with every automatic value resolved
+    model_folder: str  # holds the tokenizer and the chat template
+    architecture: str
+    model_type: str
+    vocab_size: int
+    eos_token_ids: list[int]
+    sampling_defaults: dict[str, float]  # from generation_config.json, under the names of `SamplingParams`
+    context_length: int
+    max_total_tokens: int
+    instruction_set: str
+    numerics_fingerprint: str  # engines with equal fingerprints give the same bits
+
+    @property
+    def room(self) -> int:
+        """The most tokens that one request may have, prompt and output together."""
+        return min(self.context_length, self.max_total_tokens)
+
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` if this engine can never serve the request."""
+        length, sampling = len(request.prompt), request.sampling
+        if length == 0:
+            raise RequestError("the prompt is empty")
+        output = max(sampling.min_new_tokens, 1) if sampling.max_new_tokens is None else sampling.max_new_tokens
+        if length + output > self.room:
+            limit = "context length" if self.room == self.context_length else "KV pool (--max-total-tokens)"
+            raise RequestError(
+                f"{length} prompt tokens and {output} output tokens exceed the {limit} of {self.room} tokens"
+            )
+        if len(request.prediction) > self.context_length:
+            raise RequestError(f"the prediction exceeds the context length of {self.context_length} tokens")
+        self._check_ids("the prompt", request.prompt)
+        self._check_ids("the prediction", request.prediction)
+        self._check_ids("stop_token_ids", sampling.stop_token_ids)
+        self._check_ids("logit_bias", sampling.logit_bias)
+        if request.logprobs is not None:
+            self._check_ids("token_ids_logprob", request.logprobs.token_ids)
+            if not 0 <= (request.logprobs.prompt_start or 0) <= length:
+                raise RequestError(f"logprob_start_len must be from -1 to the prompt's {length} tokens")
+
+    def _check_ids(self, where: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(f"{where} has token id {token}, outside the vocabulary of {self.vocab_size}")

@@ -1,0 +1,78 @@
+"""What comes out of the engine."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
+
+
+@dataclass(slots=True)
+class TokenLogprob:
+    token: int
+    logprob: float | None  # None for the first reported prompt token
+    top: list[tuple[int, float]] = field(default_factory=list)  # (token, logprob), best first
+    requested: list[tuple[int, float]] = field(default_factory=list)  # for `LogprobOptions.token_ids`
+
+
+@dataclass(slots=True)
+class Finish:
+    reason: Literal["stop", "length", "abort", "error"]
+    matched: int | str | None = None  # the token or string that stopped the request
+    message: str = ""  # for "error": what was wrong with this request
+
+
+@dataclass(slots=True)
+class SpeculationStats:
+    verify_count: int = 0  # target passes after prefill, with drafts or without
+    proposed: int = 0
+    accepted: int = 0
+    histogram: list[int] = field(default_factory=list)  # entry j counts the passes that accepted j drafts
+
+    def record(self, proposed: int, accepted: int) -> None:
+        self.verify_count += 1
+        self.proposed += proposed
+        self.accepted += accepted
+        self.histogram += [0] * (accepted + 1 - len(self.histogram))
+        self.histogram[accepted] += 1
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one step added to one request. The last one has `finish`.
+
+    `token_ids` includes the token that stopped the request. `pieces` has the text that each token released, which is
+    empty while part of a character or of a stop string is held back.
+    """
+
+    rid: str
+    token_ids: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    drafted: list[bool] = field(default_factory=list)  # per token: was it an accepted draft?
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # per token, if asked for
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # all of them, in the first delta
+    cached_tokens: int = 0  # of the prompt, at its first admission
+    retractions: int = 0
+    queue_seconds: float = 0.0
+    finish: Finish | None = None
+    speculation: SpeculationStats | None = None  # with `finish`
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass(slots=True)
+class Load:
+    """The engine's state now, and its totals since the start."""
+
+    running: int
+    waiting: int
+    free_tokens: int
+    evictable_tokens: int
+    held_tokens: int
+    generated_tokens: int
+    evicted_tokens: int
+    retractions: int
+    verify_count: int
+    proposed_drafts: int
+    accepted_drafts: int

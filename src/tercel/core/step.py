@@ -1,0 +1,48 @@
+"""The one shape of a model pass. Prefill, decode, verify, draft and draft-extend are all a `Step`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tercel.core.errors import InvariantError
+
+MAX_TREE_NODES = 64  # a row's ancestry is one machine word
+ROOT = -1  # as a parent: the last token before the tree
+
+
+@dataclass(slots=True)
+class Span:
+    """One request's share of a step: a cached prefix, a causal run of new tokens, and a tree. Any may be empty.
+
+    Index i of the request lives in slot `pages[i // page_size] * page_size + i % page_size`. The prefix has indices
+    [0, start), the run follows it, and tree node j has index `start + run + j`. A prefix or run token's position is
+    its index; a node's is `start + run + depth`, where a child of `ROOT` has depth 0. A node sees the prefix, the run,
+    its ancestors and itself.
+
+    `tokens` has one entry per row: the run, then the *last* nodes of the tree. An earlier pass wrote the other nodes.
+    """
+
+    pages: Sequence[int]
+    leased: int  # indices below this may be written
+    start: int
+    run: int
+    tokens: Sequence[int]
+    parents: Sequence[int] = ()  # of every visible node; a parent comes before its children
+
+    def __post_init__(self) -> None:
+        end = self.start + self.run + len(self.parents)
+        if end > self.leased:
+            raise InvariantError(f"the lease covers {self.leased} KV slots, but the step needs {end}")
+
+
+@dataclass(slots=True)
+class Step:
+    """A ragged batch. Rows are numbered through the spans in order."""
+
+    spans: Sequence[Span]
+    output_rows: Sequence[int]  # the rows whose final hidden state is wanted
+    taps: Sequence[int] = ()  # layers whose input is kept for every row; the layer count means the final, normed state
+    features: Any = None  # a backend tensor with one row per row, for models that read hidden states
+
+    def token_ids(self) -> list[int]:
+        return [token for span in self.spans for token in span.tokens]

@@ -1,0 +1,1 @@
+"""Drafters, and the planner that decides how much drafting pays."""

@@ -1,0 +1,1 @@
+"""Architectures, and loading them from checkpoints."""

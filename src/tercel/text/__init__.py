@@ -1,0 +1,1 @@
+"""Tokens to and from text: tokenizers, chat templates and output parsers."""
