@@ -1,0 +1,41 @@
+"""What the engine and the drafters ask of a model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from tercel.backends.base import Backend, Floats, Ints, Tensor
+from tercel.core.step import Step
+
+
+class StepOutput(NamedTuple):
+    hidden: Tensor  # one row for each of `Step.output_rows`
+    features: Tensor | None = None  # the tapped layers side by side, one row for each row of the step
+
+
+class Model(Protocol):
+    backend: Backend
+    vocab_size: int  # of its input
+    token_ids: Ints | None  # the token of each logit column, if the output vocabulary is reduced
+    kv_bytes_per_token: int
+
+    def allocate_kv(self, pages: int, page_size: int) -> None: ...
+
+    def forward(self, step: Step) -> StepOutput:
+        """Write the KV of every row."""
+
+    def logits(self, hidden: Tensor) -> Floats:
+        """The caller may change the result."""
+
+    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
+
+
+class FeatureHead(Model, Protocol):
+    """A draft head in EAGLE's manner. A row reads a token and the state before it, given as `Step.features`.
+
+    Its `hidden` output is the next state: `logits` reads it, and a child row takes it as its features.
+    """
+
+    taps: tuple[int, ...]  # of the target
+
+    def fuse(self, target_features: Tensor) -> Tensor:
+        """Turn the target's tapped features into states."""

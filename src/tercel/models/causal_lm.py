@@ -1,0 +1,44 @@
+"""Llama, Mistral, Qwen2 and Qwen3."""
+
+from tercel.backends.base import Floats, Ints, Tensor
+from tercel.core.step import Step
+from tercel.models.base import StepOutput
+from tercel.models.config import ModelConfig
+from tercel.models.decoder import DecoderLayer, PagedDecoder
+from tercel.models.weights import Weights
+
+
+class CausalLM(PagedDecoder):
+    def __init__(self, weights: Weights, config: ModelConfig, token_ids: Ints | None = None) -> None:
+        super().__init__(weights, config)
+        hidden, eps = config.hidden_size, config.norm_eps
+        self.token_ids = token_ids
+        self.head_name = "model.embed_tokens" if config.tied_embeddings else "lm_head"
+        # The largest tensors load first, while their unpacked copies add nothing to the peak.
+        self.embedding = weights.matrix({"model.embed_tokens": config.vocab_size}, hidden)
+        self.head = self.embedding
+        if not config.tied_embeddings or token_ids is not None:
+            self.head = weights.matrix({self.head_name: config.vocab_size}, hidden, rows=token_ids)
+        names = [f"model.layers.{index}" for index in range(config.layers)]
+        self.layers = [
+            (weights.norm(f"{name}.input_layernorm", hidden, eps), DecoderLayer(weights, config, name, index))
+            for index, name in enumerate(names)
+        ]
+        self.norm = weights.norm("model.norm", hidden, eps)
+
+    def forward(self, step: Step) -> StepOutput:
+        ops, depth = self.backend, len(self.layers)
+        batch = ops.prepare(step, self.store)
+        x = ops.embed(self.embedding, step.token_ids())
+        taps_final = depth in step.taps
+        tapped = {}
+        for index, (norm, layer) in enumerate(self.layers):
+            if index in step.taps:
+                tapped[index] = x
+            x = layer(x, norm, x, batch, step.output_rows if index == depth - 1 and not taps_final else None)
+        x = tapped[depth] = ops.norm(x, self.norm)
+        features = ops.concat([tapped[index] for index in step.taps], 1) if step.taps else None
+        return StepOutput(ops.take(x, step.output_rows) if taps_final else x, features)
+
+    def logits(self, hidden: Tensor) -> Floats:
+        return self.backend.to_numpy(self.backend.linear(hidden, self.head))

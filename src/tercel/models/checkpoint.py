@@ -1,0 +1,95 @@
+"""The tensors of a checkpoint, read one at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from tercel.core.errors import LoadError
+from tercel.models.hub import weight_files
+
+_TORCH_DTYPES = {"torch.bfloat16": "BF16", "torch.float16": "F16", "torch.float32": "F32"}
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+    read: Callable[[], NDArray[Any]]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files = weight_files(folder)
+        if not self.files:
+            raise LoadError(f"{folder} has no weights: model.safetensors is missing")
+        self.tensors: dict[str, StoredTensor] = {}
+        for file in self.files:
+            if not file.exists():
+                raise LoadError(f"the weight file {file} is missing")
+            self.tensors |= _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+
+    def rename(self, rule: Callable[[str], str]) -> None:
+        """Bring the names of another layout to ours."""
+        renamed = {rule(name): tensor for name, tensor in self.tensors.items()}
+        if len(renamed) < len(self.tensors):
+            raise LoadError(f"{self.folder} holds the same tensor under two names")
+        self.tensors = renamed
+
+    def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise LoadError(f"the tensor {name} is missing from {self.folder}")
+        if tensor.shape != shape:
+            raise LoadError(f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, not {list(shape)}")
+        return tensor
+
+
+def load_pickled(file: Path) -> Any:
+    """Read a file that torch saved, without running any code in it."""
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        raise LoadError(f"reading {file} needs PyTorch: install Tercel with its `torch` extra") from error
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive raises many kinds
+        raise LoadError(f"{file} is truncated, damaged, or holds more than tensors ({type(error).__name__})") from error
+
+
+def _list_safetensors(file: Path) -> dict[str, StoredTensor]:
+    try:
+        # Pages of a mapped file would count as our memory, on top of the packed copy.
+        handle = safe_open(file, "numpy", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise LoadError(f"{file} is truncated or damaged: {error}") from error
+    slices = {name: handle.get_slice(name) for name in handle.keys()}  # noqa: SIM118 (not a dict)
+    return {
+        name: StoredTensor(tuple(part.get_shape()), part.get_dtype(), partial(handle.get_tensor, name))
+        for name, part in slices.items()
+    }
+
+
+def _list_pickled(file: Path) -> dict[str, StoredTensor]:
+    state = load_pickled(file)
+    if not isinstance(state, dict) or not all(hasattr(tensor, "shape") for tensor in state.values()):
+        raise LoadError(f"{file} is not a dictionary of tensors")
+    return {
+        name: StoredTensor(
+            tuple(tensor.shape), _TORCH_DTYPES.get(str(tensor.dtype), str(tensor.dtype)), partial(_from_torch, tensor)
+        )
+        for name, tensor in state.items()
+    }
+
+
+def _from_torch(tensor: Any) -> NDArray[Any]:
+    if str(tensor.dtype) == "torch.bfloat16":
+        return np.asarray(tensor.detach().float().numpy(), dtype=ml_dtypes.bfloat16, order="C")
+    return np.ascontiguousarray(tensor.detach().numpy())

@@ -1,0 +1,78 @@
+"""The decoder layer that every dense family shares."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tercel.backends.base import AttentionSpec, Batch, KVStore, Norm, Tensor
+from tercel.models.config import ModelConfig
+from tercel.models.weights import Weights
+
+
+class DecoderLayer:
+    """Attention and a gated MLP. The caller says what attention reads, which is where draft heads differ."""
+
+    def __init__(self, weights: Weights, config: ModelConfig, name: str, index: int, inputs: int | None = None) -> None:
+        self.backend = weights.backend
+        attention, mlp, hidden = f"{name}.self_attn", f"{name}.mlp", config.hidden_size
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+        def head_norm(part: str) -> Norm | None:
+            return weights.norm(f"{attention}.{part}", config.head_dim, config.norm_eps) if config.head_norms else None
+
+        self.qkv = weights.matrix(
+            {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys},
+            inputs or hidden,
+            bias=config.qkv_bias,
+        )
+        self.attention = self.backend.make_attention(
+            AttentionSpec(
+                layer=index,
+                heads=config.heads,
+                kv_heads=config.kv_heads,
+                head_dim=config.head_dim,
+                frequencies=np.array(config.rotary.frequencies, np.float32),
+                rotary_scale=config.rotary.scale,
+                window=config.windows[index],
+                query_norm=head_norm("q_norm"),
+                key_norm=head_norm("k_norm"),
+            )
+        )
+        self.output = weights.matrix({f"{attention}.o_proj": hidden}, queries, bias=config.output_bias)
+        self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, config.norm_eps)
+        self.gate_up = weights.matrix(
+            {f"{mlp}.gate_proj": config.mlp_size, f"{mlp}.up_proj": config.mlp_size},
+            hidden,
+            bias=config.mlp_bias,
+            gated=True,
+        )
+        self.down = weights.matrix({f"{mlp}.down_proj": hidden}, config.mlp_size, bias=config.mlp_bias)
+
+    def __call__(
+        self, x: Tensor, norm: Norm | None, residual: Tensor, batch: Batch, keep: Sequence[int] | None = None
+    ) -> Tensor:
+        """Every row writes its KV, but only the rows in `keep` go on, which spares a last layer most of a prefill."""
+        ops = self.backend
+        attended = ops.attend(ops.linear(x, self.qkv, norm), self.attention, batch)
+        if keep is not None:
+            attended, residual = ops.take(attended, keep), ops.take(residual, keep)
+        residual = ops.linear(attended, self.output, None, residual)
+        return ops.linear(ops.linear(residual, self.gate_up, self.mlp_norm), self.down, None, residual)
+
+
+class PagedDecoder:
+    """The KV store of a stack of decoder layers."""
+
+    store: KVStore
+
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        self.backend, self.config = weights.backend, config
+        self.vocab_size = config.vocab_size
+        self.kv_bytes_per_token = config.kv_bytes_per_token
+
+    def allocate_kv(self, pages: int, page_size: int) -> None:
+        config = self.config
+        self.store = self.backend.make_kv_store(config.layers, config.kv_heads, config.head_dim, pages, page_size)
+
+    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.backend.move_slots(self.store, sources, targets)

@@ -1,0 +1,90 @@
+"""From a model's name to a folder that holds its files."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tercel.core.errors import LoadError
+
+SAFETENSORS, PICKLED = "model.safetensors", "pytorch_model.bin"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise LoadError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise LoadError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should hold the weights. Those that an index names may be missing."""
+    for name in (SAFETENSORS, PICKLED):
+        index = folder / f"{name}.index.json"
+        if (folder / name).exists():
+            return [folder / name]
+        if index.exists():
+            shards = read_json(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise LoadError(f"{index} has no weight_map")
+            return [folder / shard for shard in sorted(set(map(str, shards.values())))]
+    return sorted(folder.glob("*.safetensors"))
+
+
+def find_model(name: str, revision: str | None, download_dir: str | None, progress: bool) -> Path:
+    """A folder is taken as it is. A hub model is downloaded once, and then starts without the network."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or path.is_absolute() or name.startswith("."):
+        raise LoadError(f"{name} is not a folder")
+
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+    def fetch(patterns: list[str], offline: bool = False) -> Path:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision,
+                cache_dir=download_dir,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],  # subfolders hold copies in other formats
+                local_files_only=offline,
+                tqdm_class=None if progress else Silent,
+            )
+        )
+
+    try:
+        return _fetch_once(fetch)
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        raise LoadError(f"{name} is not a folder, and could not be downloaded from the hub: {reason}") from error
+
+
+def _fetch_once(fetch: Callable[..., Path]) -> Path:
+    small, weights = ["*.json", "*.jinja"], ["model*.safetensors"]
+    try:
+        folder = fetch(small + weights, offline=True)
+        if _has_weights(folder) and (folder / "config.json").exists():
+            return folder
+    except FileNotFoundError:
+        pass
+    # The weights come last, so that a cache which has them has everything.
+    fetch(small)
+    folder = fetch(weights)
+    return folder if _has_weights(folder) else fetch(["pytorch_model*.bin"])
+
+
+def _has_weights(folder: Path) -> bool:
+    files = weight_files(folder)
+    return bool(files) and all(file.exists() for file in files)

@@ -1,0 +1,67 @@
+"""Rotary frequencies, from the old (`rope_theta`, `rope_scaling`) or new (`rope_parameters`) config keys."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercel.core.errors import LoadError
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+    stretched_context: int = 0  # the context length that scaling gives, where configs do not state it
+
+
+def read_rotary(config: dict[str, Any], head_dim: int, context_length: int) -> Rotary:
+    rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)) not in (1.0, None):
+        raise LoadError("partial_rotary_factor is not supported")
+    theta = float(rope.get("rope_theta") or config.get("rope_theta") or 10000.0)
+    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    trained_context = rope.get("original_max_position_embeddings") or context_length
+    match rope.get("rope_type") or rope.get("type") or "default":
+        case "default":
+            return Rotary(tuple(frequencies))
+        case "linear":
+            return Rotary(tuple(frequencies / rope["factor"]))
+        case "llama3":
+            turns = trained_context * frequencies / (2 * math.pi)
+            kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+            return Rotary(_blend(frequencies, kept, rope["factor"]))
+        case "yarn":
+            return _yarn(frequencies, rope, theta, trained_context)
+        case kind:
+            raise LoadError(f"RoPE scaling of type {kind!r} is not supported; linear, llama3 and yarn are")
+
+
+def _yarn(frequencies: NDArray[np.float64], rope: dict[str, Any], theta: float, trained_context: int) -> Rotary:
+    factor, pairs = rope["factor"], len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained_context / (2 * math.pi * times)) / math.log(theta)
+
+    def magnitude(weight: float) -> float:
+        return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
+
+    first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    kept = 1 - (np.arange(pairs) - first) / max(last - first, 1e-3)
+    scale = magnitude(1.0)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = magnitude(rope["mscale"]) / magnitude(rope["mscale_all_dim"])
+    return Rotary(
+        _blend(frequencies, kept, factor), rope.get("attention_factor") or scale, int(factor * trained_context)
+    )
+
+
+def _blend(frequencies: NDArray[np.float64], kept: NDArray[np.floating[Any]], factor: float) -> tuple[float, ...]:
+    """Fast pairs keep their frequency, slow ones are stretched, and those between get a mix."""
+    kept = np.clip(kept, 0, 1)
+    return tuple(frequencies * (kept + (1 - kept) / factor))
