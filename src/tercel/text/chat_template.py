@@ -1,0 +1,144 @@
+"""Chat messages to prompt text, with the model's Jinja template, as transformers renders it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tercel.core.errors import LoadError, RequestError
+from tercel.text.tokenizer_config import named_tokens, read_text, read_tokenizer_config
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_CUT = "TERCEL_CONTINUES_HERE"
+
+
+class ChatTemplate:
+    """`override` is a template file, the name of one of the model's templates, or a template's text."""
+
+    def __init__(self, folder: str | Path, override: str | None = None) -> None:
+        config = read_tokenizer_config(Path(folder))
+        self._tokens = named_tokens(config)
+        self._sources = _model_templates(Path(folder), config)
+        self._compiled: dict[str, jinja2.Template] = {}
+        if override is not None:
+            self._sources = {"default": self._sources.get(override) or _read_override(override)}
+            try:
+                self._template("default")
+            except jinja2.TemplateError as error:
+                raise LoadError(f"--chat-template is not a valid template: {error}") from None
+
+    @property
+    def source(self) -> str | None:
+        """The template's text. Of several, the one that requests with tools use."""
+        return self._sources.get("tool_use", self._sources.get("default"))
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        /,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **variables: Any,
+    ) -> str:
+        """The text holds the special tokens already. `continue_final_message` overrides `add_generation_prompt`."""
+        name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise RequestError("this model has no default chat template; use plain prompts, or give --chat-template")
+        if not messages:
+            raise RequestError("there are no messages")
+        chat = [_for_template(message) for message in messages]
+        if continue_final_message:
+            if not isinstance(chat[-1].get("content"), str):
+                raise RequestError("continue_final_message needs a last message with text")
+            chat[-1]["content"] += _CUT + " "
+        context = {"documents": None, **self._tokens, **variables, "messages": chat, "tools": tools}
+        context["add_generation_prompt"] = add_generation_prompt and not continue_final_message
+        try:
+            text = self._template(name).render(context)
+        except Exception as error:  # a template is a program, and fails on odd messages in any way that Python can
+            raise RequestError(f"the chat template refused these messages: {error}") from None
+        return _cut_after_final_message(text) if continue_final_message else text
+
+    def _template(self, name: str) -> jinja2.Template:
+        if name not in self._compiled:
+            self._compiled[name] = _environment().from_string(self._sources[name])
+        return self._compiled[name]
+
+
+def _model_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    match config.get("chat_template"):
+        case None:
+            return {}
+        case str(source):
+            return {"default": source}
+        case dict(sources):
+            return sources
+        case list(entries) if all(isinstance(entry, dict) and {"name", "template"} <= set(entry) for entry in entries):
+            return {entry["name"]: entry["template"] for entry in entries}
+    raise LoadError(f"chat_template in {folder / 'tokenizer_config.json'} is neither text nor a list of templates")
+
+
+def _read_override(override: str) -> str:
+    if "{{" in override or "{%" in override:
+        return override
+    if not Path(override).is_file():
+        raise LoadError(f"--chat-template {override} is not a file, nor the name of one of the model's templates")
+    return read_text(Path(override))
+
+
+def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates test whether a key is there, and know earlier reasoning under two names."""
+    given = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING_KEYS:
+        if key in given:
+            return {"thinking": given[key], **given, "reasoning_content": given[key]}
+    return given
+
+
+def _cut_after_final_message(text: str) -> str:
+    before, found, after = text.rpartition(_CUT)
+    if not found:
+        raise RequestError("continue_final_message is set, but the chat template leaves the last message out")
+    # A template that trimmed the space after the mark would have trimmed the message too.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _environment() -> jinja2.Environment:
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(
+        value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    ) -> str:
+        """Jinja's own filter escapes HTML and sorts the keys."""
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+    extensions = [_GenerationTag, loopcontrols]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = tojson
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment

@@ -1,0 +1,104 @@
+"""The one reader of users' prompt files."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tercel.core.errors import TercelError
+
+DEFAULT_CATEGORY = "default"
+_PROMPT_KEYS = ("messages", "turns", "prompt", "text")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(slots=True)
+class Prompt:
+    """Exactly one of `messages` and `prompt` is set."""
+
+    messages: list[dict[str, Any]] | None = None
+    prompt: str | None = None  # raw text, for no chat template
+    category: str = DEFAULT_CATEGORY
+    fields: dict[str, Any] = field(default_factory=dict)  # the record's other fields
+    line: int = 0  # where the record starts in the file
+
+
+def read_prompts(path: str | Path) -> list[Prompt]:
+    """Read a UTF-8 file of JSON objects (one after another, or in an array), or of plain lines.
+
+    An object has `messages`, `turns` (the first is a user's message), or raw text as `prompt` or `text`, and may have
+    a `category`. A plain line is a user's message.
+    """
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise TercelError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise TercelError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if "\0" in text:
+        raise TercelError(f"{path} is not UTF-8 text; save it as UTF-8")
+    try:
+        is_json = Path(path).suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text)
+        prompts = _from_json(text) if is_json else _from_lines(text)
+    except (ValueError, RecursionError) as error:
+        raise TercelError(f"{path}: {error}") from None
+    if not prompts:
+        raise TercelError(f"{path} has no prompts")
+    return prompts
+
+
+def _from_lines(text: str) -> list[Prompt]:
+    lines = enumerate(map(str.strip, text.split("\n")), 1)
+    return [Prompt(messages=[{"role": "user", "content": line}], line=number) for number, line in lines if line]
+
+
+def _from_json(text: str) -> list[Prompt]:
+    prompts: list[Prompt] = []
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while (following := _skip_space(text, end)) < len(text):
+        line, start = line + text.count("\n", start, following), following
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {error.lineno}, column {error.colno} is not valid JSON: {error.msg}") from None
+        if isinstance(value, list):
+            prompts += [_from_record(item, line, f"line {line}, item {index}") for index, item in enumerate(value, 1)]
+        else:
+            prompts.append(_from_record(value, line, f"line {line}"))
+    return prompts
+
+
+def _skip_space(text: str, start: int) -> int:
+    space = _SPACE.match(text, start)
+    return space.end() if space else start
+
+
+def _from_record(record: Any, line: int, where: str) -> Prompt:
+    # Tables exported as JSON have every column in every record, and null where it does not apply.
+    keys = [key for key in _PROMPT_KEYS if record.get(key) is not None] if isinstance(record, dict) else []
+    if not keys:
+        raise ValueError(f"{where} must be an object with one of the keys {', '.join(_PROMPT_KEYS)}")
+    category = record.get("category")
+    result = Prompt(
+        category=DEFAULT_CATEGORY if category in (None, "") else str(category),
+        fields={key: value for key, value in record.items() if key not in (keys[0], "category")},
+        line=line,
+    )
+    match keys[0], record[keys[0]]:
+        case "messages" | "prompt", [_, *_] as messages if all(map(_is_message, messages)):
+            result.messages = list(messages)
+        case "turns", [str(first), *_]:
+            result.messages = [{"role": "user", "content": first}]
+        case "prompt" | "text", str(prompt) if prompt:
+            result.prompt = prompt
+        case key, _:
+            wanted = {"messages": "a list of objects, each with a role", "turns": "a list of strings"}
+            raise ValueError(f"{where}: `{key}` must be {wanted.get(key, 'a string')}, and not empty")
+    return result
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str)

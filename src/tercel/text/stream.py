@@ -1,0 +1,95 @@
+"""One request's tokens to text as they come, cut at its stop strings."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from tercel.core.request import SamplingParams
+from tercel.text.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 8
+_MAX_UNDECODED_TOKENS = 32  # the decoder rereads them at each step, and broken bytes would pile up for ever
+
+
+class TextStream:
+    """The pieces from `push`, then `flush`, join to the text before the earliest stop string.
+
+    A stop string that ends within the first `min_new_tokens` tokens is ordinary text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, sampling: SamplingParams, prompt: Sequence[int]) -> None:
+        self.matched: str | None = None
+        self._sampling = sampling
+        self._decoder = _Decoder(tokenizer, sampling.skip_special_tokens, prompt)
+        self._held = ""  # may be the start of a stop string
+        self._count = 0
+
+    def push(self, token: int) -> str:
+        self._count += 1
+        return self._release(self._decoder.push(token))
+
+    def flush(self) -> str:
+        released = self._release(self._decoder.flush())
+        held, self._held = self._held, ""
+        return released + held
+
+    def _release(self, new: str) -> str:
+        stops = self._sampling.stop
+        if self.matched is not None:
+            return ""
+        if not stops or not new:
+            return new
+        text = self._held + new
+        if self._count > self._sampling.min_new_tokens:
+            starts = [(text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in stops]
+            if matches := [match for match in starts if match[0] >= 0]:
+                start, self.matched = min(matches)
+                self._held = ""
+                return text[: start + len(self.matched) * self._sampling.no_stop_trim]
+        end = partial_match_start(text, stops)
+        self._held = text[end:]
+        return text[:end]
+
+
+def partial_match_start(text: str, markers: Sequence[str]) -> int:
+    """Where the longest end of `text` that could grow into a marker starts; the text's length if there is none."""
+    for start in range(max(0, len(text) - max(map(len, markers))), len(text)):
+        tail = text[start:]
+        if any(marker.startswith(tail) for marker in markers):
+            return start
+    return len(text)
+
+
+class _Decoder:
+    """The library's stream decoder, made to survive the broken byte sequences that a model may sample."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        # Earlier text decides whether a SentencePiece word keeps its space. Part of a character would leak out.
+        tail = [token for token in prompt[-_CONTEXT_TOKENS:] if self._is_shown(token)]
+        self._context = [token for token in tail if "\ufffd" not in tokenizer.token_text(token)]
+        self._stream = DecodeStream(self._context, skip_special_tokens=False)
+        self._undecoded: list[int] = []
+
+    def push(self, token: int) -> str:
+        if not self._is_shown(token):
+            return ""
+        self._undecoded.append(token)
+        try:
+            text: str | None = self._stream.step(self._tokenizer.native, token)
+        except Exception:  # a bad fallback byte spoils the good ones before it, and the library raises no narrower type
+            return self.flush()
+        if text is None:
+            return self.flush() if len(self._undecoded) >= _MAX_UNDECODED_TOKENS else ""
+        self._undecoded.clear()
+        return text
+
+    def flush(self) -> str:
+        text = b"".join(map(self._tokenizer.token_bytes, self._undecoded)).decode(errors="replace")
+        self._stream = DecodeStream(self._context, skip_special_tokens=False)
+        self._undecoded.clear()
+        return text
+
+    def _is_shown(self, token: int) -> bool:
+        return token not in self._skipped and self._tokenizer.native.id_to_token(token) is not None

@@ -1,0 +1,84 @@
+"""Text to token ids and back, from a model's tokenizer.json."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+
+from tercel.core.errors import LoadError, RequestError
+from tercel.text.tokenizer_config import named_tokens, read_text, read_tokenizer_config
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# A byte-level vocabulary spells a printable byte as itself, and the others, in order, from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """Safe to share between threads. Ids beyond the vocabulary, which padded models have, are empty text."""
+
+    def __init__(self, folder: str | Path) -> None:
+        path = Path(folder) / "tokenizer.json"
+        source = read_text(path)
+        try:
+            self.native = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises no narrower type
+            raise LoadError(f"{path} is damaged: {error}") from None
+        # Some files were saved with a training run's settings, which would silently change prompts.
+        self.native.no_truncation()
+        self.native.no_padding()
+        added = self.native.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        eos_token = named_tokens(read_tokenizer_config(Path(folder))).get("eos_token")
+        self.eos_token_id = None if eos_token is None else self.token_id(eos_token)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text has a lone surrogate at character {error.start}") from None
+        # The batch call releases the GIL.
+        ids: list[int] = self.native.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        try:
+            return str(self.native.decode(ids, skip_special_tokens=skip_special_tokens))
+        except OverflowError:
+            raise RequestError("a token id must be from 0 to 2^32 - 1") from None
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. This may be part of a character."""
+        name = self.native.id_to_token(token)
+        if name is None:
+            return b""
+        if self._is_byte_level:
+            spelled = all(letter in _BYTE_OF_LETTER for letter in name)  # added tokens are kept as plain text
+            return bytes(_BYTE_OF_LETTER[letter] for letter in name) if spelled else name.encode()
+        if byte := _FALLBACK_BYTE.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        # SentencePiece drops the space that starts a text, so look at the token after a copy of itself.
+        return self.decode([token, token], False)[len(self.decode([token], False)) :].encode()
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def token_id(self, text: str) -> int | None:
+        """The id of the vocabulary entry with exactly this spelling."""
+        token: int | None = self.native.token_to_id(text)
+        return token
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self.native.get_vocab())
+
+    def to_json(self) -> str:
+        return str(self.native.to_str())
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return self.native.decoder is not None and self.native.decoder.decode(["aĠb"]) == "a b"
