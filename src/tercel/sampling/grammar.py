@@ -1,0 +1,117 @@
+"""Constrained output on llguidance: which tokens a schema, a regex or a grammar allows next."""
+
+import json
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tercel.backends.base import Floats
+from tercel.core.errors import RequestError
+from tercel.core.request import GrammarSpec
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_GRAMMAR_CHARACTERS = 256 * 1024
+MAX_GBNF_CHARACTERS = 32 * 1024  # converted in Python, which shares the GIL with the engine loop
+MAX_SCHEMA_DEPTH = 64  # of objects and arrays in the schema's own JSON
+_MAX_ERROR_CHARACTERS = 400
+
+# Whitespace only after separators, and little of it: with more freedom a small model pads for ever.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def prepare_schema(schema: Any) -> str:
+    """Hold a JSON schema to the limits, and return it as text for llguidance."""
+    if schema is True:
+        schema = {}
+    if not isinstance(schema, dict):
+        raise RequestError("a JSON schema must be an object")
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise RequestError(f"the JSON schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
+    return json.dumps({**schema, "x-guidance": _JSON_LAYOUT})
+
+
+class Grammar:
+    """One request's place in its grammar. A failure of the matcher is a `RequestError`."""
+
+    def __init__(self, matcher: "LLMatcher", eos_token_ids: list[int], after_token: int | None) -> None:
+        self._matcher = matcher
+        self._eos_token_ids = eos_token_ids
+        self._awaited = after_token
+        self._check()
+
+    def mask(self, logits: Floats) -> None:
+        """Set the logits of the tokens that may not come next to -inf. A complete output allows only EOS."""
+        if self._awaited is not None:
+            logits[self._eos_token_ids] = -np.inf  # ending here would dodge the constraint
+            return
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        forbidden = np.unpackbits(~allowed, count=len(logits), bitorder="little")
+        np.copyto(logits, -np.inf, where=forbidden.view(np.bool_))
+
+    def accept(self, token: int) -> None:
+        if self._awaited is not None:
+            if token == self._awaited:
+                self._awaited = None
+        elif not (token in self._eos_token_ids and self._matcher.is_stopped()):  # under `ignore_eos`, EOS repeats
+            self._matcher.consume_token(token)
+            self._check()
+
+    def forced_tokens(self) -> list[int]:
+        """The usual spelling of the text that must come next. Asking changes nothing."""
+        return [] if self._awaited is not None else self._matcher.compute_ff_tokens()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise RequestError(f"the grammar cannot be used: {self._matcher.get_error()[:_MAX_ERROR_CHARACTERS]}")
+
+
+class GrammarCompiler:
+    """Safe to share between threads. llguidance compiles without the GIL."""
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: list[int]) -> None:
+        self._tokenizer_json = tokenizer_json
+        self._vocab_size = vocab_size
+        self._eos_token_ids = list(eos_token_ids)
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, spec: GrammarSpec) -> Grammar:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limit = MAX_GBNF_CHARACTERS if spec.kind == "ebnf" else MAX_GRAMMAR_CHARACTERS
+        if len(spec.source) > limit:
+            raise RequestError(f"the {spec.kind} has {len(spec.source)} characters; the limit is {limit}")
+        try:
+            definition = _definition(spec)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"the {spec.kind} is not valid: {str(error)[:_MAX_ERROR_CHARACTERS]}") from None
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._token_index(), definition, log_level=0, limits=limits)
+        return Grammar(matcher, self._eos_token_ids, spec.after_token)
+
+    def _token_index(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        with self._lock:
+            if self._tokenizer is None:
+                try:
+                    self._tokenizer = LLTokenizer(self._tokenizer_json, self._vocab_size, self._eos_token_ids or None)
+                except ValueError as error:
+                    raise RequestError(f"this model's tokenizer cannot be used with a grammar: {error}") from None
+            return self._tokenizer
+
+
+def _definition(spec: GrammarSpec) -> str:
+    from llguidance import grammar_from
+
+    if spec.kind == "json_schema":
+        return grammar_from("json_schema", prepare_schema(json.loads(spec.source)))
+    return grammar_from(spec.kind, spec.source)
