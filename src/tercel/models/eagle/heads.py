@@ -1,0 +1,116 @@
+"""The two heads. `tercel train` trains this same code, through its own weights and backend."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tercel.backends.base import Batch, Floats, Ints, Matrix, Norm, Tensor
+from tercel.core.step import Step
+from tercel.models.base import StepOutput
+from tercel.models.decoder import DecoderLayer, PagedDecoder
+from tercel.models.eagle.config import HeadConfig
+from tercel.models.weights import Weights
+
+
+class Vocabulary(NamedTuple):
+    """A head's way in and out, which it may borrow from its target."""
+
+    embedding: Matrix
+    head: Matrix
+    token_ids: Ints | None = None  # the token of each of `head`'s outputs
+
+
+class Head(PagedDecoder):
+    """A stack of decoder layers. The two kinds differ in what the first layer reads."""
+
+    def __init__(self, weights: Weights, config: HeadConfig, vocabulary: Vocabulary, first_inputs: int) -> None:
+        decoder = config.decoder
+        super().__init__(weights, decoder)
+        self.options, self.taps = config, config.taps
+        self.embedding, self.head, self.token_ids = vocabulary
+        self.first_layer = DecoderLayer(weights, decoder, "layers.0", 0, first_inputs)
+        self.later_layers = [
+            (self._norm(weights, f"layers.{i}.input_layernorm"), DecoderLayer(weights, decoder, f"layers.{i}", i))
+            for i in range(1, decoder.layers)
+        ]
+        self.state_norm: Norm | None = None  # seen by the LM head and by child rows
+        self.logits_norm: Norm | None = None  # seen only by the LM head
+
+    def forward(self, step: Step) -> StepOutput:
+        batch = self.backend.prepare(step, self.store)
+        return StepOutput(self.advance(step.token_ids(), step.features, batch, step.output_rows))
+
+    def advance(self, tokens: Sequence[int], states: Tensor, batch: Batch, keep: Sequence[int] | None = None) -> Tensor:
+        """The next states of the rows in `keep`, or of all rows."""
+        x, norm, residual = self._first_input(self.backend.embed(self.embedding, tokens), states)
+        x = self.first_layer(x, norm, residual, batch, None if self.later_layers else keep)
+        for count, (norm, layer) in enumerate(self.later_layers, 1):
+            x = layer(x, norm, x, batch, keep if count == len(self.later_layers) else None)
+        return self._normed(x, self.state_norm)
+
+    def logits(self, hidden: Tensor) -> Floats:
+        return self.backend.to_numpy(self.backend.linear(hidden, self.head, self.logits_norm))
+
+    def _first_input(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Norm | None, Tensor]:
+        """What the first layer's attention reads, the norm for that, and the residual."""
+        raise NotImplementedError
+
+    def _norm(self, weights: Weights, name: str, size: int | None = None) -> Norm:
+        return weights.norm(name, size or self.config.hidden_size, self.config.norm_eps)
+
+    def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return x if norm is None else self.backend.norm(x, norm)
+
+
+class EagleHead(Head):
+    """Reads the target's final state. `fc` mixes the token in at every step."""
+
+    def __init__(self, weights: Weights, config: HeadConfig, vocabulary: Vocabulary) -> None:
+        hidden = config.decoder.hidden_size
+        super().__init__(weights, config, vocabulary, hidden)
+        self.fc = weights.matrix({"fc": hidden}, 2 * hidden, bias=config.fc_bias)
+        self.embedding_norm, self.input_norm, self.state_norm = (
+            self._norm(weights, name) if config.layernorms else None
+            for name in ("embedding_layernorm", "layers.0.input_layernorm", "norm")
+        )
+
+    def fuse(self, target_features: Tensor) -> Tensor:
+        return target_features
+
+    def _first_input(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Norm | None, Tensor]:
+        ops = self.backend
+        x = ops.linear(ops.concat([self._normed(embedded, self.embedding_norm), states], 1), self.fc)
+        return x, self.input_norm, x
+
+
+class Eagle3Head(Head):
+    """Reads several of the target's layers, which `fc` fuses once. The token enters only through attention."""
+
+    def __init__(self, weights: Weights, config: HeadConfig, vocabulary: Vocabulary) -> None:
+        hidden, width, count = config.decoder.hidden_size, config.target_hidden_size, len(config.taps)
+        super().__init__(weights, config, vocabulary, 2 * hidden)
+        self.fc = weights.matrix({"fc": hidden}, count * width, bias=config.fc_bias)
+        self.joined_norm = self._norm(weights, "input_norm", count * width) if config.norm_before_fc else None
+        self.feature_norms = [self._norm(weights, f"fc_norm.{i}", width) for i in range(count) if config.fc_norm]
+        self.embedding_norm = self._norm(weights, "layers.0.input_layernorm")
+        self.hidden_norm = self._norm(weights, "layers.0.hidden_norm")
+        if config.norm_output:
+            self.state_norm = self._norm(weights, "norm")
+        else:
+            self.logits_norm = self._norm(weights, "norm")
+
+    def fuse(self, target_features: Tensor) -> Tensor:
+        ops = self.backend
+        x = self._normed(target_features, self.joined_norm)
+        if self.feature_norms:
+            parts = np.split(ops.to_numpy(x), len(self.feature_norms), axis=1)
+            parts = [ops.from_numpy(np.ascontiguousarray(part)) for part in parts]
+            x = ops.concat([ops.norm(part, norm) for part, norm in zip(parts, self.feature_norms, strict=True)], 1)
+        return ops.linear(x, self.fc)
+
+    def _first_input(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Norm | None, Tensor]:
+        ops = self.backend
+        normed = ops.norm(states, self.hidden_norm)
+        x = ops.concat([ops.norm(embedded, self.embedding_norm), normed], 1)
+        return x, None, normed if self.options.norm_before_residual else states

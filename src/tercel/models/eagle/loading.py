@@ -1,0 +1,78 @@
+"""From a head's checkpoint to a head that is attached to its target."""
+
+import numpy as np
+
+from tercel.backends.base import Ints, Matrix, WeightFormat
+from tercel.core.errors import LoadError
+from tercel.models.base import FeatureHead
+from tercel.models.causal_lm import CausalLM
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.eagle.config import HeadConfig, parse_head_config
+from tercel.models.eagle.heads import Eagle3Head, EagleHead, Vocabulary
+from tercel.models.eagle.layouts import common_name, head_algorithm
+from tercel.models.eagle.stamp import check_stamp
+from tercel.models.hub import read_json
+from tercel.models.weights import CheckpointWeights, stored_format
+
+# Copies of the target's tensors, and the inverse of `d2t`.
+_REDUNDANT = ("embed_tokens.weight", "lm_head.weight", "verifier_norm.weight", "t2d")
+
+
+def load_head(
+    checkpoint: Checkpoint, fmt: WeightFormat, target: CausalLM, target_checkpoint: Checkpoint, token_ids: Ints | None
+) -> FeatureHead:
+    """`token_ids` cuts the head's output vocabulary down to those tokens."""
+    algorithm = head_algorithm(checkpoint)
+    if algorithm is None:
+        raise LoadError(f"{checkpoint.folder} is not an EAGLE head: it has no tensor fc.weight")
+    checkpoint.rename(common_name)
+    path = checkpoint.folder / "config.json"
+    stored = read_json(path)
+    config = parse_head_config(stored, algorithm, checkpoint.tensors, target.config, path)
+    if "tercel" in stored:
+        check_stamp(stored["tercel"], target_checkpoint, path)
+
+    weights = CheckpointWeights(checkpoint, target.backend, fmt)
+    hidden = config.decoder.hidden_size
+    embedding = target.embedding
+    if config.own_embedding:
+        embedding = weights.matrix({"embed_tokens": target.vocab_size}, hidden)
+    draft_tokens = _draft_tokens(weights, config)
+    if draft_tokens is not None and token_ids is not None:
+        raise LoadError(f"--speculative-token-map does not apply: {checkpoint.folder} has its own draft vocabulary")
+    columns = token_ids if draft_tokens is None else draft_tokens
+    tied = config.decoder.tied_embeddings and hidden == target.config.hidden_size
+    if config.draft_vocab_size is None or (tied and "lm_head.weight" not in checkpoint.tensors):
+        head = _borrow_head(target, target_checkpoint, fmt, columns)
+    else:
+        head = weights.matrix({"lm_head": config.draft_vocab_size}, hidden, rows=token_ids)
+    model = (EagleHead if algorithm == "EAGLE" else Eagle3Head)(weights, config, Vocabulary(embedding, head, columns))
+    weights.finish(*_REDUNDANT)
+    return model
+
+
+def _draft_tokens(weights: CheckpointWeights, config: HeadConfig) -> Ints | None:
+    """`d2t` holds offsets: column i stands for token i + d2t[i]. None if every column is its own token."""
+    vocab_size, folder = config.decoder.vocab_size, weights.checkpoint.folder
+    size = config.draft_vocab_size or vocab_size
+    if size == vocab_size and "d2t" not in weights.checkpoint.tensors:
+        return None
+    offsets = weights.array("d2t", (size,))
+    if offsets.dtype.kind not in "iu":
+        raise LoadError(f"the tensor d2t in {folder} must hold integers, not {offsets.dtype}")
+    if size == vocab_size and not offsets.any():
+        return None
+    tokens = np.arange(size) + offsets.astype(np.int64)
+    if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
+        raise LoadError(f"the tensor d2t in {folder} names token {outside[0]}, outside the vocabulary of {vocab_size}")
+    if len(np.unique(tokens)) < size:
+        raise LoadError(f"the tensor d2t in {folder} names a token twice")
+    return tokens.astype(np.int32)
+
+
+def _borrow_head(target: CausalLM, checkpoint: Checkpoint, fmt: WeightFormat, rows: Ints | None) -> Matrix:
+    """The LM head is most of what a draft pass reads, so a smaller copy is worth its memory."""
+    backend, shape = target.backend, (target.vocab_size, target.config.hidden_size)
+    if rows is None and backend.matrix_bytes(*shape, fmt) >= backend.matrix_bytes(*shape, stored_format(checkpoint)):
+        return target.head
+    return CheckpointWeights(checkpoint, backend, fmt).matrix({target.head_name: shape[0]}, shape[1], rows=rows)
