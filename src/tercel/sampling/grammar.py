@@ -2,6 +2,8 @@
 
 import json
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,10 +15,12 @@ from tercel.core.request import GrammarSpec
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_GRAMMAR_CHARACTERS = 256 * 1024
-MAX_GBNF_CHARACTERS = 32 * 1024  # converted in Python, which shares the GIL with the engine loop
+# A regex may take quadratic time to compile, and GBNF is converted in Python, under the GIL.
+MAX_GRAMMAR_CHARACTERS = {"json_schema": 128 << 10, "lark": 256 << 10, "ebnf": 32 << 10, "regex": 16 << 10}
 MAX_SCHEMA_DEPTH = 64  # of objects and arrays in the schema's own JSON
 _MAX_ERROR_CHARACTERS = 400
+_STACK_BYTES = 256 << 20  # address space only, until it is used
+_stack_size_lock = threading.Lock()
 
 # Whitespace only after separators, and little of it: with more freedom a small model pads for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -70,7 +74,8 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(f"the grammar cannot be used: {self._matcher.get_error()[:_MAX_ERROR_CHARACTERS]}")
+            cause = self._matcher.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARACTERS]
+            raise RequestError(f"the grammar cannot be used: {cause.replace('NoExtensionBias', 'it allows no token')}")
 
 
 class GrammarCompiler:
@@ -86,7 +91,7 @@ class GrammarCompiler:
     def compile(self, spec: GrammarSpec) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
-        limit = MAX_GBNF_CHARACTERS if spec.kind == "ebnf" else MAX_GRAMMAR_CHARACTERS
+        limit = MAX_GRAMMAR_CHARACTERS[spec.kind]
         if len(spec.source) > limit:
             raise RequestError(f"the {spec.kind} has {len(spec.source)} characters; the limit is {limit}")
         try:
@@ -94,7 +99,8 @@ class GrammarCompiler:
         except (ValueError, RecursionError) as error:
             raise RequestError(f"the {spec.kind} is not valid: {str(error)[:_MAX_ERROR_CHARACTERS]}") from None
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._token_index(), definition, log_level=0, limits=limits)
+        index = self._token_index()
+        matcher = _on_deep_stack(lambda: LLMatcher(index, definition, log_level=0, limits=limits))
         return Grammar(matcher, self._eos_token_ids, spec.after_token)
 
     def _token_index(self) -> "LLTokenizer":
@@ -110,8 +116,22 @@ class GrammarCompiler:
 
 
 def _definition(spec: GrammarSpec) -> str:
-    from llguidance import grammar_from
+    from llguidance import grammar_from, regex_to_lark
 
     if spec.kind == "json_schema":
         return grammar_from("json_schema", prepare_schema(json.loads(spec.source)))
+    if spec.kind == "regex":  # \d and \w mean ASCII, as in a schema's `pattern`
+        return grammar_from("lark", f"start: /{regex_to_lark(spec.source, 'dw')}/")
     return grammar_from(spec.kind, spec.source)
+
+
+def _on_deep_stack(build: "Callable[[], LLMatcher]") -> "LLMatcher":
+    """llguidance recurses along chains of rules or `$ref`s. On a usual stack, a long chain kills the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                matcher = thread.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()

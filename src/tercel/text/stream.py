@@ -7,7 +7,6 @@ from tokenizers.decoders import DecodeStream
 from tercel.core.request import SamplingParams
 from tercel.text.tokenizer import Tokenizer
 
-_CONTEXT_TOKENS = 8
 _MAX_UNDECODED_TOKENS = 32  # the decoder rereads them at each step, and broken bytes would pile up for ever
 
 
@@ -67,8 +66,8 @@ class _Decoder:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         # Earlier text decides whether a SentencePiece word keeps its space. Part of a character would leak out.
-        tail = [token for token in prompt[-_CONTEXT_TOKENS:] if self._is_shown(token)]
-        self._context = [token for token in tail if "\ufffd" not in tokenizer.token_text(token)]
+        shown = filter(self._is_shown, reversed(prompt))
+        self._context = next(([token] for token in shown if "\ufffd" not in tokenizer.token_text(token)), [])
         self._stream = DecodeStream(self._context, skip_special_tokens=False)
         self._undecoded: list[int] = []
 

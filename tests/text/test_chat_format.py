@@ -1,0 +1,130 @@
+import json
+
+import numpy as np
+import pytest
+
+from tercel.core.errors import LoadError, RequestError
+from tercel.sampling.grammar import GrammarCompiler
+from tercel.text.chat_template import ChatTemplate
+from tercel.text.parsers import ChatFormat
+
+PARAMETERS = {
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+    "$defs": {"city": {"enum": ["Paris", "Rome"]}},
+}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+VALID = [("clock", {}), ("weather", {"city": "Paris"}), ("weather", {"city": "Rome"})]
+QWEN3_LIKE = r"{{ tools }} <tool_call>\n{\"name\": ... </think> {{ enable_thinking }}"
+VOCAB_SIZE, EOS = 49_216, 2
+
+
+@pytest.fixture(scope="module", params=["byte_level", "tagged"])
+def tokenizer_and_compiler(request):
+    tokenizer = request.getfixturevalue(request.param)
+    return tokenizer, GrammarCompiler(tokenizer.to_json(), VOCAB_SIZE, [EOS])
+
+
+@pytest.mark.parametrize(
+    ("source", "parsers"),
+    [
+        (QWEN3_LIKE, ("hermes", "qwen3")),
+        ("<|start_header_id|>ipython<|end_header_id|>", ("llama3", None)),
+        ("<tool_call><function=", (None, None)),
+        (None, (None, None)),
+    ],
+)
+def test_detection(byte_level, source, parsers):
+    form = ChatFormat.detect(source, byte_level)
+    assert (form.tool_call_parser, form.reasoning_parser) == parsers
+
+
+@pytest.mark.parametrize("parser", ["qwen25", "llama3", "smollm2"])
+@pytest.mark.parametrize(
+    ("choice", "parallel", "most"), [("required", True, 2), ("required", False, 1), (WEATHER, True, 1)]
+)
+def test_random_logits_under_the_grammar_give_valid_calls(tokenizer_and_compiler, parser, choice, parallel, most):
+    tokenizer, compiler = tokenizer_and_compiler
+    form, random, counts = ChatFormat.detect(None, tokenizer, parser), np.random.default_rng(0), set()
+    for _ in range(8):
+        grammar, ids = compiler.compile(form.tool_grammar([CLOCK, WEATHER], choice, parallel)), []
+        while EOS not in ids:
+            logits = random.random(VOCAB_SIZE, dtype=np.float32)
+            grammar.mask(logits)
+            ids.append(int(logits.argmax()))
+            grammar.accept(ids[-1])
+        reply = form.parser("", [CLOCK, WEATHER], choice).push(tokenizer.decode(ids))
+        assert reply.content == ""
+        for call in reply.tool_calls:
+            assert (call.name, json.loads(call.arguments)) in (VALID if choice == "required" else VALID[1:])
+        counts.add(min(len(reply.tool_calls), 2))
+    assert min(counts) > 0
+    assert max(counts) == most
+
+
+@pytest.mark.parametrize("parser", ["hermes", "llama3", "smollm2"])
+def test_strict_tools_allow_text_or_valid_calls(tokenizer_and_compiler, parser):
+    tokenizer, compiler = tokenizer_and_compiler
+    form = ChatFormat.detect(None, tokenizer, parser)
+    assert form.tool_grammar([WEATHER], "auto") is None
+    spec = form.tool_grammar([{"type": "function", "function": {**WEATHER["function"], "strict": True}}], "auto")
+
+    def accept(text):
+        grammar = compiler.compile(spec)
+        for token in [*tokenizer.encode(text), EOS]:
+            grammar.accept(token)
+
+    accept("It is sunny.")
+    accept(form.tool_format.write([("weather", {"city": "Rome"})]))
+    with pytest.raises(RequestError):
+        accept(form.tool_format.write([("weather", {"city": "Oslo"})]))
+
+
+def test_smollm2_sees_tools_calls_and_results(smol_folder, byte_level):
+    template = ChatTemplate(smol_folder)
+    form = ChatFormat.detect(template.source, byte_level)
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Rome"}'}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Rome?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "sunny"},
+    ]
+    text = template.render(form.prepare_messages(messages, [WEATHER]), tools=[WEATHER])
+    assert text.startswith("<|im_start|>system\nBe brief.\n\n")
+    assert f"<tools>{json.dumps([WEATHER])}</tools>" in text
+    assert 'assistant\n<tool_call>[{"name": "weather", "arguments": {"city": "Rome"}}]</tool_call><|im_end|>' in text
+    assert "user\n<tool_response>\nsunny\n</tool_response><|im_end|>" in text
+
+    for_own_template = ChatFormat.detect(QWEN3_LIKE, byte_level).prepare_messages(messages, [WEATHER])
+    assert for_own_template[2]["tool_calls"][0]["function"]["arguments"] == {"city": "Rome"}
+    assert for_own_template[::3] == messages[::3]
+
+
+def test_the_grammar_waits_only_if_reasoning_is_coming(tagged):
+    form, end = ChatFormat.detect(QWEN3_LIKE, tagged), tagged.token_id("</think>")
+    endings = {"": end, "<think>\n": end, "<think>\n\n</think>\n\n": None, "The answer is": None}
+    assert {ending: form.reasoning_end_token("assistant\n" + ending) for ending in endings} == endings
+    assert ChatFormat.detect(None, tagged).reasoning_end_token("assistant\n") is None
+
+
+@pytest.mark.parametrize(
+    ("tools", "choice", "cause"),
+    [
+        ([CLOCK], WEATHER, "not among the tools"),
+        ([CLOCK, CLOCK], None, "its own name"),
+        ([], "required", "no tools"),
+        ([CLOCK], "any", "must be auto"),
+        ([{"type": "web_search"}], None, "must look like"),
+        ([CLOCK], None, "--tool-call-parser"),
+    ],
+)
+def test_bad_tools_name_the_cause(byte_level, tools, choice, cause):
+    with pytest.raises(RequestError, match=cause):
+        ChatFormat.detect(None, byte_level).offered_tools(tools, choice)
+
+
+def test_an_unknown_parser_is_refused_by_name(byte_level):
+    with pytest.raises(LoadError, match="--tool-call-parser pythonic is not supported"):
+        ChatFormat.detect(None, byte_level, "pythonic")

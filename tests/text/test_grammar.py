@@ -1,0 +1,98 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+from tercel.core.errors import RequestError
+from tercel.core.request import GrammarSpec
+from tercel.sampling.grammar import GrammarCompiler
+
+VOCAB_SIZE, EOS = 49_200, [2, 0]  # padded, and not a multiple of 32
+OK = json.dumps(
+    {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
+)
+
+
+@pytest.fixture(scope="module")
+def compiler(byte_level):
+    return GrammarCompiler(byte_level.to_json(), VOCAB_SIZE, EOS)
+
+
+def allowed(grammar):
+    logits = np.zeros(VOCAB_SIZE, np.float32)
+    grammar.mask(logits)
+    return np.flatnonzero(logits == 0).tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "pattern"),
+    [
+        ("json_schema", OK, r'\{"ok": ?(true|false)\}'),
+        ("regex", r"\d{3}-é[a/]", r"[0-9]{3}-é[a/]"),
+        ("ebnf", 'root ::= greeting " " [0-9]{2}\ngreeting ::= "hi" | "ho"  # either', r"h[io] [0-9]{2}"),
+        ("lark", 'start: "x" | "(" start ")"', r"\(*x\)*"),
+    ],
+)
+def test_any_allowed_tokens_match_and_end(compiler, byte_level, kind, source, pattern):
+    random = np.random.default_rng(0)
+    for _ in range(5):
+        grammar, ids = compiler.compile(GrammarSpec(kind, source)), []
+        while (choices := allowed(grammar)) != sorted(EOS):
+            ids.append(int(random.choice(choices)))
+            grammar.accept(ids[-1])
+        assert re.fullmatch(pattern, byte_level.decode(ids))
+        for token in EOS:  # as under `ignore_eos`
+            grammar.accept(token)
+            assert allowed(grammar) == sorted(EOS)
+
+
+def test_forced_tokens_are_allowed_and_change_nothing(compiler, byte_level):
+    spec = GrammarSpec("regex", "The final answer is: (yes|no), and that is all of it")
+    asked, unasked, drafts = compiler.compile(spec), compiler.compile(spec), []
+    for token in byte_level.encode("The final answer is: no, and that is all of it"):
+        drafts.append(byte_level.decode(forced := asked.forced_tokens()))
+        assert allowed(asked) == allowed(unasked)
+        assert set(forced[:1]) <= set(allowed(asked))
+        asked.accept(token)
+        unasked.accept(token)
+    assert drafts[0] == "The final answer is:"
+
+
+def test_the_constraint_starts_after_the_reasoning(compiler, byte_level):
+    grammar = compiler.compile(GrammarSpec("regex", "yes", after_token=100))
+    grammar.accept(500)
+    assert (len(allowed(grammar)), grammar.forced_tokens()) == (VOCAB_SIZE - len(EOS), [])
+    grammar.accept(100)
+    assert all("yes".startswith(byte_level.token_text(token)) for token in allowed(grammar))
+
+
+def test_a_long_chain_of_references_does_not_crash(compiler, byte_level):
+    chain = {str(index): {"items": {"$ref": f"#/$defs/{(index + 1) % 3000}"}} for index in range(3000)}
+    schema = json.dumps({"$ref": "#/$defs/0", "$defs": chain}, separators=(",", ":"))
+    assert byte_level.token_id("[") in allowed(compiler.compile(GrammarSpec("json_schema", schema)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "cause"),
+    [
+        ("regex", "(", "unclosed group"),
+        ("regex", "a" * 20_000, "the limit is 16384"),
+        ("regex", r"[^\s\S]", "allows no token"),
+        ("ebnf", 'other ::= "a"', "root"),
+        ("json_schema", "{", "not valid"),
+        ("json_schema", "[]", "must be an object"),
+        ("json_schema", '{"type": "text"}', "text"),
+        ("json_schema", '{"items":' * 70 + "{}" + "}" * 70, "more than 64 levels"),
+        ("json_schema", "[" * 100_000, "not valid"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_grammars_name_the_cause(compiler, kind, source, cause):
+    with pytest.raises(RequestError, match=cause):
+        allowed(compiler.compile(GrammarSpec(kind, source)))
+
+
+def test_a_forbidden_token_is_a_request_error(compiler, byte_level):
+    with pytest.raises(RequestError, match="grammar"):
+        compiler.compile(GrammarSpec("regex", "yes")).accept(byte_level.token_id("no"))

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from tercel.core.errors import TercelError
+from tercel.text.prompt_file import Prompt, read_prompts
+
+HELLO = [{"role": "user", "content": "Héllo\u2028there"}]
+RECORDS = [
+    {"messages": HELLO, "prompt": None, "id": 7},
+    {"turns": ["Héllo\u2028there", "And then?"], "category": "chat"},
+    {"prompt": "Once"},
+    {"text": " upon", "category": 3},
+]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+
+
+def read(tmp_path, data, name="prompts.jsonl"):
+    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "\n".join(LINES),
+        "\ufeff" + "\r\n\r\n".join(LINES) + " \r\n",
+        json.dumps(RECORDS, indent=2),
+        "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    ],
+)
+@pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.txt"])
+def test_json_as_people_save_it(tmp_path, data, name):
+    assert [(p.messages, p.prompt, p.category, p.fields) for p in read(tmp_path, data, name)] == [
+        (HELLO, None, "default", {"prompt": None, "id": 7}),
+        (HELLO, None, "chat", {}),
+        (None, "Once", "default", {}),
+        (None, " upon", "3", {}),
+    ]
+
+
+def test_plain_lines_are_user_messages(tmp_path):
+    prompts = read(tmp_path, "\ufeff[1] Why?\r\n\r\nHéllo\u2028there \r\n", "prompts.txt")
+    assert prompts == [Prompt([{"role": "user", "content": "[1] Why?"}], line=1), Prompt(HELLO, line=3)]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("\n \n", "has no prompts"),
+        (LINES[0].encode("utf-16"), "save it as UTF-8"),
+        (LINES[2].encode("utf-16-le"), "save it as UTF-8"),
+        (LINES[2] + '\n\n{"prompt": "cut', "line 3, column 12 is not valid JSON"),
+        (LINES[2] + '\n{"question": "Why?"}', "line 2 must be an object with one of the keys"),
+        ('[{"prompt": "a"}, {"prompt": 5}]', "item 2: `prompt` must be a string"),
+        ('{"messages": ["hi"]}', "each with a role"),
+    ],
+)
+def test_errors_name_the_cause(tmp_path, data, cause):
+    with pytest.raises(TercelError, match=cause):
+        read(tmp_path, data)
