@@ -43,7 +43,9 @@ class EngineConfig:
     quantization: str | None = flag(None, "Quantise the weights at load, in groups.", choices=("int8", "int4"))
     context_length: int | None = flag(None, "The most tokens in one request. Default: the model's.", least=2)
     max_total_tokens: int | None = flag(None, "The size of the KV pool. Default: from free memory.", least=1)
-    mem_fraction_static: float = flag(0.8, "The share of available memory for weights and KV.", least=0.01, most=1.0)
+    mem_fraction_static: float = flag(
+        0.8, "The KV pool's share of the memory left by the weights.", least=0.01, most=1.0
+    )
     max_running_requests: int = flag(48, "The most requests in one step.", least=1, most=4096)
     page_size: int = flag(16, "Tokens in a KV page.", least=1, most=1024)
     chunked_prefill_size: int = flag(512, "The most prompt tokens in one step. -1: no limit.", least=-1)

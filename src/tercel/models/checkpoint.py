@@ -1,5 +1,6 @@
 """The tensors of a checkpoint, read one at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +36,10 @@ class Checkpoint:
             if not file.exists():
                 raise LoadError(f"the weight file {file} is missing")
             self.tensors |= _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+
+    @property
+    def elements(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
 
     def rename(self, rule: Callable[[str], str]) -> None:
         """Bring the names of another layout to ours."""

@@ -1,0 +1,55 @@
+"""The known bugs. Each entry names the function to patch, the edit, and the test that guards against it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Revert:
+    name: str
+    bug: str
+    function: str  # "module:qualified.name"
+    anchor: str  # occurs exactly once in the function's source
+    replacement: str
+    guard: str  # a pytest node id
+
+
+REVERTS = (
+    Revert(
+        name="draft-buffer-topk",
+        bug="The draft's buffers lack the top-k factor.",
+        function="tercel.drafting.shape:buffer_capacity",
+        anchor="shape.width * shape.passes",
+        replacement="shape.passes",
+        guard="tests/engine/test_invariants.py::test_draft_buffers_hold_the_widest_round",
+    ),
+    Revert(
+        name="retract-draft-slots",
+        bug="The lease taken after a retraction omits the draft and verify slots.",
+        function="tercel.scheduling.scheduler:Scheduler.plan",
+        anchor="if work.job is not victim]",
+        replacement="""if work.job is not victim]
+            if self.pool.extend([(work.job.lease, work.job.computed + work.run) for work in plan]):
+                for work in plan:
+                    work.window = self._window_of(work.job, self._draft_window)
+                break""",
+        guard="tests/engine/test_invariants.py::test_the_lease_after_a_retraction_covers_the_trees",
+    ),
+    Revert(
+        name="draft-position",
+        bug="An EAGLE head's draft positions are one too high.",
+        function="tercel.drafting.eagle:EagleDrafter._logits",
+        anchor="start=tree.job.computed",
+        replacement="start=tree.job.computed + 1",
+        guard="tests/engine/test_draft_state.py::test_tree_passes_see_what_a_plain_pass_would",
+    ),
+    Revert(
+        name="chunk-edge-token",
+        bug="A non-final prefill chunk gives an EAGLE head the wrong next token.",
+        function="tercel.drafting.eagle:EagleDrafter.observe",
+        anchor="spans.append(",
+        replacement="""if job.pending > 1:
+                following[-1] = job.tokens[job.computed - 1]
+            spans.append(""",
+        guard="tests/engine/test_draft_state.py::test_draft_logits_do_not_depend_on_chunking",
+    ),
+)

@@ -1,0 +1,91 @@
+"""What a pass of one model costs on this machine: measured at start-up, and corrected by every real pass."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercel.core.step import Span, Step
+from tercel.models.base import Model
+
+Clock: TypeAlias = Callable[[], float]
+
+_ROW_COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96)
+_PAST_THE_KNEE = 2.5  # times the cost of one row; from there on, cost is proportional to rows
+_SECOND_SWEEP_WITHIN = 0.25  # seconds
+_PROBE_ROWS, _PROBE_CONTEXT = 16, 1024
+_TABLE_ROWS = 512
+
+
+class CostCurve:
+    """seconds = load * (table[rows] + read * context tokens + pair * (row, context token) pairs)
+
+    `load` follows the machine's mood within a few passes. The table learns slowly, at the row counts that are used,
+    which is how it finds the steps at a kernel's tile edges.
+    """
+
+    def __init__(self, seconds: Mapping[int, float], read: float = 0.0, pair: float = 0.0) -> None:
+        rows, last = np.arange(_TABLE_ROWS + 1), max(seconds)
+        measured = np.interp(rows, list(seconds), list(seconds.values()))
+        self._learned = np.where(rows > last, seconds[last] * rows / last, measured)
+        self._table = _monotonic(self._learned)
+        self._read, self._pair, self._load = read, pair, 1.0
+
+    def seconds(self, rows: int, context: int = 0, pairs: float = 0) -> float:
+        weights = self._table[rows] if rows <= _TABLE_ROWS else self._table[-1] * rows / _TABLE_ROWS
+        return self._load * (float(weights) + self._read * context + self._pair * pairs)
+
+    def extra_seconds(self, rows: int, count: int, context_per_row: float) -> NDArray[np.float64]:
+        """What 0, 1, ... `count` more rows add to a pass of `rows`."""
+        more = np.arange(count + 1)
+        if rows + count <= _TABLE_ROWS:
+            weights = self._table[rows : rows + count + 1] - self._table[rows]
+        else:
+            weights = more * (self._table[-1] / _TABLE_ROWS)
+        extra: NDArray[np.float64] = self._load * (weights + more * (self._pair * context_per_row))
+        return extra
+
+    def observe(self, rows: int, context: int, pairs: float, seconds: float) -> None:
+        # One slow pass is usually another process, so surprises are capped.
+        surprise = min(max(seconds / self.seconds(rows, context, pairs) - 1, -0.25), 0.25)
+        self._load *= 1 + 0.25 * surprise
+        if rows <= _TABLE_ROWS:
+            near = rows // 16
+            self._learned[rows - near : rows + near + 1] *= 1 + 0.1 * surprise
+            self._table = _monotonic(self._learned)
+
+
+def measure_costs(
+    model: Model, page_size: int, weight_bytes: int, clock: Clock, state_width: int | None = None
+) -> CostCurve:
+    """Time passes that write only to page 0, so call this before the pool is in use."""
+
+    def time_pass(rows: int, context: int = 0) -> float:
+        length = context + rows
+        span = Span([0] * (length // page_size + 1), length, context, rows, [0] * rows)
+        states = None if state_width is None else model.backend.from_numpy(np.ones((rows, state_width), np.float32))
+        started = clock()
+        model.logits(model.forward(Step([span], range(rows), features=states)).hidden)
+        return max(clock() - started, 1e-9)
+
+    started = clock()
+    time_pass(1)  # warms up
+    seconds: dict[int, float] = {}
+    for rows in _ROW_COUNTS:
+        seconds[rows] = time_pass(rows)
+        if rows >= _PROBE_ROWS and seconds[rows] > _PAST_THE_KNEE * min(seconds.values()):
+            break
+    if clock() - started < _SECOND_SWEEP_WITHIN:
+        seconds = {rows: min(first, time_pass(rows)) for rows, first in seconds.items()}
+    attention = max(time_pass(_PROBE_ROWS, _PROBE_CONTEXT) - seconds[_PROBE_ROWS], 0.0)
+    return CostCurve(
+        seconds,
+        read=min(seconds.values()) * model.kv_bytes_per_token / weight_bytes,
+        pair=attention / (_PROBE_ROWS * _PROBE_CONTEXT),
+    )
+
+
+def _monotonic(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Noise only adds time, so no pass really costs more than a larger one did."""
+    return np.minimum.accumulate(seconds[::-1])[::-1]

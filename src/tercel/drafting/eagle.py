@@ -1,0 +1,79 @@
+"""Drafting with an EAGLE head, which reads the target's hidden states.
+
+The head's slot i is computed from the target's state at i and token i + 1. So its KV is one token ahead in content, a
+page is reusable only if the token after it matches too, and the root has been read before a round starts.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tercel.backends.base import Floats, Tensor
+from tercel.cache.keys import BIGRAM
+from tercel.core.step import ROOT, Step
+from tercel.drafting.base import DraftNeeds, Outcome
+from tercel.drafting.costs import Clock, CostCurve
+from tercel.drafting.model_drafter import ModelDrafter
+from tercel.drafting.shape import DraftBuffer, DraftShape
+from tercel.drafting.tree import DraftTree
+from tercel.models.base import FeatureHead
+from tercel.scheduling.job import Job
+
+
+class EagleDrafter(ModelDrafter):
+    reads_chains = False  # a node's input is its parent's output
+    model: FeatureHead
+
+    def __init__(self, head: FeatureHead, state_width: int, shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
+        super().__init__(head, shape, costs, clock)
+        self.needs = DraftNeeds(shape.scratch_slots, head.taps, BIGRAM)
+        self._states = DraftBuffer("states", shape, np.float32, (state_width,))
+        self._root_states: dict[Job, Floats] = {}
+
+    def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
+        """Draft-extend: write the KV of every committed row now, since the target's states are gone after this."""
+        spans, rows, last_rows = [], list[int](), {}
+        for outcome in outcomes:
+            job, start = outcome.job, outcome.start
+            following = job.tokens[start + 1 : start + 1 + len(outcome.rows)]
+            spans.append(job.span(start, len(following), following))
+            rows += outcome.rows[: len(following)]
+            if job.decoding:
+                last_rows[job] = len(rows) - 1
+        ops = self.model.backend
+        states = self.model.fuse(ops.take(features, rows))
+        hidden = self.model.forward(Step(spans, list(last_rows.values()), features=states)).hidden
+        for job, state in zip(last_rows, ops.to_numpy(hidden), strict=True):
+            self._root_states[job] = state.copy()
+
+    def release(self, job: Job) -> None:
+        self._root_states.pop(job, None)
+
+    def _backlog(self, tree: DraftTree) -> int | None:
+        return 0 if tree.job in self._root_states else None
+
+    def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
+        ops = self.model.backend
+        spans, inputs = [], []
+        for tree, nodes in frontier.items():
+            if nodes != [0]:
+                spans.append(self._span(tree, nodes, start=tree.job.computed))
+                inputs += [self._state(tree, tree.parents[node]) for node in nodes]
+            else:
+                self._scratch[tree].places[0] = ROOT
+        if spans:
+            step = Step(spans, range(len(inputs)), features=ops.from_numpy(np.stack(inputs)))
+            self._keep(frontier, ops.to_numpy(self.model.forward(step).hidden))
+        states = [self._state(tree, node) for tree, nodes in frontier.items() for node in nodes]
+        return self.model.logits(ops.from_numpy(np.stack(states)))
+
+    def _keep(self, frontier: Mapping[DraftTree, list[int]], outputs: Floats) -> None:
+        for tree, nodes in frontier.items():
+            if nodes != [0]:
+                scratch = self._scratch[tree]
+                self._states.fill(scratch.index, scratch.places[nodes[0]], outputs[: len(nodes)])
+                outputs = outputs[len(nodes) :]
+
+    def _state(self, tree: DraftTree, node: int) -> Floats:
+        scratch = self._scratch[tree]
+        return self._states[scratch.index][scratch.places[node]] if node else self._root_states[tree.job]

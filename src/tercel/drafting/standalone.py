@@ -1,0 +1,65 @@
+"""Drafting with an ordinary smaller model."""
+
+from collections.abc import Mapping, Sequence
+
+from tercel.backends.base import Floats, Tensor
+from tercel.core.step import Step
+from tercel.drafting.base import DraftNeeds, Outcome
+from tercel.drafting.costs import Clock, CostCurve
+from tercel.drafting.model_drafter import ModelDrafter
+from tercel.drafting.shape import DraftShape
+from tercel.drafting.tree import DraftTree
+from tercel.models.base import Model
+from tercel.scheduling.job import Job
+
+_BACKLOG_IN_PASS = 16  # a longer one gets passes of its own
+_CATCH_UP_CHUNK = 512
+
+
+class StandaloneDrafter(ModelDrafter):
+    """It reads a request's text only when it is about to draft for it, so a resting drafter costs nothing."""
+
+    reads_chains = True
+
+    def __init__(self, model: Model, shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
+        super().__init__(model, shape, costs, clock)
+        self.needs = DraftNeeds(scratch_slots=shape.scratch_slots)
+
+    def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
+        """Keep the KV of accepted nodes that the draft has already read."""
+        moves = []
+        for outcome in outcomes:
+            scratch = self._scratch.get(outcome.tree) if outcome.tree else None
+            if scratch and scratch.places:
+                lease = outcome.job.lease
+                read = [scratch.places[node] for node in outcome.path if node in scratch.places]
+                moves += lease.moves(lease.draft_length, read)
+                lease.advance_draft(lease.draft_length + len(read))
+        if moves:
+            self.model.move_kv(*zip(*moves, strict=True))
+
+    def release(self, job: Job) -> None:
+        """Its progress lives in the job's lease."""
+
+    def _backlog(self, tree: DraftTree) -> int:
+        tree.job.lease.adopt_draft()
+        return tree.job.computed - tree.job.lease.draft_length
+
+    def _catch_up(self, trees: Sequence[DraftTree]) -> None:
+        for tree in trees:
+            job = tree.job
+            while self._backlog(tree) > _BACKLOG_IN_PASS:
+                start = job.lease.draft_length
+                run = job.tokens[start : min(start + _CATCH_UP_CHUNK, job.computed)]
+                self.model.forward(Step([self._span(tree, [], start, run)], output_rows=()))
+                job.lease.advance_draft(start + len(run))
+
+    def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
+        spans, output_rows, rows = [], list[int](), 0
+        for tree, nodes in frontier.items():
+            job, start = tree.job, tree.job.lease.draft_length
+            spans.append(self._span(tree, nodes, start, job.tokens[start:]))  # the first run ends with the root
+            job.lease.advance_draft(len(job.tokens))
+            rows += len(spans[-1].tokens)
+            output_rows += range(rows - len(nodes), rows)
+        return self.model.logits(self.model.forward(Step(spans, output_rows)).hidden)

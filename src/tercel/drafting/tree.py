@@ -1,0 +1,89 @@
+"""The candidates for one request in one round. Several drafters may grow the same tree."""
+
+from bisect import bisect
+from collections.abc import Hashable, Mapping, Sequence
+
+from tercel.core.step import ROOT
+from tercel.drafting.calibration import Calibration, Claim
+from tercel.scheduling.job import Job
+
+_CLAIM_BANDS = (0.001, 0.02, 0.06, 0.15, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
+_EARLIER_BANDS = (0.0, 0.25, 0.55, 0.85)
+
+
+class DraftTree:
+    """Node 0 is the root, the request's last token. A node's number is above its parent's."""
+
+    def __init__(self, job: Job, window: int, max_depth: int, calibration: Calibration) -> None:
+        self.job, self.window, self.max_depth = job, window, max_depth
+        self.tokens = [job.tokens[-1]]
+        self.parents = [-1]
+        self.depths = [0]
+        self.children: list[dict[int, int]] = [{}]  # by token
+        self.chances = [1.0]  # of being accepted, given the parent
+        self.reach = [1.0]  # of being accepted
+        self.verified: list[int] = []  # the nodes that get a row, in order
+        self._claims = [Claim(None, 1.0)]
+        self._calibration = calibration
+
+    def grow(self, parent: int, opinion: Mapping[int, float], source: Hashable) -> None:
+        """Add one source's probabilities for the token after `parent`.
+
+        Where an earlier source has spoken, agreement and disagreement are kinds of claim of their own.
+        """
+        children = self.children[parent]
+        earlier = {token: self.chances[child] for token, child in children.items()}
+        rivals = sum(earlier.values())
+        for token in {**opinion, **earlier}:
+            said = opinion.get(token, 0.0)
+            band = bisect(_CLAIM_BANDS, said)
+            if token in earlier:
+                before = earlier[token]
+                claim = Claim((source, band, bisect(_EARLIER_BANDS, before)), said + (1 - said) * before / 2)
+            else:
+                claim = Claim((source, band, -bisect(_EARLIER_BANDS, rivals) if earlier else 0), said)
+                self._add(parent, token)
+            self._claims[children[token]] = claim
+            self.chances[children[token]] = self._calibration.correct(claim)
+        total = max(sum(self.chances[child] for child in children.values()), 1.0)
+        for child in children.values():
+            self.chances[child] /= total
+        self._spread(parent)
+
+    def uncovered(self, node: int) -> float:
+        """The probability that the walk reaches this node and then finds no child."""
+        return self.reach[node] * (1 - sum(self.chances[child] for child in self.children[node].values()))
+
+    def best(self, count: int) -> list[int]:
+        """The likeliest nodes, best first. Any prefix of them is a tree, because ties keep parents first."""
+        return sorted(range(1, len(self.tokens)), key=self.reach.__getitem__, reverse=True)[:count]
+
+    def verified_parents(self) -> list[int]:
+        index = {0: ROOT} | {node: index for index, node in enumerate(self.verified)}
+        return [index[self.parents[node]] for node in self.verified]
+
+    def learn(self, tokens: Sequence[int]) -> None:
+        """Score the candidates against the tokens that really followed the root, whether or not they had a row."""
+        node: int | None = 0
+        for token in tokens:
+            if node is None:
+                return
+            for candidate, child in self.children[node].items():
+                self._calibration.record(self._claims[child], candidate == token)
+            node = self.children[node].get(token)
+
+    def _add(self, parent: int, token: int) -> None:
+        self.children[parent][token] = len(self.tokens)
+        self.tokens.append(token)
+        self.parents.append(parent)
+        self.depths.append(self.depths[parent] + 1)
+        self.children.append({})
+        self.chances.append(0.0)
+        self.reach.append(0.0)
+        self._claims.append(self._claims[0])
+
+    def _spread(self, parent: int) -> None:
+        for child in self.children[parent].values():
+            self.reach[child] = self.reach[parent] * self.chances[child]
+            if self.children[child]:
+                self._spread(child)

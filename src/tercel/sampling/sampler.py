@@ -1,0 +1,66 @@
+"""Picks one request's tokens, one after another. It cannot tell whether a row was drafted, so neither can the answer."""
+
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from tercel.backends.base import Backend, Floats
+from tercel.core.errors import RequestError
+from tercel.core.output import TokenLogprob
+from tercel.core.request import Request
+from tercel.sampling.grammar import Grammar
+from tercel.sampling.logprobs import describe
+from tercel.sampling.noise import noise_key
+
+
+class Sampler:
+    def __init__(
+        self, backend: Backend, request: Request, seed: int, end_tokens: Collection[int], original_logprobs: bool
+    ) -> None:
+        self.grammar: Grammar | None = None
+        self._backend, self._request, self._seed = backend, request, seed
+        self._end_tokens = list(end_tokens)
+        self._original_logprobs = original_logprobs
+        params = request.sampling
+        self._penalised = bool(params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1)
+        self._counts = Counter[int]()  # penalties look at the output, not at the prompt
+        self._biased = np.array(list(params.logit_bias), np.intp)
+        self._biases = np.array(list(params.logit_bias.values()), np.float32)
+
+    def sample(self, logits: Floats, position: int) -> tuple[int, TokenLogprob | None]:
+        """Changes `logits`."""
+        request, params = self._request, self._request.sampling
+        original = logits.copy() if request.logprobs and self._original_logprobs else None
+        self._adjust(logits, position - len(request.prompt))
+        key = noise_key(self._seed, request.choice, position) if params.temperature else 0
+        token = self._backend.sample(logits, params.temperature, params.top_k, params.top_p, params.min_p, key)
+        if token < 0:
+            raise RequestError("no token can be sampled: the logits are not finite, or every token is forbidden")
+        if self._penalised:
+            self._counts[token] += 1
+        if self.grammar:
+            self.grammar.accept(token)
+        if request.logprobs is None:
+            return token, None
+        if original is not None:
+            return token, describe(self._backend, original, token, request.logprobs)
+        return token, describe(self._backend, logits, token, request.logprobs, params.temperature or 1.0)
+
+    def _adjust(self, logits: Floats, generated: int) -> None:
+        params = self._request.sampling
+        if self._counts:
+            seen = np.fromiter(self._counts, np.intp)
+            counts = np.fromiter(self._counts.values(), np.float32)
+            scores = logits[seen]
+            scores = np.where(scores > 0, scores / params.repetition_penalty, scores * params.repetition_penalty)
+            logits[seen] = scores - params.frequency_penalty * counts - params.presence_penalty
+        if params.logit_bias:
+            logits[self._biased] += self._biases
+        if self.grammar:
+            self.grammar.mask(logits)
+        if generated < params.min_new_tokens:
+            allowed = logits[self._end_tokens]
+            logits[self._end_tokens] = -np.inf
+            if self.grammar and np.isneginf(logits).all():  # a complete grammar leaves nothing else
+                logits[self._end_tokens] = allowed

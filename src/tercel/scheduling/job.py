@@ -1,0 +1,55 @@
+"""A request inside the engine. Its state is a few lengths; the work to do is the gap between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tercel.cache.pool import Lease
+from tercel.core.request import Request
+from tercel.core.step import Span
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    request: Request
+    seed: int
+    max_length: int  # prompt and output together
+    tokens: list[int]  # the prompt, then the output so far
+    score_from: int | None = None  # the first row whose logits a prompt logprob still needs
+    lease: Lease = field(init=False)  # while it runs
+    computed: int = 0  # tokens with committed target KV
+    cached_tokens: int | None = None  # at its first admission
+    retractions: int = 0
+    forced: Sequence[int] = ()  # tokens that its grammar says must come next
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def remaining(self) -> int:
+        return self.max_length - len(self.tokens)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.pending == 1 and self.generated > 0
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache: a row whose logits are needed must be computed."""
+        return len(self.tokens) - 1 if self.score_from is None else self.score_from
+
+    def span(self, start: int, run: int, tokens: Sequence[int], parents: Sequence[int] = ()) -> Span:
+        return Span(self.lease.pages, self.lease.length, start, run, tokens, parents)
+
+
+@dataclass(slots=True)
+class Work:
+    """One job's part of a plan. Its lease covers the run and the window."""
+
+    job: Job
+    run: int  # pending tokens to compute
+    window: int = 0  # slots after the run, for draft scratch and for the nodes to verify
