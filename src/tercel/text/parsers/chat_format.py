@@ -157,7 +157,9 @@ def _detect_tool_format(source: str) -> ToolFormat | None:
 
 def _function(entry: Any, what: str) -> Mapping[str, Any]:
     match entry:
-        case {"function": {"name": str(name)} as function} if name and entry.get("type", "function") == "function":
+        case {"function": dict({"name": str(name)}) as function} if (
+            name and entry.get("type", "function") == "function"
+        ):
             return function
     raise RequestError(f'{what} must look like {{"type": "function", "function": {{"name": ...}}}}')
 

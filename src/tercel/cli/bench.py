@@ -1,0 +1,70 @@
+"""`tercel bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tercel.core.errors import TercelError
+
+_LOCAL_SERVER = "http://127.0.0.1:30000"
+
+
+def bench(
+    urls: Annotated[
+        list[str] | None, Argument(help=f"OpenAI-compatible servers, which take turns. Default: {_LOCAL_SERVER}.")
+    ] = None,
+    prompts: Annotated[
+        Path | None, Option(help="A file of prompts: JSONL with messages, turns, prompt or text; or plain lines.")
+    ] = None,
+    per_category: Annotated[
+        int | None, Option(min=1, help="Use a fixed sample of this many from each category.")
+    ] = None,
+    concurrency: Annotated[int, Option(min=1, max=4096, help="Requests open at once.")] = 1,
+    max_tokens: Annotated[int, Option(min=1, help="The most output tokens of a request.")] = 128,
+    temperature: Annotated[float, Option(min=0, help="The sampling temperature.")] = 0.0,
+    model: Annotated[str | None, Option(help="The model to ask for. Default: each server's first.")] = None,
+    api_key: Annotated[str | None, Option(help="Sent to every server.")] = None,
+    timeout: Annotated[float, Option(min=0.001, help="Seconds of silence after which a request fails.")] = 600.0,
+    report: Annotated[Path | None, Option(help="Also write the figures to this JSON file.")] = None,
+) -> None:
+    """Measure time to first token, decode speed and throughput. Exits with 1 if any request fails."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from tercel.bench.client import Target
+    from tercel.bench.load import as_query, fixed_sample, run_load
+    from tercel.bench.report import json_report, text_report
+    from tercel.text.prompt_file import read_prompts
+
+    urls = urls or [_LOCAL_SERVER]
+    if prompts is None:
+        raise TercelError("give a file of prompts with --prompts")
+    if len(set(urls)) < len(urls):
+        raise TercelError("a URL is given twice")
+    if report is not None and (report.is_dir() or not report.parent.is_dir()):
+        raise TercelError(f"--report {report} must be a file in a folder that exists")
+    chosen = read_prompts(prompts)
+    chosen = fixed_sample(chosen, per_category) if per_category else chosen
+    queries = [as_query(prompt, max_tokens=max_tokens, temperature=temperature) for prompt in chosen]
+    targets = [Target(url, url, {"model": model} if model else {}) for url in urls]
+
+    console = Console(stderr=True)
+    # Drawn only between requests: an animation would take CPU time from a local server.
+    with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Requests", total=len(queries) * len(targets))
+        samples = run_load(
+            targets, queries, concurrency, api_key, timeout, lambda: progress.update(task, advance=1, refresh=True)
+        )
+    print(*text_report(samples), sep="\n")
+    if report is not None:
+        options = {"prompts": str(prompts), "per_category": per_category, "concurrency": concurrency}
+        options |= {"max_tokens": max_tokens, "temperature": temperature, "model": model}
+        try:
+            report.write_text(json.dumps(json_report(samples, options), indent=2) + "\n")
+        except OSError as error:
+            raise TercelError(f"cannot write {report}: {error.strerror}") from None
+    if any(sample.error for own in samples.values() for sample in own):
+        raise typer.Exit(1)
