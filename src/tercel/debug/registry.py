@@ -52,4 +52,12 @@ REVERTS = (
             spans.append(""",
         guard="tests/engine/test_draft_state.py::test_draft_logits_do_not_depend_on_chunking",
     ),
+    Revert(
+        name="logprobs-resent",
+        bug="Each streamed chunk repeats the logprobs of earlier chunks.",
+        function="tercel.server.openai.common:unsent_logprobs",
+        anchor="entries[sent:]",
+        replacement="entries[:]",
+        guard="tests/server/test_field_reports.py::test_streamed_logprobs_arrive_once_with_their_own_alternatives",
+    ),
 )

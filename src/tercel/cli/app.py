@@ -1,0 +1,47 @@
+"""The table of commands. Each module imports its heavy parts inside its command, so that all of them start fast."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from tercel import __version__
+from tercel.cli import debug
+from tercel.cli.bench import bench
+from tercel.cli.generate import generate
+from tercel.cli.options import SGLangFlagsCommand
+from tercel.cli.serve import serve
+from tercel.cli.train import train
+from tercel.core.errors import TercelError
+from tercel.debug.reverts import apply_from_environment
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(cls=SGLangFlagsCommand)(serve)
+app.command(cls=SGLangFlagsCommand)(generate)
+app.command()(bench)
+app.command()(train)
+app.command()(train)
+app.add_typer(debug.app, name="debug")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tercel {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """An LLM server built around speculative decoding."""
+
+
+def run() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    try:
+        apply_from_environment()
+        app(prog_name="tercel")
+    except TercelError as error:
+        sys.exit(f"error: {error}")

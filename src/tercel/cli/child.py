@@ -1,0 +1,8 @@
+"""The main module of the server's engine process."""
+
+from tercel.debug.reverts import apply_from_environment
+from tercel.engine.process import run_child
+
+if __name__ == "__main__":
+    apply_from_environment()
+    run_child()

@@ -1,0 +1,20 @@
+"""`tercel serve`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tercel.cli.options import take_engine_config, with_flags
+from tercel.core.config import EngineConfig
+from tercel.server.config import ServerConfig
+
+
+@with_flags(EngineConfig, ServerConfig)
+def serve(
+    model: Annotated[str | None, typer.Argument(help="A Hugging Face model name, or a folder.")] = None, **flags: Any
+) -> None:
+    """Serve a model over the OpenAI and SGLang APIs."""
+    from tercel.server.launch import launch
+
+    engine = take_engine_config(model, flags)
+    launch(engine, ServerConfig(**flags), child_module="tercel.cli.child")

@@ -1,0 +1,96 @@
+"""The loop in a child process, so that HTTP work never holds the GIL against it.
+
+Messages are the core dataclasses as msgpack, over ZeroMQ sockets in a folder that only this user can enter. The child
+sends one `Started`, and then `Update`s. It lives until the parent closes its standard input, by choice or by dying.
+"""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass
+
+import msgspec
+import zmq
+
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+from tercel.core.info import EngineInfo
+from tercel.core.output import Load
+from tercel.engine.worker import Command, run_worker
+
+
+@dataclass(slots=True)
+class Started:
+    engine: tuple[EngineInfo, Load] | None
+    error: str = ""
+
+
+class EngineProcess:
+    """The parent's side. `entry_module` is run as the child's main module, and must call `run_child`."""
+
+    def __init__(self, config: EngineConfig, entry_module: str) -> None:
+        self._folder = tempfile.mkdtemp(prefix="tercel-")
+        self._context = zmq.Context()
+        try:
+            self.updates, self._commands = _open_sockets(self._context, self._folder, "updates", "commands")
+        except zmq.ZMQError as error:
+            shutil.rmtree(self._folder)
+            raise LoadError(f"cannot open the engine's sockets; try another TMPDIR: {error}") from None
+        arguments = [sys.executable, "-P", "-m", entry_module, self._folder, msgspec.json.encode(config).decode()]
+        self.child = subprocess.Popen(arguments, stdin=subprocess.PIPE)
+
+    def send(self, command: Command) -> None:
+        self._commands.send(msgspec.msgpack.encode(command))
+
+    def close(self) -> None:
+        """The child keeps nothing that is worth saving, and a hung one would not listen: kill it."""
+        self.child.kill()
+        self.child.communicate()
+        self._context.destroy(linger=0)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def run_child() -> None:
+    folder, config = sys.argv[1:]
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, these must leave the parent time to drain
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
+    commands, updates = _open_sockets(zmq.Context(), folder, "commands", "updates")
+    encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Command).decode
+
+    def receive(block: bool) -> Command | None:
+        return decode(commands.recv()) if block or commands.poll(0) else None
+
+    from tercel.engine.startup import start_engine  # not above: the parent has no use for NumPy and the kernels
+
+    try:
+        loop = start_engine(msgspec.json.decode(config, type=EngineConfig), progress=True)
+    except LoadError as error:
+        updates.send(encode(Started(None, str(error))))
+        threading.Event().wait()  # exiting now would race the message
+        return
+    updates.send(encode(Started((loop.info, loop.load()))))
+    run_worker(loop, receive, lambda update: updates.send(encode(update)))
+
+
+def _open_sockets(
+    context: "zmq.Context[zmq.Socket[bytes]]", folder: str, incoming: str, outgoing: str
+) -> "tuple[zmq.Socket[bytes], zmq.Socket[bytes]]":
+    """Sending never blocks: the limit on open requests bounds what can be in flight."""
+    context.setsockopt(zmq.SNDHWM, 0)
+    context.setsockopt(zmq.LINGER, 0)
+    context.setsockopt(zmq.RECONNECT_IVL, 20)
+    receiver, sender = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+    receiver.bind(f"ipc://{folder}/{incoming}")
+    sender.connect(f"ipc://{folder}/{outgoing}")
+    return receiver, sender
+
+
+def _exit_with_parent(folder: str) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)

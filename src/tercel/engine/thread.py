@@ -1,0 +1,52 @@
+"""The loop on a thread of this process. A caller's Ctrl-C then never lands in the middle of a step."""
+
+import threading
+from collections.abc import Generator
+from queue import SimpleQueue
+
+from tercel.core.errors import TercelError
+from tercel.core.output import Delta
+from tercel.core.request import Request
+from tercel.engine.loop import EngineLoop
+from tercel.engine.switchboard import Switchboard
+from tercel.engine.worker import Command, run_worker
+
+
+class EngineThread:
+    def __init__(self, loop: EngineLoop) -> None:
+        self.info = loop.info
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self.switchboard = Switchboard(self._commands.put, loop.load())
+        self._thread = threading.Thread(target=self._run, args=(loop,), name="tercel-engine", daemon=True)
+        self._thread.start()
+
+    def deltas(self, requests: list[Request]) -> Generator[Delta, None, None]:
+        """Run the requests to their end. Closing the iterator aborts them."""
+        inbox: SimpleQueue[Delta | TercelError] = SimpleQueue()
+        self.switchboard.submit(requests, inbox.put)
+        try:
+            unfinished = len(requests)
+            while unfinished:
+                event = inbox.get()
+                if isinstance(event, TercelError):
+                    raise event
+                unfinished -= event.finish is not None
+                yield event
+        finally:
+            self.switchboard.cancel(requests, inbox.put)
+
+    def stop(self) -> None:
+        self._commands.put(Command(stop=True))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self, loop: EngineLoop) -> None:
+        try:
+            run_worker(loop, self._receive, self.switchboard.deliver)
+        except BaseException as error:
+            self.switchboard.fail(f"the engine failed: {type(error).__name__}: {error}", error)
+        else:
+            self.switchboard.fail("the engine was shut down")
+
+    def _receive(self, block: bool) -> Command | None:
+        return self._commands.get() if block or not self._commands.empty() else None

@@ -1,0 +1,54 @@
+"""Driving the loop by messages, which is the same on a thread and in a process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tercel.core.errors import RequestError
+from tercel.core.output import Delta, Finish, Load
+from tercel.core.request import Request
+
+if TYPE_CHECKING:  # the server's front end needs these messages, but not NumPy and the kernels
+    from tercel.engine.loop import EngineLoop
+
+
+@dataclass(slots=True)
+class Command:
+    """An empty command only asks for an `Update`."""
+
+    add: list[Request] = field(default_factory=list)
+    abort: list[str] = field(default_factory=list)
+    flush_cache: bool = False
+    stop: bool = False
+
+
+@dataclass(slots=True)
+class Update:
+    """Sent after every step."""
+
+    load: Load
+    deltas: list[Delta]
+    flushed: list[bool]  # the outcome of each `flush_cache` command since the last update, in order
+
+
+def run_worker(loop: "EngineLoop", receive: Callable[[bool], Command | None], send: Callable[[Update], None]) -> None:
+    """Run until told to stop. `receive(block)` returns None if it may not block and no command waits."""
+    while True:
+        deltas: list[Delta] = []
+        flushed: list[bool] = []
+        command = receive(not loop.busy)
+        while command is not None:
+            if command.stop:
+                return
+            for request in command.add:
+                try:
+                    loop.add(request)
+                except RequestError as error:
+                    deltas.append(Delta(request.rid, finish=Finish("error", message=str(error))))
+            for rid in command.abort:
+                loop.abort(rid)
+            if command.flush_cache:
+                flushed.append(loop.flush_cache())
+            command = receive(False)
+        deltas += loop.step()
+        send(Update(loop.load(), deltas, flushed))

@@ -1,0 +1,87 @@
+"""The front end's life: load, serve, drain, exit."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from tercel.core.errors import TercelError
+from tercel.engine.process import EngineProcess
+from tercel.server.config import ServerConfig
+from tercel.server.gate import Gate
+from tercel.server.link import EngineLink
+from tercel.server.routes import Routes
+from tercel.server.service import Service
+
+logger = logging.getLogger("tercel")
+
+_SECONDS_TO_REPORT_DEATH = 5  # health says 503 for this long; then the exit lets a supervisor start a new server
+_SECONDS_TO_FLUSH = 5
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn would close the port at the first signal, and load balancers should see a 503 instead."""
+        yield
+
+
+def serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
+    asyncio.run(_serve(listener, process, config))
+
+
+async def _serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    link, routes = EngineLink(process, config), Routes()
+    settings = uvicorn.Config(
+        Gate(routes, config),
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        log_config=None,
+        log_level=max(logging.WARNING, logging.getLogger().level),
+        access_log=False,
+        timeout_keep_alive=75,  # longer than clients keep idle connections, so that they never reuse a closed one
+        timeout_graceful_shutdown=_SECONDS_TO_FLUSH,
+    )
+    http = _HttpServer(settings)
+    serving = asyncio.create_task(http.serve([listener]))
+    running = asyncio.create_task(_run_engine(link, routes, config, _url(listener)))
+    try:
+        await asyncio.wait([running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            running.result()
+        signalled.clear()
+        if routes.service is not None:
+            await link.drain(give_up=signalled)
+    finally:
+        running.cancel()
+        http.should_exit = True
+        await serving
+
+
+async def _run_engine(link: EngineLink, routes: Routes, config: ServerConfig, url: str) -> None:
+    info = await link.start()
+    routes.service = Service(link, info, config)
+    gc.freeze()  # later collections, which stall every stream, need not walk the imports
+    logger.info(
+        "Ready at %s: %s on %s, speculation %s, context %d, KV pool %d tokens",
+        *(url, routes.service.model_name, info.instruction_set, info.config.speculative_algorithm),
+        *(info.context_length, info.max_total_tokens),
+    )
+    cause = await link.run(routes.service.metrics.observe_load)
+    logger.error("%s; exiting in %d seconds", cause, _SECONDS_TO_REPORT_DEATH)
+    await asyncio.sleep(_SECONDS_TO_REPORT_DEATH)
+    raise TercelError(cause)
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

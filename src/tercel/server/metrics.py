@@ -1,0 +1,151 @@
+"""Prometheus series under SGLang's names and labels."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from tercel.core.info import EngineInfo
+from tercel.core.output import Delta, Load
+from tercel.core.request import Request
+
+_SECONDS = [round(scale * 10.0**power, 3) for power in range(-3, 3) for scale in (1, 2, 4, 6, 8)]
+_TOKENS = [2**power for power in range(3, 19)]
+_WINDOW_SECONDS = 2.0  # of the gauges that are rates
+_REQUEST_TOTALS = ("prompt_tokens", "cached_tokens", "generation_tokens", "spec_verify_calls")  # without rank labels
+
+
+class Metrics:
+    def __init__(self, info: EngineInfo, load: Load, model_name: str) -> None:
+        self.http_active = 0
+        self._info = info
+        self._labels = {"model_name": model_name, "engine_type": "unified"}
+        self._load = self._window_start = load
+        self._window_time = time.monotonic()
+        self._throughput = self._accept_length = self._accept_rate = 0.0
+        self._prompt_total = self._cached_total = 0
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._http_requests = self._counter("http_requests", "HTTP requests.", "endpoint", "method")
+        self._http_responses = self._counter("http_responses", "HTTP responses.", "endpoint", "method", "status_code")
+        self._finished = self._series("num_requests", "Requests that ended.")
+        self._aborted = self._series("num_aborted_requests", "Requests that were aborted.")
+        self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._inter_token = self._histogram("inter_token_latency_seconds", "A step's time, shared among its tokens.")
+        self._per_token = self._histogram("request_time_per_output_token_seconds", "A request's mean time per token.")
+        self._latency = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._queue_time = self._histogram("queue_time_seconds", "Waiting for admission.")
+        self._prompt_length = self._histogram("prompt_tokens_histogram", "Prompt lengths.", _TOKENS)
+        self._output_length = self._histogram("generation_tokens_histogram", "Output lengths.", _TOKENS)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def observe_http(self, endpoint: str, method: str, status: int) -> None:
+        self._http_requests.labels(endpoint, method).inc()
+        self._http_responses.labels(endpoint, method, status).inc()
+
+    def observe_load(self, load: Load) -> None:
+        was_idle, now = not (self._load.running or self._load.waiting), time.monotonic()
+        if was_idle:
+            self._window_start, self._window_time = self._load, now
+        self._load = load
+        idle, start = not (load.running or load.waiting), self._window_start
+        if idle or now - self._window_time >= _WINDOW_SECONDS:
+            generated, accepted = (
+                load.generated_tokens - start.generated_tokens,
+                load.accepted_drafts - start.accepted_drafts,
+            )
+            self._throughput = 0.0 if idle else generated / (now - self._window_time)
+            if passes := load.verify_count - start.verify_count:
+                self._accept_length = 1 + accepted / passes
+                self._accept_rate = accepted / max(load.proposed_drafts - start.proposed_drafts, 1)
+            self._window_start, self._window_time = load, now
+
+    def observer(self, requests: list[Request]) -> Callable[[Delta], None]:
+        """A function to call with each delta of these requests, which arrive now."""
+        arrived = time.monotonic()
+        prompt_lengths = {request.rid: len(request.prompt) for request in requests}
+        progress: dict[str, tuple[int, float, float]] = {}  # tokens so far, and the times of the first and the last
+
+        def observe(delta: Delta) -> None:
+            now, new = time.monotonic(), len(delta.token_ids)
+            count, first, last = progress.get(delta.rid, (0, now, now))
+            if new and count:
+                for _ in range(new):
+                    self._inter_token.observe((now - last) / new)
+            elif new:
+                self._first_token.observe(now - arrived)
+                self._queue_time.observe(delta.queue_seconds)
+            if new:
+                progress[delta.rid] = (count + new, first, now)
+            if delta.finish is not None:
+                self._observe_finish(delta, prompt_lengths[delta.rid], count + new, now - arrived, now - first)
+
+        return observe
+
+    def gauges(self) -> dict[str, tuple[float, str]]:
+        info, load, config = self._info, self._load, self._info.config
+        return {
+            "num_running_reqs": (load.running, "Requests that hold KV."),
+            "num_queue_reqs": (load.waiting, "Requests that wait."),
+            "gen_throughput": (self._throughput, "Recent output tokens per second."),
+            "cache_hit_rate": (self._cached_total / max(self._prompt_total, 1), "Share of prompt tokens cached."),
+            "token_usage": (load.held_tokens / info.max_total_tokens, "Share of the KV pool that requests hold."),
+            "num_used_tokens": (load.held_tokens, "KV slots that requests hold."),
+            "kv_used_tokens": (load.held_tokens, "KV slots that requests hold."),
+            "kv_available_tokens": (load.free_tokens, "Free KV slots."),
+            "kv_evictable_tokens": (load.evictable_tokens, "Cached KV slots that no request holds."),
+            "max_total_num_tokens": (info.max_total_tokens, "Slots in the KV pool."),
+            "page_size": (config.page_size, "Slots in a page."),
+            "num_pages": (info.max_total_tokens // config.page_size, "Pages in the KV pool."),
+            "context_len": (info.context_length, "The most tokens in one request."),
+            "spec_accept_length": (self._accept_length, "Recent tokens per target pass."),
+            "spec_accept_rate": (self._accept_rate, "Recent share of drafts accepted."),
+            "spec_num_steps": (config.speculative_num_steps or 0, "The most draft passes in a round."),
+            "spec_num_draft_tokens": (config.speculative_num_draft_tokens or 0, "The most rows verified per request."),
+            "http_requests_active": (self.http_active, "HTTP requests in progress."),
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._load
+        totals = {
+            "prompt_tokens": (self._prompt_total, "Prompt tokens of requests that ended."),
+            "cached_tokens": (self._cached_total, "Those of them that were cached."),
+            "generation_tokens": (load.generated_tokens, "Output tokens."),
+            "evicted_tokens": (load.evicted_tokens, "Cached KV slots evicted."),
+            "num_retracted_requests": (load.retractions, "Retractions."),
+            "spec_verify_calls": (load.verify_count, "Target passes after prefill, per request."),
+            "spec_proposed_drafts": (load.proposed_drafts, "Draft tokens verified."),
+            "spec_accepted_drafts": (load.accepted_drafts, "Draft tokens accepted."),
+        }
+        scheduler_labels = self._labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
+        for family, values in ((GaugeMetricFamily, self.gauges()), (CounterMetricFamily, totals)):
+            for name, (value, description) in values.items():
+                labels = self._labels if name in _REQUEST_TOTALS else scheduler_labels
+                metric = family(f"sglang:{name}", description, labels=list(labels))
+                metric.add_metric(list(labels.values()), value)
+                yield metric
+
+    def _observe_finish(self, delta: Delta, prompt: int, output: int, seconds: float, decode_seconds: float) -> None:
+        self._finished.inc()
+        if delta.finish is not None and delta.finish.reason == "abort":
+            self._aborted.inc()
+        self._prompt_total += prompt
+        self._cached_total += delta.cached_tokens
+        self._prompt_length.observe(prompt)
+        self._output_length.observe(output)
+        self._latency.observe(seconds)
+        if output > 1:
+            self._per_token.observe(decode_seconds / (output - 1))
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"sglang:{name}", description, labels, registry=self._registry)
+
+    def _series(self, name: str, description: str) -> Counter:
+        return self._counter(name, description, *self._labels).labels(**self._labels)
+
+    def _histogram(self, name: str, description: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        family = Histogram(f"sglang:{name}", description, self._labels, registry=self._registry, buckets=buckets)
+        return family.labels(**self._labels)

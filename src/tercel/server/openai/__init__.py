@@ -1,0 +1,1 @@
+"""OpenAI's two generation routes, with SGLang's extensions."""

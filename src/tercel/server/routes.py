@@ -1,0 +1,221 @@
+"""The table of routes, and those that do not generate."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tercel.core.errors import RequestError, TercelError
+from tercel.core.output import Delta
+from tercel.core.request import Request as EngineRequest
+from tercel.core.request import SamplingParams
+from tercel.engine.api import status
+from tercel.engine.api.fields import Fields, Object
+from tercel.engine.api.replies import GenerateCall
+from tercel.engine.api.requests import as_batch
+from tercel.engine.switchboard import EngineUnavailable
+from tercel.server.generation import Call, Generation
+from tercel.server.link import UNHEALTHY_AFTER_SECONDS
+from tercel.server.openai.chat import ChatCall
+from tercel.server.openai.completions import CompletionCall
+from tercel.server.service import Service
+from tercel.server.static import page
+from tercel.server.wire import json_response, read_body
+
+Handler = Callable[[Service, Request], Awaitable[ASGIApp]]
+
+HEALTH_PATHS = ("/health", "/health_generate", "/ready")
+_MODEL_PREFIX = "/v1/models/"
+
+
+class Routes:
+    """An ASGI application. Errors are raised, for `Gate` to answer."""
+
+    def __init__(self) -> None:
+        self.service: Service | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = _MODEL_PREFIX + "{id}" if scope["path"].startswith(_MODEL_PREFIX) else scope["path"]
+        if path not in ROUTES:
+            raise HTTPException(404, f"there is no route {path[:200]}")
+        methods, handler = ROUTES[path]
+        if scope["method"] not in methods:
+            raise HTTPException(405, f"{path} takes {' or '.join(methods)}", {"Allow": ", ".join(methods)})
+        scope["matched"] = scope["method"], path
+        if self.service is None:
+            raise EngineUnavailable("the model is still loading")
+        response = await handler(self.service, Request(scope, receive))
+        await response(scope, receive, send)
+
+
+def _generating(read: Callable[[Service, Fields], Call]) -> Handler:
+    async def handler(service: Service, request: Request) -> ASGIApp:
+        service.link.check_room(1)  # before the work of reading a request that would be refused
+        return Generation(await read_body(request, service.config, partial(read, service)), service)
+
+    return handler
+
+
+def _reporting(report: Callable[[Service], Object]) -> Handler:
+    async def handler(service: Service, _: Request) -> ASGIApp:
+        return json_response(report(service))
+
+    return handler
+
+
+def _answering(answer: Callable[[Service, Fields], Object]) -> Handler:
+    async def handler(service: Service, request: Request) -> ASGIApp:
+        return await read_body(request, service.config, lambda fields: json_response(answer(service, fields)))
+
+    return handler
+
+
+def _generate(service: Service, fields: Fields) -> Call:
+    return GenerateCall(service.reader, fields, service.config.incremental_streaming_output)
+
+
+async def _health(service: Service, _: Request) -> Response:
+    if not service.link.healthy:
+        raise EngineUnavailable(service.link.refusal or "the engine is not answering")
+    return Response()
+
+
+async def _health_generate(service: Service, request: Request) -> Response:
+    """A busy engine proves itself by its output, and a probe would only wait in its queue."""
+    switchboard = service.link.switchboard
+    if service.link.healthy and not len(switchboard):
+        inbox: asyncio.Queue[Delta | TercelError] = asyncio.Queue()
+        probe = EngineRequest(f"health-{uuid.uuid4().hex}", [0], SamplingParams(max_new_tokens=1, temperature=0))
+        switchboard.submit([probe], inbox.put_nowait)
+        try:
+            outcome = await asyncio.wait_for(inbox.get(), UNHEALTHY_AFTER_SECONDS)
+        except TimeoutError:
+            outcome = EngineUnavailable("the engine is not answering")
+        if isinstance(outcome, TercelError):
+            raise EngineUnavailable(str(outcome))
+    return await _health(service, request)
+
+
+async def _flush_cache(service: Service, request: Request) -> Response:
+    try:
+        deadline = time.monotonic() + float(request.query_params.get("timeout", 0))
+    except ValueError:
+        raise RequestError("timeout must be a number of seconds") from None
+    while not await service.link.flush_cache():
+        if not time.monotonic() < deadline or await request.is_disconnected():
+            return PlainTextResponse("The cache was not flushed: requests are still running or waiting.\n", 400)
+        await asyncio.sleep(0.1)
+    return PlainTextResponse("Cache flushed.\n")
+
+
+async def _abort_request(service: Service, request: Request) -> Response:
+    rid, everything = await read_body(
+        request, service.config, lambda fields: (fields.get("rid", str, ""), fields.get("abort_all", bool, False))
+    )
+    if rid or everything:
+        service.link.switchboard.abort_prefix("" if everything else rid)
+    return Response()
+
+
+async def _metrics(service: Service, _: Request) -> Response:
+    return Response(service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _model(service: Service, request: Request) -> Response:
+    if (name := request.scope["path"].removeprefix(_MODEL_PREFIX)) != service.model_name:
+        raise HTTPException(404, f"there is no model {name[:200]!r}")
+    return json_response(_model_card(service))
+
+
+async def _page(_: Service, __: Request) -> Response:
+    return page()
+
+
+def _model_card(service: Service) -> Object:
+    name = service.model_name
+    card = {"id": name, "object": "model", "created": service.created, "owned_by": "tercel", "root": name}
+    return card | {"parent": None, "max_model_len": service.info.context_length}
+
+
+def _models(service: Service) -> Object:
+    return {"object": "list", "data": [_model_card(service)]}
+
+
+def _resolved_flags(service: Service) -> Object:
+    return {
+        "served_model_name": service.model_name,
+        "tool_call_parser": service.chat_format.tool_call_parser,
+        "reasoning_parser": service.chat_format.reasoning_parser,
+    }
+
+
+def _model_info(service: Service) -> Object:
+    return status.model_info(service.info) | _resolved_flags(service)
+
+
+def _server_info(service: Service) -> Object:
+    report = status.server_info(service.info, service.link.switchboard.load)
+    report["internal_states"][0]["last_gen_throughput"] = service.metrics.gauges()["gen_throughput"][0]
+    secret = {"api_key": service.config.api_key and "<redacted>"}
+    return report | asdict(service.config) | _resolved_flags(service) | secret
+
+
+def _loads(service: Service) -> Object:
+    load = {name: value for name, (value, _) in service.metrics.gauges().items()}
+    load |= {"dp_rank": 0, "num_waiting_reqs": load["num_queue_reqs"]}
+    return {"timestamp": time.time(), "loads": [load]}
+
+
+def _tokenize(service: Service, fields: Fields) -> Object:
+    prompt, special = fields.require("prompt", str | list[str]), fields.get("add_special_tokens", bool, True)
+    texts = [prompt] if isinstance(prompt, str) else prompt
+    service.reader.check_count(len(texts))
+    tokens = [service.reader.encode(text, add_special_tokens=special) for text in texts]
+    counts = [len(ids) for ids in tokens]
+    reply: Object = (
+        {"tokens": tokens[0], "count": counts[0]} if texts is not prompt else {"tokens": tokens, "count": counts}
+    )
+    return reply | {"max_model_len": service.info.context_length}
+
+
+def _detokenize(service: Service, fields: Fields) -> Object:
+    tokens, skip = fields.require("tokens", list[int] | list[list[int]]), fields.get("skip_special_tokens", bool, True)
+    batch, texts = as_batch(tokens), []
+    service.reader.check_count(len(batch))
+    for ids in batch:
+        if len(ids) > service.info.context_length:
+            raise RequestError(f"tokens is longer than the context length of {service.info.context_length}")
+        if not all(0 <= token < service.info.vocab_size for token in ids):
+            raise RequestError(f"tokens has an id outside the vocabulary of {service.info.vocab_size}")
+        texts.append(service.tokenizer.decode(ids, skip))
+    return {"text": texts if batch is tokens else texts[0]}
+
+
+_GET, _POST = ("GET", "HEAD"), ("POST",)
+ROUTES: dict[str, tuple[tuple[str, ...], Handler]] = {
+    "/": (_GET, _page),
+    "/v1/chat/completions": (_POST, _generating(ChatCall)),
+    "/v1/completions": (_POST, _generating(CompletionCall)),
+    "/generate": (("POST", "PUT"), _generating(_generate)),
+    "/v1/models": (_GET, _reporting(_models)),
+    "/v1/models/{id}": (_GET, _model),
+    "/v1/loads": (_GET, _reporting(_loads)),
+    "/health": (_GET, _health),
+    "/ready": (_GET, _health),
+    "/health_generate": (_GET, _health_generate),
+    "/metrics": (_GET, _metrics),
+    "/flush_cache": (("GET", "POST"), _flush_cache),
+    "/abort_request": (_POST, _abort_request),
+    **dict.fromkeys(("/server_info", "/get_server_info"), (_GET, _reporting(_server_info))),
+    **dict.fromkeys(("/model_info", "/get_model_info"), (_GET, _reporting(_model_info))),
+    **dict.fromkeys(("/tokenize", "/v1/tokenize"), (_POST, _answering(_tokenize))),
+    **dict.fromkeys(("/detokenize", "/v1/detokenize"), (_POST, _answering(_detokenize))),
+}
