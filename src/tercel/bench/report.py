@@ -9,8 +9,6 @@ import numpy as np
 
 from tercel.bench.client import Sample
 
-FORMAT_VERSION = 1
-
 
 @dataclass(slots=True)
 class Spread:
@@ -71,7 +69,7 @@ def json_report(samples: Mapping[str, Sequence[Sample]], options: Mapping[str, A
         }
         for url, own in samples.items()
     ]
-    return {"format_version": FORMAT_VERSION, "options": dict(options), "servers": servers}
+    return {"options": dict(options), "servers": servers}
 
 
 def text_report(samples: Mapping[str, Sequence[Sample]]) -> Iterator[str]:

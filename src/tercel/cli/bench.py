@@ -1,8 +1,9 @@
 """`tercel bench`."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -10,9 +11,12 @@ from typer import Argument, Option
 from tercel.core.errors import TercelError
 
 _LOCAL_SERVER = "http://127.0.0.1:30000"
+_REPORT_VERSION = 1
+_REPORTED_OPTIONS = ("per_category", "concurrency", "max_tokens", "temperature", "model")
 
 
 def bench(
+    context: typer.Context,
     urls: Annotated[
         list[str] | None, Argument(help=f"OpenAI-compatible servers, which take turns. Default: {_LOCAL_SERVER}.")
     ] = None,
@@ -29,8 +33,17 @@ def bench(
     api_key: Annotated[str | None, Option(help="Sent to every server.")] = None,
     timeout: Annotated[float, Option(min=0.001, help="Seconds of silence after which a request fails.")] = 600.0,
     report: Annotated[Path | None, Option(help="Also write the figures to this JSON file.")] = None,
+    machine: Annotated[bool, Option("--machine", help="Measure this machine's cost curve, with no server.")] = False,
+    threads: Annotated[int | None, Option(min=1, max=1024, help="For --machine. Default: every core.")] = None,
 ) -> None:
     """Measure time to first token, decode speed and throughput. Exits with 1 if any request fails."""
+    if report is not None and (report.is_dir() or not report.parent.is_dir()):
+        raise TercelError(f"--report {report} must be a file in a folder that exists")
+    _refuse_unused_options(context, machine)
+    if machine:
+        _bench_machine(threads, report)
+        return
+
     from rich.console import Console
     from rich.progress import Progress
 
@@ -44,8 +57,6 @@ def bench(
         raise TercelError("give a file of prompts with --prompts")
     if len(set(urls)) < len(urls):
         raise TercelError("a URL is given twice")
-    if report is not None and (report.is_dir() or not report.parent.is_dir()):
-        raise TercelError(f"--report {report} must be a file in a folder that exists")
     chosen = read_prompts(prompts)
     chosen = fixed_sample(chosen, per_category) if per_category else chosen
     queries = [as_query(prompt, max_tokens=max_tokens, temperature=temperature) for prompt in chosen]
@@ -59,12 +70,31 @@ def bench(
             targets, queries, concurrency, api_key, timeout, lambda: progress.update(task, advance=1, refresh=True)
         )
     print(*text_report(samples), sep="\n")
-    if report is not None:
-        options = {"prompts": str(prompts), "per_category": per_category, "concurrency": concurrency}
-        options |= {"max_tokens": max_tokens, "temperature": temperature, "model": model}
-        try:
-            report.write_text(json.dumps(json_report(samples, options), indent=2) + "\n")
-        except OSError as error:
-            raise TercelError(f"cannot write {report}: {error.strerror}") from None
+    options = {name: context.params[name] for name in _REPORTED_OPTIONS}
+    _write_report(report, json_report(samples, options | {"prompts": str(prompts)}))
     if any(sample.error for own in samples.values() for sample in own):
         raise typer.Exit(1)
+
+
+def _refuse_unused_options(context: typer.Context, machine: bool) -> None:
+    for option in context.command.params:
+        name = option.name or ""
+        given = context.params[name] not in (option.default, None, (), [])
+        if given and name not in ("machine", "report") and (name == "threads") != machine:
+            raise TercelError(f"{option.opts[0]} cannot be used {'with' if machine else 'without'} --machine")
+
+
+def _bench_machine(threads: int | None, report: Path | None) -> None:
+    from tercel.bench.machine import describe_machine, measure_machine
+
+    machine = measure_machine(threads)
+    print(*describe_machine(machine), sep="\n")
+    _write_report(report, {"machine": asdict(machine)})
+
+
+def _write_report(path: Path | None, content: dict[str, Any]) -> None:
+    if path is not None:
+        try:
+            path.write_text(json.dumps({"format_version": _REPORT_VERSION, **content}, indent=2) + "\n")
+        except OSError as error:
+            raise TercelError(f"cannot write {path}: {error.strerror}") from None
