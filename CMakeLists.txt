@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.18)
+project(tercel LANGUAGES CXX)
+
+option(TERCEL_SELF_CHECK "Build the stand-alone comparison of instruction sets, and no Python extension" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+# The same bits in every tile shape need the arithmetic exactly as written: kernels fuse a multiply-add by name.
+set(TERCEL_FLAGS -Wall -Wextra -ffp-contract=off -fno-fast-math -fno-math-errno)
+
+add_library(kernels STATIC csrc/attention.cpp csrc/machine.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pool.cpp
+                           csrc/sampling.cpp)
+target_compile_options(kernels PRIVATE ${TERCEL_FLAGS})
+target_link_libraries(kernels PUBLIC Threads::Threads)
+
+# Only these objects get instruction-set flags. csrc/machine.cpp picks among them at run time.
+function(add_path name source)
+  add_library(${name} OBJECT csrc/simd/${source})
+  target_compile_options(${name} PRIVATE ${TERCEL_FLAGS} -O2 ${ARGN})
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_path(portable portable.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_path(avx2 avx2.cpp ${AVX2})
+  add_path(avx512 avx512.cpp ${AVX512})
+  add_path(avx512_bf16 avx512.cpp ${AVX512} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_path(neon neon.cpp -march=armv8.2-a+dotprod)
+endif()
+
+if(TERCEL_SELF_CHECK)
+  add_executable(self_check csrc/self_check.cpp)
+  target_link_libraries(self_check PRIVATE kernels)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_STATIC csrc/module.cpp)
+  target_link_libraries(_native PRIVATE kernels)
+  install(TARGETS _native LIBRARY DESTINATION tercel/backends)
+endif()

@@ -1,0 +1,164 @@
+#include "attention.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "check.h"
+
+namespace tercel {
+
+constexpr int64_t kSlotLimit = int64_t(1) << 30;
+
+KVStore::KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size)
+    : layers(bounded(layers, 1, 1024, "the layer count")), kv_heads(bounded(kv_heads, 1, 1024, "the KV head count")),
+      head_dim(bounded(head_dim, 2, kMaxHeadDim + 1, "the head dimension")), padded_dim(int(round_up(head_dim, 16))),
+      page_size(bounded(page_size, 1, kSizeLimit, "the page size")),
+      pages(bounded(pages, 1, kSlotLimit / page_size, "the page count")), head_size_(2 * kKeyBlock * padded_dim),
+      // An odd number of heads, so that the blocks of one head do not all fall in the same cache sets.
+      block_stride((layers * kv_heads | 1) * head_size_),
+      memory_(ceil_div(pages * page_size, kKeyBlock) * block_stride * sizeof(uint16_t)) {
+    require(head_dim % 2 == 0, "the head dimension must be even");
+}
+
+void KVStore::move(Machine& machine, std::span<const int64_t> sources, std::span<const int64_t> targets) {
+    require_equal(targets.size(), sources.size(), "the number of targets");
+    for (auto slots : {sources, targets})
+        for (int64_t slot : slots) bounded(slot, 0, int64_t(pages) * page_size, "slot");
+    machine.pool.run(sources.empty() ? 0 : layers * kv_heads, [&](int head, int) {
+        uint16_t *keys = layer(0) + head * head_size_, *values = keys + head_size_ / 2;
+        auto key = [&](int64_t slot) { return keys + slot / kKeyBlock * block_stride + slot % kKeyBlock; };
+        for (size_t pair = 0; pair < sources.size(); pair++) {
+            int source = int(sources[pair]), target = int(targets[pair]);
+            if (source == target) continue;
+            uint16_t *from = key(source), *to = key(target);
+            for (int i = 0; i < head_dim * kKeyBlock; i += kKeyBlock) to[i] = from[i];
+            std::memcpy(values + value_offset(target), values + value_offset(source), padded_dim * sizeof(uint16_t));
+        }
+    });
+}
+
+Batch::Batch(std::shared_ptr<KVStore> store, std::span<const Span> spans) : store_(std::move(store)) {
+    spans_.reserve(spans.size());
+    for (const Span& span : spans) add(span);
+}
+
+void Batch::add(const Span& span) {
+    const int start = bounded(span.start, 0, kSizeLimit, "the start"), run = bounded(span.run, 0, kSizeLimit, "the run");
+    const int nodes = bounded(span.parents.size(), 0, 65, "the tree size"), page_size = store_->page_size;
+    const int rows = bounded(span.rows, run, run + nodes + 1, "the token count"), shared = start + run;
+    const int end = bounded(shared + nodes, 0, std::min<int64_t>(span.leased, span.pages.size() * page_size) + 1,
+                            "the span's length");
+    bounded(rows_.size() + rows, 0, kSizeLimit, "the row count");
+    uint64_t ancestry[64];
+    for (int node = 0; node < nodes; node++) {
+        int parent = bounded(span.parents[node], -1, node, "parent");
+        ancestry[node] = (parent < 0 ? 0 : ancestry[parent]) | uint64_t(1) << node;
+    }
+
+    SpanTables& tables = spans_.emplace_back(SpanTables{{}, {}, int(rows_.size()), rows});
+    tables.slots.resize(end + kLookahead);
+    tables.value_offsets.resize(end + kLookahead);
+    for (int page = 0, index = 0; index < end; page++) {
+        int slot = bounded(span.pages[page], 0, store_->pages, "page") * page_size;
+        for (int stop = std::min(end, index + page_size); index < stop;) tables.slots[index++] = slot++;
+    }
+    if (rows == 0) return;
+    std::fill(tables.slots.begin() + end, tables.slots.end(), tables.slots[end - 1]);
+    std::ranges::transform(tables.slots, tables.value_offsets.begin(), [&](int slot) { return store_->value_offset(slot); });
+
+    const int32_t* slots = tables.slots.data();
+    const int64_t* offsets = tables.value_offsets.data();
+    for (int index = start; index < shared; index++) rows_.push_back({slots, offsets, index, index, index + 1, 0});
+    for (int node = nodes - (rows - run); node < nodes; node++)
+        rows_.push_back({slots, offsets, shared + node, shared + std::popcount(ancestry[node]) - 1, shared, ancestry[node]});
+    longest_ = std::max(longest_, end);
+    visible_pairs_ += int64_t(rows) * end;
+}
+
+void Batch::plan_rotations(const Attention& attention) {
+    frequencies_ = attention.frequencies, rotary_scale_ = attention.rotary_scale;
+    const size_t half = frequencies_.size();
+    rotations_.resize(rows_.size() * 2 * half);
+    for (size_t row = 0; row < rows_.size(); row++) {
+        for (size_t i = 0; i < half; i++) {
+            float angle = float(rows_[row].position) * frequencies_[i];
+            rotations_[2 * row * half + i] = std::cos(angle) * rotary_scale_;
+            rotations_[(2 * row + 1) * half + i] = std::sin(angle) * rotary_scale_;
+        }
+    }
+}
+
+// Head by head, so that a thread's range of tasks is a fair share, and reuses the keys and values that it has read.
+void Batch::plan_tasks(int group, int threads) {
+    group_ = group;
+    tasks_.clear();
+    const int kv_heads = store_->kv_heads;
+    for (int kv_head = 0; kv_head < kv_heads; kv_head++) {
+        for (const SpanTables& span : spans_) {
+            const int queries = span.rows * group;
+            int tiles = int(ceil_div(queries, kMaxQueries));
+            // A few tasks must divide evenly among the threads, as long as splitting leaves each some arithmetic.
+            while (spans_.size() == 1 && tiles * kv_heads < 4 * threads && tiles * kv_heads % threads &&
+                   queries >= 3 * (tiles + 1))
+                tiles++;
+            for (int tile = 0, first = 0; tile < tiles; tile++) {
+                int count = (queries - first) / (tiles - tile);
+                tasks_.push_back({kv_head, span.first_row * group + first, count});
+                first += count;
+            }
+        }
+    }
+}
+
+Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& attention) {
+    const KVStore& store = *store_;
+    const int heads = bounded(attention.heads, 1, 1024, "the head count"), kv_heads = store.kv_heads, dim = store.head_dim;
+    const int rows = int(rows_.size()), layer = bounded(attention.layer, 0, store.layers, "layer");
+    require_equal(attention.kv_heads, kv_heads, "the KV head count");
+    require_equal(attention.head_dim, dim, "the head dimension");
+    require_equal(attention.frequencies.size(), dim / 2, "the number of frequencies");
+    require(heads % kv_heads == 0, "the head count must be a multiple of the KV head count");
+    require(attention.window.value_or(1) > 0, "the window must be positive");
+    require_equal(qkv.rows, rows, "the row count");
+    require_equal(qkv.width, (heads + 2 * kv_heads) * dim, "the width of qkv");
+    bounded(int64_t(rows) * heads, 0, kSlotLimit, "the query count");
+
+    if (attention.frequencies != frequencies_ || attention.rotary_scale != rotary_scale_) plan_rotations(attention);
+    if (heads / kv_heads != group_) plan_tasks(heads / kv_heads, machine.pool.threads());
+    auto view = [&](const std::optional<Norm>& norm) { return view_of(norm ? &*norm : nullptr, dim); };
+    Tensor out(rows, heads * dim);
+    const AttentionJob job{
+        .heads = heads,
+        .kv_heads = kv_heads,
+        .dim = dim,
+        .padded_dim = store.padded_dim,
+        .window = int(std::min(attention.window.value_or(kSlotLimit), kSlotLimit)),
+        .query_norm = view(attention.query_norm),
+        .key_norm = view(attention.key_norm),
+        .rows = rows_.data(),
+        .rotations = rotations_.data(),
+        .qkv = qkv.row(0),
+        .out = out.row(0),
+        .cache = store.layer(layer),
+        .block_stride = store.block_stride,
+    };
+
+    // Every row is stored before any attends, because spans may share pages.
+    const Kernels& kernels = machine.kernels;
+    const int chunks = int(ceil_div(rows, kKeyBlock));
+    machine.pool.run(kv_heads * chunks, [&](int task, int) {
+        for (int row = task % chunks * kKeyBlock, end = std::min(rows, row + kKeyBlock); row < end; row++)
+            kernels.store_row(job, row, task / chunks);
+    });
+    const size_t floats = kernels.attention_floats(longest_);
+    Buffer scratch(machine.pool.threads() * floats * sizeof(float));
+    machine.pool.run(int(tasks_.size()), [&](int index, int thread) {
+        const Task& task = tasks_[index];
+        kernels.attend(job, task.kv_head, task.first_query, task.queries, scratch.as<float>() + thread * floats);
+    });
+    return out;
+}
+
+}  // namespace tercel

@@ -1,0 +1,79 @@
+// The KV store, a step's view of it, and attention over that view.
+#pragma once
+
+#include <optional>
+
+#include "matrix.h"
+
+namespace tercel {
+
+// Blocks of 16 slots, each holding all layers and heads, so that memory is touched in the order of the slots.
+class KVStore {
+public:
+    KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size);
+
+    uint16_t* layer(int index) const { return reinterpret_cast<uint16_t*>(memory_.data()) + index * kv_heads * head_size_; }
+    int64_t value_offset(int slot) const { return slot / kKeyBlock * block_stride + slot % kKeyBlock * padded_dim; }
+    void move(Machine&, std::span<const int64_t> sources, std::span<const int64_t> targets);
+
+    const int layers, kv_heads, head_dim, padded_dim, page_size, pages;
+
+private:
+    const int64_t head_size_;
+
+public:
+    const int64_t block_stride;
+
+private:
+    Mapping memory_;
+};
+
+struct Span {
+    std::vector<int64_t> pages, parents;
+    int64_t leased, start, run, rows;
+};
+
+struct Attention {
+    int64_t layer, heads, kv_heads, head_dim;
+    std::vector<float> frequencies;
+    float rotary_scale;
+    std::optional<int64_t> window;
+    std::optional<Norm> query_norm, key_norm;
+};
+
+// The slots, positions and ancestry of a step's rows, all checked against the store.
+class Batch {
+public:
+    Batch(std::shared_ptr<KVStore> store, std::span<const Span> spans);
+
+    Tensor attend(Machine&, const Tensor& qkv, const Attention&);
+    int64_t visible_pairs() const { return visible_pairs_; }
+
+private:
+    struct SpanTables {
+        std::vector<int32_t> slots;
+        std::vector<int64_t> value_offsets;
+        int first_row, rows;
+    };
+    struct Task {
+        int kv_head, first_query, queries;
+    };
+
+    void add(const Span&);
+    void plan_rotations(const Attention&);
+    void plan_tasks(int group, int threads);
+
+    std::shared_ptr<KVStore> store_;
+    std::vector<SpanTables> spans_;
+    std::vector<AttentionRow> rows_;
+    int longest_ = 0;
+    int64_t visible_pairs_ = 0;
+
+    // Worked out for the first layer, and again only for a layer that differs.
+    std::vector<float> frequencies_, rotations_;
+    float rotary_scale_ = 0;
+    std::vector<Task> tasks_;
+    int group_ = 0;
+};
+
+}  // namespace tercel

@@ -1,0 +1,108 @@
+// What the instruction-set paths offer to the rest of the extension.
+//
+// Every path includes this file with its own compiler flags, so it holds data and declarations only: the linker keeps
+// one copy of an inline function, and that copy might use instructions that this CPU lacks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tercel {
+
+enum class Format { bf16, f16, f32, int8, int4 };
+
+constexpr int kPanel = 32;     // outputs that are packed together; in a gated matrix, 16 gates and their 16 partners
+constexpr int kGroup = 64;     // inputs that share a scale
+constexpr int kRowBlock = 96;  // the most rows that meet a panel in one task
+constexpr int kKeyBlock = 16;  // slots whose keys are stored transposed
+constexpr int kMaxHeadDim = 256;
+constexpr int kMaxQueries = 36;  // in one attention task
+constexpr int kLookahead = 128;  // entries past the end of a span's tables, which prefetching may read
+
+// One group of one panel, by format. Integer formats start with a line of bf16 scales.
+constexpr int kGroupBytes[] = {4096, 4096, 8192, 64 + 2048, 64 + 1024};
+
+struct SourceRow {
+    const void* data;  // null for padding
+    Format format;
+};
+
+struct Weights {
+    Format format;
+    int inputs, groups;
+    int width;  // of the result
+    bool gated;
+    std::byte* panels;
+    float* balance;     // integer formats: weights were divided by this, per input, so activations are multiplied
+    const float* bias;  // in panel order; may be null
+};
+
+struct NormView {
+    const float* weight;  // null for no norm
+    float eps;
+};
+
+struct LinearJob {
+    Weights weights;
+    NormView norm;
+    int rows;
+    const float* x;
+    const float* residual;  // may be null
+    float* out;
+    std::byte* staged;  // the rows of x, in the form that the format's inner loop reads
+};
+
+// A row sees the indices below `shared`, then index shared + j for every bit j of `ancestry`.
+struct AttentionRow {
+    const int32_t* slots;          // of its span, by index
+    const int64_t* value_offsets;  // likewise
+    int index, position, shared;
+    uint64_t ancestry;
+};
+
+struct AttentionJob {
+    int heads, kv_heads, dim, padded_dim, window;
+    NormView query_norm, key_norm;
+    const AttentionRow* rows;
+    const float* rotations;  // per row: dim / 2 cosines, then dim / 2 sines
+    const float* qkv;
+    float* out;
+    uint16_t* cache;  // this layer in the first block. A head is keys [padded_dim][16], then values [16][padded_dim]
+    int64_t block_stride;
+};
+
+struct Rank {
+    float mass;  // the sum of exp((logit - peak) * scale) over the tokens that rank before a token
+    int count;
+};
+
+struct Kernels {
+    const char* name;
+
+    void (*add_column_energy)(SourceRow row, int inputs, float* energy);
+    void (*pack_panel)(const Weights&, int panel, const SourceRow* rows);
+    void (*unpack_row)(const Weights&, int row, float* out);
+
+    void (*normalise)(const float* x, int width, NormView, float* out);
+    size_t (*staged_bytes)(const Weights&, int rows);
+    void (*stage_row)(const LinearJob&, int row);
+    void (*multiply)(const LinearJob&, int panel, int first_row, int rows);
+
+    void (*store_row)(const AttentionJob&, int row, int kv_head);
+    size_t (*attention_floats)(int indices);
+    // Query q is member q % group of row q / group. All of them belong to one span.
+    void (*attend)(const AttentionJob&, int kv_head, int first_query, int queries, float* scratch);
+
+    float (*maximum)(const float* x, int n);  // NaN if any is
+    int (*find_at_least)(const float* x, int from, int n, float threshold);  // n if there is none
+    float (*exp_sum)(const float* x, int n, float peak, float scale);
+    void (*add_noise)(const float* logits, const int32_t* ids, int n, float temperature, uint64_t key, float* scores);
+    Rank (*rank)(const float* logits, int n, int token, float peak, float scale);
+    void (*keep_before)(const float* logits, int n, int token, float* scores);
+
+    uint32_t (*read)(const std::byte* data, size_t bytes, int streams, int prefetch_distance);
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon;
+
+}  // namespace tercel

@@ -1,0 +1,266 @@
+// Matrix products. Each output has one accumulator lane and adds its inputs in order, whatever the tile.
+//
+// A panel is taken in blocks that fit the L1 cache. Every tile of rows passes over the block, and prefetches its share
+// of the next one, so that memory streams at an even pace under the arithmetic.
+
+#ifdef HAS_BF16_DOT
+constexpr bool kHasBf16Dot = true;
+#else
+constexpr bool kHasBf16Dot = false;
+template <class Pair>
+Floats dot_bf16(Floats sum, Words weights, Pair pair);  // named, but never called
+#endif
+
+// One group of one row of activations, as the inner loop reads it.
+template <Format kFormat>
+struct Staged {
+    float values[kGroup];
+};
+
+template <Format kFormat>
+    requires(kFormat == Format::bf16 && kHasBf16Dot)
+struct Staged<kFormat> {
+    uint16_t values[kGroup];
+};
+
+template <Format kFormat>
+    requires(is_integer(kFormat))
+struct Staged<kFormat> {
+    using Dot = IntegerDot<zero_point(kFormat)>;
+    typename Dot::Quant values[kGroup];
+    float scale;
+    int32_t start;
+};
+
+constexpr int block_groups(Format format) { return is_integer(format) ? 8 : format == Format::f32 ? 2 : 4; }
+constexpr int group_steps(Format format) { return kGroupBytes[int(format)] / kStepBytes; }
+
+// Staged rows lie as [block][row][group of the block], so a tile's rows are a constant distance apart.
+template <Format kFormat>
+INLINE Staged<kFormat>* staged_at(const LinearJob& job, int row, int group) {
+    constexpr int kGroups = block_groups(kFormat);
+    size_t index = (size_t(group / kGroups) * job.rows + row) * kGroups + group % kGroups;
+    return reinterpret_cast<Staged<kFormat>*>(job.staged) + index;
+}
+
+size_t staged_bytes(const Weights& weights, int rows) {
+    size_t size = 0, groups = block_groups(weights.format);
+    with_format(weights.format, [&]<Format kFormat>() { size = sizeof(Staged<kFormat>); });
+    return ceil_div(weights.groups, groups) * groups * rows * size;
+}
+
+template <Format kFormat>
+INLINE void quantise(Floats (&x)[kGroupVectors], Staged<kFormat>& out) {
+    using Dot = typename Staged<kFormat>::Dot;
+    hadamard(x);  // it also spreads a NaN to every lane, and so to the scale
+    Floats peaks = abs(x[0]);
+    UNROLL for (int v = 1; v < kGroupVectors; v++) peaks = max(peaks, abs(x[v]));
+    float peak = max_lanes(peaks), factor = peak > 1e-30f ? 127 / peak : 0;
+    Ints sums{};
+    UNROLL for (int v = 0; v < kGroupVectors; v++) {
+        Ints quants = round_to_ints(x[v] * factor);
+        Dot::store_quants(out.values + v * kLanes, quants);
+        sums += quants;
+    }
+    out.scale = peak * (1 / 127.f);
+    out.start = Dot::start(sums);
+}
+
+void stage_row(const LinearJob& job, int row) {
+    const int inputs = job.weights.inputs;
+    const float *source = job.x + size_t(row) * inputs, *norm = job.norm.weight, *balance = job.weights.balance;
+    const float scale = norm ? inverse_rms(source, inputs, job.norm.eps) : 1;
+    with_format(job.weights.format, [&]<Format kFormat>() {
+        for (int group = 0; group < job.weights.groups; group++) {
+            Staged<kFormat>& out = *staged_at<kFormat>(job, row, group);
+            Floats x[kGroupVectors];
+            UNROLL for (int v = 0; v < kGroupVectors; v++) {
+                int i = group * kGroup + v * kLanes;
+                x[v] = load_some(source + i, inputs - i);
+                if (norm) x[v] = x[v] * scale * load_some(norm + i, inputs - i);
+                if constexpr (is_integer(kFormat)) x[v] *= load<Floats>(balance + i);
+                else if constexpr (sizeof out.values[0] == 2) store(out.values + v * kLanes, to_bf16(x[v]));
+                else store(out.values + v * kLanes, x[v]);
+            }
+            if constexpr (is_integer(kFormat)) quantise(x, out);
+        }
+    });
+}
+
+template <Format kFormat>
+struct Tile {
+    const std::byte* block;
+    int groups, column;
+    const Staged<kFormat>* x;
+    float* sums;  // [row][kPanel], at `column`
+    const std::byte *next_weights, *next_x;
+    int prefetch_stride;  // bytes of next_weights per step
+};
+
+// What a tile prefetches in each step.
+template <Format kFormat, int kRows, int kVectors>
+struct Prefetcher {
+    const std::byte *weights, *x;
+    const ptrdiff_t stride;
+
+    INLINE void step() {
+        __builtin_prefetch(weights);
+        if constexpr (kVectors * kLanes == kPanel) __builtin_prefetch(weights + stride / 2);
+        weights += stride;
+        if constexpr (kRows >= 4) {
+            constexpr int kBytes = ceil_div(kRows * sizeof(Staged<kFormat>), group_steps(kFormat));
+            UNROLL for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(x + at);
+            x += kBytes;
+        }
+    }
+};
+
+template <Format kFormat, int kRows, int kVectors>
+__attribute__((noinline)) void float_tile(const Tile<kFormat>& tile) {
+    constexpr int kRowStride = block_groups(kFormat) * kGroup, kInputs = kGroup / group_steps(kFormat);
+    Prefetcher<kFormat, kRows, kVectors> prefetcher{tile.next_weights, tile.next_x, tile.prefetch_stride};
+    Floats sums[kRows][kVectors];
+    UNROLL for (int r = 0; r < kRows; r++) {
+        UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = load<Floats>(tile.sums + r * kPanel + v * kLanes);
+    }
+    const std::byte* step = tile.block + tile.column * (kFormat == Format::f16 ? 2 : 4);
+    const auto* x = tile.x->values;
+    for (const auto* end = x + tile.groups * kGroup; x < end; x += kInputs, step += kStepBytes) {
+        prefetcher.step();
+        if constexpr (sizeof *x == 2) {
+            UNROLL for (int r = 0; r < kRows; r++) {
+                Ints pair = splat(load<int32_t>(x + r * kRowStride));
+                UNROLL for (int v = 0; v < kVectors; v++)
+                    sums[r][v] = dot_bf16(sums[r][v], load<Words>(step + v * sizeof(Words)), pair);
+            }
+        } else {
+            UNROLL for (int i = 0; i < kInputs; i++) {
+                Floats w[kVectors];
+                UNROLL for (int v = 0; v < kVectors; v++) {
+                    if constexpr (kFormat == Format::f16) {
+                        w[v] = from_f16(load<Halves>(step + 2 * i * kPanel + v * sizeof(Halves)));
+                    } else {
+                        Words word = load<Words>(step + v * sizeof(Words));
+                        w[v] = Floats(kFormat == Format::f32 ? word : i == 0 ? word << 16 : word & 0xffff0000);
+                    }
+                }
+                UNROLL for (int r = 0; r < kRows; r++) {
+                    Floats value = splat(x[r * kRowStride + i]);
+                    UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = fma(w[v], value, sums[r][v]);
+                }
+                asm volatile("" ::: "memory");  // loading the words again is cheaper than the registers to keep them
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < kRows; r++) {
+        UNROLL for (int v = 0; v < kVectors; v++) store(tile.sums + r * kPanel + v * kLanes, sums[r][v]);
+    }
+}
+
+// The registers hold one group's exact integer sums; the float sums stay in the L1 cache.
+template <Format kFormat, int kRows, int kVectors>
+__attribute__((noinline)) void integer_tile(const Tile<kFormat>& tile) {
+    using Dot = typename Staged<kFormat>::Dot;
+    constexpr int kRowStride = block_groups(kFormat), kQuads = kFormat == Format::int8 ? 1 : 2;
+    Prefetcher<kFormat, kRows, kVectors> prefetcher{tile.next_weights, tile.next_x, tile.prefetch_stride};
+    const std::byte* group = tile.block;
+    float* const totals = tile.sums;
+    const int column = tile.column;
+    for (const Staged<kFormat>*x = tile.x, *end = x + tile.groups; x < end; x++, group += kGroupBytes[int(kFormat)]) {
+        Ints sums[kRows][kVectors];
+        UNROLL for (int r = 0; r < kRows; r++) {
+            UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = splat(x[r * kRowStride].start);
+        }
+        __builtin_prefetch(prefetcher.weights);  // a group is one line longer than its steps
+        if (prefetcher.stride == kStepBytes) prefetcher.weights += kScaleBytes;
+        const std::byte* step = group + kScaleBytes + 4 * column;
+        _Pragma("GCC unroll 1") for (int i = 0; i < kGroup; i += 4 * kQuads, step += kStepBytes) {
+            prefetcher.step();
+            UNROLL for (int quad = 0; quad < kQuads; quad++) {
+                typename Dot::Operand w[kVectors];
+                UNROLL for (int v = 0; v < kVectors; v++) {
+                    Words word = load<Words>(step + v * sizeof(Words));
+                    w[v] = Dot::prepare(kQuads == 1 ? word : word >> 4 * quad & 0x0f0f0f0f);
+                }
+                UNROLL for (int r = 0; r < kRows; r++) {
+                    UNROLL for (int v = 0; v < kVectors; v++)
+                        sums[r][v] = Dot::add(sums[r][v], w[v], x[r * kRowStride].values + i + 4 * quad);
+                }
+            }
+        }
+        Floats scales[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++) scales[v] = from_bf16(load<Halves>(group + 2 * (column + v * kLanes)));
+        UNROLL for (int r = 0; r < kRows; r++) {
+            Floats scale = splat(x[r * kRowStride].scale);
+            UNROLL for (int v = 0; v < kVectors; v++) {
+                float* total = totals + r * kPanel + v * kLanes;
+                store(total, fma(to_floats(Dot::finish(sums[r][v])), scales[v] * scale, load<Floats>(total)));
+            }
+        }
+    }
+}
+
+template <Format kFormat, int kMostRows, int kVectors>
+void accumulate(const LinearJob& job, int panel, int first_row, int rows, float* sums) {
+    constexpr int kGroups = block_groups(kFormat), kBytes = kGroupBytes[int(kFormat)], kColumns = kVectors * kLanes;
+    const int tiles = ceil_div(rows, kMostRows), passes = tiles * (kPanel / kColumns);
+    const int tile_rows = rows / tiles, longer_tiles = rows % tiles;
+    Tile<kFormat> tile;
+    tile.prefetch_stride = passes == 1 ? kStepBytes : ceil_div(kBytes, group_steps(kFormat) * passes);
+    for (int group = 0; group < job.weights.groups; group += kGroups) {
+        tile.block = group_address(job.weights, panel, group);
+        tile.groups = min(kGroups, job.weights.groups - group);
+        tile.next_weights = tile.block + (passes == 1 ? 4096 : kGroups * kBytes);
+        const int share = tile.groups * kBytes / passes, next_group = group + kGroups;
+        for (int t = 0, row = 0; t < tiles; t++) {
+            int count = tile_rows + (t < longer_tiles);
+            tile.x = staged_at<kFormat>(job, first_row + row, group);
+            tile.next_x = reinterpret_cast<const std::byte*>(
+                t + 1 < tiles ? tile.x + count * kGroups
+                              : staged_at<kFormat>(job, first_row, next_group < job.weights.groups ? next_group : 0));
+            for (tile.column = 0; tile.column < kPanel; tile.column += kColumns, tile.next_weights += share) {
+                tile.sums = sums + row * kPanel + tile.column;
+                with_constant<kMostRows>(count, [&](auto n) {
+                    if constexpr (is_integer(kFormat)) integer_tile<kFormat, n.value, kVectors>(tile);
+                    else float_tile<kFormat, n.value, kVectors>(tile);
+                });
+            }
+            row += count;
+        }
+    }
+}
+
+void finish_rows(const LinearJob& job, int panel, int first_row, int rows, const float* sums) {
+    const Weights& weights = job.weights;
+    const int columns = weights.gated ? kPanel / 2 : kPanel, first = panel * columns;
+    for (int r = 0; r < rows; r++) {
+        auto biased = [&](int c) {
+            Floats sum = load<Floats>(sums + r * kPanel + c);
+            return weights.bias ? sum + load<Floats>(weights.bias + panel * kPanel + c) : sum;
+        };
+        for (int c = 0; c < columns; c += kLanes) {
+            size_t at = size_t(first_row + r) * weights.width + first + c;
+            int count = weights.width - first - c;
+            Floats y = biased(c);
+            if (weights.gated) y = y / (1 + exp(-y)) * biased(c + kPanel / 2);
+            if (job.residual) y += load_some(job.residual + at, count);
+            store_some(job.out + at, count, y);
+        }
+    }
+}
+
+void multiply(const LinearJob& job, int panel, int first_row, int rows) {
+    alignas(64) float sums[kRowBlock * kPanel];
+    __builtin_memset(sums, 0, rows * kPanel * sizeof(float));
+    with_format(job.weights.format, [&]<Format kFormat>() {
+        // So few rows leave registers for the whole width of a panel, which then needs only one pass.
+        constexpr int kRows = is_integer(kFormat) ? kIntRows : kFloatRows;
+        constexpr int kWideRows = kRows * kTileVectors * kLanes / kPanel - is_integer(kFormat);
+        if constexpr (kTileVectors * kLanes < kPanel && kWideRows > 0) {
+            if (rows <= kWideRows)
+                return accumulate<kFormat, kWideRows, kPanel / kLanes>(job, panel, first_row, rows, sums);
+        }
+        accumulate<kFormat, kRows, kTileVectors>(job, panel, first_row, rows, sums);
+    });
+    finish_rows(job, panel, first_row, rows, sums);
+}

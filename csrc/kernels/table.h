@@ -1,0 +1,46 @@
+// Every kernel, written once. A path includes this inside an unnamed namespace, after its primitives, so that nothing
+// compiled for one instruction set can be linked into another. For the same reason kernels use no library templates.
+
+#include "vector.h"
+// The rest builds on vector.h, and linear.h on pack.h.
+#include "attention.h"
+#include "logits.h"
+#include "pack.h"
+//
+#include "linear.h"
+
+// Reads memory as fast as it can, in interleaved streams of whole cache lines.
+uint32_t read(const std::byte* data, size_t bytes, int streams, int prefetch_distance) {
+    Words seen{};
+    const size_t length = bytes / streams / 128 * 128;
+    for (size_t i = 0; i < length; i += 128) {
+        for (const std::byte* at = data + i; at < data + streams * length; at += length) {
+            if (prefetch_distance) __builtin_prefetch(at + prefetch_distance), __builtin_prefetch(at + prefetch_distance + 64);
+            UNROLL for (size_t j = 0; j < 128; j += sizeof seen) seen |= load<Words>(at + j);
+        }
+    }
+    return any(Ints(seen) != 0);
+}
+
+consteval Kernels table(const char* name) {
+    return {
+        .name = name,
+        .add_column_energy = add_column_energy,
+        .pack_panel = pack_panel,
+        .unpack_row = unpack_row,
+        .normalise = normalise,
+        .staged_bytes = staged_bytes,
+        .stage_row = stage_row,
+        .multiply = multiply,
+        .store_row = store_row,
+        .attention_floats = attention_floats,
+        .attend = attend,
+        .maximum = maximum,
+        .find_at_least = find_at_least,
+        .exp_sum = exp_sum,
+        .add_noise = add_noise,
+        .rank = rank,
+        .keep_before = keep_before,
+        .read = read,
+    };
+}

@@ -1,0 +1,174 @@
+// Vector arithmetic that every path builds from its primitives.
+
+constexpr float kInfinity = __builtin_inff();
+constexpr int kGroupVectors = kGroup / kLanes;
+
+template <class T>
+INLINE constexpr T min(T a, T b) {
+    return a < b ? a : b;
+}
+
+template <class T>
+INLINE constexpr T max(T a, T b) {
+    return a > b ? a : b;
+}
+
+INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+template <int kValue>
+struct Constant {
+    static constexpr int value = kValue;
+};
+
+// Calls body(Constant<n>) for an n in [1, kMost], so that a run-time size can choose a register tile.
+template <int kMost, class Body>
+INLINE void with_constant(int n, Body body) {
+    if (n == kMost) return body(Constant<kMost>{});
+    if constexpr (kMost > 1) with_constant<kMost - 1>(n, body);
+}
+
+// Likewise for a format, of which there are five.
+template <class Body>
+INLINE void with_format(Format format, Body body) {
+    with_constant<5>(int(format) + 1, [&](auto n) { body.template operator()<Format(n.value - 1)>(); });
+}
+
+constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
+
+// Lane i of the result is lane pick(i) of a followed by b.
+template <auto pick, int... kDone>
+INLINE Floats shuffle(Floats a, Floats b) {
+    if constexpr (sizeof...(kDone) == kLanes) return __builtin_shufflevector(a, b, pick(kDone)...);
+    else return shuffle<pick, kDone..., sizeof...(kDone)>(a, b);
+}
+
+template <int kDistance>
+constexpr int partner(int lane) {
+    return lane ^ kDistance;
+}
+
+template <int kHalf>
+constexpr int interleave(int lane) {
+    return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
+}
+
+INLINE Ints lane_numbers() {
+    static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Ints>(numbers);
+}
+
+template <int kDistance = kLanes / 2>
+INLINE float sum_lanes(Floats x) {
+    if constexpr (kDistance == 0) return x[0];
+    else return sum_lanes<kDistance / 2>(x + shuffle<partner<kDistance>>(x, x));
+}
+
+template <int kDistance = kLanes / 2>
+INLINE float max_lanes(Floats x) {
+    if constexpr (kDistance == 0) return x[0];
+    else return max_lanes<kDistance / 2>(max(x, shuffle<partner<kDistance>>(x, x)));
+}
+
+// The first `count` lanes come from memory. The count may be negative, or more than a vector.
+INLINE Floats load_some(const float* from, int count, float rest = 0) {
+    if (count >= kLanes) [[likely]] return load<Floats>(from);
+    float lanes[kLanes];
+    for (int i = 0; i < kLanes; i++) lanes[i] = i < count ? from[i] : rest;
+    return load<Floats>(lanes);
+}
+
+INLINE void store_some(float* to, int count, Floats x) {
+    if (count >= kLanes) [[likely]] return store(to, x);
+    float lanes[kLanes];
+    store(lanes, x);
+    for (int i = 0; i < count; i++) to[i] = lanes[i];
+}
+
+INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats clamp(Floats x, float low, float high) { return min(splat(high), max(splat(low), x)); }  // keeps NaN
+
+// Adding this leaves a small number rounded to an integer, in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+INLINE Floats round(Floats x) { return x + kRounder - kRounder; }
+INLINE Ints round_to_ints(Floats x) { return Ints(Words(x + kRounder) - Words(splat(kRounder))); }
+
+INLINE Floats from_bf16(Halves x) { return Floats(widen(x) << 16); }
+INLINE Halves to_bf16(Floats x) {
+    Words bits = Words(x), rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return __builtin_convertvector((x == x ? rounded : bits | 0x400000) >> 16, Halves);
+}
+
+// Within two units in the last place. Exactly zero below -87, and no larger than exp(88).
+INLINE Floats exp(Floats x) {
+    Floats bounded = clamp(x, -87, 88);
+    Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+    Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+    Floats series = splat(1 / 5040.f);
+    constexpr float terms[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1, 1};
+    UNROLL for (float term : terms) series = fma(series, r, splat(term));
+    return x < -87 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+}
+
+// For positive, normal numbers: log(m * 2^e) with m near 1, by the series of 2 * atanh((m - 1) / (m + 1)).
+INLINE Floats log(Floats x) {
+    Ints exponent = (Ints(x) - 0x3f3504f3) >> 23;
+    Floats m = Floats(Words(x) - (Words(exponent) << 23)), s = (m - 1) / (m + 1), square = s * s;
+    Floats series = splat(2 / 9.f);
+    constexpr float terms[] = {2 / 7.f, 2 / 5.f, 2 / 3.f, 2};
+    UNROLL for (float term : terms) series = fma(series, square, splat(term));
+    return fma(to_floats(exponent), splat(0.69314718f), series * s);
+}
+
+// The unnormalised Hadamard transform across n vectors, lane by lane.
+template <int n>
+INLINE void hadamard_across(Floats* x) {
+    for (int distance = 1; distance < n; distance *= 2)
+        for (int base = 0; base < n; base += 2 * distance)
+            for (int i = base; i < base + distance; i++) {
+                Floats a = x[i], b = x[i + distance];
+                x[i] = a + b, x[i + distance] = a - b;
+            }
+}
+
+template <int kDistance = kLanes / 2>
+INLINE Floats hadamard_within(Floats x) {
+    if constexpr (kDistance == 0) return x;
+    else {
+        Floats signs = (lane_numbers() & kDistance) == 0 ? splat(1.f) : splat(-1.f);
+        return hadamard_within<kDistance / 2>(fma(x, signs, shuffle<partner<kDistance>>(x, x)));
+    }
+}
+
+// The transform of one group of a row. Applied twice, it multiplies by kGroup.
+INLINE void hadamard(Floats (&x)[kGroupVectors]) {
+    hadamard_across<kGroupVectors>(x);
+    UNROLL for (Floats& v : x) v = hadamard_within(v);
+}
+
+INLINE void transpose(Floats (&x)[kLanes]) {
+    UNROLL for (int pass = 1; pass < kLanes; pass *= 2) {
+        Floats next[kLanes];
+        UNROLL for (int i = 0; i < kLanes / 2; i++) {
+            next[2 * i] = shuffle<interleave<0>>(x[i], x[i + kLanes / 2]);
+            next[2 * i + 1] = shuffle<interleave<1>>(x[i], x[i + kLanes / 2]);
+        }
+        UNROLL for (int i = 0; i < kLanes; i++) x[i] = next[i];
+    }
+}
+
+float inverse_rms(const float* x, int width, float eps) {
+    Floats sums[4] = {};
+    for (int i = 0; i < width; i += 4 * kLanes) {
+        UNROLL for (int j = 0; j < 4; j++) {
+            Floats v = load_some(x + i + j * kLanes, width - i - j * kLanes);
+            sums[j] = fma(v, v, sums[j]);
+        }
+    }
+    return 1 / __builtin_sqrtf(sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3])) / float(width) + eps);
+}
+
+void normalise(const float* x, int width, NormView norm, float* out) {
+    float scale = inverse_rms(x, width, norm.eps);
+    for (int i = 0; i < width; i++) out[i] = x[i] * scale * norm.weight[i];
+}

@@ -1,0 +1,76 @@
+#include "machine.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+#include "check.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace tercel {
+namespace {
+
+std::vector<const Kernels*> usable_paths() {
+    std::vector<const Kernels*> paths;
+#if defined(__x86_64__)
+    unsigned eax, ebx, ecx = 0, edx;
+    __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                  __builtin_cpu_supports("avx512vnni");
+    if (avx512 && __builtin_cpu_supports("avx512bf16")) paths.push_back(&kAvx512Bf16);
+    if (avx512) paths.push_back(&kAvx512);
+    if (avx2) paths.push_back(&kAvx2);
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) paths.push_back(&kNeon);
+#elif defined(__aarch64__) && defined(__APPLE__)
+    paths.push_back(&kNeon);
+#endif
+    paths.push_back(&kPortable);
+    return paths;
+}
+
+const Kernels& find_path(const std::string& name) {
+    for (const Kernels* path : usable_paths())
+        if (name == path->name) return *path;
+    throw InvariantError("this CPU cannot run the instruction set " + name);
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+    std::vector<std::string> names;
+    for (const Kernels* path : usable_paths()) names.push_back(path->name);
+    return names;
+}
+
+Machine::Machine(int threads, const std::string& instruction_set)
+    : kernels(find_path(instruction_set)), pool(bounded(threads, 1, 4097, "the thread count")) {}
+
+double read_rate(Machine& machine) {
+    constexpr size_t kPiece = 2 << 20, kPieces = 512;
+    Mapping memory(kPiece * kPieces);
+    machine.pool.run(kPieces, [&](int piece, int) { std::memset(memory.data() + piece * kPiece, 1, kPiece); });
+    double best = 0;
+    for (int repeat = 0; repeat < 2; repeat++) {
+        for (int streams : {1, 2, 4}) {
+            for (int distance : {0, 2048, 8192}) {
+                auto start = std::chrono::steady_clock::now();
+                machine.pool.run(kPieces, [&](int piece, int) {
+                    machine.kernels.read(memory.data() + piece * kPiece, kPiece, streams, distance);
+                });
+                std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+                best = std::max(best, double(memory.size()) / time.count());
+            }
+        }
+    }
+    return best;
+}
+
+}  // namespace tercel

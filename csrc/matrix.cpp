@@ -1,0 +1,152 @@
+#include "matrix.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "check.h"
+
+namespace tercel {
+namespace {
+
+constexpr int64_t kSharedFloats = 8192;  // less than this is quicker on one thread
+
+bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
+
+int64_t panel_count(int64_t outputs, bool gated) {
+    return gated ? ceil_div(outputs / 2, kPanel / 2) : ceil_div(outputs, kPanel);
+}
+
+// Gives every input column of the weights the same spread. Trained models pair small columns with large activations,
+// so this moves precision to where it counts, with no calibration data.
+void balance_columns(Machine& machine, const std::vector<SourceRow>& rows, const Weights& weights) {
+    constexpr int kShares = 8, kSampledRows = 2048;  // a fixed split, so that threads do not change the sums
+    const int padded = weights.groups * kGroup, stride = int(ceil_div(rows.size(), kSampledRows));
+    std::vector<float> energy(size_t(kShares) * padded);
+    machine.pool.run(kShares, [&](int share, int) {
+        for (size_t row = share * stride; row < rows.size(); row += kShares * stride)
+            machine.kernels.add_column_energy(rows[row], weights.inputs, &energy[size_t(share) * padded]);
+    });
+    double total = 0;
+    for (int i = 0; i < padded; i++) {
+        for (int share = 1; share < kShares; share++) energy[i] += energy[size_t(share) * padded + i];
+        total += energy[i];
+    }
+    const double mean = total / weights.inputs;
+    for (int i = 0; i < padded; i++)
+        weights.balance[i] = mean > 0 ? float(std::clamp(std::sqrt(energy[i] / mean), 1 / 16., 16.)) : 1;
+}
+
+}  // namespace
+
+NormView view_of(const Norm* norm, int width) {
+    if (!norm) return {};
+    require_equal(norm->weight.size(), width, "the norm's width");
+    return {norm->weight.data(), norm->eps};
+}
+
+size_t Matrix::packed_size(int64_t outputs, int64_t inputs, Format format, bool gated) {
+    bounded(outputs, 1, kSizeLimit, "the output count");
+    bounded(inputs, 1, kSizeLimit, "the input count");
+    require(!gated || outputs % 2 == 0, "a gated matrix needs two equal parts");
+    size_t balance = is_integer(format) ? kGroup * sizeof(float) : 0;
+    return ceil_div(inputs, kGroup) * (panel_count(outputs, gated) * kGroupBytes[int(format)] + balance);
+}
+
+Matrix::Matrix(Machine& machine, int64_t outputs, int64_t inputs, Format format, std::span<const float> bias, bool gated)
+    : size_(packed_size(outputs, inputs, format, gated)), panels_(int(panel_count(outputs, gated))),
+      memory_(machine.arena.allocate(size_)) {
+    const int groups = int(ceil_div(inputs, kGroup));
+    weights_ = {format, int(inputs), groups, int(gated ? outputs / 2 : outputs), gated, memory_.get(), nullptr, nullptr};
+    if (is_integer(format)) weights_.balance = reinterpret_cast<float*>(memory_.get() + size_) - groups * kGroup;
+    if (bias.empty()) return;
+    require_equal(bias.size(), outputs, "the length of the bias");
+    bias_ = machine.arena.allocate(sizeof(float) * panels_ * kPanel);
+    float* arranged = reinterpret_cast<float*>(bias_.get());
+    for (int column = 0; column < panels_ * kPanel; column++)
+        arranged[column] = output_at(column) < 0 ? 0 : bias[output_at(column)];
+    weights_.bias = arranged;
+}
+
+int Matrix::output_at(int column) const {
+    if (!weights_.gated) return column < weights_.width ? column : -1;
+    constexpr int kHalf = kPanel / 2;
+    int output = column / kPanel * kHalf + column % kHalf;
+    return output < weights_.width ? output + column % kPanel / kHalf * weights_.width : -1;
+}
+
+Matrix pack(Machine& machine, std::span<const Part> parts, Format format, std::span<const float> bias, bool gated) {
+    require(!parts.empty(), "a matrix needs at least one part");
+    require(!gated || (parts.size() == 2 && parts[0].outputs == parts[1].outputs), "a gated matrix needs two equal parts");
+    std::vector<SourceRow> rows;
+    for (const Part& part : parts) {
+        require_equal(part.inputs, parts[0].inputs, "a part's input count");
+        bounded(part.outputs, 0, kSizeLimit, "the output count");
+        size_t row_bytes = part.inputs * (part.format == Format::f32 ? 4 : 2);
+        for (int64_t row = 0; row < part.outputs; row++)
+            rows.push_back({static_cast<const std::byte*>(part.data) + row * row_bytes, part.format});
+    }
+    Matrix matrix(machine, rows.size(), parts[0].inputs, format, bias, gated);
+    if (is_integer(format)) balance_columns(machine, rows, matrix.weights());
+    machine.pool.run(matrix.panels(), [&](int panel, int) {
+        SourceRow sources[kPanel] = {};
+        for (int column = 0; column < kPanel; column++)
+            if (int output = matrix.output_at(panel * kPanel + column); output >= 0) sources[column] = rows[output];
+        machine.kernels.pack_panel(matrix.weights(), panel, sources);
+    });
+    return matrix;
+}
+
+void fill(Machine& machine, Matrix& matrix, std::span<const std::byte> packed) {
+    constexpr size_t kPiece = 256 << 10;
+    require_equal(packed.size(), matrix.packed().size(), "the size of the packed matrix");
+    machine.pool.run(int(ceil_div(packed.size(), kPiece)), [&](int piece, int) {
+        size_t at = piece * kPiece;
+        std::memcpy(&matrix.packed()[at], &packed[at], std::min(kPiece, packed.size() - at));
+    });
+}
+
+Tensor embed(Machine& machine, const Matrix& matrix, std::span<const int64_t> tokens) {
+    const Weights& weights = matrix.weights();
+    require(!weights.gated, "a gated matrix has no rows to embed");
+    for (int64_t token : tokens) bounded(token, 0, weights.width, "token");
+    Tensor out(bounded(tokens.size(), 0, kSizeLimit, "the row count"), weights.inputs);
+    machine.pool.run(out.rows, [&](int row, int) { machine.kernels.unpack_row(weights, int(tokens[row]), out.row(row)); });
+    return out;
+}
+
+Tensor normalise(Machine& machine, const Tensor& x, const Norm& norm) {
+    const NormView view = view_of(&norm, x.width);
+    Tensor out(x.rows, x.width);
+    auto one = [&](int row, int) { machine.kernels.normalise(x.row(row), x.width, view, out.row(row)); };
+    machine.pool.run(x.rows, one, int64_t(x.rows) * x.width >= kSharedFloats);
+    return out;
+}
+
+Tensor linear(Machine& machine, const Tensor& x, const Matrix& matrix, const Norm* norm, const Tensor* residual) {
+    const Weights& weights = matrix.weights();
+    const Kernels& kernels = machine.kernels;
+    require_equal(x.width, weights.inputs, "the input's width");
+    if (residual) {
+        require_equal(residual->rows, x.rows, "the residual's row count");
+        require_equal(residual->width, weights.width, "the residual's width");
+    }
+    const NormView view = view_of(norm, x.width);
+    Tensor out(x.rows, weights.width);
+    if (x.rows == 0) return out;
+
+    Buffer staged(kernels.staged_bytes(weights, x.rows));
+    const LinearJob job{
+        weights, view, x.rows, x.row(0), residual ? residual->row(0) : nullptr, out.row(0), staged.as<std::byte>()};
+    machine.pool.run(x.rows, [&](int row, int) { kernels.stage_row(job, row); }, int64_t(x.rows) * x.width >= kSharedFloats);
+
+    // Even blocks of rows, in multiples of the register tiles.
+    const int block_rows = int(round_up(ceil_div(x.rows, ceil_div(x.rows, kRowBlock)), 12)), panels = matrix.panels();
+    machine.pool.run(int(ceil_div(x.rows, block_rows)) * panels, [&](int task, int) {
+        int first_row = task / panels * block_rows;
+        kernels.multiply(job, task % panels, first_row, std::min(block_rows, x.rows - first_row));
+    });
+    return out;
+}
+
+}  // namespace tercel

@@ -1,0 +1,100 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <mutex>
+#include <vector>
+
+#include "check.h"
+
+namespace tercel {
+namespace {
+
+constexpr size_t kHugePage = 2 << 20, kChunkBytes = 256 << 20;
+constexpr size_t kRecycledLimit = 96 << 20;  // holds the activations of a long prefill chunk
+
+struct Recycler {
+    std::mutex mutex;
+    std::vector<void*> spare[64];  // by the logarithm of the size
+    size_t bytes = 0;
+};
+
+Recycler& recycler() {
+    static Recycler& instance = *new Recycler;  // never destroyed: tensors may outlive static objects
+    return instance;
+}
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+Mapping::Mapping(size_t bytes) : size_(bytes), mapped_(bytes + kHugePage) {
+    base_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base_ == MAP_FAILED) throw std::bad_alloc();
+    data_ = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<intptr_t>(base_), kHugePage));
+    advise_huge_pages(data_, bytes);
+}
+
+Mapping::~Mapping() { munmap(base_, mapped_); }
+
+std::shared_ptr<std::byte> Arena::allocate(size_t bytes) {
+    if (!chunk_ || used_ + bytes > chunk_->size()) {
+        chunk_ = std::make_shared<Mapping>(std::max(bytes, kChunkBytes));
+        used_ = 0;
+    }
+    std::byte* data = chunk_->data() + used_;
+    used_ += round_up(bytes, 64);
+    // The chunk lives as long as any of its matrices, but each gives its own whole pages back.
+    return {data, [chunk = chunk_, bytes](std::byte* start) {
+                intptr_t page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<intptr_t>(start);
+                intptr_t first = round_up(address, page), end = (address + intptr_t(bytes)) / page * page;
+                if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+            }};
+}
+
+Buffer::Buffer(size_t bytes) : size_class_(std::bit_width(std::max<size_t>(bytes, 256) - 1)) {
+    const size_t size = size_t(1) << size_class_;
+    Recycler& pool = recycler();
+    std::lock_guard lock(pool.mutex);
+    if (std::vector<void*>& spare = pool.spare[size_class_]; !spare.empty()) {
+        data_ = spare.back();
+        spare.pop_back();
+        pool.bytes -= size;
+        return;
+    }
+    data_ = std::aligned_alloc(size >= kHugePage ? kHugePage : 128, size);
+    if (!data_) throw std::bad_alloc();
+    if (size >= kHugePage) advise_huge_pages(data_, size);
+}
+
+Buffer::~Buffer() {
+    const size_t size = size_t(1) << size_class_;
+    if (!data_ || size > kRecycledLimit / 2) {
+        std::free(data_);
+        return;
+    }
+    Recycler& pool = recycler();
+    std::lock_guard lock(pool.mutex);
+    // Room is made from the largest down, so that leftovers of a prefill never crowd out the buffers of decoding.
+    for (int size_class = 63; pool.bytes + size > kRecycledLimit;) {
+        if (std::vector<void*>& spare = pool.spare[size_class]; spare.empty()) {
+            size_class--;
+        } else {
+            std::free(spare.back());
+            spare.pop_back();
+            pool.bytes -= size_t(1) << size_class;
+        }
+    }
+    pool.spare[size_class_].push_back(data_);
+    pool.bytes += size;
+}
+
+}  // namespace tercel

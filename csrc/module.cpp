@@ -1,0 +1,276 @@
+// The Python bindings. src/tercel/backends/_native.pyi describes them.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "attention.h"
+#include "check.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace tercel {
+namespace {
+
+template <class T, size_t kRank>
+using Array = nb::ndarray<const T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
+using Indices = std::vector<int64_t>;
+using Bias = std::optional<Array<float, 1>>;
+
+// Multiply-adds. A shorter call keeps the GIL: winning it back from a busy thread would take milliseconds.
+constexpr int64_t kLongCall = 4 << 20;
+
+// Runs body() with the machine to itself. The mutex is never held while waiting for the GIL.
+template <class Body>
+auto exclusively(Machine& machine, int64_t work, Body body) {
+    std::optional<nb::gil_scoped_release> release;
+    if (work >= kLongCall) release.emplace();
+    std::lock_guard lock(machine.mutex);
+    return body();
+}
+
+template <class T>
+std::span<const T> span_of(const Array<T, 1>& array) {
+    return {array.data(), array.size()};
+}
+
+std::span<const float> span_of(const Bias& bias) {
+    require(!bias || bias->size() > 0, "the bias is empty");
+    return bias ? span_of(*bias) : std::span<const float>();
+}
+
+Format format_named(const std::string& name) {
+    constexpr const char* names[] = {"bf16", "f16", "f32", "int8", "int4"};
+    for (int i = 0; i < 5; i++)
+        if (name == names[i]) return Format(i);
+    throw InvariantError("unknown weight format " + name);
+}
+
+Matrix pack_bytes(Machine& machine, const std::vector<std::pair<Array<uint8_t, 2>, std::string>>& arrays,
+                  const std::string& format, const Bias& bias, bool gated) {
+    std::vector<Part> parts;
+    for (const auto& [bytes, name] : arrays) {
+        Format source = format_named(name);
+        require(source <= Format::f32, "weights must be bf16, f16 or f32");
+        int64_t inputs = bytes.shape(1) / (source == Format::f32 ? 4 : 2);
+        parts.push_back({bytes.data(), int64_t(bytes.shape(0)), inputs, source});
+    }
+    return exclusively(machine, kLongCall, [&] { return pack(machine, parts, format_named(format), span_of(bias), gated); });
+}
+
+Matrix from_packed(Machine& machine, Array<uint8_t, 1> packed, int64_t outputs, int64_t inputs, const std::string& format,
+                   const Bias& bias, bool gated) {
+    return exclusively(machine, kLongCall, [&] {
+        Matrix matrix(machine, outputs, inputs, format_named(format), span_of(bias), gated);
+        fill(machine, matrix, std::as_bytes(span_of(packed)));
+        return matrix;
+    });
+}
+
+Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store) {
+    std::vector<Span> spans;
+    for (nb::handle span : step.attr("spans")) {
+        auto number = [&](const char* name) { return nb::cast<int64_t>(span.attr(name)); };
+        spans.push_back({nb::cast<Indices>(span.attr("pages")), nb::cast<Indices>(span.attr("parents")), number("leased"),
+                         number("start"), number("run"), int64_t(nb::len(nb::object(span.attr("tokens"))))});
+    }
+    return Batch(std::move(store), spans);
+}
+
+Attention make_attention(Machine&, nb::handle spec) {
+    auto number = [&](const char* name) { return nb::cast<int64_t>(spec.attr(name)); };
+    auto norm = [&](const char* name) { return nb::cast<std::optional<Norm>>(spec.attr(name)); };
+    auto frequencies = nb::cast<Array<float, 1>>(spec.attr("frequencies"));
+    return {number("layer"),
+            number("heads"),
+            number("kv_heads"),
+            number("head_dim"),
+            {frequencies.data(), frequencies.data() + frequencies.size()},
+            nb::cast<float>(spec.attr("rotary_scale")),
+            nb::cast<std::optional<int64_t>>(spec.attr("window")),
+            norm("query_norm"),
+            norm("key_norm")};
+}
+
+Tensor new_tensor(int64_t rows, int64_t width) {
+    return Tensor(bounded(rows, 0, kSizeLimit, "the row count"), bounded(width, 0, kSizeLimit, "the width"));
+}
+
+Tensor take(Machine&, const Tensor& x, const Indices& rows) {
+    Tensor out = new_tensor(rows.size(), x.width);
+    for (int i = 0; i < out.rows; i++)
+        std::memcpy(out.row(i), x.row(bounded(rows[i], 0, x.rows, "row")), x.width * sizeof(float));
+    return out;
+}
+
+Tensor concat(Machine&, const std::vector<const Tensor*>& parts, int64_t axis) {
+    const bool stacked = bounded(axis, 0, 2, "axis") == 0;
+    require(!parts.empty(), "there is nothing to concatenate");
+    int64_t total = 0;
+    for (const Tensor* part : parts) {
+        require(part, "None is not a tensor");
+        if (stacked) require_equal(part->width, parts[0]->width, "a part's width");
+        else require_equal(part->rows, parts[0]->rows, "a part's row count");
+        total += stacked ? part->rows : part->width;
+    }
+    Tensor out = stacked ? new_tensor(total, parts[0]->width) : new_tensor(parts[0]->rows, total);
+    float* corner = out.row(0);
+    for (const Tensor* part : parts) {
+        for (int row = 0; row < part->rows; row++)
+            std::memcpy(corner + size_t(row) * out.width, part->row(row), part->width * sizeof(float));
+        corner += size_t(part->width) * (stacked ? part->rows : 1);
+    }
+    return out;
+}
+
+Tensor from_numpy(Machine&, Array<float, 2> x) {
+    Tensor out = new_tensor(x.shape(0), x.shape(1));
+    std::copy_n(x.data(), x.size(), out.row(0));
+    return out;
+}
+
+Drafts rank_array(Machine& machine, Array<float, 2> logits, int64_t k, const std::vector<float>& temperatures,
+                  const std::vector<uint64_t>& keys, float sharpness, std::optional<Array<int32_t, 1>> token_ids) {
+    require_equal(keys.size(), logits.shape(0), "the number of keys");
+    if (token_ids) require_equal(token_ids->size(), logits.shape(1), "the number of token ids");
+    const int columns = bounded(logits.shape(1), 1, kSizeLimit, "the number of logits");
+    DraftQuery query{logits.data(), columns, token_ids ? token_ids->data() : nullptr, temperatures, keys, k, sharpness};
+    return exclusively(machine, logits.size(), [&] { return rank_drafts(machine, query); });
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+    try {
+        std::rethrow_exception(thrown);
+    } catch (const InvariantError& error) {
+        PyErr_SetString(nb::module_::import_("tercel.core.errors").attr("InvariantError").ptr(), error.what());
+    }
+}
+
+void bind_matrices(nb::class_<Machine>& backend) {
+    backend.def("_pack", pack_bytes, "parts"_a, "fmt"_a, "bias"_a.none(), "gated"_a)
+        .def("_from_packed", from_packed, "packed"_a, "outputs"_a, "inputs"_a, "fmt"_a, "bias"_a.none(), "gated"_a)
+        .def(
+            "packed_bytes",
+            [](Machine&, nb::pointer_and_handle<Matrix> matrix) {
+                std::span<std::byte> packed = matrix.p->packed();
+                return nb::ndarray<nb::numpy, const uint8_t>(packed.data(), {packed.size()}, matrix.h);
+            },
+            "matrix"_a)
+        .def(
+            "matrix_bytes",
+            [](Machine&, int64_t outputs, int64_t inputs, const std::string& format) {
+                return Matrix::packed_size(outputs, inputs, format_named(format), false);
+            },
+            "outputs"_a, "inputs"_a, "fmt"_a)
+        .def(
+            "make_norm",
+            [](Machine&, Array<float, 1> weight, float eps) { return Norm{{weight.data(), weight.data() + weight.size()}, eps}; },
+            "weight"_a, "eps"_a)
+        .def(
+            "embed",
+            [](Machine& machine, const Matrix& matrix, const Indices& tokens) {
+                return exclusively(machine, 0, [&] { return embed(machine, matrix, tokens); });
+            },
+            "matrix"_a, "token_ids"_a)
+        .def(
+            "norm",
+            [](Machine& machine, const Tensor& x, const Norm& norm) {
+                return exclusively(machine, 0, [&] { return normalise(machine, x, norm); });
+            },
+            "x"_a, "norm"_a)
+        .def(
+            "linear",
+            [](Machine& machine, const Tensor& x, const Matrix& matrix, const Norm* norm, const Tensor* residual) {
+                int64_t work = int64_t(x.rows) * x.width * matrix.panels() * kPanel;
+                return exclusively(machine, work, [&] { return linear(machine, x, matrix, norm, residual); });
+            },
+            "x"_a, "matrix"_a, "norm"_a.none() = nb::none(), "residual"_a.none() = nb::none());
+}
+
+void bind_attention(nb::class_<Machine>& backend) {
+    backend.def("make_attention", make_attention, "spec"_a)
+        .def(
+            "make_kv_store",
+            [](Machine&, int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size) {
+                return std::make_shared<KVStore>(layers, kv_heads, head_dim, pages, page_size);
+            },
+            "layers"_a, "kv_heads"_a, "head_dim"_a, "pages"_a, "page_size"_a)
+        .def("prepare", prepare, "step"_a, "store"_a)
+        .def(
+            "attend",
+            [](Machine& machine, const Tensor& qkv, const Attention& attention, Batch& batch) {
+                int64_t work = batch.visible_pairs() * qkv.width;
+                return exclusively(machine, work, [&] { return batch.attend(machine, qkv, attention); });
+            },
+            "qkv"_a, "attention"_a, "batch"_a)
+        .def(
+            "move_slots",
+            [](Machine& machine, KVStore& store, const Indices& sources, const Indices& targets) {
+                exclusively(machine, 0, [&] { store.move(machine, sources, targets); });
+            },
+            "store"_a, "sources"_a, "targets"_a);
+}
+
+void bind_tensors(nb::class_<Machine>& backend) {
+    backend.def("take", take, "x"_a, "rows"_a)
+        .def("concat", concat, "parts"_a, "axis"_a)
+        .def("from_numpy", from_numpy, "x"_a)
+        .def(
+            "to_numpy",
+            [](Machine&, nb::pointer_and_handle<Tensor> x) {
+                return nb::ndarray<nb::numpy, float>(x.p->row(0), {size_t(x.p->rows), size_t(x.p->width)}, x.h);
+            },
+            "x"_a);
+}
+
+void bind_sampling(nb::class_<Machine>& backend) {
+    backend
+        .def(
+            "sample",
+            [](Machine& machine, Array<float, 1> logits, float temperature, int64_t top_k, float top_p, float min_p,
+               uint64_t key) { return sample(machine.kernels, span_of(logits), temperature, {top_k, top_p, min_p}, key); },
+            "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "key"_a)
+        .def(
+            "top_logprobs",
+            [](Machine& machine, Array<float, 1> logits, float temperature, int64_t k) {
+                return top_logprobs(machine.kernels, span_of(logits), temperature, k);
+            },
+            "logits"_a, "temperature"_a, "k"_a)
+        .def("rank_drafts", rank_array, "logits"_a, "k"_a, "temperatures"_a, "keys"_a, "sharpness"_a,
+             "token_ids"_a.none() = nb::none());
+}
+
+}  // namespace
+}  // namespace tercel
+
+NB_MODULE(_native, module) {
+    using namespace tercel;
+    nb::set_leak_warnings(false);  // a daemon thread may still hold a backend at exit
+    nb::register_exception_translator(translate);
+    module.attr("PACKED_LAYOUT") = kPackedLayout;
+    module.def("instruction_sets", instruction_sets);
+
+    nb::class_<Tensor>(module, "Tensor").def_prop_ro("shape", [](const Tensor& x) { return std::pair(x.rows, x.width); });
+    nb::class_<Matrix>(module, "Matrix");
+    nb::class_<Norm>(module, "Norm");
+    nb::class_<Attention>(module, "Attention");
+    nb::class_<KVStore>(module, "KVStore");
+    nb::class_<Batch>(module, "Batch");
+
+    nb::class_<Machine> backend(module, "Backend");
+    backend.def(nb::init<int, const std::string&>(), "threads"_a, "instruction_set"_a).def("read_rate", [](Machine& machine) {
+        return exclusively(machine, kLongCall, [&] { return read_rate(machine); });
+    });
+    bind_matrices(backend);
+    bind_attention(backend);
+    bind_tensors(backend);
+    bind_sampling(backend);
+}

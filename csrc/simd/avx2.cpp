@@ -1,0 +1,82 @@
+// AVX2 with FMA and F16C.
+#include <immintrin.h>
+
+#include "../kernels.h"
+
+namespace tercel {
+namespace {
+
+constexpr int kLanes = 8;
+#include "../kernels/types.h"
+
+// Register tiles, as rows by vectors.
+constexpr int kTileVectors = 2, kFloatRows = 6, kIntRows = 4;
+constexpr int kValueVectors = 2, kValueRows = 6;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE bool any(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
+INLINE Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+INLINE Floats from_f16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
+INLINE Halves to_f16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE __m128i to_shorts(Ints x) {
+    return _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+}
+
+// Keeps the compiler from regrouping a chain of integer additions, which makes it spill the products.
+INLINE Ints pinned(Ints sum) {
+    asm("" : "+x"(sum));
+    return sum;
+}
+
+template <int kZero>
+struct IntegerDot;
+
+// The byte product would saturate on 8-bit weights, so both sides are widened: bytes 0 and 2 of a word, then 1 and 3.
+template <>
+struct IntegerDot<128> {
+    using Quant = int16_t;
+    struct Operand {
+        __m256i even, odd;
+    };
+    static INLINE void store_quants(Quant* to, Ints x) {
+        store(to, to_shorts(__builtin_shufflevector(x, x, 0, 2, 1, 3, 4, 6, 5, 7)));
+    }
+    static INLINE int32_t start(Ints quant_sums) { return -128 * lane_total(quant_sums); }
+    static INLINE Operand prepare(Words weights) {
+        return {__m256i(weights & 0x00ff00ff), _mm256_srli_epi16(__m256i(weights), 8)};
+    }
+    static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
+        sum = pinned(sum + Ints(_mm256_madd_epi16(weights.even, __m256i(splat(load<int32_t>(x))))));
+        return pinned(sum + Ints(_mm256_madd_epi16(weights.odd, __m256i(splat(load<int32_t>(x + 2))))));
+    }
+    static INLINE Ints finish(Ints sum) { return sum; }
+};
+
+// A group is summed in two 16-bit halves of each lane. They may wrap on the way, but end within 32 * 8 * 127.
+template <>
+struct IntegerDot<8> {
+    using Quant = int8_t;
+    using Operand = __m256i;
+    static INLINE void store_quants(Quant* to, Ints x) {
+        store(to, _mm_cvtsi128_si64(_mm_packs_epi16(to_shorts(x), to_shorts(x))));
+    }
+    static INLINE int32_t start(Ints quant_sums) {
+        Words s = Words(quant_sums * -8);
+        return int32_t(((s[0] + s[1] + s[4] + s[5]) & 0xffff) | (s[2] + s[3] + s[6] + s[7]) << 16);
+    }
+    static INLINE Operand prepare(Words weights) { return __m256i(weights); }
+    static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
+        __m256i products = _mm256_maddubs_epi16(weights, __m256i(splat(load<int32_t>(x))));
+        return pinned(Ints(_mm256_add_epi16(__m256i(sum), products)));
+    }
+    static INLINE Ints finish(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+};
+
+#include "../kernels/table.h"
+
+}  // namespace
+
+constinit const Kernels kAvx2 = table("avx2");
+
+}  // namespace tercel

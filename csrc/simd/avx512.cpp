@@ -1,0 +1,55 @@
+// AVX-512 with VNNI. Compiled twice: with and without the bf16 dot product.
+#include <immintrin.h>
+
+#include "../kernels.h"
+
+namespace tercel {
+namespace {
+
+constexpr int kLanes = 16;
+#include "../kernels/types.h"
+
+// Register tiles, as rows by vectors.
+constexpr int kTileVectors = 2, kFloatRows = 12, kIntRows = 12;
+constexpr int kValueVectors = 4, kValueRows = 6;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+INLINE Words widen(Halves x) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))); }
+INLINE Floats from_f16(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
+INLINE Halves to_f16(Floats x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
+
+// The dot products are assembly because GCC 12 copies and spills the accumulators around their intrinsics.
+#ifdef __AVX512BF16__
+#define HAS_BF16_DOT
+INLINE Floats dot_bf16(Floats sum, Words weights, Ints pair) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(pair));
+    return sum;
+}
+#endif
+
+template <int kZero>
+struct IntegerDot {
+    using Quant = int8_t;
+    using Operand = Words;
+    static INLINE void store_quants(Quant* to, Ints x) { _mm512_mask_cvtepi32_storeu_epi8(to, 0xffff, __m512i(x)); }
+    static INLINE int32_t start(Ints quant_sums) { return -kZero * lane_total(quant_sums); }
+    static INLINE Operand prepare(Words weights) { return weights; }
+    static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
+        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(splat(load<int32_t>(x))));
+        return sum;
+    }
+    static INLINE Ints finish(Ints sum) { return sum; }
+};
+
+#include "../kernels/table.h"
+
+}  // namespace
+
+#ifdef __AVX512BF16__
+constinit const Kernels kAvx512Bf16 = table("avx512_bf16");
+#else
+constinit const Kernels kAvx512 = table("avx512");
+#endif
+
+}  // namespace tercel

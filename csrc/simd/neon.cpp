@@ -1,0 +1,45 @@
+// NEON with the integer dot product (Armv8.2).
+#include <arm_neon.h>
+
+#include "../kernels.h"
+
+namespace tercel {
+namespace {
+
+constexpr int kLanes = 4;
+#include "../kernels/types.h"
+
+// Register tiles, as rows by vectors.
+constexpr int kTileVectors = 4, kFloatRows = 5, kIntRows = 4;
+constexpr int kValueVectors = 4, kValueRows = 5;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)); }
+INLINE Words widen(Halves x) { return vmovl_u16(x); }
+INLINE Floats from_f16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+INLINE Halves to_f16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+
+// The instruction takes signed bytes. Nibbles are such already; flipping a byte's top bit subtracts its zero point.
+template <int kZero>
+struct IntegerDot {
+    using Quant = int8_t;
+    using Operand = int8x16_t;
+    static INLINE void store_quants(Quant* to, Ints x) {
+        int16x4_t shorts = vmovn_s32(x);
+        store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
+    }
+    static INLINE int32_t start(Ints quant_sums) { return kZero == 128 ? 0 : -kZero * lane_total(quant_sums); }
+    static INLINE Operand prepare(Words weights) { return Operand(kZero == 128 ? weights ^ 0x80808080 : weights); }
+    static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
+        return vdotq_s32(sum, weights, Operand(splat(load<int32_t>(x))));
+    }
+    static INLINE Ints finish(Ints sum) { return sum; }
+};
+
+#include "../kernels/table.h"
+
+}  // namespace
+
+constinit const Kernels kNeon = table("neon");
+
+}  // namespace tercel

@@ -1,0 +1,63 @@
+// Any little-endian CPU: the compiler's generic vectors. This file also says what each primitive means.
+#include "../kernels.h"
+
+namespace tercel {
+namespace {
+
+constexpr int kLanes = 4;
+#include "../kernels/types.h"
+
+// Register tiles, as rows by vectors.
+constexpr int kTileVectors = 4, kFloatRows = 2, kIntRows = 2;
+constexpr int kValueVectors = 4, kValueRows = 2;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }  // a fused one might be a library call
+INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
+
+INLINE Floats from_f16(Halves x) {
+    Words bits = widen(x), magnitude = (bits & 0x7fff) << 13;
+    Words finite = Words(Floats(magnitude) * 0x1p112f);
+    return Floats((Ints(magnitude) >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+}
+
+// Rounds to nearest, ties to even.
+INLINE Halves to_f16(Floats x) {
+    Ints magnitude = Ints(x) & 0x7fffffff;
+    Ints subnormal = Ints(Floats(magnitude) + 0.5f) - 0x3f000000;
+    Ints normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    Ints bits = magnitude < (113 << 23) ? subnormal : normal;
+    bits = magnitude > 0x7f800000 ? 0x7e00 : bits > 0x7c00 ? 0x7c00 : bits;
+    return __builtin_convertvector(bits | (Ints(x) >> 16 & 0x8000), Halves);
+}
+
+// Sums (weight - kZero) * quant over a group. Each lane of `weights` holds four unsigned bytes of one output.
+// start() turns the lane-wise sums of the group's quants into the value at which every lane's sum starts.
+template <int kZero>
+struct IntegerDot {
+    typedef int16_t Shorts __attribute__((vector_size(16)));
+    using Quant = int16_t;
+    struct Operand {
+        Shorts even, odd;
+    };
+    static INLINE void store_quants(Quant* to, Ints x) {
+        store(to, __builtin_convertvector(__builtin_shufflevector(x, x, 0, 2, 1, 3), Halves));
+    }
+    static INLINE int32_t start(Ints) { return 0; }
+    static INLINE Operand prepare(Words weights) {
+        return {Shorts(weights & 0x00ff00ff) - int16_t{kZero}, Shorts(weights >> 8 & 0x00ff00ff) - int16_t{kZero}};
+    }
+    static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
+        Shorts pairs = weights.even * Shorts(splat(load<int32_t>(x))) + weights.odd * Shorts(splat(load<int32_t>(x + 2)));
+        return sum + (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
+    }
+    static INLINE Ints finish(Ints sum) { return sum; }
+};
+
+#include "../kernels/table.h"
+
+}  // namespace
+
+constinit const Kernels kPortable = table("portable");
+
+}  // namespace tercel

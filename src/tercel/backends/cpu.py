@@ -1,0 +1,55 @@
+"""The default backend: the native kernels of csrc/. Operations are inherited, so that a call runs no Python."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercel.backends import _native
+from tercel.backends.base import Floats, WeightFormat
+from tercel.backends.threads import thread_count
+from tercel.core.errors import InvariantError, LoadError
+
+SOURCE_FORMATS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
+
+
+def instruction_sets() -> list[str]:
+    """The paths that this CPU can run, best first."""
+    return _native.instruction_sets()
+
+
+class CpuBackend(_native.Backend):
+    packed_layout: str = _native.PACKED_LAYOUT  # the version of `packed_bytes`
+
+    def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
+        available = instruction_sets()
+        self.instruction_set = (instruction_set or os.environ.get("TERCEL_ISA") or available[0]).lower()
+        if self.instruction_set not in available:
+            source = "instruction set " if instruction_set else "TERCEL_ISA="
+            raise LoadError(f"{source}{self.instruction_set} is not one that this CPU runs: {', '.join(available)}")
+        self.threads = thread_count(threads)
+        super().__init__(self.threads, self.instruction_set)
+
+    def make_matrix(
+        self, parts: Sequence[NDArray[Any]], fmt: WeightFormat, *, bias: Floats | None = None, gated: bool = False
+    ) -> _native.Matrix:
+        for part in parts:
+            if part.ndim != 2 or part.dtype.name not in SOURCE_FORMATS:
+                raise InvariantError(f"weights must be matrices of bf16, f16 or f32, not {part.dtype} {part.shape}")
+        sources = [(np.ascontiguousarray(part).view(np.uint8), SOURCE_FORMATS[part.dtype.name]) for part in parts]
+        return self._pack(sources, fmt, bias, gated)
+
+    def matrix_from_packed(
+        self,
+        buffer: bytes | memoryview | NDArray[np.uint8],
+        outputs: int,
+        inputs: int,
+        fmt: WeightFormat,
+        *,
+        bias: Floats | None = None,
+        gated: bool = False,
+    ) -> _native.Matrix:
+        """A copy of the matrix whose `packed_bytes` these are. They hold no bias, and `outputs` counts all parts."""
+        return self._from_packed(np.frombuffer(buffer, np.uint8), outputs, inputs, fmt, bias, gated)
