@@ -1,30 +1,49 @@
 """Turns what drafters claim into what really gets accepted."""
 
+from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-_PRIOR_HITS = 1.5  # a kind of claim is taken at its word until about this many hits were due
-_MEMORY = 400  # trials, after which old ones fade
+_PRIOR_HITS = 1.5  # a record outweighs its prior once about this many hits were due
+_MEMORY = 300  # trials, after which old ones fade
 _SUREST = 0.995
 
 
 class Claim(NamedTuple):
-    kind: Hashable  # claims of one kind share a correction
+    source: Hashable
+    kind: Hashable  # a source's claims of one kind share a correction
     probability: float
 
 
+@dataclass(slots=True)
+class _Record:
+    hits: float = 0.0
+    claimed: float = 0.0
+    trials: int = 0
+
+    def ratio(self, prior: float) -> float:
+        return (self.hits + _PRIOR_HITS * prior) / (self.claimed + _PRIOR_HITS)
+
+    def add(self, claimed: float, hit: bool) -> None:
+        self.hits += hit
+        self.claimed += claimed
+        self.trials += 1
+        if self.trials > _MEMORY:
+            self.hits, self.claimed, self.trials = self.hits / 2, self.claimed / 2, self.trials // 2
+
+
 class Calibration:
+    """A new kind of claim starts from its source's overall record, so a useless drafter is found out in a few steps."""
+
     def __init__(self) -> None:
-        self._records: dict[Hashable, list[float]] = {}  # [hits, claimed hits, trials]
+        self._sources = defaultdict[Hashable, _Record](_Record)
+        self._kinds = defaultdict[Hashable, _Record](_Record)
 
     def correct(self, claim: Claim) -> float:
-        hits, claimed, _ = self._records.get(claim.kind) or (0.0, 0.0, 0.0)
-        return min(claim.probability * (hits + _PRIOR_HITS) / (claimed + _PRIOR_HITS), _SUREST)
+        ratio = self._kinds[claim.source, claim.kind].ratio(self._sources[claim.source].ratio(1.0))
+        return min(claim.probability * ratio, _SUREST)
 
     def record(self, claim: Claim, hit: bool) -> None:
-        record = self._records.setdefault(claim.kind, [0.0, 0.0, 0.0])
-        record[0] += hit
-        record[1] += claim.probability
-        record[2] += 1
-        if record[2] > _MEMORY:
-            record[:] = [value / 2 for value in record]
+        self._sources[claim.source].add(claim.probability, hit)
+        self._kinds[claim.source, claim.kind].add(claim.probability, hit)

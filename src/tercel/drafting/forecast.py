@@ -11,7 +11,7 @@ _CENTRES = (np.arange(_BINS) + 0.5) / _BINS
 # [t, c]: by how much a child of chance c exceeds a threshold t.
 _EXCESS = np.maximum(_CENTRES[None, :] - np.arange(_BINS + 1)[:, None] / _BINS, 0.0)
 _HOPEFUL_START = (0.95, 0.9, 0.7, 0.5, 0.2, 0.2, 0.1)  # the children of four imagined expansions
-_MEMORY = 200  # expansions
+_MEMORY = 100  # expansions
 
 
 class Forecast:
@@ -32,7 +32,8 @@ class Forecast:
         return reach * (self._gains[low] + (place - low) * (self._gains[low + 1] - self._gains[low]))
 
     def record(self, chances: Iterable[float], expansions: int) -> None:
-        kept = max(1 - expansions / _MEMORY, 0.0)
+        # Early chances were barely calibrated, so the memory starts short and grows.
+        kept = max(1 - expansions / min(2 * self._expansions + expansions, _MEMORY), 0.0)
         self._children *= kept
         self._expansions = self._expansions * kept + expansions
         for chance in chances:

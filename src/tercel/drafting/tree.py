@@ -23,7 +23,7 @@ class DraftTree:
         self.chances = [1.0]  # of being accepted, given the parent
         self.reach = [1.0]  # of being accepted
         self.verified: list[int] = []  # the nodes that get a row, in order
-        self._claims = [Claim(None, 1.0)]
+        self._claims = [Claim(None, None, 1.0)]
         self._calibration = calibration
 
     def grow(self, parent: int, opinion: Mapping[int, float], source: Hashable) -> None:
@@ -39,9 +39,9 @@ class DraftTree:
             band = bisect(_CLAIM_BANDS, said)
             if token in earlier:
                 before = earlier[token]
-                claim = Claim((source, band, bisect(_EARLIER_BANDS, before)), said + (1 - said) * before / 2)
+                claim = Claim(source, (band, bisect(_EARLIER_BANDS, before)), said + (1 - said) * before / 2)
             else:
-                claim = Claim((source, band, -bisect(_EARLIER_BANDS, rivals) if earlier else 0), said)
+                claim = Claim(source, (band, -bisect(_EARLIER_BANDS, rivals) if earlier else 0), said)
                 self._add(parent, token)
             self._claims[children[token]] = claim
             self.chances[children[token]] = self._calibration.correct(claim)

@@ -1,4 +1,4 @@
-"""Picks one request's tokens, one after another. It cannot tell whether a row was drafted, so neither can the answer."""
+"""Picks one request's tokens in turn. It cannot tell whether a row was drafted, so neither can the answer."""
 
 from collections import Counter
 from collections.abc import Collection

@@ -1,0 +1,87 @@
+"""Never slower, on a simulated clock: the fake models charge a stated cost for each pass."""
+
+import random
+
+import pytest
+
+from tests.support.fake import fake_engine
+from tests.support.running import accepted, request, run
+
+USELESS = {"blur": 30.0, "habit": 0.0}
+
+
+def workload(count, length=200, seed=0, **sampling):
+    rng = random.Random(seed)
+    return [
+        request(rng.choices(range(12), k=10), rid, max_new_tokens=length, ignore_eos=True, **sampling)
+        for rid in range(count)
+    ]
+
+
+def seconds(loop, requests):
+    started = loop.clock.now
+    run(loop, requests)
+    return loop.clock.now - started
+
+
+def speedup(requests, algorithm="STANDALONE", habit=2.5, knee=16, **options):
+    plain = seconds(fake_engine(tokens=20_000, habit=habit, knee=knee), requests)
+    return plain / seconds(fake_engine(algorithm, tokens=20_000, habit=habit, knee=knee, **options), requests)
+
+
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE"])
+def test_a_good_drafter_pays(algorithm):
+    assert speedup(workload(1), algorithm) > 3
+
+
+def test_shared_noise_keeps_the_gain_at_a_high_temperature():
+    assert speedup(workload(1, temperature=1.5, sampling_seed=1), habit=0.0) > 0.85 * speedup(workload(1), habit=0.0)
+
+
+@pytest.mark.parametrize("knee", [2, 16])
+@pytest.mark.parametrize("count", [1, 4, 16, 40])
+@pytest.mark.parametrize("drafter", [USELESS | {"draft_cost": 0.3}, {"draft_cost": 2.0}, {"draft_cost": 0.1}])
+def test_no_drafter_makes_it_slower(drafter, count, knee):
+    assert speedup(workload(count), knee=knee, **drafter) > 0.97
+
+
+def test_a_resting_draft_reads_no_prompts_and_comes_back_when_the_load_drops():
+    loop = fake_engine("STANDALONE", tokens=20_000, knee=8, draft_cost=0.1, habit=0.0)
+    read = loop.drafter.model.rows
+    run(loop, workload(40, length=50))
+    assert loop.drafter.model.rows - read < 40 * 10
+    assert accepted(run(loop, workload(1, seed=1))) > 100
+
+
+def test_a_drafter_that_was_useless_is_tried_again():
+    loop = fake_engine("STANDALONE", draft_cost=0.3, **USELESS)
+    run(loop, workload(1, length=400))
+    useless = seconds(loop, workload(1, length=400, seed=1))
+    loop.drafter.model.blur = 0.0
+    run(loop, workload(1, length=1500, seed=2))
+    assert seconds(loop, workload(1, length=400, seed=3)) < 0.7 * useless
+
+
+def test_a_long_exact_match_needs_few_draft_passes():
+    (asked,) = workload(1)
+    (plain,) = run(fake_engine(habit=0.0), [asked])
+    asked.prediction = plain.tokens
+    loop = fake_engine("STANDALONE", habit=0.0, draft_cost=0.15)
+    read = loop.drafter.model.rows
+    (answer,) = run(loop, [asked])
+    assert answer == plain
+    assert answer.last.speculation.verify_count < 20
+    assert loop.drafter.model.rows - read < 100
+
+
+def test_the_shape_flags_are_upper_bounds():
+    loop = fake_engine("STANDALONE", blur=0.0, speculative_num_steps=2, speculative_num_draft_tokens=4)
+    stats = run(loop, workload(1))[0].last.speculation
+    assert len(stats.histogram) == 3
+    assert stats.proposed <= 3 * stats.verify_count
+
+
+def test_without_the_planner_the_shape_is_used_whatever_it_costs():
+    loop = fake_engine("STANDALONE", draft_cost=5.0, speculative_adaptive=False, speculative_num_draft_tokens=6)
+    stats = run(loop, workload(1))[0].last.speculation
+    assert stats.proposed >= 5 * (stats.verify_count - 2)

@@ -1,0 +1,44 @@
+import pytest
+
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+from tercel.engine import memory
+
+MB = 1 << 20
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(text))
+    return root
+
+
+def test_a_cgroup_v2_limit_above_us_counts_and_page_cache_is_reclaimable(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/pod/app\n",
+        "sys/fs/cgroup/pod/app/memory.max": "max\n",
+        "sys/fs/cgroup/pod/memory.max": 100 * MB,
+        "sys/fs/cgroup/pod/memory.current": 70 * MB,
+        "sys/fs/cgroup/pod/memory.stat": f"anon 1\ninactive_file {15 * MB}\nactive_file {5 * MB}\n",
+    }
+    assert memory.available_memory(write(tmp_path, files)) == 50 * MB
+
+
+def test_a_cgroup_v1_limit_counts_where_a_container_mounts_its_own_group_as_the_root(tmp_path):
+    files = {
+        "proc/self/cgroup": "4:memory:/docker/abc\n1:cpu:/\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": 64 * MB,
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": 24 * MB,
+        "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 0\n",
+    }
+    assert memory.available_memory(write(tmp_path, files)) == 40 * MB
+
+
+def test_the_pool_takes_its_share_of_what_the_weights_leave(monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 1000 * MB)
+    assert memory.pool_pages(EngineConfig("m", mem_fraction_static=0.5), 8192, 200 * MB, MB // 16) == 400
+    with pytest.raises(LoadError, match=r"too little memory: the weights need 2\.10 GB"):
+        memory.pool_pages(EngineConfig("m"), 8192, 2000 * MB, MB // 16)
+    with pytest.raises(LoadError, match="lower --max-total-tokens"):
+        memory.pool_pages(EngineConfig("m", max_total_tokens=20_000), 8192, 200 * MB, MB // 16)

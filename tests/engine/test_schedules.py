@@ -1,0 +1,118 @@
+"""The same answer under random schedules, on the fake model, with the page audit after every step."""
+
+import dataclasses
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tercel.core.request import LogprobOptions
+from tests.support.fake import VOCAB, fake_engine, logits_of, state_of, watch_drafts
+from tests.support.running import request, run, step
+
+SCHEDULES = {"NONE": 200, "NGRAM": 300, "STANDALONE": 700, "EAGLE": 2000}
+
+
+def random_request(rng, rid, stems, room):
+    prompt = rng.choice(stems)[: rng.randint(0, 24)] + rng.choices(range(VOCAB), k=rng.randint(0, 4))
+    prompt = prompt[: room - 1] or [1]
+    limit = rng.randint(0, min(20, room - len(prompt)))
+    options = {
+        "temperature": rng.choice([0.3, 1.0]),
+        "top_k": 4,
+        "top_p": 0.8,
+        "min_p": 0.1,
+        "frequency_penalty": 0.3,
+        "presence_penalty": -0.3,
+        "repetition_penalty": 1.2,
+        "logit_bias": {rng.randrange(VOCAB): -100.0},
+        "stop": ["ef", "cdb"],
+        "stop_token_ids": [7],
+        "min_new_tokens": limit // 2,
+        "ignore_eos": True,
+    }
+    chosen = {name: value for name, value in options.items() if rng.random() < 0.25}
+    entry = request(prompt, rid, max_new_tokens=limit, sampling_seed=rng.randrange(3), **chosen)
+    if rng.random() < 0.2:
+        entry.logprobs = LogprobOptions(1, [3], prompt_start=rng.randint(0, len(prompt)))
+    entry.speculate = rng.random() < 0.9
+    entry.cache_salt = rng.choice(["", "", "", "salt"])
+    return entry
+
+
+def random_engine(rng, algorithm):
+    page_size = rng.choice([1, 2, 3, 4, 16])
+    return fake_engine(
+        algorithm,
+        tokens=rng.choice([32, 48, 64, 256]),
+        page_size=page_size,
+        chunked_prefill_size=rng.choice([1, 3, 8, 17, -1]),
+        max_running_requests=rng.choice([1, 3, 8]),
+        schedule_conservativeness=rng.choice([0.0, 0.0, 1.0]),
+        disable_radix_cache=rng.random() < 0.1,
+        speculative_adaptive=algorithm != "NONE" and rng.random() < 0.25,
+        speculative_num_steps=rng.randint(1, 5),
+        speculative_eagle_topk=rng.randint(1, 4),
+        speculative_num_draft_tokens=rng.choice([2, 4, 9, 64]),
+    )
+
+
+def check_draft(text, logits):
+    """A wrong draft never changes the answer, so it needs its own check."""
+    assert np.array_equal(logits, logits_of(state_of(text), blur=0.5)[0])
+
+
+def run_schedule(seed, algorithm, plain, seen):
+    rng = random.Random(f"{algorithm} {seed}")
+    loop = random_engine(rng, algorithm)
+    if loop.drafter:
+        watch_drafts(loop.drafter, check_draft)
+    stems = [rng.choices(range(1, 6), k=24) for _ in range(2)]
+    requests = [random_request(rng, rid, stems, loop.info.room) for rid in range(rng.randint(1, 6))]
+    arriving, answers = requests.copy(), {}
+    while arriving or loop.busy:
+        while arriving and rng.random() < 0.6:
+            loop.add(arriving.pop())
+        if rng.random() < 0.02:
+            loop.abort(rng.choice(requests).rid)
+        step(loop, answers)
+    assert loop.load().held_tokens == 0
+    for entry in requests:
+        answer, (expected,) = answers[entry.rid], run(plain, [entry])
+        if answer.finish.reason == "abort":
+            assert answer.logprobs == expected.logprobs[: len(answer.tokens)]
+            seen["aborts"] += 1
+            continue
+        assert answer == expected, f"schedule {seed}"
+        stats = answer.last.speculation
+        assert len(answer.tokens) == min(len(answer.tokens), 1) + stats.verify_count + stats.accepted
+        assert answer.last.cached_tokens < len(entry.prompt)
+        assert entry.speculate or not stats.proposed
+        seen.update(accepted=stats.accepted, retractions=answer.last.retractions, cached=answer.last.cached_tokens)
+    seen["evicted"] += loop.load().evicted_tokens
+
+
+@pytest.mark.parametrize("algorithm", SCHEDULES)
+def test_any_schedule_gives_the_answer_of_plain_decoding_alone_and_cold(algorithm):
+    plain, seen = fake_engine(disable_radix_cache=True), Counter()
+    for seed in range(SCHEDULES[algorithm]):
+        run_schedule(seed, algorithm, plain, seen)
+    assert all(seen[event] > 5 for event in ("aborts", "retractions", "cached", "evicted")), seen
+    assert algorithm == "NONE" or seen["accepted"] > SCHEDULES[algorithm]
+
+
+def test_plain_decoding_is_the_model_read_left_to_right():
+    tokens = [3, 1, 4, 1, 5]
+    (answer,) = run(fake_engine(), [request(tokens, max_new_tokens=30, ignore_eos=True)])
+    for _ in range(30):
+        tokens.append(int(logits_of(state_of(tokens)).argmax()))
+    assert answer.tokens == tokens[5:]
+
+
+def test_choices_under_one_seed_differ_and_share_their_prefill():
+    loop = fake_engine()
+    first = request([1, 2, 3] * 20, max_new_tokens=20, temperature=1.0, sampling_seed=5, ignore_eos=True)
+    answers = run(loop, [dataclasses.replace(first, rid=str(choice), choice=choice) for choice in range(3)])
+    assert len({answer.text for answer in answers}) == 3
+    assert [answer.last.cached_tokens for answer in answers] == [0, 48, 48]

@@ -1,0 +1,60 @@
+"""Drives an engine loop, and joins each request's deltas."""
+
+from dataclasses import dataclass, field
+
+from tercel.core.config import EngineConfig
+from tercel.core.request import LogprobOptions, Request, SamplingParams
+from tercel.engine.startup import start_engine
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass
+class Answer:
+    """Equal answers are the same to a user. What may differ with the schedule is in `last`."""
+
+    tokens: list = field(default_factory=list)
+    text: str = ""
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    finish: object = None
+    last: object = field(default=None, compare=False, repr=False)
+
+    def extend(self, delta):
+        assert self.finish is None
+        self.tokens += delta.token_ids
+        self.text += delta.text
+        self.logprobs += delta.logprobs
+        self.prompt_logprobs += delta.prompt_logprobs
+        self.finish, self.last = delta.finish, delta
+
+
+def start(model, **flags):
+    return start_engine(EngineConfig(str(model), **{"max_total_tokens": 4096, **flags}))
+
+
+def request(prompt, rid="r", *, prompt_start=None, top=2, temperature=0.0, **sampling):
+    params = SamplingParams(temperature=temperature, **sampling)
+    return Request(str(rid), list(prompt), params, logprobs=LogprobOptions(top, prompt_start=prompt_start))
+
+
+def step(loop, answers):
+    """One step, and the page audit."""
+    for delta in loop.step():
+        answers.setdefault(delta.rid, Answer()).extend(delta)
+    loop.scheduler.pool.audit(job.lease for job in loop.scheduler.running)
+
+
+def run(loop, requests):
+    answers = {}
+    for entry in requests:
+        loop.add(entry)
+    while loop.busy:
+        step(loop, answers)
+    assert loop.load().held_tokens == 0
+    return [answers[entry.rid] for entry in requests]
+
+
+def accepted(answers):
+    return sum(answer.last.speculation.accepted for answer in answers)
