@@ -103,11 +103,16 @@ class Eagle3Head(Head):
     def fuse(self, target_features: Tensor) -> Tensor:
         ops = self.backend
         x = self._normed(target_features, self.joined_norm)
-        if self.feature_norms:
-            parts = np.split(ops.to_numpy(x), len(self.feature_norms), axis=1)
-            parts = [ops.from_numpy(np.ascontiguousarray(part)) for part in parts]
-            x = ops.concat([ops.norm(part, norm) for part, norm in zip(parts, self.feature_norms, strict=True)], 1)
-        return ops.linear(x, self.fc)
+        if not self.feature_norms:
+            return ops.linear(x, self.fc)
+        parts = np.split(ops.to_numpy(x), len(self.taps), axis=1)
+        return self.fuse_separate([ops.from_numpy(np.ascontiguousarray(part)) for part in parts])
+
+    def fuse_separate(self, features: Sequence[Tensor]) -> Tensor:
+        """For a head with a norm for each tap."""
+        ops = self.backend
+        normed = [ops.norm(part, norm) for part, norm in zip(features, self.feature_norms, strict=True)]
+        return ops.linear(ops.concat(normed, 1), self.fc)
 
     def _first_input(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Norm | None, Tensor]:
         ops = self.backend
