@@ -1,0 +1,48 @@
+"""`tercel generate` on real weights."""
+
+import json
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from tercel.cli.app import app
+from tercel.core.errors import TercelError
+from tests.support.server import SMALL_MODEL
+
+QUESTION = "What is the capital of France?"
+
+
+def generate(*arguments):
+    line = ["generate", SMALL_MODEL, "--temperature", "0", "--no-speculative-adaptive", *map(str, arguments)]
+    return CliRunner().invoke(app, line, catch_exceptions=False)
+
+
+def test_one_prompt_streams_and_ends_with_speed_and_acceptance():
+    run = generate("one two three " * 5 + "one", "--raw", "--max-tokens", 8)
+    assert run.stdout == " two three one two three one two three\n"
+    assert re.search(r"8 tokens, .* tokens/s; [1-9]\d* of \d+ drafts accepted", run.stderr)
+
+
+def test_a_file_is_answered_in_order(tmp_path):
+    records = [
+        {"messages": [{"role": "user", "content": QUESTION}], "id": 7},
+        {"prompt": "1, 2, 3,"},
+        {"turns": [QUESTION]},
+    ]
+    (tmp_path / "in.jsonl").write_text("\r\n".join(map(json.dumps, records)), encoding="utf-8-sig")
+    run = generate("--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl", "--max-tokens", 12)
+    first, second, third = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert first["text"] == third["text"] == "The capital of France is Paris."
+    assert (first["fields"], first["finish_reason"], second["finish_reason"]) == ({"id": 7}, "stop", "length")
+    assert second["text"].startswith(" 4, 5")
+    assert (run.stdout, "3/3" in run.stderr) == ("", True)
+
+
+def test_a_bad_record_is_named_before_anything_is_written(tmp_path):
+    (tmp_path / "in.txt").write_text("Hi\n" + "word " * 100)
+    with pytest.raises(TercelError, match=r"line 2: .*context length"):
+        generate("--input", tmp_path / "in.txt", "--output", tmp_path / "out.jsonl", "--context-length", 64)
+    assert not (tmp_path / "out.jsonl").exists()
+    with pytest.raises(TercelError, match="overwrite"):
+        generate("--input", tmp_path / "in.txt", "--output", tmp_path / "in.txt")
