@@ -42,7 +42,7 @@ def test_shared_noise_keeps_the_gain_at_a_high_temperature():
 @pytest.mark.parametrize("count", [1, 4, 16, 40])
 @pytest.mark.parametrize("drafter", [USELESS | {"draft_cost": 0.3}, {"draft_cost": 2.0}, {"draft_cost": 0.1}])
 def test_no_drafter_makes_it_slower(drafter, count, knee):
-    assert speedup(workload(count), knee=knee, **drafter) > 0.97
+    assert speedup(workload(count, length=max(1000 // count, 100)), knee=knee, **drafter) > 0.97
 
 
 def test_a_resting_draft_reads_no_prompts_and_comes_back_when_the_load_drops():

@@ -21,6 +21,7 @@ class EngineInfo:
     max_total_tokens: int
     instruction_set: str
     numerics_fingerprint: str  # engines with equal fingerprints give the same bits
+    key_lookahead: int = 0  # of the cache's key scheme: 1 for bigram keys
 
     @property
     def room(self) -> int:

@@ -125,6 +125,7 @@ def assemble(
     speculator = Speculator(drafters, shape, planner, clock)
     pages = info.max_total_tokens // config.page_size
     pool = PagePool(pages, config.page_size, speculator.needs.keys, reuse=not config.disable_radix_cache)
+    info.key_lookahead = pool.keys.lookahead
     scheduler = Scheduler(
         pool,
         config.max_running_requests,
