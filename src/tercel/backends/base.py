@@ -6,7 +6,7 @@ whatever the other rows, the thread count, the page size, and whether it is a ru
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -116,3 +116,24 @@ class Backend(Protocol):
 
         The noise is that of `sample`. `token_ids` maps the columns of a reduced vocabulary to tokens.
         """
+
+
+@runtime_checkable
+class PackingBackend(Protocol):
+    """A backend whose packed matrices can be saved."""
+
+    packed_layout: str  # changes whenever the bytes would
+
+    def packed_bytes(self, matrix: Matrix) -> NDArray[np.uint8]:
+        """The weights, without the bias."""
+
+    def matrix_from_packed(
+        self,
+        buffer: NDArray[np.uint8],
+        outputs: int,
+        inputs: int,
+        fmt: WeightFormat,
+        *,
+        bias: Floats | None = None,
+        gated: bool = False,
+    ) -> Matrix: ...

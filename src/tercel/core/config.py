@@ -41,6 +41,7 @@ class EngineConfig:
     threads: int | None = flag(None, "Compute threads. Default: the cores this process may use.", least=1, most=1024)
     dtype: str = flag("auto", "The weights' float format. auto keeps the checkpoint's.", choices=_DTYPES)
     quantization: str | None = flag(None, "Quantise the weights at load, in groups.", choices=("int8", "int4"))
+    disable_weight_cache: bool = flag(False, "Do not keep quantised weights in ~/.cache/tercel for the next start.")
     context_length: int | None = flag(None, "The most tokens in one request. Default: the model's.", least=2)
     max_total_tokens: int | None = flag(None, "The size of the KV pool. Default: from free memory.", least=1)
     mem_fraction_static: float = flag(

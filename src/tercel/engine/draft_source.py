@@ -74,7 +74,9 @@ class DraftSource:
             token_ids = token_ids[token_ids < own_size]
         elif own_size > target.vocab_size:  # padded further than the target's
             token_ids = np.arange(target.vocab_size, dtype=np.int32)
-        weights = CheckpointWeights(self.checkpoint, self._backend, self._format, on_read)
+        weights = CheckpointWeights(
+            self.checkpoint, self._backend, self._format, on_read, not self._config.disable_weight_cache
+        )
         model = CausalLM(weights, self._model_config, token_ids)
         weights.finish("lm_head.weight")
         model.allocate_kv(pages, page_size)

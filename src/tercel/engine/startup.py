@@ -69,7 +69,7 @@ def start_engine(config: EngineConfig, progress: bool = False, observer: Drafter
     )
 
     with _progress_bar(config.model_path, checkpoint, progress) as on_read:
-        weights = CheckpointWeights(checkpoint, backend, fmt, on_read)
+        weights = CheckpointWeights(checkpoint, backend, fmt, on_read, not config.disable_weight_cache)
         model = CausalLM(weights, model_config)
         weights_digest = weights.finish("lm_head.weight")
     model.allocate_kv(pages, config.page_size)

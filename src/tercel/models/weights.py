@@ -1,17 +1,20 @@
 """Where a model gets its parameters. Models name what they need; a source reads, checks and packs it."""
 
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tercel.backends.base import Backend, Ints, Matrix, Norm, WeightFormat
+from tercel.backends.base import Backend, Ints, Matrix, Norm, PackingBackend, WeightFormat
 from tercel.core.errors import LoadError
 from tercel.models.checkpoint import Checkpoint
+from tercel.models.packed_cache import PackedCache
 
 _FLOAT_FORMATS: dict[str, WeightFormat] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
+_WORTH_CACHING = 1 << 18  # elements; a smaller matrix is quantised as quickly as it is read
 
 
 class Weights(Protocol):
@@ -38,7 +41,7 @@ def stored_format(checkpoint: Checkpoint) -> WeightFormat:
     floats = [tensor for tensor in checkpoint.tensors.values() if tensor.dtype in _FLOAT_FORMATS]
     if not floats:
         raise LoadError(f"{checkpoint.folder} has no bf16, fp16 or fp32 weights")
-    return _FLOAT_FORMATS[max(floats, key=lambda tensor: np.prod(tensor.shape)).dtype]
+    return _FLOAT_FORMATS[max(floats, key=lambda tensor: math.prod(tensor.shape)).dtype]
 
 
 def packed_size(checkpoint: Checkpoint, backend: Backend, fmt: WeightFormat) -> int:
@@ -53,11 +56,15 @@ class CheckpointWeights:
         backend: Backend,
         fmt: WeightFormat,
         on_read: Callable[[int], object] = lambda elements: None,
+        use_cache: bool = False,
     ) -> None:
         self.checkpoint, self.backend, self.format = checkpoint, backend, fmt
         self._on_read = on_read
         self._unused = dict.fromkeys(checkpoint.tensors)
         self._digest = xxhash.xxh3_128(fmt.encode())
+        self._cache = None
+        if use_cache and fmt in ("int8", "int4") and isinstance(backend, PackingBackend):
+            self._cache = PackedCache(checkpoint, fmt, f"{backend.packed_layout} {backend.instruction_set}")
 
     def matrix(
         self,
@@ -68,28 +75,42 @@ class CheckpointWeights:
         gated: bool = False,
         rows: Ints | None = None,
     ) -> Matrix:
-        parts = [self.floats(f"{name}.weight", (size, inputs)) for name, size in outputs.items()]
-        if rows is not None:
-            parts = [part[rows] for part in parts]
+        shapes = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
+        for name, shape in shapes.items():
+            self._use(name, shape)
         biases = [self.floats(f"{name}.bias", (size,)) for name, size in outputs.items() if bias]
-        stacked_bias = np.concatenate(biases).astype(np.float32) if bias else None
-        return self.backend.make_matrix(parts, self.format, bias=stacked_bias, gated=gated)
+        options: dict[str, Any] = {"bias": np.concatenate(biases).astype(np.float32) if bias else None, "gated": gated}
+        count = sum(outputs.values()) if rows is None else len(rows) * len(outputs)
+        cache = self._cache if count * inputs >= _WORTH_CACHING else None
+        key = repr((shapes, gated, None if rows is None else rows.tolist())).encode()
+        packer = cast(PackingBackend, self.backend)
+        if cache and (found := cache.read(key)):
+            self._digest.update(found[1])
+            return packer.matrix_from_packed(found[0], count, inputs, self.format, **options)
+
+        parts = [self._read_floats(name) for name in shapes]
+        digest = b"".join(xxhash.xxh3_128_digest(part.view(np.uint8).data) for part in parts)
+        digest = xxhash.xxh3_128_digest(digest)
+        self._digest.update(digest)
+        matrix = self.backend.make_matrix(
+            [part if rows is None else part[rows] for part in parts], self.format, **options
+        )
+        if cache:
+            cache.write(key, packer.packed_bytes(matrix), digest)
+        return matrix
 
     def norm(self, name: str, size: int, eps: float) -> Norm:
         return self.backend.make_norm(self.floats(f"{name}.weight", (size,)).astype(np.float32), eps)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        dtype = self.checkpoint.find(name, shape).dtype
-        if dtype not in _FLOAT_FORMATS:
-            raise LoadError(f"the tensor {name} is {dtype}; only bf16, fp16 and fp32 checkpoints are supported")
-        return self.array(name, shape)
+        self._use(name, shape)
+        array = self._read_floats(name)
+        self._digest.update(array.tobytes())
+        return array
 
     def array(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        array = self.checkpoint.find(name, shape).read()
-        self._unused.pop(name, None)
-        self._digest.update(array.view(np.uint8).data)
-        self._on_read(array.size)
-        return array
+        self._use(name, shape)
+        return self.checkpoint.tensors[name].read()
 
     def finish(self, *ignored_suffixes: str) -> str:
         """Return a digest of the weights. A tensor that nobody asked for means that we compute something else."""
@@ -98,3 +119,14 @@ class CheckpointWeights:
             more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise LoadError(f"{self.checkpoint.folder} has the unknown tensor {unknown[0]}{more}")
         return self._digest.hexdigest()
+
+    def _use(self, name: str, shape: tuple[int, ...]) -> None:
+        self.checkpoint.find(name, shape)
+        self._unused.pop(name, None)
+        self._on_read(math.prod(shape))
+
+    def _read_floats(self, name: str) -> NDArray[Any]:
+        tensor = self.checkpoint.tensors[name]
+        if tensor.dtype not in _FLOAT_FORMATS:
+            raise LoadError(f"the tensor {name} is {tensor.dtype}; only bf16, fp16 and fp32 checkpoints are supported")
+        return tensor.read()
