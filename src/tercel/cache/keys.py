@@ -15,6 +15,16 @@ class KeyScheme:
     def page_key(self, tokens: Sequence[int], page: int, page_size: int) -> tuple[int, ...]:
         return tuple(tokens[page * page_size : (page + 1) * page_size + self.lookahead])
 
+    def units(self, key: Sequence[int]) -> list[tuple[int, ...]]:
+        """For each slot of a page, its own token and those that it looks ahead to."""
+        return list(zip(*(key[offset:] for offset in range(self.lookahead + 1)), strict=False))
+
 
 UNIGRAM = KeyScheme(lookahead=0)
 BIGRAM = KeyScheme(lookahead=1)
+
+
+def scheme_of(algorithm: object) -> KeyScheme:
+    """The scheme of a worker that reports this speculative algorithm, which may be missing or malformed."""
+    is_eagle = isinstance(algorithm, str) and algorithm.upper() in ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "NEXTN")
+    return BIGRAM if is_eagle else UNIGRAM

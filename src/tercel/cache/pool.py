@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from tercel.cache.events import Journal
 from tercel.cache.keys import KeyScheme
 from tercel.cache.radix import Node, RadixTree
 from tercel.core.errors import InvariantError
@@ -46,6 +47,7 @@ class PagePool:
     def __init__(self, pages: int, page_size: int, keys: KeyScheme, reuse: bool = True) -> None:
         self.size, self.page_size, self.keys, self.reuse = pages, page_size, keys, reuse
         self.evictions = 0
+        self.journal: Journal | None = None  # set where KV events are published
         self._tree = RadixTree()
         # Returned pages are used again before new ones, so that memory is touched only as far as it is needed.
         self._returned: list[int] = []
@@ -104,8 +106,11 @@ class PagePool:
         lease.pages, lease.shared, lease.length, lease.draft_length = [], [], 0, 0
 
     def flush(self) -> None:
+        """Empty the tree. No lease may be open."""
         while self._tree.evictable:
             self._returned.append(self._tree.evict())
+        if self.journal:
+            self.journal.cleared()
 
     def audit(self, leases: Iterable[Lease]) -> None:
         """Check that every page has exactly one owner, and that locks match their holders."""
@@ -133,6 +138,9 @@ class PagePool:
         if node is None:
             node = self._tree.add_locked_child(parent, key, lease.pages[index])
             node.has_draft_kv = lease.draft_length >= (index + 1) * self.page_size
+            if self.journal:
+                page_key = self.keys.page_key(tokens, index, self.page_size)
+                self.journal.stored(node.page, parent.page if parent else None, page_key, lease.salt)
         else:
             # Another request computed the same page first. Ours goes back, and our draft KV with it.
             self._returned.append(lease.pages[index])
@@ -148,4 +156,7 @@ class PagePool:
             self._first_untouched += 1
             return self._first_untouched - 1
         self.evictions += 1
-        return self._tree.evict()
+        page = self._tree.evict()
+        if self.journal:
+            self.journal.removed(page)
+        return page

@@ -52,6 +52,7 @@ class EngineConfig:
     chunked_prefill_size: int = flag(512, "The most prompt tokens in one step. -1: no limit.", least=-1)
     schedule_conservativeness: float = flag(1.0, "Scales the output room that admission reserves.", least=0.0)
     disable_radix_cache: bool = flag(False, "Do not reuse the KV of earlier requests.")
+    kv_events_config: str | None = flag(None, 'Publish the changes of the cache for routers: {"publisher": "zmq"}.')
     return_original_logprob: bool = flag(False, "Report logprobs before temperature, penalties, bias and grammar.")
     speculative_algorithm: str | None = flag(
         None, "Default: what the draft checkpoint is, or NGRAM without one.", choices=ALGORITHMS

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError
@@ -22,6 +23,7 @@ class EngineInfo:
     instruction_set: str
     numerics_fingerprint: str  # engines with equal fingerprints give the same bits
     key_lookahead: int = 0  # of the cache's key scheme: 1 for bigram keys
+    kv_events: dict[str, Any] | None = None  # where its publisher listens, as /server_info says it
 
     @property
     def room(self) -> int:

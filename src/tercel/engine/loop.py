@@ -3,6 +3,7 @@
 import secrets
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tercel.core.errors import RequestError
 from tercel.core.info import EngineInfo
@@ -15,6 +16,9 @@ from tercel.scheduling.job import Job
 from tercel.scheduling.scheduler import Scheduler
 from tercel.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from tercel.engine.events import EventPublisher
+
 _GRAMMAR_WAIT = 0.01  # seconds that a step with nothing else to do waits for a grammar
 
 
@@ -23,6 +27,7 @@ class EngineLoop:
 
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, runner: Runner) -> None:
         self.info, self.tokenizer, self.scheduler, self.runner = info, tokenizer, scheduler, runner
+        self.publisher: EventPublisher | None = None
         self._jobs: dict[str, Job] = {}
         self._completions: dict[Job, Completion] = {}
         self._compiling: dict[Job, Future[Grammar]] = {}
@@ -67,6 +72,8 @@ class EngineLoop:
                 self._report(work.job)
         elif self._compiling:
             wait(self._compiling.values(), _GRAMMAR_WAIT, FIRST_COMPLETED)
+        if self.publisher:  # before the deltas, so that a router knows of the pages by the time of a follow-up
+            self.publisher.publish()
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -74,7 +81,14 @@ class EngineLoop:
         if self._jobs:
             return False
         self.scheduler.pool.flush()
+        if self.publisher:
+            self.publisher.publish()
         return True
+
+    def close(self) -> None:
+        """Release the publisher's ports."""
+        if self.publisher:
+            self.publisher.close()
 
     def load(self) -> Load:
         scheduler, pool, totals = self.scheduler, self.scheduler.pool, self.runner.totals

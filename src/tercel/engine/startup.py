@@ -48,6 +48,10 @@ _FORMATS: dict[str, WeightFormat] = {
 def start_engine(config: EngineConfig, progress: bool = False, observer: Drafter | None = None) -> EngineLoop:
     """An `observer` is a drafter that only watches, as training does to collect hidden states."""
     shape = DraftShape.from_config(config)
+    if config.kv_events_config is not None:
+        from tercel.engine.events_config import read_events_config
+
+        read_events_config(config.kv_events_config)
     folder = find_model(config.model_path, config.revision, config.download_dir, progress)
     model_config = read_config(folder)
     context_length = config.context_length or model_config.context_length
@@ -133,7 +137,15 @@ def assemble(
         conservativeness=config.schedule_conservativeness,
         draft_window=0 if config.speculative_algorithm == "NONE" else speculator.window,
     )
-    return EngineLoop(info, tokenizer, scheduler, Runner(model, speculator, pool, clock))
+    loop = EngineLoop(info, tokenizer, scheduler, Runner(model, speculator, pool, clock))
+    if config.kv_events_config is not None:
+        from tercel.engine.events import EventPublisher
+        from tercel.engine.events_config import read_events_config
+
+        if events := read_events_config(config.kv_events_config):
+            loop.publisher = EventPublisher(events, pool)
+            info.kv_events = loop.publisher.describe()
+    return loop
 
 
 @contextmanager

@@ -47,6 +47,8 @@ class EngineThread:
             self.switchboard.fail(f"the engine failed: {type(error).__name__}: {error}", error)
         else:
             self.switchboard.fail("the engine was shut down")
+        finally:
+            loop.close()
 
     def _receive(self, block: bool) -> Command | None:
         return self._commands.get() if block or not self._commands.empty() else None

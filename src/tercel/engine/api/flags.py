@@ -38,7 +38,6 @@ _REFUSED: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("disaggregation_transfer_backend", "disaggregation_bootstrap_port")),
         "disaggregation_ib_device": None,
     },
-    "KV events are not published": {"kv_events_config": None},
     "LoRA adapters are not supported": {"enable_lora": False, "lora_paths": None},
     "only text generation is supported": {"is_embedding": False, "enable_multimodal": False},
     "the model's own files are used as they are": {

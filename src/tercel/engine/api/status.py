@@ -43,6 +43,6 @@ def server_info(info: EngineInfo, load: Load) -> Object:
         "max_req_input_len": info.room - 1,
         "instruction_set": info.instruction_set,
         "numerics_fingerprint": info.numerics_fingerprint,
-        "kv_events": None,
+        "kv_events": info.kv_events,
         "internal_states": [state],
     }
