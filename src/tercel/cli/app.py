@@ -9,6 +9,7 @@ import typer
 from tercel import __version__
 from tercel.cli import debug
 from tercel.cli.bench import bench
+from tercel.cli.dynamo import dynamo
 from tercel.cli.generate import generate
 from tercel.cli.options import SGLangFlagsCommand
 from tercel.cli.serve import serve
@@ -19,6 +20,7 @@ from tercel.debug.reverts import apply_from_environment
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(cls=SGLangFlagsCommand)(serve)
 app.command(cls=SGLangFlagsCommand)(generate)
+app.command(cls=SGLangFlagsCommand)(dynamo)
 app.command()(bench)
 app.command()(train)
 app.command()(train)

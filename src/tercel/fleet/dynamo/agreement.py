@@ -1,0 +1,31 @@
+"""What all the workers of one model must have in common, because the frontend keeps only one value of each."""
+
+import json
+
+from tercel.core.errors import LoadError
+from tercel.core.info import EngineInfo
+from tercel.engine.api.fields import Object
+
+
+def has_bigram_keys(info: EngineInfo) -> bool:
+    """Dynamo calls this `enable_eagle`. It decides how the router hashes prompts, so only the cache can say."""
+    return info.key_lookahead == 1
+
+
+def check_peers(info: EngineInfo, text_mode: bool, cards: dict[str, Object]) -> None:
+    """The frontend would take a wrong `enable_eagle` in silence, and starve a worker that differs otherwise."""
+    shared: list[tuple[str, object, str]] = [
+        ("model_input", "Text" if text_mode else "Tokens", "--use-engine-tokenizer"),
+        ("kv_cache_block_size", info.config.page_size, "--page-size"),
+    ]
+    if not text_mode:
+        shared.append(("enable_eagle", has_bigram_keys(info), "kind of drafter"))
+    for worker, card in cards.items():
+        for name, ours, setting in shared:
+            if (theirs := (card | card["runtime_config"]).get(name)) != ours:
+                raise LoadError(
+                    f"worker {worker} serves {card['display_name']} with {name}={json.dumps(theirs)}, and this one has"
+                    f" {json.dumps(ours)}. Dynamo keeps the first value that it sees, and would route by it. Use the"
+                    f" same {setting}, or another --namespace and --served-model-name. If that worker was killed, its"
+                    " card expires in about 10 seconds."
+                )

@@ -1,0 +1,100 @@
+"""The model card: what this worker tells the frontend."""
+
+import asyncio
+import json
+import logging
+from pathlib import Path
+
+from dynamo.llm import (
+    FpmEventSubscriber,
+    ModelInput,
+    ModelRuntimeConfig,
+    ModelType,
+    RouterConfig,
+    RouterMode,
+    WorkerType,
+    register_model,
+)
+from dynamo.runtime import Endpoint
+
+from tercel.core.errors import LoadError
+from tercel.engine.api.fields import Object
+from tercel.fleet.dynamo.agreement import check_peers, has_bigram_keys
+from tercel.server.service import Service
+
+logger = logging.getLogger("tercel")
+
+# Tercel's names for the parsers, and those of the frontend, which parses the replies in token mode.
+_TOOL_CALL_PARSERS = {"hermes": "hermes", "llama3": "llama3_json"}
+_REASONING_PARSERS = {"qwen3": "qwen3", "qwen3-thinking": "deepseek_r1", "deepseek-r1": "deepseek_r1"}
+_FINGERPRINT = "tercel_numerics_fingerprint"
+_SECONDS_TO_APPEAR = 60
+
+
+class Card:
+    """Create it early: it learns the peers' cards in the background."""
+
+    def __init__(self, endpoint: Endpoint, text_mode: bool) -> None:
+        self._endpoint, self._text_mode = endpoint, text_mode
+        self._id = str(endpoint.connection_id())
+        self._watch = FpmEventSubscriber(endpoint)  # the one view of the cards that works with every discovery backend
+        self._watch.start_tracking()
+
+    async def register(self, service: Service, publishes_events: bool, folder: Path) -> None:
+        """The card may be left registered after an error."""
+        check_peers(service.info, self._text_mode, self._peers(service))
+        template = None
+        if service.config.chat_template is not None and not self._text_mode:
+            template = folder / "chat_template.jinja"
+            template.write_text(service.template.source or "", encoding="utf-8")
+        await register_model(
+            ModelInput.Text if self._text_mode else ModelInput.Tokens,
+            ModelType.Chat | ModelType.Completions if service.template.source else ModelType.Completions,
+            self._endpoint,
+            str(Path(service.info.model_folder).absolute()),
+            service.model_name,
+            worker_type=WorkerType.Aggregated,
+            kv_cache_block_size=service.info.config.page_size,
+            # A frontend in KV mode would leave a text worker out, and answer 404.
+            router_config=RouterConfig(RouterMode.LeastLoaded) if self._text_mode else None,
+            runtime_config=self._runtime_config(service, publishes_events),
+            custom_template_path=None if template is None else str(template),
+        )
+        async with asyncio.timeout(_SECONDS_TO_APPEAR):
+            while self._id not in self._watch.get_model_cards():
+                await asyncio.sleep(0.01)
+        # Of two workers that start together, at least one now sees the other.
+        check_peers(service.info, self._text_mode, self._peers(service))
+        peers = [card["runtime_config"] for card in self._peers(service).values()]
+        fingerprints = {peer.get("runtime_data", {}).get(_FINGERPRINT) for peer in peers}
+        if fingerprints - {service.info.numerics_fingerprint}:
+            logger.warning("Some peers compute with other numerics: a stream that migrates may continue differently")
+
+    def close(self) -> None:
+        self._watch.shutdown()
+
+    def _runtime_config(self, service: Service, publishes_events: bool) -> ModelRuntimeConfig:
+        info, flags, card = service.info, service.info.config, ModelRuntimeConfig()
+        card.enable_eagle = has_bigram_keys(info)
+        card.context_length = info.room
+        card.total_kv_blocks = info.max_total_tokens // flags.page_size
+        card.max_num_seqs = flags.max_running_requests
+        card.max_num_batched_tokens = flags.chunked_prefill_size if flags.chunked_prefill_size > 0 else info.room
+        card.data_parallel_start_rank, card.data_parallel_size = 0, 1
+        card.kv_event_publishing_enabled = card.enable_local_indexer = publishes_events
+        # The frontend only displays `context_length`; this is what makes it refuse a request before its stream begins.
+        budget = {"combined_limit": info.room, "reject_prompt_overflow": True, "reject_total_overflow": True}
+        card.set_engine_specific("token_budget", json.dumps(budget))
+        card.set_engine_specific(_FINGERPRINT, json.dumps(info.numerics_fingerprint))
+        if not self._text_mode:
+            form = service.chat_format
+            card.tool_call_parser = _TOOL_CALL_PARSERS.get(form.tool_call_parser or "")
+            card.reasoning_parser = _REASONING_PARSERS.get(form.reasoning_parser or "")
+            if card.tool_call_parser is None and service.config.tool_call_parser not in (None, "auto"):
+                raise LoadError(f"--tool-call-parser {form.tool_call_parser} needs --use-engine-tokenizer")
+        return card
+
+    def _peers(self, service: Service) -> dict[str, Object]:
+        cards = {worker: json.loads(card) for worker, card in self._watch.get_model_cards().items()}
+        cards.pop(self._id, None)
+        return {worker: card for worker, card in cards.items() if card["display_name"] == service.model_name}

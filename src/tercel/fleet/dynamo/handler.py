@@ -1,0 +1,88 @@
+"""Runs each request that Dynamo delivers, for as long as its client stays, and tells Dynamo the kind of a failure."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+from dynamo.llm.exceptions import EngineShutdown, HttpError, InvalidArgument
+from dynamo.runtime import Context
+
+from tercel.core.errors import RequestError, TercelError
+from tercel.core.output import Delta
+from tercel.engine.api.fields import Fields, Object
+from tercel.engine.switchboard import EngineUnavailable
+from tercel.fleet.dynamo.text import read_text_call
+from tercel.fleet.dynamo.tokens import TokenCall
+from tercel.server.openai.common import OpenAICall
+from tercel.server.service import Service
+
+logger = logging.getLogger("tercel")
+
+# What Dynamo sends to an idle worker, in either mode, to see that it still generates.
+PROBE = {"token_ids": [0], "stop_conditions": {"max_tokens": 1, "ignore_eos": True}, "_HEALTH_CHECK": True}
+
+
+class Handler:
+    def __init__(self, service: Service, text_mode: bool) -> None:
+        self._service, self._text_mode = service, text_mode
+        self._reader = ThreadPoolExecutor(1, "tercel-reader")  # a long prompt then delays no stream
+
+    async def generate(self, request: Object, context: Context) -> AsyncIterator[Object]:
+        link, outcome, started = self._service.link, "ended", time.monotonic()
+        try:
+            link.check_room(1)
+            call = await asyncio.get_running_loop().run_in_executor(self._reader, self._read, request, context.id())
+            async with contextlib.aclosing(self._run(call, context)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except RequestError as error:
+            outcome = "was refused"
+            raise InvalidArgument(str(error)) from None
+        except EngineUnavailable as error:
+            outcome = "was turned away"
+            # Dynamo migrates after `EngineShutdown`, but also shuns the worker for seconds: too much for a full queue.
+            raise (EngineShutdown(str(error)) if link.refusal else HttpError(503, str(error))) from None
+        except Exception:
+            outcome = "failed"
+            logger.exception("A request failed through a bug in Tercel")
+            raise RuntimeError("an internal error") from None  # Dynamo would blame the client for a ValueError
+        finally:
+            if self._service.config.log_requests:
+                logger.info("Request %r %s after %.3f s", context.id(), outcome, time.monotonic() - started)
+
+    def _read(self, request: Object, request_id: str) -> TokenCall | OpenAICall:
+        fields = Fields(request)
+        if self._text_mode and not fields.get("_HEALTH_CHECK", bool):
+            return read_text_call(self._service, fields)
+        return TokenCall(self._service, fields, request_id)
+
+    async def _run(self, call: TokenCall | OpenAICall, context: Context) -> AsyncGenerator[Object, None]:
+        link, observe = self._service.link, self._service.metrics.observer(call.requests)
+        inbox: asyncio.Queue[Delta | TercelError | None] = asyncio.Queue()
+
+        def listen(event: Delta | TercelError) -> None:
+            if isinstance(event, Delta):
+                observe(event)
+            inbox.put_nowait(event)
+
+        link.submit(call.requests, listen)
+        stopped = context.async_killed_or_stopped()  # Dynamo does not wake a generator that waits
+        stopped.add_done_callback(lambda _: inbox.put_nowait(None))
+        try:
+            unfinished = len(call.requests)
+            while unfinished:
+                if (event := await inbox.get()) is None:
+                    return
+                if isinstance(event, TercelError):
+                    raise event
+                unfinished -= event.finish is not None
+                for chunk in call.push([event]):
+                    yield chunk
+            for chunk in call.last_chunks():
+                yield chunk
+        finally:
+            stopped.cancel()
+            link.switchboard.cancel(call.requests, listen)

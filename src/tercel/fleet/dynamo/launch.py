@@ -1,0 +1,68 @@
+"""From flags to a running worker: what is refused, Dynamo's environment, and the engine process."""
+
+import asyncio
+import contextlib
+import importlib.util
+import json
+import logging
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+from tercel.engine.api.flags import as_option
+from tercel.engine.events_config import read_events_config
+from tercel.engine.process import EngineProcess
+from tercel.fleet.dynamo.config import DynamoConfig
+from tercel.server.config import ServerConfig
+
+logger = logging.getLogger("tercel")
+
+_DEFAULTS = ServerConfig()
+_FRONTEND_FLAGS = ("api_key", "incremental_streaming_output", "max_request_bytes", "client_timeout")
+_ADDRESS_VARIABLES = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST")
+_DYNAMO_LOG_LEVELS = {"debug": "info", "info": "warn", "warning": "warn"}  # its "info" has several lines a request
+
+
+def launch(engine: EngineConfig, server: ServerConfig, config: DynamoConfig, child_module: str) -> None:
+    """Serve until told to stop. Raises `TercelError` if the worker cannot start or join, or its engine dies."""
+    logging.getLogger().setLevel(server.log_level.upper())
+    for name in _FRONTEND_FLAGS:
+        if getattr(server, name) != getattr(_DEFAULTS, name):
+            raise LoadError(f"{as_option(name)} is not supported under Dynamo: clients talk to its frontend")
+    if importlib.util.find_spec("dynamo") is None:
+        raise LoadError('Dynamo is not installed; in a checkout of Tercel, run: pip install ".[dynamo]"')
+    _set_environment(server)
+    with tempfile.TemporaryDirectory(prefix="tercel-") as folder:
+        if not config.use_engine_tokenizer:
+            engine = _with_events(engine, folder)
+        with contextlib.closing(EngineProcess(engine, child_module)) as process:
+            from tercel.fleet.dynamo.lifecycle import serve
+
+            asyncio.run(serve(process, server, config, Path(folder)))
+
+
+def _with_events(engine: EngineConfig, folder: str) -> EngineConfig:
+    """Dynamo's relay reads the engine's KV events, by default from a socket that only this user can reach."""
+    if engine.kv_events_config is None:
+        private = {"publisher": "zmq", "endpoint": f"ipc://{folder}/events", "format": "dynamo"}
+        return replace(engine, kv_events_config=json.dumps(private))
+    if (events := read_events_config(engine.kv_events_config)) and not events.bind:
+        raise LoadError('--kv-events-config: Dynamo connects to the endpoint, so it needs "bind": true')
+    return engine
+
+
+def _set_environment(server: ServerConfig) -> None:
+    """A variable that is already set, as by Dynamo's Kubernetes operator, wins over a flag's default."""
+    variables = os.environ
+    variables.setdefault("DYN_LOG", _DYNAMO_LOG_LEVELS.get(server.log_level, "error"))
+    for variable, name in (("DYN_SYSTEM_HOST", "host"), ("DYN_SYSTEM_PORT", "port")):
+        if variable not in variables or getattr(server, name) != getattr(_DEFAULTS, name):
+            variables[variable] = str(getattr(server, name))
+    if (host := variables["DYN_SYSTEM_HOST"]) not in ("0.0.0.0", "::"):  # else Dynamo finds the machine's address
+        for variable in _ADDRESS_VARIABLES:
+            variables.setdefault(variable, host)
+        if "DYN_ZMQ_BROKER_URL" not in variables and variables.get("DYN_EVENT_PLANE", "zmq") == "zmq":
+            logger.warning("Without DYN_ZMQ_BROKER_URL, Dynamo publishes block hashes and load on every interface")

@@ -1,0 +1,160 @@
+"""The worker's life: load, register, serve, drain, leave.
+
+This is Dynamo's low-level API. Its `LLMEngine` ends a stream at the first finished choice, and has no text mode.
+"""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+from dynamo.llm import KvEventPublisher, WorkerMetricsPublisher, unregister_model
+from dynamo.runtime import DistributedRuntime, Endpoint
+
+from tercel.core.errors import LoadError, TercelError
+from tercel.core.info import EngineInfo
+from tercel.core.output import Load
+from tercel.engine.events_config import WILDCARD_HOSTS, read_events_config
+from tercel.engine.process import EngineProcess
+from tercel.fleet.dynamo.agreement import has_bigram_keys
+from tercel.fleet.dynamo.card import Card
+from tercel.fleet.dynamo.config import DynamoConfig
+from tercel.fleet.dynamo.handler import PROBE, Handler
+from tercel.server.config import ServerConfig
+from tercel.server.link import EngineLink
+from tercel.server.service import Service
+
+logger = logging.getLogger("tercel")
+
+_SECONDS_TO_LEAVE = 5
+
+
+async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConfig, folder: Path) -> None:
+    events, signalled = asyncio.get_running_loop(), asyncio.Event()
+    with _explained(f"cannot start Dynamo's runtime with {config.discovery_backend} discovery"):
+        runtime = DistributedRuntime(events, config.discovery_backend, config.request_plane)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        events.add_signal_handler(number, signalled.set)
+    worker = _Worker(runtime, EngineLink(process, server), server, config)
+    running = asyncio.create_task(worker.run(folder))
+    try:
+        await asyncio.wait([running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            running.result()
+        signalled.clear()
+        await worker.drain(give_up=signalled)
+    finally:
+        running.cancel()  # fails the open requests in the way that makes the frontend migrate them
+        await worker.leave()
+
+
+class _Worker:
+    def __init__(
+        self, runtime: DistributedRuntime, link: EngineLink, server: ServerConfig, config: DynamoConfig
+    ) -> None:
+        self._runtime, self._link, self._server, self._config = runtime, link, server, config
+        self._endpoint = runtime.endpoint(config.endpoint)
+        self._card = Card(self._endpoint, config.use_engine_tokenizer)
+        self._relay: KvEventPublisher | None = None
+        self._serving: asyncio.Future[None] | None = None
+
+    async def run(self, folder: Path) -> None:
+        """Ends only in an error."""
+        endpoint, text_mode, url = self._endpoint, self._config.use_engine_tokenizer, _status_url()
+        info = await self._link.start()
+        service = Service(self._link, info, self._server)
+        with _explained("cannot register with Dynamo"):
+            self._relay = None if text_mode else _relay_events(endpoint, info)
+            report = await _load_reporter(endpoint, service)
+            await self._card.register(service, self._relay is not None, folder)
+        endpoint.metrics.register_prometheus_expfmt_callback(lambda: service.metrics.render().decode())
+        generate = Handler(service, text_mode).generate
+        self._serving = asyncio.ensure_future(endpoint.serve_endpoint(generate, health_check_payload=PROBE))
+        client = await endpoint.client()
+        while endpoint.connection_id() not in client.instance_ids() and not self._serving.done():
+            await asyncio.sleep(0.01)
+        gc.freeze()
+        if not self._serving.done():
+            logger.info(
+                "Ready as worker %d of %s: %s, speculation %s, enable_eagle %s; health and metrics at %s",
+                *(endpoint.connection_id(), self._config.endpoint, service.model_name),
+                *(info.config.speculative_algorithm, str(has_bigram_keys(info)).lower(), url),
+            )
+        engine = asyncio.create_task(self._link.run(report))
+        try:
+            await asyncio.wait([engine, self._serving], return_when=asyncio.FIRST_COMPLETED)
+            if engine.done():
+                raise TercelError(engine.result())
+            raise TercelError(f"Dynamo stopped serving this worker: {self._serving.exception() or 'see its log above'}")
+        finally:
+            engine.cancel()
+
+    async def drain(self, give_up: asyncio.Event) -> None:
+        if self._serving is not None:
+            await self._endpoint.unregister_endpoint_instance()
+            await self._link.drain(give_up)
+
+    async def leave(self) -> None:
+        """A card that lingered would hand its `enable_eagle` on to the next workers."""
+        with contextlib.suppress(Exception):  # discovery may be out of reach, and then the lease ends instead
+            async with asyncio.timeout(_SECONDS_TO_LEAVE):
+                await unregister_model(self._endpoint)
+        self._card.close()
+        if self._relay is not None:
+            self._relay.shutdown()
+        self._runtime.shutdown()
+        if self._serving is not None:
+            await asyncio.wait([self._serving], timeout=_SECONDS_TO_LEAVE)
+
+
+def _relay_events(endpoint: Endpoint, info: EngineInfo) -> KvEventPublisher | None:
+    """The relay tells bigram blocks by their shape. Its local indexer lets a frontend that restarts catch up."""
+    if not (events := read_events_config(info.config.kv_events_config or "")):
+        return None
+    source = events.endpoint
+    if bound := info.kv_events:
+        host = "127.0.0.1" if bound["endpoint_host"] in WILDCARD_HOSTS else bound["endpoint_host"]
+        source = f"tcp://{host}:{bound['endpoint_port_base']}"
+    size = info.config.page_size
+    return KvEventPublisher(
+        endpoint, kv_block_size=size, enable_local_indexer=True, zmq_endpoint=source, zmq_topic=events.topic
+    )
+
+
+async def _load_reporter(endpoint: Endpoint, service: Service) -> Callable[[Load], None]:
+    """Only held blocks count: a cache that is merely full must not make the frontend shed load."""
+    publisher = WorkerMetricsPublisher()
+    await publisher.create_endpoint(endpoint)
+
+    def report(load: Load) -> None:
+        service.metrics.observe_load(load)
+        publisher.publish(0, kv_used_blocks=load.held_tokens // service.info.config.page_size)
+
+    report(service.link.switchboard.load)
+    return report
+
+
+def _status_url() -> str:
+    """Of the runtime's health server, which is the only listener so far. Dynamo does not tell its port."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.status == psutil.CONN_LISTEN and connection.laddr:
+            host, port = connection.laddr
+            return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    host, port_text = os.environ["DYN_SYSTEM_HOST"], os.environ["DYN_SYSTEM_PORT"]
+    raise LoadError(f"cannot listen on {host} port {port_text}; each worker on a machine needs its own --port")
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    """Dynamo's bindings raise a bare `Exception`."""
+    try:
+        yield
+    except TercelError:
+        raise
+    except Exception as error:
+        raise LoadError(f"{what}: {str(error) or type(error).__name__}") from None
