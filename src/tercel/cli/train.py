@@ -1,0 +1,46 @@
+"""`tercel train`."""
+
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tercel.cli.options import with_flags
+from tercel.core.errors import TercelError
+from tercel.training.settings import TrainingSettings
+
+
+@with_flags(TrainingSettings)
+def train(
+    model: Annotated[str, typer.Argument(help="The target: a Hugging Face model name, or a folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the head, or that of an interrupted run.")],
+    **flags: Any,
+) -> None:
+    """Train an EAGLE-3 draft head for a model. It needs no data set."""
+    from tercel.models.hub import find_model
+
+    settings = TrainingSettings(**flags)
+    folder = find_model(model, settings.revision, settings.download_dir, progress=sys.stderr.isatty())
+    started = time.monotonic()
+    try:
+        from tercel.training.run import Run
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise TercelError("training needs PyTorch: install Tercel with its `train` extra") from None
+    from tercel.training.display import Display
+
+    run = Run(model, folder, out, settings)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: run.interrupted.set())
+    with Display(settings.minutes) as display:
+        finished = run.complete(display.show, started)
+    if not finished:
+        print("Interrupted. The same command resumes the run.", file=sys.stderr)
+        raise typer.Exit(130)
+    serve = shlex.join(["tercel", "serve", model, "--speculative-draft-model-path", str(out)])
+    print(f"The head is in {out}. To use it:\n  {serve}")

@@ -1,0 +1,67 @@
+"""Conversations packed end to end into batches of one size, because each new shape costs PyTorch a new kernel."""
+
+import random
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tercel.training.corpus import GIVEN, Conversation, Corpus
+
+ROWS = 2048
+_LONGEST_GAP = 2048
+
+
+class Rows(NamedTuple):
+    """A row reads the target's features at token i and token i + 1, and should predict token i + 2."""
+
+    features: Tensor
+    tokens: Tensor
+    teacher: Tensor  # the target's final state at token i + 1
+    labels: Tensor
+    sources: Tensor  # of the labels
+    positions: Tensor
+    before: Tensor  # how many rows of its conversation come before this one
+    after: Tensor
+
+    def to(self, device: torch.device) -> "Rows":
+        return Rows(*(column.to(device) for column in self))
+
+
+def training_batches(corpus: Corpus, hidden_size: int, rng: random.Random) -> Iterator[Rows]:
+    """Endless, and shuffled again for each pass over the corpus."""
+
+    def conversations() -> Iterator[Rows]:
+        while True:
+            for number in rng.sample(corpus.training, len(corpus.training)):
+                rows = as_rows(corpus.read(number), hidden_size)
+                # A jump in the positions teaches distances that are longer than any conversation here.
+                rows.positions[rng.randrange(2 * len(rows.tokens)) :] += rng.randrange(_LONGEST_GAP)
+                yield rows
+
+    return pack(conversations())
+
+
+def pack(conversations: Iterable[Rows]) -> Iterator[Rows]:
+    """A conversation that does not fit loses its end. The last batch is padded with rows that do not count."""
+    parts, free = [], ROWS
+    for rows in conversations:
+        length = min(len(rows.tokens), free)
+        rows = Rows(*(column[:length] for column in rows))
+        parts.append(rows._replace(after=rows.before.flip(0)))
+        free -= length
+        if not free:
+            yield Rows(*map(torch.cat, zip(*parts, strict=True)))
+            parts, free = [], ROWS
+    if parts:
+        columns = map(torch.cat, zip(*parts, strict=True))
+        yield Rows(*(pad(column, (0, 0, 0, free)[-2 * column.ndim :], value=GIVEN) for column in columns))
+
+
+def as_rows(conversation: Conversation, hidden_size: int) -> Rows:
+    tokens, sources, features = conversation
+    index = torch.arange(len(features) - 1)
+    taps, final = features[:-1, :-hidden_size], features[1:, -hidden_size:]
+    return Rows(taps, tokens[1:-1], final, tokens[2:], sources[2:], index.clone(), index, index.flip(0))

@@ -1,0 +1,119 @@
+"""The shape and the first weights of a new head.
+
+An EAGLE-3 head sees its token only through attention. From random weights, most of a short run goes into learning to
+look at its own row, and then to copy from the context. So it starts with both circuits in place. Each KV head has two
+query heads: one finds its own row, and the other finds the rows where the same token came before.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from tercel.models.config import ModelConfig
+from tercel.models.eagle.config import LAYER_IDS
+
+OUTPUT_MAP = "output_map"  # between the head's state and the target's LM head; folded into `lm_head` at the end
+_SELF_SCORE, _MATCH_SCORE = 12.0, 9.0  # attention scores at the start
+_SELF_GAIN, _COPY_GAIN, _FEATURE_GAIN, _LOGIT_SPREAD = 0.8, 0.4, 0.5, 1.5
+
+
+def head_config(target: ModelConfig) -> dict[str, Any]:
+    """config.json, as SGLang reads it, but for the draft vocabulary."""
+    hidden, last = target.hidden_size, target.layers - 1
+    head_dim = 128 if hidden >= 256 else max(hidden // 16 * 8, 4)
+    # The values are wide, because they carry the token. transformers wants the heads to divide the hidden size.
+    kv_heads = max(count for count in range(1, max(2 * hidden // (3 * head_dim), 1) + 1) if hidden % (2 * count) == 0)
+    taps = min(1, last), target.layers * 2 // 3, last
+    return {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "vocab_size": target.vocab_size,
+        "hidden_size": hidden,
+        "intermediate_size": hidden * 8 // 3 // 32 * 32 or 32,
+        "hidden_act": "silu",
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2 * kv_heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "max_position_embeddings": target.context_length,
+        "rope_theta": 1e8,  # the slower half of the pairs hardly turns, so it matches tokens at any distance
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+        "fc_norm": True,
+        "norm_output": True,
+        "eagle_config": {"use_aux_hidden_state": True, LAYER_IDS: [tap - 1 for tap in taps]},
+    }
+
+
+def initialise(
+    tensors: Mapping[str, Tensor],
+    config: ModelConfig,
+    embedding: Tensor,
+    lm_head: Tensor,
+    features: Tensor,
+    tokens: Tensor,
+) -> None:
+    """Fill `tensors`. `features` is a sample of the target's, and `tokens` has the token at each of its rows."""
+    hidden, head_dim, half = config.hidden_size, config.head_dim, config.head_dim // 2
+
+    def put(name: str, value: Tensor) -> None:
+        tensors[f"{name}.weight"].copy_(value)
+
+    def normed(x: Tensor) -> Tensor:
+        return normalize(x.float(), dim=-1) * float(x.shape[-1] ** 0.5)
+
+    # Embeddings share a large mean, which says nothing about the token.
+    sample = normed(embedding[:: len(embedding) // 8192 + 1])
+    mean = normalize(sample.mean(0), dim=0)
+    centre = torch.eye(hidden) - torch.outer(mean, mean)
+    centre /= (sample @ centre).square().mean().sqrt()
+
+    # A few of the target's dimensions are far larger than the rest.
+    parts = normed(features.unflatten(1, (-1, hidden)))
+    scales = (parts.square().mean(0) + 1e-3).rsqrt()
+    for index, scale in enumerate(scales):
+        put(f"fc_norm.{index}", scale)
+    inputs = (parts * scales).flatten(1)
+
+    # The state's first dimensions hold a code for the token before, which the lowest tap gives away.
+    code = _rotation(half, hidden) @ centre
+    fc = _rotation(hidden, inputs.shape[1])
+    fc[:half] = 0
+    fc[:half, :hidden] = _regress(inputs[:, :hidden], normed(embedding[tokens]) @ code.T)
+    put("fc", fc * _FEATURE_GAIN)
+
+    # Axes: KV head, query head of its group, pair member, fast or slow half of the pairs, pair, token or state, input.
+    queries = torch.zeros(config.kv_heads, 2, 2, 2, half // 2, 2, hidden)
+    keys = torch.zeros(config.kv_heads, 2, 2, half // 2, 2, hidden)
+    own, match = ((score * head_dim**0.5 / half) ** 0.5 for score in (_SELF_SCORE, _MATCH_SCORE))
+    for index in range(config.kv_heads):
+        identity = (_rotation(half, hidden) @ centre).view(2, -1, hidden)
+        queries[index, 0, :, 0, :, 0] = keys[index, :, 0, :, 0] = own * identity
+        queries[index, 1, :, 1, :, 0] = match * code.view(2, -1, hidden)
+        keys[index, :, 1, :, 1] = match * torch.eye(half, hidden).view(2, -1, hidden)
+    values = _rotation(config.kv_heads * head_dim, hidden)
+    outputs = [_SELF_GAIN * _rotation(hidden, len(values)), _COPY_GAIN * values.T]
+    put("layers.0.self_attn.q_proj", queries.view(-1, 2 * hidden))
+    put("layers.0.self_attn.k_proj", keys.view(-1, 2 * hidden))
+    put("layers.0.self_attn.v_proj", torch.cat([values @ centre, torch.zeros_like(values)], 1))
+    put("layers.0.self_attn.o_proj", torch.stack([part.view(hidden, -1, head_dim) for part in outputs], 2).flatten(1))
+
+    for name in ("gate_proj", "up_proj"):
+        put(f"layers.0.mlp.{name}", torch.randn(config.mlp_size, hidden) / hidden**0.5)
+    # With a tied LM head, a copied embedding now raises the logit of its own token.
+    put(OUTPUT_MAP, torch.eye(hidden) * _LOGIT_SPREAD / lm_head[: len(sample)].float().norm(dim=1).mean())
+
+
+def _rotation(outputs: int, inputs: int) -> Tensor:
+    return torch.nn.init.orthogonal_(torch.empty(outputs, inputs))
+
+
+def _regress(inputs: Tensor, outputs: Tensor) -> Tensor:
+    """Ridge regression."""
+    gram = inputs.T @ inputs + 0.02 * len(inputs) * torch.eye(inputs.shape[1])
+    solution: Tensor = torch.linalg.solve(gram, inputs.T @ outputs)
+    return solution.T

@@ -1,0 +1,49 @@
+"""What fits in --max-memory-gb and --max-disk-gb."""
+
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from tercel.core.errors import TercelError
+from tercel.models.config import ModelConfig
+from tercel.models.eagle.config import HeadConfig
+from tercel.training.batches import ROWS
+from tercel.training.settings import TrainingSettings
+
+_MOST_CONVERSATIONS = 64  # at once; a larger batch is no faster on a CPU
+_TYPICAL_TOKENS = 768  # a generous mean for a conversation
+_GB = 1e9
+
+
+class Budget(NamedTuple):
+    conversations: int
+    pool_tokens: int
+    corpus_bytes: int
+
+
+def plan_budget(settings: TrainingSettings, target: ModelConfig, head: HeadConfig, generation_seconds: float) -> Budget:
+    """The engine and the student take turns, so each may use all of the memory."""
+    hidden, layer = target.hidden_size, head.decoder
+    attention = (layer.heads + 2 * layer.kv_heads) * layer.head_dim
+    parameters = hidden * (3 * attention + 3 * layer.mlp_size + (len(head.taps) + 1) * hidden)
+    feature_bytes = 2 * (len(head.taps) + 1) * hidden
+    token_bytes = target.kv_bytes_per_token + feature_bytes
+    # Parameters with the optimizer's copies, the target's embedding and LM head, and four draft steps' activations.
+    student_bytes = 32 * parameters + 10 * target.vocab_size * hidden + 4 * 4 * ROWS * (32 * hidden + 4 * ROWS)
+    memory, needed = int(settings.max_memory_gb * _GB), max(student_bytes, 2 * ROWS * token_bytes)
+    if memory < needed:
+        raise TercelError(f"this model needs --max-memory-gb {needed / _GB + 0.05:.1f} or more")
+    # The optimizer's state, twice while it is replaced, and the finished head.
+    reserved = 18 * parameters + 2 * min(settings.draft_vocab_size, target.vocab_size) * hidden
+    corpus_bytes, least = int(settings.max_disk_gb * _GB) - reserved, 4 * ROWS * feature_bytes
+    if corpus_bytes < least:
+        raise TercelError(f"this model needs --max-disk-gb {(reserved + least) / _GB + 0.005:.2f} or more")
+    pool_tokens = min(int(0.8 * memory) // token_bytes, _MOST_CONVERSATIONS * _TYPICAL_TOKENS)
+    # Conversations that are cut off by the clock or the disk are worth less, so few run at once if either is short.
+    limits = pool_tokens, corpus_bytes // feature_bytes // 2, int(generation_seconds * _TYPICAL_TOKENS)
+    return Budget(max(min(limits) // _TYPICAL_TOKENS, 2), pool_tokens, corpus_bytes)
+
+
+def usable_disk(folder: Path, wanted: int, used: int) -> int:
+    """Leave a tenth of the free space to others."""
+    return min(wanted, used + int(0.9 * shutil.disk_usage(folder).free))

@@ -1,0 +1,120 @@
+"""Playing scripts on the engine, and recording the hidden states that it computes anyway."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tercel.backends.base import Tensor
+from tercel.core.config import EngineConfig
+from tercel.core.errors import TercelError
+from tercel.core.output import Delta
+from tercel.core.request import Request, SamplingParams
+from tercel.drafting.base import DraftNeeds, Outcome
+from tercel.drafting.planner import Round
+from tercel.engine.startup import start_engine
+from tercel.scheduling.job import Job
+from tercel.training.corpus import ANSWER, GIVEN, INVENTED, Conversation
+from tercel.training.scripts import Scripts, Turn
+
+
+@dataclass(slots=True)
+class _Recording:
+    turns: list[Turn]  # the running one first
+    features: NDArray[ml_dtypes.bfloat16]
+    tokens: list[int] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)
+
+    def extend(self, tokens: Sequence[int], source: int) -> None:
+        self.tokens += tokens
+        self.sources += [source] * len(tokens)
+
+    def finish(self) -> Conversation | None:
+        """Only up to the last token that the target wrote are the states known."""
+        length = len(bytes(self.sources).rstrip(bytes([GIVEN])))
+        if length < 3:
+            return None
+        features = torch.from_numpy(self.features[: length - 1].view(np.int16)).view(torch.bfloat16)
+        sources = torch.tensor(self.sources[:length], dtype=torch.uint8)
+        return Conversation(torch.tensor(self.tokens[:length]), sources, features)
+
+
+class Recorder:
+    """Takes a drafter's place in the engine, because drafters are shown the target's hidden states."""
+
+    def __init__(self, config: EngineConfig, taps: tuple[int, ...], hidden_size: int, scripts: Scripts) -> None:
+        self.needs = DraftNeeds(taps=taps)
+        self.written_tokens = 0
+        self._scripts, self._width = scripts, len(taps) * hidden_size
+        self._recordings: dict[str, _Recording] = {}
+        self._loop = start_engine(config, observer=self)
+
+    def record(self, first_number: int, seed: int, go_on: Callable[[], bool]) -> Iterator[tuple[int, Conversation]]:
+        """Yield numbered conversations as they end, and at last the unfinished ones."""
+        info, number = self._loop.info, first_number
+        while go_on():
+            if len(self._recordings) < info.config.max_running_requests:
+                # One at a time, so that the first ones are finished even if the time is short.
+                features = np.empty((info.room, self._width), ml_dtypes.bfloat16)
+                self._recordings[str(number)] = _Recording(self._scripts(number), features)
+                if not self._start_turn(str(number), seed):
+                    raise TercelError(f"the model's context of {info.room} tokens is too short for a conversation")
+                number += 1
+            for delta in self._loop.step():
+                if self._take(delta) and not self._start_turn(delta.rid, seed):
+                    yield from self._finish(delta.rid)
+        for rid in list(self._recordings):
+            yield from self._finish(rid)
+
+    def propose(self, round_: Round) -> None:
+        """It drafts nothing."""
+
+    def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
+        states = self._loop.runner.model.backend.to_numpy(features)
+        for outcome in outcomes:
+            recorded = self._recordings[outcome.job.request.rid].features
+            recorded[outcome.start : outcome.start + len(outcome.rows)] = states[outcome.rows]
+
+    def release(self, job: Job) -> None:
+        """A recording outlives its jobs."""
+
+    def _start_turn(self, rid: str, seed: int) -> bool:
+        recording = self._recordings[rid]
+        if not recording.turns:
+            return False
+        turn = recording.turns[0]
+        room = self._loop.info.room - len(recording.tokens) - len(turn.lead_in)
+        if room < 2:
+            return False
+        recording.extend(turn.lead_in, GIVEN)
+        sampling = SamplingParams(
+            max_new_tokens=min(turn.most_tokens, room),
+            min_new_tokens=min(turn.least_tokens, room),
+            temperature=turn.temperature,
+            min_p=0.02,
+            sampling_seed=seed << 32 | int(rid),
+        )
+        # With its own salt, a turn reuses only the KV of its own conversation, whose states are recorded already.
+        self._loop.add(Request(rid, list(recording.tokens), sampling, cache_salt=rid, speculate=False))
+        return True
+
+    def _take(self, delta: Delta) -> bool:
+        """Returns whether the turn has ended."""
+        recording = self._recordings[delta.rid]
+        recording.extend(delta.token_ids, ANSWER if recording.turns[0].is_answer else INVENTED)
+        self.written_tokens += len(delta.token_ids)
+        if delta.finish is None:
+            return False
+        if delta.finish.reason == "error":
+            raise TercelError(f"the target failed: {delta.finish.message}")
+        recording.turns.pop(0)
+        if delta.finish.reason == "stop" and recording.turns:  # the next lead-in closes the turn
+            del recording.tokens[-1], recording.sources[-1]
+        return True
+
+    def _finish(self, rid: str) -> Iterator[tuple[int, Conversation]]:
+        if conversation := self._recordings.pop(rid).finish():
+            yield int(rid), conversation

@@ -1,0 +1,189 @@
+"""One run of `tercel train`: the target writes conversations, then the head learns from them, until the time is up."""
+
+import gc
+import random
+import threading
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from tercel.backends import create_backend
+from tercel.core.config import EngineConfig
+from tercel.core.errors import TercelError
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.config import read_config
+from tercel.models.eagle.config import parse_head_config
+from tercel.models.eagle.stamp import FORMAT_VERSION, make_stamp
+from tercel.text.chat_template import ChatTemplate
+from tercel.text.tokenizer import Tokenizer
+from tercel.training.batches import ROWS, as_rows, pack, training_batches
+from tercel.training.blueprint import head_config
+from tercel.training.budget import plan_budget, usable_disk
+from tercel.training.corpus import Corpus
+from tercel.training.generation import Recorder
+from tercel.training.optimizer import Optimizer
+from tercel.training.scripts import FileScripts, InventedScripts, Scripts
+from tercel.training.settings import TrainingSettings
+from tercel.training.student import Acceptance, Student, token_frequencies
+from tercel.training.workspace import Progress, Workspace
+
+_GENERATION_SHARE = {"cpu": 0.5, "cuda": 0.95}  # of the time; the engine runs on the CPU in both cases
+_WARM_UP_STEPS = 10
+_SAVE_SECONDS = 30.0
+_MEASUREMENTS = 12  # in a run's time, at most
+
+
+class Report(NamedTuple):
+    progress: Progress
+    loss: float | None = None  # while training
+    acceptance: Acceptance | None = None  # when it has just been measured
+
+
+class Run:
+    """Setting `interrupted` saves the run and ends it."""
+
+    def __init__(self, name: str, folder: Path, out: Path, settings: TrainingSettings) -> None:
+        if settings.device == "cuda" and not torch.cuda.is_available():
+            raise TercelError("--device cuda needs a GPU and a CUDA build of PyTorch")
+        self.settings, self.interrupted = settings, threading.Event()
+        self._target, self._checkpoint = read_config(folder), Checkpoint(folder)
+        self._stamp, self._config = make_stamp(name, self._checkpoint), head_config(self._target)
+        self._head = parse_head_config(self._config, "EAGLE3", (), self._target, out / "config.json")
+        self._total = 60 * settings.minutes
+        self._generation_total = self._total * _GENERATION_SHARE[settings.device]
+        self._budget = plan_budget(settings, self._target, self._head, self._generation_total)
+        self._room = min(self._target.context_length, ROWS)
+        self._scripts = self._read_scripts(folder)
+        self._threads = create_backend("cpu", settings.threads).threads
+        identity = {
+            "format version": FORMAT_VERSION,
+            "model": self._stamp["target_digest"],
+            "head shape": self._config,
+            "--prompts": settings.prompts and xxhash.xxh3_64_hexdigest(Path(settings.prompts).read_bytes()),
+            "--seed": settings.seed,
+        }
+        self._workspace = Workspace(out, identity)
+
+    def complete(self, report: Callable[[Report], None], started: float) -> bool:
+        """The run's time counts from `started`, by `time.monotonic`. Returns False if it was interrupted."""
+        self._report, self._ticked = report, started
+        torch.set_num_threads(self._threads)
+        with self._workspace as workspace:
+            self._progress = workspace.progress
+            corpus = Corpus(workspace.folder, self._budget.corpus_bytes, self._target.vocab_size)
+            corpus.budget = usable_disk(workspace.folder, corpus.budget, corpus.bytes)
+            # There is more than one round only if the disk budget holds less than the target can write.
+            while not self.interrupted.is_set():
+                if self._generation_is_due(corpus) or not corpus.training:
+                    self._generate(corpus)
+                    gc.collect()  # the engine's memory, before the student needs it
+                if not self.interrupted.is_set() and self._train(corpus):
+                    return True
+        return False
+
+    def _generate(self, corpus: Corpus) -> None:
+        config = EngineConfig(
+            str(self._checkpoint.folder),
+            threads=self._threads,
+            context_length=self._room,
+            max_total_tokens=self._budget.pool_tokens,
+            max_running_requests=self._budget.conversations,
+            speculative_algorithm="NONE",
+        )
+        progress, saved = self._progress, self._progress.seconds
+        written = 0 if progress.steps else corpus.bytes
+        recorder = Recorder(config, (*self._head.taps, self._target.layers), self._target.hidden_size, self._scripts)
+        earlier_tokens = progress.generated_tokens
+
+        def go_on() -> bool:
+            nonlocal saved
+            progress.generation_seconds += self._tick()
+            progress.generated_tokens = earlier_tokens + recorder.written_tokens
+            self._report(Report(progress))
+            if progress.seconds > saved + 2:
+                saved = progress.seconds
+                self._workspace.save_progress()
+            due = progress.generation_seconds < self._generation_total and progress.seconds < self._total
+            nothing_yet = not corpus.training and recorder.written_tokens < 64
+            return (due or nothing_yet) and written < corpus.budget and not self.interrupted.is_set()
+
+        for number, conversation in recorder.record(corpus.next_number, self.settings.seed, go_on):
+            written += corpus.add(number, conversation)
+        self._workspace.save_progress()
+        if not corpus.training and not self.interrupted.is_set():
+            raise TercelError(f"the target wrote nothing to learn from; check that {corpus.folder} has free space")
+
+    def _train(self, corpus: Corpus) -> bool:
+        """Train until the time is up, and write the head, or until more conversations are due."""
+        progress, workspace, hidden = self._progress, self._workspace, self._target.hidden_size
+        seed = self.settings.seed + progress.steps
+        torch.manual_seed(seed)
+        batches = training_batches(corpus, hidden, random.Random(seed))
+        student = Student(self._head, self._target, self._checkpoint, torch.device(self.settings.device))
+        if (state := workspace.read_state()) is None:
+            student.initialise(list(islice(batches, 4)))
+        optimizer = Optimizer(student.weights.parameters)
+        if state is not None:
+            optimizer.restore(state)
+        del state
+        frequencies = token_frequencies(corpus.token_counts)
+        vocabulary = frequencies.topk(min(self.settings.draft_vocab_size, len(frequencies))).indices.sort().values
+
+        def measure() -> Acceptance | None:
+            return student.measure(pack(as_rows(corpus.read(n), hidden) for n in corpus.held_out), vocabulary)
+
+        # Measuring costs about as much as a training step for each held-out batch.
+        closing_steps = 3 + 2 * sum(len(corpus.read(number).tokens) for number in corpus.held_out) / ROWS
+        self._tick()
+        saved = measured = progress.seconds
+        closing_seconds = 0.0
+        while (share := self._trained_share(closing_seconds)) < 1 or not progress.steps:
+            if self.interrupted.is_set() or (progress.steps and self._generation_is_due(corpus)):
+                workspace.save_state(optimizer.state)
+                return False
+            loss = student.backward(next(batches), frequencies)
+            progress.steps += 1
+            optimizer.step(min(progress.steps / _WARM_UP_STEPS, 1) * max(min(1.5 * (1 - share), 1), 0.01))
+            closing_seconds = closing_steps * self._tick()
+            acceptance = None
+            if progress.seconds > measured + max(self._total / _MEASUREMENTS, 20 * closing_seconds):
+                acceptance, measured = measure(), progress.seconds
+            self._report(Report(progress, loss, acceptance))
+            if progress.seconds > saved + _SAVE_SECONDS:
+                saved = progress.seconds
+                workspace.save_state(optimizer.state)
+            self._tick()
+        acceptance = measure()
+        config = self._config | {"draft_vocab_size": len(vocabulary), "tercel": self._stamp}
+        workspace.finish(config, student.export(vocabulary))
+        self._tick()
+        self._report(Report(progress, None, acceptance))
+        return True
+
+    def _generation_is_due(self, corpus: Corpus) -> bool:
+        """Once the disk is full, new conversations wait until the old ones have had their share of the training."""
+        generated = self._progress.generation_seconds / self._generation_total
+        in_time = generated < 1 and self._progress.seconds < self._total
+        return in_time and (not corpus.full or generated <= self._trained_share(0))
+
+    def _trained_share(self, closing_seconds: float) -> float:
+        progress = self._progress
+        allowed = self._total - max(self._generation_total, progress.generation_seconds) - closing_seconds
+        return (progress.seconds - progress.generation_seconds) / allowed if allowed > 0 else 1.0
+
+    def _tick(self) -> float:
+        """Charge the time since the last call to the run."""
+        before, self._ticked = self._ticked, time.monotonic()
+        self._progress.seconds += self._ticked - before
+        return self._ticked - before
+
+    def _read_scripts(self, folder: Path) -> Scripts:
+        tokenizer, template, settings = Tokenizer(folder), ChatTemplate(folder), self.settings
+        if settings.prompts is None:
+            return InventedScripts(tokenizer, template, settings.seed)
+        return FileScripts(Path(settings.prompts), tokenizer, template, self._room, settings.seed)

@@ -1,0 +1,118 @@
+"""Plans for conversations: what is said to the target, and how much it may write in between."""
+
+import logging
+import random
+from bisect import bisect_left
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from tercel.core.errors import RequestError, TercelError
+from tercel.text.chat_template import ChatTemplate
+from tercel.text.prompt_file import read_prompts
+from tercel.text.tokenizer import Tokenizer
+from tercel.training import openers
+
+_HELD_OUT = range(1, 96, 6)  # conversation numbers
+_ANSWER_TOKENS = 200  # later tokens repeat the earlier ones more and more, and cost more
+_LEAST_ROOM = 8  # tokens that a user's prompt must leave for its answer
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """Append `lead_in`, then let the target write. It writes users' messages too."""
+
+    lead_in: list[int]
+    most_tokens: int
+    temperature: float
+    is_answer: bool = True
+    least_tokens: int = 0
+
+
+class Scripts(Protocol):
+    def __call__(self, number: int) -> list[Turn]:
+        """The same number always gives the same plan."""
+
+
+def is_held_out(number: int) -> bool:
+    """Such conversations are answered greedily, and only ever measured."""
+    return number in _HELD_OUT
+
+
+def _answer(lead_in: list[int], number: int, rng: random.Random) -> Turn:
+    return Turn(lead_in, _ANSWER_TOKENS, 0.0 if is_held_out(number) else rng.uniform(0.2, 0.8))
+
+
+class InventedScripts:
+    """A chat model that is shown the start of a user's turn writes the user's message itself."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, seed: int) -> None:
+        self._tokenizer, self._seed = tokenizer, seed
+        if template.source is None:
+            raise TercelError("this model has no chat template to invent prompts from; give --prompts with raw text")
+        mark = "\ue000"
+        user, assistant = ({"role": role, "content": mark} for role in ("user", "assistant"))
+        try:
+            self._before_user, self._after_user = template.render([user]).split(mark)
+            _, _, self._between_turns, _ = template.render([user, assistant, user]).split(mark)
+        except ValueError as error:
+            raise TercelError(f"cannot invent prompts with this chat template ({error}); give --prompts") from None
+        words = (tokenizer.token_text(token) for token in sorted(tokenizer.vocabulary().values())[:32768])
+        self._topics = [word[1:] for word in words if len(word) > 5 and word[0] == " " and word[1:].isalpha()]
+
+    def __call__(self, number: int) -> list[Turn]:
+        rng = random.Random(f"{self._seed} {number}")
+        turns, before = [], self._before_user
+        for kinds in (openers.FIRST, openers.FOLLOW_UPS):
+            (kind,) = rng.choices(kinds, [kind.weight for kind in kinds])
+            start, end = (openers.fill(rng.choice(texts), rng, self._topics) for texts in (kind.starts, kind.ends))
+            before += start
+            if kind.tokens:
+                most = rng.randint(*kind.tokens)
+                least = most if kind.fills_up else 1
+                turns.append(Turn(self._encode(before), most, 0.9, is_answer=False, least_tokens=least))
+                before = ""
+            turns.append(_answer(self._encode(before + end + self._after_user), number, rng))
+            if rng.random() > openers.FOLLOW_UP_CHANCE:
+                break
+            before = self._between_turns
+        return turns
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+class FileScripts:
+    """The user's prompts, shuffled and answered over and over. Some are held out, if there are enough."""
+
+    def __init__(self, path: Path, tokenizer: Tokenizer, template: ChatTemplate, room: int, seed: int) -> None:
+        self._seed = seed
+        prompts = []
+        for prompt in read_prompts(path):
+            try:
+                text = template.render(prompt.messages) if prompt.messages else prompt.prompt or ""
+                prompts.append(tokenizer.encode(text, add_special_tokens=not prompt.messages))
+            except RequestError as error:
+                raise TercelError(f"{path}, line {prompt.line}: {error}") from None
+        limit = room - _LEAST_ROOM
+        usable = [tokens for tokens in prompts if 0 < len(tokens) <= limit]
+        if not usable:
+            raise TercelError(f"{path} has no prompt of 1 to {limit} tokens")
+        if len(usable) < len(prompts):
+            _log.warning(
+                "left out %d prompts of %s that are longer than %d tokens", len(prompts) - len(usable), path, limit
+            )
+        random.Random(seed).shuffle(usable)
+        held_out = min(len(usable) // _HELD_OUT.step, len(_HELD_OUT))
+        if not held_out:
+            _log.warning("%s has too few prompts to hold some out, so the acceptance shown will be too high", path)
+        self._training, self._held_out = usable[held_out:], usable[:held_out] or usable
+
+    def __call__(self, number: int) -> list[Turn]:
+        if is_held_out(number):
+            prompts, index = self._held_out, _HELD_OUT.index(number)
+        else:
+            prompts, index = self._training, number - bisect_left(_HELD_OUT, number)
+        return [_answer(prompts[index % len(prompts)], number, random.Random(f"{self._seed} {number}"))]

@@ -1,0 +1,170 @@
+"""A head that learns: it distils the target's distribution over several unrolled draft steps."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.config import ModelConfig
+from tercel.models.eagle.config import HeadConfig
+from tercel.models.eagle.heads import Eagle3Head, Vocabulary
+from tercel.training.batches import ROWS, Rows
+from tercel.training.blueprint import OUTPUT_MAP, initialise
+from tercel.training.corpus import ANSWER, GIVEN
+from tercel.training.unrolled import Chains, TrainableWeights, UnrolledBackend
+
+# The chains that go on at each draft step. They are the likeliest ones, as in a draft tree.
+_CHAINS = (ROWS, ROWS // 2, ROWS // 4, ROWS // 8)
+_SAMPLED_TOKENS = 2560  # stand in for the vocabulary in the loss; more than a batch can hold
+_TEACHER_TEMPERATURE = 0.8
+MEASURED_STEPS = 4
+_SCORED_AT_ONCE = 256
+
+
+class Acceptance(NamedTuple):
+    """On held-out greedy answers."""
+
+    tokens: int
+    first: float  # the head's best guess was the next token
+    top_four: float
+    chain: float  # tokens per target pass with a chain of `MEASURED_STEPS` drafts
+
+
+class Student:
+    """The target's LM head stays frozen behind a learnt square map, so rare tokens need no examples of their own."""
+
+    def __init__(self, config: HeadConfig, target: ModelConfig, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.config, self.device, self.dtype = config, device, _fastest_format(device)
+        self._embedding = _read(checkpoint, "model.embed_tokens.weight", target)
+        lm_head = self._embedding if target.tied_embeddings else _read(checkpoint, "lm_head.weight", target)
+        # Softmax ignores the mean row, which would only use up the logits' few bits.
+        self._lm_head = (lm_head - lm_head[:: len(lm_head) // 8192 + 1].float().mean(0).bfloat16()).to(device)
+        self.weights = TrainableWeights(UnrolledBackend(device, self.dtype))
+        self.head = Eagle3Head(self.weights, config, Vocabulary(self._embedding.to(device), head=None))
+        (self._output_map,) = self.weights.matrix({OUTPUT_MAP: target.hidden_size}, target.hidden_size)
+
+    def initialise(self, sample: Sequence[Rows]) -> None:
+        features = torch.cat([rows.features[1:][rows.before[1:] > 0] for rows in sample])
+        tokens = torch.cat([rows.tokens[:-1][rows.before[1:] > 0] for rows in sample])
+        initialise(self.weights.tensors, self.config.decoder, self._embedding, self._lm_head.cpu(), features, tokens)
+
+    def backward(self, rows: Rows, frequencies: Tensor, steps: int = len(_CHAINS)) -> float:
+        """Fill the gradients. Returns the first step's cross-entropy with the tokens that really came."""
+        tokens, offsets, labels = (part.to(self.device) for part in _sample_tokens(rows.labels, frequencies))
+        rows = rows.to(self.device)
+        lm_head, offsets = self._lm_head[tokens].to(self.dtype), offsets.to(self.dtype)
+        teacher = torch.addmm(offsets, rows.teacher.to(self.dtype), lm_head.T, alpha=1 / _TEACHER_TEMPERATURE).softmax(
+            1
+        )
+        reach = torch.ones(ROWS, device=self.device)  # of each chain: the chance that the head gave to the real tokens
+        outputs, gradients, losses = [], [], []
+        for step, (origins, output) in enumerate(self.unroll(rows, _CHAINS[:steps], reach)):
+            at = (origins + step).clamp(max=ROWS - 1)
+            counted = (rows.after[origins] >= step) & (rows.sources[at] != GIVEN)
+            with torch.no_grad():
+                probabilities = torch.addmm(offsets, output, lm_head.T).softmax(1)
+                chance = probabilities.gather(1, labels[at, None])[:, 0].float()
+                reach[origins] *= torch.where(counted, chance, 0)
+                # The gradient of the cross-entropy, with no graph of vocabulary-wide tensors.
+                gradient = probabilities.sub_(teacher.index_select(0, at) if step else teacher) @ lm_head
+            outputs.append(output)
+            gradients.append(gradient * counted[:, None])
+            losses.append(-chance[counted].clamp(min=1e-9).log().mean())
+        torch.autograd.backward(outputs, [gradient / ROWS for gradient in gradients])
+        return float(losses[0])
+
+    def unroll(self, rows: Rows, counts: Sequence[int], reach: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each draft step: the rows whose chains are continued, and what the target's LM head should read.
+
+        Step i continues the `counts[i]` chains with the highest `reach`, which the caller may update between steps.
+        """
+        everything = torch.arange(ROWS, device=self.device)
+        chains = Chains(everything - rows.before, rows.positions, everything)
+        states = self.head.fuse_separate(rows.features.to(self.dtype).chunk(len(self.config.taps), 1))
+        for step, count in enumerate(counts):
+            if step:
+                kept = everything if reach is None else reach[chains.origins].topk(count).indices.sort().values
+                chains, states = chains.continued(kept), states.index_select(0, kept)
+            tokens: Any = rows.tokens[(chains.origins + step).clamp(max=ROWS - 1)]
+            states = self.head.advance(tokens, states, chains)
+            yield chains.origins, states @ self._output_map.T
+
+    @torch.no_grad()
+    def measure(self, batches: Iterable[Rows], vocabulary: Tensor) -> Acceptance | None:
+        vocabulary = vocabulary.to(self.device)
+        lm_head = self._lm_head[vocabulary].to(self.dtype)
+        tokens = first = top_four = passes = 0
+        for batch in batches:
+            rows = batch.to(self.device)
+            answers = rows.sources == ANSWER
+            alive, accepted = answers.clone(), torch.zeros_like(rows.labels)
+            for step, (origins, output) in enumerate(self.unroll(rows, [ROWS] * MEASURED_STEPS)):
+                at = (origins + step).clamp(max=ROWS - 1)
+                alive &= (rows.after >= step) & answers[at]
+                parts = output[alive].split(_SCORED_AT_ONCE)
+                guesses = torch.cat([(part @ lm_head.T).topk(min(4, len(lm_head))).indices for part in parts])
+                hits = vocabulary[guesses] == rows.labels[at][alive, None]
+                if step == 0:
+                    tokens, first, top_four = (
+                        tokens + len(hits),
+                        first + int(hits[:, 0].sum()),
+                        top_four + int(hits.sum()),
+                    )
+                alive[alive.clone()] = hits[:, 0]
+                accepted += alive
+            passes += _count_passes(answers.tolist(), accepted.tolist())
+        return Acceptance(tokens, first / tokens, top_four / tokens, tokens / passes) if tokens else None
+
+    def export(self, vocabulary: Tensor) -> dict[str, Tensor]:
+        """The tensors of SpecForge's layout, which SGLang loads."""
+        tensors = {name.replace("layers.0.", "midlayer."): value.cpu() for name, value in self.weights.tensors.items()}
+        output_map = tensors.pop(f"{OUTPUT_MAP}.weight")
+        tensors["lm_head.weight"] = self._lm_head.cpu()[vocabulary].to(self.dtype) @ output_map
+        tensors = {name: value.to(torch.bfloat16, copy=True) for name, value in tensors.items()}
+        included = torch.zeros(len(self._lm_head), dtype=torch.bool).index_fill_(0, vocabulary, True)
+        return tensors | {"d2t": vocabulary - torch.arange(len(vocabulary)), "t2d": included}
+
+
+def token_frequencies(counts: Tensor) -> Tensor:
+    """Tokenizers number their tokens from frequent to rare, roughly, which ranks those that were seldom seen."""
+    prior = 1 / (torch.arange(len(counts)) + 1000)
+    return counts + prior * (len(counts) / prior.sum())
+
+
+def _sample_tokens(labels: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The labels and a priority sample of the other tokens, what to add to their logits, and each label's column.
+
+    A token that had one chance in n of being drawn counts n times, so that a softmax has the right sum on average.
+    """
+    weights = frequencies.index_fill(0, labels, torch.inf)
+    priorities, tokens = (weights / torch.rand_like(weights).clamp(min=1e-9)).topk(
+        min(_SAMPLED_TOKENS + 1, len(weights))
+    )
+    threshold = priorities[-1] if len(weights) > _SAMPLED_TOKENS else 0.0
+    tokens = tokens[:_SAMPLED_TOKENS].sort().values
+    return tokens, (threshold / weights[tokens]).clamp(min=1).log(), torch.searchsorted(tokens, labels)
+
+
+def _count_passes(answers: list[bool], accepted: list[int]) -> int:
+    passes = row = 0
+    while row < len(answers):
+        passes += answers[row]
+        row += 1 + accepted[row]
+    return passes
+
+
+def _fastest_format(device: torch.device) -> torch.dtype:
+    """bf16 is several times faster where the hardware has it, and far slower elsewhere."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    capabilities = torch.cpu.get_capabilities()
+    return torch.bfloat16 if any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16")) else torch.float32
+
+
+def _read(checkpoint: Checkpoint, name: str, target: ModelConfig) -> Tensor:
+    array = checkpoint.find(name, (target.vocab_size, target.hidden_size)).read()
+    return torch.from_numpy(array.astype(ml_dtypes.bfloat16).view(np.int16)).view(torch.bfloat16)
