@@ -1,0 +1,148 @@
+"""The rows of the comparison. Each starts its own servers and lets them take turns."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from comparison.results import Figure
+from comparison.servers import running, tercel_command
+from comparison.setup import GGUF_TYPES, SMOLLM2, model_folder
+from comparison.trial import DRAFT_FORMAT, DRAFTED, PEER, PLAIN, SHORT_PROMPT, Samples, Trial
+from tercel.backends.base import WeightFormat
+from tercel.bench.client import Query, Sample, Target
+from tercel.bench.load import run_load
+from tercel.bench.report import summarize
+from tercel.core.errors import TercelError
+from tercel.models.config import read_config
+
+SMALL_MODEL, LARGER_MODEL = SMOLLM2.format("135M"), SMOLLM2.format("360M")
+_SINGLE_TARGETS = {"bf16": 1.8, "int8": 2.0, "int4": 1.6}
+
+
+def single(trial: Trial) -> list[Figure]:
+    """One request at a time: decode speed, the share of the read rate, and peak memory."""
+    fmt, prompts = trial.fmt, trial.sample()
+    longest = max(map(len, trial.token_ids(prompts))) + trial.max_tokens
+    commands = trial.ours() | trial.peers(1, longest + 64)
+    samples = trial.contest(commands, {"single": (trial.queries(prompts), 1, 1)})["single"]
+    speed = {name: _decode_speed(own) for name, own in samples.items()}
+    best = _best_peer(speed)
+    best_plain = _best_peer({name: speed[name] for name in trial.peers(1, longest, speculating=False)})
+    same = _require_same_texts(samples)
+    speedup_target = 2.8 if "avx512" in trial.setup.backend.instruction_set else 2.0
+    read_share_target = None if fmt == "int4" else 0.85
+    read = speed[PLAIN] * trial.setup.weight_bytes(trial.model, fmt)
+    one, plain, unit = f"One request, {fmt}", f"Plain decoding, {fmt}", "tokens/s"
+    return [
+        Figure(one, unit, speed[DRAFTED], speed[best], best, _SINGLE_TARGETS[fmt]),
+        Figure(one, unit, speed[DRAFTED], speed[PLAIN], PLAIN, speedup_target if fmt == "bf16" else None, note=same),
+        Figure(plain, unit, speed[PLAIN], speed[best_plain], best_plain, 1.1 if fmt == "bf16" else None),
+        Figure(plain, "GB/s of weights", read / 1e9, trial.read_rate / 1e9, "the read rate", read_share_target),
+        _peak_memory(trial, longest),
+    ]
+
+
+def _peak_memory(trial: Trial, tokens: int) -> Figure:
+    needed = 0
+    for model, fmt in ((trial.model, trial.fmt), (trial.draft, DRAFT_FORMAT)):
+        needed += trial.setup.weight_bytes(model, fmt) + tokens * read_config(model_folder(model)).kv_bytes_per_token
+    peak, allowed = trial.measurements["peak_bytes"][DRAFTED] / 1e6, 1.15 * needed / 1e6 + 300
+    return Figure(f"Peak memory with the draft, {trial.fmt}", "MB", peak, allowed, "the allowance", 1, at_most=True)
+
+
+def prefill(trial: Trial) -> list[Figure]:
+    """512 prompt tokens and one output token, timed from the request to its end."""
+    query = Query("prefill", {"prompt": trial.long_text(512), "max_tokens": 1, "temperature": 0})
+    commands = trial.ours() | trial.peers(1, 1024, speculating=False)
+    samples = trial.contest(commands, {"prefill": ([query] * trial.repeats, 1, 1)})["prefill"]
+    speed = {name: 512 / statistics.median(one.ended - one.started for one in own) for name, own in samples.items()}
+    best, note = _best_peer(speed), f"{speed[DRAFTED]:.0f} with the draft"
+    return [Figure(f"Prefill of 512 tokens, {trial.fmt}", "tokens/s", speed[PLAIN], speed[best], best, 1.4, note=note)]
+
+
+def batch(trial: Trial) -> list[Figure]:
+    """16 short prompts sent together: output tokens over the whole time."""
+    commands = {DRAFTED: trial.ours()[DRAFTED]} | trial.peers(16, SHORT_PROMPT + trial.max_tokens + 64)
+    samples = trial.contest(commands, {"batch": (trial.queries(trial.short_prompts(16)), 16, 1)})["batch"]
+    speed = {name: summarize(own).throughput for name, own in samples.items()}
+    best = _best_peer(speed)
+    return [Figure(f"16 requests at once, {trial.fmt}", "tokens/s", speed[DRAFTED], speed[best], best, 1.4)]
+
+
+def temperature(trial: Trial) -> list[Figure]:
+    """Temperature 0.8 against greedy, both with the draft, so the cost of sampling counts against the speed-up."""
+    with running(trial.ours()[DRAFTED]) as server:
+        targets = [Target("greedy", server.url), Target("0.8", server.url, {"temperature": 0.8, "seed": 1})]
+        samples = trial.race("temperature", targets, trial.queries(trial.sample()))
+    warm, greedy = _decode_speed(samples["0.8"]), _decode_speed(samples["greedy"])
+    return [Figure(f"Temperature 0.8, {trial.fmt}", "tokens/s", warm, greedy, "greedy, with the draft", 0.85)]
+
+
+def context(trial: Trial) -> list[Figure]:
+    """Plain decoding after 400 and 4,000 tokens."""
+    text, options = trial.long_text(4000), {"max_tokens": trial.max_tokens, "temperature": 0, "ignore_eos": True}
+    loads = {f"{size:,}": ([Query("context", {"prompt": text[:size], **options})], 1, 1) for size in (400, 4000)}
+    commands = {PLAIN: trial.ours()[PLAIN]} | trial.peers(1, 4064 + trial.max_tokens, speculating=False)
+    figures = []
+    for size, samples in trial.contest(commands, loads).items():
+        speed = {name: _decode_speed(own) for name, own in samples.items()}
+        best = _best_peer(speed)
+        waits = [samples[name][0].first_token_seconds for name in (PLAIN, best)]
+        work, note = f"Plain decoding after {size} tokens, {trial.fmt}", "first token {:.1f} s against {:.1f} s"
+        figures.append(Figure(work, "tokens/s", speed[PLAIN], speed[best], best, note=note.format(*waits)))
+    return figures
+
+
+def any_drafter(trial: Trial) -> list[Figure]:
+    """A drafter that is larger than its target, at 1, 4 and 16 requests: output tokens over the whole time."""
+    drafts = {DRAFTED: LARGER_MODEL, PLAIN: None}
+    commands = {name: tercel_command(trial.setup, SMALL_MODEL, trial.fmt, draft) for name, draft in drafts.items()}
+    queries = trial.queries(trial.short_prompts(16))
+    loads = {f"{count} at once": (queries, count, 1 if count == 1 else trial.repeats) for count in (1, 4, 16)}
+    figures = []
+    for label, samples in trial.contest(commands, loads).items():
+        drafted, plain = (summarize(samples[name]).throughput for name in drafts)
+        same = _require_same_texts(samples)
+        figures.append(Figure(f"135M with a 360M draft, {label}", "tokens/s", drafted, plain, PLAIN, 0.97, note=same))
+    return figures
+
+
+def launch(trial: Trial) -> list[Figure]:
+    """From starting the 135M model's server, with default flags, to the end of a first short answer."""
+    command, seconds = tercel_command(trial.setup, SMALL_MODEL, trial.fmt, None), []
+    for _ in range(trial.repeats):
+        started = time.perf_counter()
+        with running(command[: command.index("--dtype")]) as server:
+            run_load([Target(PLAIN, server.url)], [Query("launch", {"prompt": "Hi", "max_tokens": 1})])
+            seconds.append(time.perf_counter() - started)
+    trial.measurements["seconds"] = seconds
+    return [Figure("Launch to first answer, 135M", "s", statistics.median(seconds), 3, "the limit", 1, True)]
+
+
+# Each row, and the weight formats that it is measured in.
+ROWS: dict[str, tuple[Callable[[Trial], list[Figure]], Sequence[WeightFormat]]] = {
+    "single": (single, list(GGUF_TYPES)),
+    "prefill": (prefill, list(GGUF_TYPES)),
+    "batch": (batch, list(GGUF_TYPES)),
+    "temperature": (temperature, ["bf16"]),
+    "context": (context, ["bf16"]),
+    "any-drafter": (any_drafter, ["bf16"]),
+    "launch": (launch, ["bf16"]),
+}
+
+
+def _decode_speed(samples: Sequence[Sample]) -> float:
+    if (speed := summarize(samples).decode_speed) is None:
+        raise TercelError("no reply was long enough to time its decoding")
+    return speed
+
+
+def _best_peer(speeds: Mapping[str, float]) -> str:
+    return max((name for name in speeds if name.startswith(PEER)), key=speeds.__getitem__)
+
+
+def _require_same_texts(samples: Samples) -> str:
+    for drafted, plain in zip(samples[DRAFTED], samples[PLAIN], strict=True):
+        if drafted.text != plain.text:
+            raise TercelError(f"the draft changed an answer:\n{drafted.text!r}\n{plain.text!r}")
+    return f"all {len(samples[PLAIN])} texts equal"

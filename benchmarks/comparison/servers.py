@@ -1,0 +1,105 @@
+"""Starts and stops the servers under test."""
+
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+from comparison.setup import Setup
+from tercel.backends.base import WeightFormat
+from tercel.core.errors import TercelError
+
+_START_SECONDS = 600
+_QUIET_SHARE = 0.05  # of one core
+
+
+@dataclass(slots=True)
+class Server:
+    url: str
+    process: psutil.Popen
+
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes())
+
+    def peak_bytes(self) -> int:
+        """The sum of each process's highest resident size, mapped files included. Linux only."""
+        reports = [Path(f"/proc/{process.pid}/status").read_text() for process in self.processes()]
+        return sum(int(report.partition("VmHWM:")[2].split()[0]) * 1024 for report in reports)
+
+
+def tercel_command(setup: Setup, model: str, fmt: WeightFormat, draft: str | None) -> list[str]:
+    """Without a draft, speculation is off."""
+    command = [sys.executable, "-m", "tercel", "serve", model, "--threads", str(setup.backend.threads)]
+    command += ["--dtype", "bfloat16"] if fmt == "bf16" else ["--quantization", fmt]
+    command += ["--speculative-draft-model-path", draft] if draft else ["--speculative-algorithm", "NONE"]
+    return [*command, "--disable-radix-cache"]
+
+
+def llama_command(setup: Setup, model: str, fmt: WeightFormat, slots: int, context: int) -> list[str]:
+    """`context` is for each slot."""
+    command = [str(setup.program("llama-server")), "--model", str(setup.gguf(model, fmt))]
+    command += ["--threads", str(setup.backend.threads), "--parallel", str(slots), "--ctx-size", str(slots * context)]
+    return [*command, "--no-cache-prompt", "--cache-ram", "0", "--offline", "--no-ui"]
+
+
+@contextmanager
+def running(command: Sequence[str]) -> Iterator[Server]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryFile("w+", errors="replace") as log, httpx.Client(trust_env=False) as http:
+        process = psutil.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
+        try:
+            server, deadline = Server(f"http://127.0.0.1:{port}", process), time.monotonic() + _START_SECONDS
+            while not _is_healthy(http, server):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise TercelError(f"{' '.join(command)} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.05)
+            yield server
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+                if psutil.wait_procs([process], timeout=30)[1]:
+                    process.kill()
+
+
+@contextmanager
+def all_running(commands: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Server]]:
+    """One starts after another, because Tercel times its own kernels as it starts."""
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(running(command)) for name, command in commands.items()}
+
+
+def check_quiet(servers: Mapping[str, Server], seconds: float = 0.5) -> None:
+    """A server that spins while it is idle would slow the one whose turn it is."""
+    time.sleep(0.1)
+    before = {name: server.cpu_seconds() for name, server in servers.items()}
+    time.sleep(seconds)
+    for name, server in servers.items():
+        if (share := (server.cpu_seconds() - before[name]) / seconds) > _QUIET_SHARE:
+            raise TercelError(f"{name} uses {share:.0%} of a core while idle, which spoils the comparison")
+
+
+def foreign_cpu_seconds() -> float:
+    """A counter of the CPU time that went to neither this script nor its servers."""
+    machine, script = psutil.cpu_times(), psutil.Process()
+    busy = machine.user + machine.nice + machine.system
+    return float(busy - sum(sum(process.cpu_times()[:4]) for process in [script, *script.children(recursive=True)]))
+
+
+def _is_healthy(http: httpx.Client, server: Server) -> bool:
+    try:
+        return http.get(f"{server.url}/health").is_success
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,61 @@
+"""What is compared: the models, their files on both sides, and this machine."""
+
+import os
+import platform
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tercel import __version__
+from tercel.backends.base import WeightFormat
+from tercel.backends.cpu import CpuBackend
+from tercel.bench.machine import cpu_name
+from tercel.core.errors import TercelError
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.hub import find_model
+from tercel.models.weights import packed_size
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct"
+GGUF_TYPES: dict[WeightFormat, str] = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+
+
+@dataclass(slots=True)
+class Setup:
+    llama_bin: Path
+    gguf_folder: Path
+    backend: CpuBackend
+
+    def gguf(self, model: str, fmt: WeightFormat) -> Path:
+        return _existing(self.gguf_folder / f"{Path(model).name}-{GGUF_TYPES[fmt]}.gguf")
+
+    def program(self, name: str) -> Path:
+        return _existing(self.llama_bin / name)
+
+    def weight_bytes(self, model: str, fmt: WeightFormat) -> int:
+        return packed_size(Checkpoint(model_folder(model)), self.backend, fmt)
+
+    def describe(self) -> dict[str, Any]:
+        version = subprocess.run([self.program("llama-server"), "--version"], capture_output=True, text=True)
+        commit = subprocess.run(
+            ["git", "describe", "--always", "--dirty"], capture_output=True, text=True, cwd=Path(__file__).parent
+        )
+        return {
+            "cpu": cpu_name(),
+            "cores": os.cpu_count(),
+            "threads": self.backend.threads,
+            "instruction_set": self.backend.instruction_set,
+            "python": platform.python_version(),
+            "tercel": f"{__version__} {commit.stdout.strip()}".strip(),
+            "llama.cpp": (version.stderr + version.stdout).partition("version: ")[2].partition("\n")[0],
+        }
+
+
+def model_folder(model: str) -> Path:
+    return find_model(model, None, None, progress=False)
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise TercelError(f"{path} is missing; benchmarks/README.md lists the files that are needed")
+    return path.resolve()

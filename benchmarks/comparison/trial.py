@@ -1,0 +1,109 @@
+"""What every row is made of: the servers' commands, the prompts, and races between servers."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from comparison.servers import all_running, check_quiet, llama_command, tercel_command
+from comparison.setup import GGUF_TYPES, Setup, model_folder
+from tercel.backends.base import WeightFormat
+from tercel.bench.client import Query, Sample, Target
+from tercel.bench.load import as_query, evenly_spaced, fixed_sample, run_load
+from tercel.bench.report import by_category, summarize
+from tercel.core.errors import TercelError
+from tercel.text.chat_template import ChatTemplate
+from tercel.text.prompt_file import Prompt
+from tercel.text.tokenizer import Tokenizer
+
+DRAFTED, PLAIN, PEER = "Tercel with the draft", "Tercel plain", "llama.cpp"
+DRAFT_FORMAT: WeightFormat = "int8"  # Tercel's default
+SHORT_PROMPT = 128  # tokens
+
+Samples = dict[str, list[Sample]]
+
+
+@dataclass(slots=True)
+class Trial:
+    """One row in one weight format."""
+
+    setup: Setup
+    fmt: WeightFormat
+    model: str
+    draft: str
+    prompts: list[Prompt]
+    per_category: int
+    max_tokens: int
+    repeats: int
+    peer_settings: Mapping[str, str]  # flags by name; DRAFT stands for the draft's GGUF file
+    read_rate: float
+    measurements: dict[str, Any] = field(default_factory=dict)
+
+    def ours(self) -> dict[str, list[str]]:
+        drafts = {DRAFTED: self.draft, PLAIN: None}
+        return {name: tercel_command(self.setup, self.model, self.fmt, draft) for name, draft in drafts.items()}
+
+    def peers(self, slots: int, context: int, speculating: bool = True) -> dict[str, list[str]]:
+        base, commands = llama_command(self.setup, self.model, self.fmt, slots, context), {}
+        for name, flags in self.peer_settings.items():
+            if speculating or "--spec" not in flags:
+                words = shlex.split(flags)
+                words = [str(self.setup.gguf(self.draft, DRAFT_FORMAT)) if word == "DRAFT" else word for word in words]
+                commands[f"{PEER} {GGUF_TYPES[self.fmt]} {name}"] = base + words
+        return commands
+
+    def queries(self, prompts: Sequence[Prompt]) -> list[Query]:
+        return [as_query(prompt, max_tokens=self.max_tokens, temperature=0) for prompt in prompts]
+
+    def sample(self) -> list[Prompt]:
+        return fixed_sample(self.prompts, self.per_category)
+
+    def short_prompts(self, count: int) -> list[Prompt]:
+        """For rows about decoding, which long prompts would turn into rows about prefill."""
+        spread = fixed_sample(self.prompts, count)
+        lengths = map(len, self.token_ids(spread))
+        short = [prompt for prompt, length in zip(spread, lengths, strict=True) if length <= SHORT_PROMPT]
+        if len(short) < count:
+            raise TercelError(f"this row needs {count} prompts of at most {SHORT_PROMPT} tokens")
+        return evenly_spaced(short, count)
+
+    def token_ids(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        folder = model_folder(self.model)
+        tokenizer, template = Tokenizer(folder), ChatTemplate(folder)
+        texts = [prompt.prompt or template.render(prompt.messages or []) for prompt in prompts]
+        return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+
+    def long_text(self, length: int) -> list[int]:
+        ids = [token for part in sorted(self.token_ids(self.prompts), key=len, reverse=True) for token in part]
+        if len(ids) < length:
+            raise TercelError(f"this row needs {length} tokens of prompts")
+        return ids[:length]
+
+    def race(
+        self, label: str, targets: Sequence[Target], queries: Sequence[Query], concurrency: int = 1, repeats: int = 1
+    ) -> Samples:
+        """Run the queries and record the result, unless the servers did not all do the same work."""
+        samples: Samples = {target.name: [] for target in targets}
+        for repeat in range(repeats):
+            for name, own in run_load(targets[:: -1 if repeat % 2 else 1], queries, concurrency).items():
+                samples[name] += own
+        for name, own in samples.items():
+            total = summarize(own)
+            if total.errors or total.cached_tokens:
+                raise TercelError(f"{name} had the errors {total.errors}, and {total.cached_tokens} cached tokens")
+            if [one.prompt_tokens for one in own] != [one.prompt_tokens for one in samples[targets[0].name]]:
+                raise TercelError(f"{name} and {targets[0].name} tokenise the prompts differently")
+            speeds = {category: summary.decode_speed for category, summary in by_category(own).items()}
+            self.measurements.setdefault(label, {})[name] = asdict(total) | {"decode_speed_by_category": speeds}
+        return samples
+
+    def contest(
+        self, commands: Mapping[str, Sequence[str]], loads: Mapping[str, tuple[Sequence[Query], int, int]]
+    ) -> dict[str, Samples]:
+        """Start the servers, and race them under each load: its queries, concurrency and repeats."""
+        with all_running(commands) as servers:
+            targets = [Target(name, server.url) for name, server in servers.items()]
+            samples = {label: self.race(label, targets, *load) for label, load in loads.items()}
+            check_quiet(servers)
+            self.measurements["peak_bytes"] = {name: server.peak_bytes() for name, server in servers.items()}
+        return samples
