@@ -14,6 +14,7 @@ def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, 
     """Write a float32 head for the model in `target_folder`, and return `folder`.
 
     `config` goes into config.json. `draft_vocab_size`, `num_hidden_layers` and the sizes also shape the tensors.
+    With `num_experts`, every layer has experts in the manner of Qwen3-MoE.
     `edit` is called with the dictionary of tensors, and may change it before it is saved.
     """
     target, rng = read_config(Path(target_folder)), np.random.default_rng(seed)
@@ -30,7 +31,10 @@ def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, 
         "rms_norm_eps": 1e-5,
         **config,
     }
-    hidden, mlp = config["hidden_size"], config["intermediate_size"]
+    if experts := config.get("num_experts", 0):
+        config = {"num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True, **config}
+    mlps = [f"mlp.experts.{index}" for index in range(experts)] or ["mlp"]
+    hidden, mlp = config["hidden_size"], config["moe_intermediate_size" if experts else "intermediate_size"]
     queries, keys = (config[key] * config["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
     eagle3 = algorithm == "EAGLE3"
     shapes = {}
@@ -42,9 +46,9 @@ def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, 
             "self_attn.k_proj": (keys, inputs),
             "self_attn.v_proj": (keys, inputs),
             "self_attn.o_proj": (hidden, queries),
-            "mlp.gate_proj": (mlp, hidden),
-            "mlp.up_proj": (mlp, hidden),
-            "mlp.down_proj": (hidden, mlp),
+            **{f"{prefix}.{part}": (mlp, hidden) for prefix in mlps for part in ("gate_proj", "up_proj")},
+            **{f"{prefix}.down_proj": (hidden, mlp) for prefix in mlps},
+            **({"mlp.gate": (experts, hidden)} if experts else {}),
             "post_attention_layernorm": (hidden,),
         }
         if eagle3 or index > 0:

@@ -5,6 +5,17 @@ import json
 from tokenizers import Tokenizer, decoders, models
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+EXPERT_FAMILIES = {
+    "granitemoe": {
+        "num_local_experts": 8,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 0.7,
+    },
+    "mixtral": {"num_local_experts": 8},
+    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 40},
+}
 
 
 def write_tokenizer(folder, vocab_size, first_letter="a"):
@@ -16,7 +27,8 @@ def write_tokenizer(folder, vocab_size, first_letter="a"):
     return folder
 
 
-def write_model(folder, family="llama", *, seed=0, dtype="float32", shard_size="1GB", **overrides):
+def write_model(folder, family="llama", *, seed=0, dtype="float32", shard_size="1GB", published=True, **overrides):
+    """With `published` off, tensors are saved as transformers holds them, which stacks the experts."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -32,6 +44,8 @@ def write_model(folder, family="llama", *, seed=0, dtype="float32", shard_size="
         "bos_token_id": None,
         "eos_token_id": None,
     }
+    if family in EXPERT_FAMILIES:
+        sizes |= {"num_experts_per_tok": 3, **EXPERT_FAMILIES[family]}
     config = AutoConfig.for_model(family, **{**sizes, **overrides})
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)
@@ -39,7 +53,7 @@ def write_model(folder, family="llama", *, seed=0, dtype="float32", shard_size="
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size, save_original_format=published)
     return write_tokenizer(folder, config.vocab_size)
 
 

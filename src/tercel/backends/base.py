@@ -20,6 +20,7 @@ WeightFormat: TypeAlias = Literal["bf16", "f16", "f32", "int8", "int4"]
 # Handles that only the backend that made them can read.
 Tensor: TypeAlias = Any  # float32 activations, [rows, width]
 Matrix: TypeAlias = Any
+MatrixGroup: TypeAlias = Any
 Norm: TypeAlias = Any
 Attention: TypeAlias = Any
 KVStore: TypeAlias = Any
@@ -58,6 +59,9 @@ class Backend(Protocol):
     def matrix_bytes(self, outputs: int, inputs: int, fmt: WeightFormat) -> int:
         """The memory that such a matrix will take."""
 
+    def make_group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
+        """One or more matrices of one shape and format, such as the experts of a layer. Nothing is copied."""
+
     def make_norm(self, weight: Floats, eps: float) -> Norm:
         """An RMS norm."""
 
@@ -76,6 +80,20 @@ class Backend(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         """residual + matrix(norm(x))."""
+
+    def route(self, logits: Tensor, k: int, renormalise: bool) -> tuple[Ints, Tensor]:
+        """Each row's k best columns, in ascending order, and their shares; both are [rows, k].
+
+        A share is the softmax over all columns, or with `renormalise` over the k. Ties go to the lowest column.
+        """
+
+    def grouped_linear(self, x: Tensor, group: MatrixGroup, members: Ints, rows: Ints | None = None) -> Tensor:
+        """Row i of the result is what `linear` gives for matrix members[i] and row rows[i] of `x`, by default row i."""
+
+    def mix(self, results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
+        """residual[r] + the sum of shares[r, j] * results[r * k + j], taken in the order of j."""
+
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         """Rotate queries and keys, store the keys and values, and attend. A row of `qkv` is [q | k | v]."""

@@ -76,6 +76,9 @@ class TorchBackend:
     def matrix_bytes(self, outputs: int, inputs: int, fmt: WeightFormat) -> int:
         return 4 * outputs * inputs
 
+    def make_group(self, matrices: Sequence[Matrix]) -> list[Matrix]:
+        return list(matrices)
+
     def make_norm(self, weight: Floats, eps: float) -> Norm:
         return Norm(self.from_numpy(weight), eps)
 
@@ -105,6 +108,27 @@ class TorchBackend:
             gate, up = y.chunk(2, -1)
             y = functional.silu(gate) * up
         return y if residual is None else residual + y
+
+    def route(self, logits: Tensor, k: int, renormalise: bool) -> tuple[Ints, Tensor]:
+        choices = logits.argsort(dim=-1, descending=True, stable=True)[:, :k].sort().values
+        shares = logits.gather(1, choices).softmax(-1) if renormalise else logits.softmax(-1).gather(1, choices)
+        return choices.int().cpu().numpy(), shares
+
+    def grouped_linear(self, x: Tensor, group: list[Matrix], members: Ints, rows: Ints | None = None) -> Tensor:
+        x = x if rows is None else self.take(x, rows.tolist())
+        chosen = _indices(members.tolist(), len(group), "member")
+        if len(chosen) != len(x):
+            raise InvariantError(f"the number of members is {len(chosen)}, not {len(x)}")
+        out = x.new_empty(len(x), len(group[0].weight) // (1 + group[0].gated))
+        for member in chosen.unique().tolist():
+            out[chosen == member] = self.linear(x[chosen == member], group[member])
+        return out
+
+    def mix(self, results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
+        return residual + (results.unflatten(0, shares.shape) * shares[..., None]).sum(1)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
 
     def rotate(self, qkv: Tensor, attention: AttentionSpec, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values as [..., head, dimension], ready to attend. Rounding passes gradients through."""

@@ -1,4 +1,6 @@
-"""Llama, Mistral, Qwen2 and Qwen3."""
+"""Llama, Mistral, Qwen2 and Qwen3, and the mixtures of experts: GraniteMoe, Mixtral and Qwen3-MoE."""
+
+from dataclasses import replace
 
 from tercel.backends.base import Floats, Ints, Tensor
 from tercel.core.step import Step
@@ -11,6 +13,10 @@ from tercel.models.weights import Weights
 class CausalLM(PagedDecoder):
     def __init__(self, weights: Weights, config: ModelConfig, token_ids: Ints | None = None) -> None:
         super().__init__(weights, config)
+        # The residual stream is kept divided by its multiplier, so that layers add to it with no multiplication.
+        # Only norms read it, and they give the same result once their epsilon is scaled to match.
+        self.multipliers = config.multipliers
+        config = replace(config, norm_eps=config.norm_eps / self.multipliers.residual**2)
         hidden, eps = config.hidden_size, config.norm_eps
         self.token_ids = token_ids
         self.head_name = "model.embed_tokens" if config.tied_embeddings else "lm_head"
@@ -29,16 +35,20 @@ class CausalLM(PagedDecoder):
     def forward(self, step: Step) -> StepOutput:
         ops, depth = self.backend, len(self.layers)
         batch = ops.prepare(step, self.store)
-        x = ops.embed(self.embedding, step.token_ids())
+        multipliers = self.multipliers
+        x = self._scaled(ops.embed(self.embedding, step.token_ids()), multipliers.embedding / multipliers.residual)
         taps_final = depth in step.taps
         tapped = {}
         for index, (norm, layer) in enumerate(self.layers):
             if index in step.taps:
-                tapped[index] = x
+                tapped[index] = self._scaled(x, multipliers.residual)
             x = layer(x, norm, x, batch, step.output_rows if index == depth - 1 and not taps_final else None)
         x = tapped[depth] = ops.norm(x, self.norm)
         features = ops.concat([tapped[index] for index in step.taps], 1) if step.taps else None
         return StepOutput(ops.take(x, step.output_rows) if taps_final else x, features)
 
     def logits(self, hidden: Tensor) -> Floats:
-        return self.backend.to_numpy(self.backend.linear(hidden, self.head))
+        return self.backend.to_numpy(self.backend.linear(self._scaled(hidden, self.multipliers.logits), self.head))
+
+    def _scaled(self, x: Tensor, factor: float) -> Tensor:
+        return x if factor == 1 else self.backend.scale(x, factor)

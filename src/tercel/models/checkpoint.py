@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tercel.core.errors import LoadError
+from tercel.models.expert_layouts import in_common_layout
 from tercel.models.hub import weight_files
 
 _TORCH_DTYPES = {"torch.bfloat16": "BF16", "torch.float16": "F16", "torch.float32": "F32"}
@@ -23,6 +24,13 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     read: Callable[[], NDArray[Any]]
+    read_slice: Callable[[Any], NDArray[Any]] | None = None
+
+    def part(self, index: int, first_row: int, rows: int) -> "StoredTensor":
+        """Some rows of one matrix in a stack, which are read without the rest."""
+        assert self.read_slice
+        where = (index, slice(first_row, first_row + rows))
+        return StoredTensor((rows, self.shape[2]), self.dtype, partial(self.read_slice, where))
 
 
 class Checkpoint:
@@ -35,7 +43,9 @@ class Checkpoint:
         for file in self.files:
             if not file.exists():
                 raise LoadError(f"the weight file {file} is missing")
-            self.tensors |= _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+            stored = _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+            for name, tensor in stored.items():
+                self.tensors.update(in_common_layout(name, tensor))
 
     @property
     def elements(self) -> int:
@@ -77,9 +87,21 @@ def _list_safetensors(file: Path) -> dict[str, StoredTensor]:
         raise LoadError(f"{file} is truncated or damaged: {error}") from error
     slices = {name: handle.get_slice(name) for name in handle.keys()}  # noqa: SIM118 (not a dict)
     return {
-        name: StoredTensor(tuple(part.get_shape()), part.get_dtype(), partial(handle.get_tensor, name))
+        name: StoredTensor(
+            tuple(part.get_shape()),
+            part.get_dtype(),
+            partial(handle.get_tensor, name),
+            partial(_read_slice, file, name),
+        )
         for name, part in slices.items()
     }
+
+
+def _read_slice(file: Path, name: str, where: Any) -> NDArray[Any]:
+    # `pread` would read the whole tensor for each slice. This mapping is gone again at once.
+    with safe_open(file, "numpy") as handle:
+        array: NDArray[Any] = handle.get_slice(name)[where]
+    return array
 
 
 def _list_pickled(file: Path) -> dict[str, StoredTensor]:
@@ -88,13 +110,17 @@ def _list_pickled(file: Path) -> dict[str, StoredTensor]:
         raise LoadError(f"{file} is not a dictionary of tensors")
     return {
         name: StoredTensor(
-            tuple(tensor.shape), _TORCH_DTYPES.get(str(tensor.dtype), str(tensor.dtype)), partial(_from_torch, tensor)
+            tuple(tensor.shape),
+            _TORCH_DTYPES.get(str(tensor.dtype), str(tensor.dtype)),
+            partial(_from_torch, tensor),
+            partial(_from_torch, tensor),
         )
         for name, tensor in state.items()
     }
 
 
-def _from_torch(tensor: Any) -> NDArray[Any]:
+def _from_torch(tensor: Any, where: Any = ...) -> NDArray[Any]:
+    tensor = tensor[where]
     if str(tensor.dtype) == "torch.bfloat16":
         return np.asarray(tensor.detach().float().numpy(), dtype=ml_dtypes.bfloat16, order="C")
     return np.ascontiguousarray(tensor.detach().numpy())

@@ -1,5 +1,7 @@
 """A decoder's shape, read from config.json. The families differ only in the data here."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,30 @@ ARCHITECTURES = {
     "MistralForCausalLM": "mistral",
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
+    "GraniteMoeForCausalLM": "granitemoe",
+    "MixtralForCausalLM": "mixtral",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
 }
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertConfig:
+    total: int
+    active: int  # for each row
+    size: int  # of one expert's MLP
+    renormalise: bool  # the shares of a row's experts sum to 1
+    layers: tuple[int, ...]  # the others have a dense MLP
+
+
+@dataclass(frozen=True, slots=True)
+class Multipliers:
+    """Granite's constants."""
+
+    embedding: float = 1.0
+    residual: float = 1.0  # on what attention and the MLP add to the residual stream
+    attention: float = 1.0  # on the scores, beyond the usual 1 / sqrt(head_dim)
+    logits: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +61,8 @@ class ModelConfig:
     mlp_bias: bool
     head_norms: bool
     tied_embeddings: bool
+    experts: ExpertConfig | None = None
+    multipliers: Multipliers = Multipliers()
 
     @property
     def architecture(self) -> str:
@@ -100,8 +126,8 @@ def _parse(config: dict[str, Any], family: str) -> ModelConfig:
     if heads % kv_heads or head_dim % 2:
         raise LoadError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
     context_length = size("max_position_embeddings", 2048)
-    rotary = read_rotary(config, head_dim, context_length)
-    attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+    rotary = read_rotary({"rope_theta": 1e6} | config if family == "mixtral" else config, head_dim, context_length)
+    attention_bias = family in ("llama", "qwen3", "qwen3_moe", "granitemoe") and bool(config.get("attention_bias"))
     return ModelConfig(
         family=family,
         vocab_size=size("vocab_size"),
@@ -111,24 +137,60 @@ def _parse(config: dict[str, Any], family: str) -> ModelConfig:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        norm_eps=float(config.get("rms_norm_eps", 1e-5 if family == "mixtral" else 1e-6)),
         context_length=max(context_length, rotary.stretched_context),
         rotary=rotary,
         windows=_windows(config, family, layers),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
-        head_norms=family == "qwen3",
+        head_norms=family in ("qwen3", "qwen3_moe"),
         tied_embeddings=bool(config.get("tie_word_embeddings", False)),
+        experts=_experts(config, family, layers, size),
+        multipliers=_multipliers(config, head_dim) if family == "granitemoe" else Multipliers(),
+    )
+
+
+def _experts(config: dict[str, Any], family: str, layers: int, size: Callable[..., int]) -> ExpertConfig | None:
+    if family not in ("granitemoe", "mixtral", "qwen3_moe"):
+        return None
+    total = size("num_experts" if "num_experts" in config else "num_local_experts")
+    active = size("num_experts_per_tok")
+    if active > total:
+        raise LoadError(f"num_experts_per_tok is {active}, but there are only {total} experts")
+    if family != "qwen3_moe":
+        return ExpertConfig(total, active, size("intermediate_size"), True, tuple(range(layers)))
+    step, dense = size("decoder_sparse_step", 1), config.get("mlp_only_layers") or []
+    if not (isinstance(dense, list) and all(type(layer) is int for layer in dense)):
+        raise LoadError(f"mlp_only_layers must be a list of integers, not {dense!r}")
+    sparse = tuple(layer for layer in range(step - 1, layers, step) if layer not in dense)
+    renormalise = bool(config.get("norm_topk_prob"))
+    return ExpertConfig(total, active, size("moe_intermediate_size"), renormalise, sparse) if sparse else None
+
+
+def _multipliers(config: dict[str, Any], head_dim: int) -> Multipliers:
+    def number(key: str) -> float:
+        value = config.get(key, 1.0)
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise LoadError(f"{key} must be a positive number, not {value!r}")
+        return float(value)
+
+    return Multipliers(
+        embedding=number("embedding_multiplier"),
+        residual=number("residual_multiplier"),
+        attention=number("attention_multiplier") * math.sqrt(head_dim),
+        logits=1 / number("logits_scaling"),
     )
 
 
 def _windows(config: dict[str, Any], family: str, layers: int) -> tuple[int | None, ...]:
-    window = config.get("sliding_window", 4096)
-    if family == "mistral":
+    window = config.get("sliding_window", None if family == "mixtral" else 4096)
+    if family in ("mistral", "mixtral"):
         return (window,) * layers
-    if family == "llama" or not config.get("use_sliding_window"):
+    if family in ("llama", "granitemoe") or not config.get("use_sliding_window"):
         return (None,) * layers
+    if family == "qwen3_moe":
+        return (window,) * layers
     if kinds := config.get("layer_types"):
         if len(kinds) != layers:
             raise LoadError(f"layer_types has {len(kinds)} entries for {layers} layers")

@@ -1,12 +1,27 @@
-"""The decoder layer that every dense family shares."""
+"""The decoder layer that every family shares."""
 
+import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from tercel.backends.base import AttentionSpec, Batch, KVStore, Norm, Tensor
 from tercel.models.config import ModelConfig
+from tercel.models.experts import ExpertMLP, ExpertWeights
 from tercel.models.weights import Weights
+
+
+class DenseMLP:
+    def __init__(self, weights: Weights, config: ModelConfig, layer: str) -> None:
+        self.backend = weights.backend
+        mlp, hidden, size, bias = f"{layer}.mlp", config.hidden_size, config.mlp_size, config.mlp_bias
+        self.gate_up = weights.matrix({f"{mlp}.gate_proj": size, f"{mlp}.up_proj": size}, hidden, bias=bias, gated=True)
+        self.down = weights.matrix({f"{mlp}.down_proj": hidden}, size, bias=bias)
+
+    def __call__(self, residual: Tensor, norm: Norm) -> Tensor:
+        ops = self.backend
+        return ops.linear(ops.linear(residual, self.gate_up, norm), self.down, None, residual)
 
 
 class DecoderLayer:
@@ -14,7 +29,7 @@ class DecoderLayer:
 
     def __init__(self, weights: Weights, config: ModelConfig, name: str, index: int, inputs: int | None = None) -> None:
         self.backend = weights.backend
-        attention, mlp, hidden = f"{name}.self_attn", f"{name}.mlp", config.hidden_size
+        attention, hidden = f"{name}.self_attn", config.hidden_size
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
         def head_norm(part: str) -> Norm | None:
@@ -32,7 +47,8 @@ class DecoderLayer:
                 kv_heads=config.kv_heads,
                 head_dim=config.head_dim,
                 frequencies=np.array(config.rotary.frequencies, np.float32),
-                rotary_scale=config.rotary.scale,
+                # The rotation scales both queries and keys, and so their product by the square.
+                rotary_scale=config.rotary.scale * math.sqrt(config.multipliers.attention),
                 window=config.windows[index],
                 query_norm=head_norm("q_norm"),
                 key_norm=head_norm("k_norm"),
@@ -40,13 +56,11 @@ class DecoderLayer:
         )
         self.output = weights.matrix({f"{attention}.o_proj": hidden}, queries, bias=config.output_bias)
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, config.norm_eps)
-        self.gate_up = weights.matrix(
-            {f"{mlp}.gate_proj": config.mlp_size, f"{mlp}.up_proj": config.mlp_size},
-            hidden,
-            bias=config.mlp_bias,
-            gated=True,
+        self.mlp = (
+            ExpertMLP(cast(ExpertWeights, weights), config.experts, name, hidden)
+            if config.experts and index in config.experts.layers
+            else DenseMLP(weights, config, name)
         )
-        self.down = weights.matrix({f"{mlp}.down_proj": hidden}, config.mlp_size, bias=config.mlp_bias)
 
     def __call__(
         self, x: Tensor, norm: Norm | None, residual: Tensor, batch: Batch, keep: Sequence[int] | None = None
@@ -56,8 +70,7 @@ class DecoderLayer:
         attended = ops.attend(ops.linear(x, self.qkv, norm), self.attention, batch)
         if keep is not None:
             attended, residual = ops.take(attended, keep), ops.take(residual, keep)
-        residual = ops.linear(attended, self.output, None, residual)
-        return ops.linear(ops.linear(residual, self.gate_up, self.mlp_norm), self.down, None, residual)
+        return self.mlp(ops.linear(attended, self.output, None, residual), self.mlp_norm)
 
 
 class PagedDecoder:

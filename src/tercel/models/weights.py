@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tercel.backends.base import Backend, Ints, Matrix, Norm, PackingBackend, WeightFormat
 from tercel.core.errors import LoadError
 from tercel.models.checkpoint import Checkpoint
+from tercel.models.expert_layouts import expert_name, expert_of, router_name
+from tercel.models.experts import Dispatcher, LocalDispatcher
 from tercel.models.packed_cache import PackedCache
 
 _FLOAT_FORMATS: dict[str, WeightFormat] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
@@ -44,8 +46,17 @@ def stored_format(checkpoint: Checkpoint) -> WeightFormat:
     return _FLOAT_FORMATS[max(floats, key=lambda tensor: math.prod(tensor.shape)).dtype]
 
 
-def packed_size(checkpoint: Checkpoint, backend: Backend, fmt: WeightFormat) -> int:
-    shapes = [tensor.shape for tensor in checkpoint.tensors.values() if len(tensor.shape) == 2]
+def packed_size(
+    checkpoint: Checkpoint, backend: Backend, fmt: WeightFormat, dispatcher: Dispatcher | None = None
+) -> int:
+    """With a dispatcher, only its own experts count."""
+    experts = {name: expert[1] for name in checkpoint.tensors if (expert := expert_of(name))}
+    own = (dispatcher or LocalDispatcher()).own_experts(max(experts.values()) + 1) if experts else ()
+    shapes = [
+        tensor.shape
+        for name, tensor in checkpoint.tensors.items()
+        if len(tensor.shape) == 2 and (name not in experts or experts[name] in own)
+    ]
     return sum(backend.matrix_bytes(outputs, inputs, fmt) for outputs, inputs in shapes)
 
 
@@ -59,6 +70,10 @@ class CheckpointWeights:
         use_cache: bool = False,
     ) -> None:
         self.checkpoint, self.backend, self.format = checkpoint, backend, fmt
+        self.dispatcher: Dispatcher = LocalDispatcher()
+        self.expert_digests: dict[
+            tuple[str, int], bytes
+        ] = {}  # by layer and index; ranks join theirs
         self._on_read = on_read
         self._unused = dict.fromkeys(checkpoint.tensors)
         self._digest = xxhash.xxh3_128(fmt.encode())
@@ -75,9 +90,46 @@ class CheckpointWeights:
         gated: bool = False,
         rows: Ints | None = None,
     ) -> Matrix:
-        shapes = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
-        for name, shape in shapes.items():
-            self._use(name, shape)
+        matrix, digest = self._load(outputs, inputs, bias=bias, gated=gated, rows=rows)
+        self._digest.update(digest)
+        return matrix
+
+    def router(self, layer: str, experts: int, hidden: int) -> Matrix:
+        """Never quantised: it is tiny, and an error in it swaps a whole expert."""
+        name = f"{router_name(layer)}.weight"
+        array = self.floats(name, (experts, hidden))
+        quantised = self.format in ("int8", "int4")
+        fmt = _FLOAT_FORMATS[self.checkpoint.tensors[name].dtype] if quantised else self.format
+        return self.backend.make_matrix([array], fmt)
+
+    def experts(self, layer: str, total: int, hidden: int, size: int) -> list[tuple[Matrix, Matrix]]:
+        own, loaded = self.dispatcher.own_experts(total), []
+        if not own:
+            raise LoadError(f"{self.checkpoint.folder} has {total} experts in a layer, which leaves none for this rank")
+        for index in range(total):
+            name = expert_name(layer, index)
+            first, second = {f"{name}.gate_proj": size, f"{name}.up_proj": size}, {f"{name}.down_proj": hidden}
+            if index in own:
+                gate_up, first_digest = self._load(first, hidden, gated=True)
+                down, second_digest = self._load(second, size)
+                self.expert_digests[layer, index] = first_digest + second_digest
+                loaded.append((gate_up, down))
+            else:  # checked all the same, so that every rank refuses a damaged checkpoint
+                self._use_matrices(first, hidden)
+                self._use_matrices(second, size)
+        return loaded
+
+    def _load(
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        rows: Ints | None = None,
+    ) -> tuple[Matrix, bytes]:
+        """The matrix, and the digest of the tensors in it."""
+        shapes = self._use_matrices(outputs, inputs)
         biases = [self.floats(f"{name}.bias", (size,)) for name, size in outputs.items() if bias]
         options: dict[str, Any] = {"bias": np.concatenate(biases).astype(np.float32) if bias else None, "gated": gated}
         count = sum(outputs.values()) if rows is None else len(rows) * len(outputs)
@@ -85,19 +137,17 @@ class CheckpointWeights:
         key = repr((shapes, gated, None if rows is None else rows.tolist())).encode()
         packer = cast(PackingBackend, self.backend)
         if cache and (found := cache.read(key)):
-            self._digest.update(found[1])
-            return packer.matrix_from_packed(found[0], count, inputs, self.format, **options)
+            return packer.matrix_from_packed(found[0], count, inputs, self.format, **options), found[1]
 
         parts = [self._read_floats(name) for name in shapes]
         digest = b"".join(xxhash.xxh3_128_digest(part.view(np.uint8).data) for part in parts)
         digest = xxhash.xxh3_128_digest(digest)
-        self._digest.update(digest)
         matrix = self.backend.make_matrix(
             [part if rows is None else part[rows] for part in parts], self.format, **options
         )
         if cache:
             cache.write(key, packer.packed_bytes(matrix), digest)
-        return matrix
+        return matrix, digest
 
     def norm(self, name: str, size: int, eps: float) -> Norm:
         return self.backend.make_norm(self.floats(f"{name}.weight", (size,)).astype(np.float32), eps)
@@ -118,7 +168,16 @@ class CheckpointWeights:
         if unknown := [name for name in self._unused if not name.endswith(ignored)]:
             more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise LoadError(f"{self.checkpoint.folder} has the unknown tensor {unknown[0]}{more}")
-        return self._digest.hexdigest()
+        digest = self._digest.copy()
+        for expert in sorted(self.expert_digests):
+            digest.update(self.expert_digests[expert])
+        return digest.hexdigest()
+
+    def _use_matrices(self, outputs: Mapping[str, int], inputs: int) -> dict[str, tuple[int, int]]:
+        shapes = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
+        for name, shape in shapes.items():
+            self._use(name, shape)
+        return shapes
 
     def _use(self, name: str, shape: tuple[int, ...]) -> None:
         self.checkpoint.find(name, shape)

@@ -8,6 +8,7 @@ from typing import Any
 from tercel.core.errors import LoadError
 from tercel.models.config import ModelConfig, parse_config
 from tercel.models.eagle.layouts import Algorithm
+from tercel.models.expert_layouts import expert_of
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -95,6 +96,9 @@ def _decoder(config: dict[str, Any], algorithm: Algorithm, tensors: Collection[s
     family = "qwen3" if layer.get("model_type") == "qwen3" else "llama"
     layer = layer or config
     decoder = parse_config(layer, family, path)
+    # The expert keys too may be copied from the target, so the tensors decide.
+    if any(map(expert_of, tensors)):
+        decoder = replace(decoder, experts=parse_config(layer, "qwen3_moe", path).experts)
 
     def has(*names: str) -> bool:
         return any(f"layers.0.self_attn.{name}" in tensors for name in names)

@@ -11,6 +11,7 @@ from tercel.models.eagle.config import HeadConfig, parse_head_config
 from tercel.models.eagle.heads import Eagle3Head, EagleHead, Vocabulary
 from tercel.models.eagle.layouts import common_name, head_algorithm
 from tercel.models.eagle.stamp import check_stamp
+from tercel.models.experts import Dispatcher
 from tercel.models.hub import read_json
 from tercel.models.weights import CheckpointWeights, stored_format
 
@@ -19,7 +20,12 @@ _REDUNDANT = ("embed_tokens.weight", "lm_head.weight", "verifier_norm.weight", "
 
 
 def load_head(
-    checkpoint: Checkpoint, fmt: WeightFormat, target: CausalLM, target_checkpoint: Checkpoint, token_ids: Ints | None
+    checkpoint: Checkpoint,
+    fmt: WeightFormat,
+    target: CausalLM,
+    target_checkpoint: Checkpoint,
+    token_ids: Ints | None,
+    dispatcher: Dispatcher | None = None,
 ) -> FeatureHead:
     """`token_ids` cuts the head's output vocabulary down to those tokens."""
     algorithm = head_algorithm(checkpoint)
@@ -33,6 +39,7 @@ def load_head(
         check_stamp(stored["tercel"], target_checkpoint, path)
 
     weights = CheckpointWeights(checkpoint, target.backend, fmt)
+    weights.dispatcher = dispatcher or weights.dispatcher
     hidden = config.decoder.hidden_size
     embedding = target.embedding
     if config.own_embedding:
