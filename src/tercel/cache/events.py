@@ -59,7 +59,7 @@ class Journal:
         """A run of removals, or of stores that each continue the last, makes one event."""
         events: list[Event] = []
         for kind, block in changes:
-            last = events[-1] if events else {"type": None}
+            last: Event = events[-1] if events else {"type": None}
             if block is None:
                 events.append({"type": "AllBlocksCleared"})
             elif kind == "removed":

@@ -12,6 +12,7 @@ from tercel.cli.bench import bench
 from tercel.cli.dynamo import dynamo
 from tercel.cli.generate import generate
 from tercel.cli.options import SGLangFlagsCommand
+from tercel.cli.route import route
 from tercel.cli.serve import serve
 from tercel.cli.train import train
 from tercel.core.errors import TercelError
@@ -21,6 +22,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(cls=SGLangFlagsCommand)(serve)
 app.command(cls=SGLangFlagsCommand)(generate)
 app.command(cls=SGLangFlagsCommand)(dynamo)
+app.command()(route)
 app.command()(bench)
 app.command()(train)
 app.command()(train)

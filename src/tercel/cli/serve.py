@@ -6,6 +6,7 @@ import typer
 
 from tercel.cli.options import take_engine_config, with_flags
 from tercel.core.config import EngineConfig
+from tercel.fleet.config import RouterConfig
 from tercel.server.config import ServerConfig
 
 
@@ -17,4 +18,9 @@ def serve(
     from tercel.server.launch import launch
 
     engine = take_engine_config(model, flags)
-    launch(engine, ServerConfig(**flags), child_module="tercel.cli.child")
+    if engine.dp_size == 1:
+        launch(engine, ServerConfig(**flags), child_module="tercel.cli.child")
+    else:
+        from tercel.fleet.launch import launch_replicas
+
+        launch_replicas(engine, RouterConfig(**flags), replica_module="tercel.cli.replica")

@@ -39,6 +39,7 @@ class EngineConfig:
     download_dir: str | None = flag(None, "Where downloads are kept. Default: the Hugging Face cache.")
     device: str = flag("cpu", "cpu: the native kernels. torch: their slow twin in PyTorch.", choices=("cpu", "torch"))
     threads: int | None = flag(None, "Compute threads. Default: the cores this process may use.", least=1, most=1024)
+    dp_size: int = flag(1, "Whole replicas behind a router, for `tercel serve`.", least=1, most=256)
     dtype: str = flag("auto", "The weights' float format. auto keeps the checkpoint's.", choices=_DTYPES)
     quantization: str | None = flag(None, "Quantise the weights at load, in groups.", choices=("int8", "int4"))
     disable_weight_cache: bool = flag(False, "Do not keep quantised weights in ~/.cache/tercel for the next start.")

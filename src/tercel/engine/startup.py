@@ -47,6 +47,8 @@ _FORMATS: dict[str, WeightFormat] = {
 
 def start_engine(config: EngineConfig, progress: bool = False, observer: Drafter | None = None) -> EngineLoop:
     """An `observer` is a drafter that only watches, as training does to collect hidden states."""
+    if config.dp_size > 1:
+        raise LoadError("--dp-size is not supported here: only `tercel serve` starts replicas")
     shape = DraftShape.from_config(config)
     if config.kv_events_config is not None:
         from tercel.engine.events_config import read_events_config

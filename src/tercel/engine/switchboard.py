@@ -70,6 +70,11 @@ class Switchboard:
             for outcome in update.flushed:
                 self._flushes.popleft()(outcome)
 
+    def reject(self, rid: str, error: TercelError) -> None:
+        """End one request with an error."""
+        with self._lock:
+            self._listeners.pop(rid)(error)
+
     def fail(self, reason: str, cause: BaseException | None = None) -> None:
         """End every open request with an error, and refuse new ones."""
         with self._lock:

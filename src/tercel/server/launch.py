@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import logging
 import socket
+import sys
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
@@ -16,19 +17,21 @@ logger = logging.getLogger("tercel")
 def launch(engine: EngineConfig, config: ServerConfig, child_module: str) -> None:
     """Serve until told to stop. Raises `TercelError` if the engine cannot start, or dies."""
     logging.getLogger().setLevel(config.log_level.upper())
-    with _listen(config) as listener, contextlib.closing(EngineProcess(engine, child_module)) as process:
+    with listen(config) as listener, contextlib.closing(EngineProcess(engine, child_module)) as process:
         from tercel.server.lifecycle import serve  # the HTTP stack is imported while the child loads the model
 
         serve(listener, process, config)
 
 
-def _listen(config: ServerConfig) -> socket.socket:
+def listen(config: ServerConfig) -> socket.socket:
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
         listener = socket.create_server((config.host, config.port), family=family, backlog=2048)
     except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
         raise LoadError(f"cannot listen on {config.host} port {config.port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit these options
+    if sys.platform == "linux":  # else a client that never reads keeps the last bytes written to it in our memory
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(config.client_timeout * 1000))
     warn_if_exposed(listener.getsockname()[0], config)
     return listener
 

@@ -6,7 +6,7 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 
 import uvicorn
 
@@ -20,7 +20,7 @@ from tercel.server.service import Service
 
 logger = logging.getLogger("tercel")
 
-_SECONDS_TO_REPORT_DEATH = 5  # health says 503 for this long; then the exit lets a supervisor start a new server
+_SECONDS_TO_REPORT_DEATH = 3  # health says 503 for this long; then the exit lets a supervisor start a new server
 _SECONDS_TO_FLUSH = 5
 
 
@@ -36,10 +36,17 @@ def serve(listener: socket.socket, process: EngineProcess, config: ServerConfig)
 
 
 async def _serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
+    link, routes = EngineLink(process, config), Routes()
+    await serve_routes(listener, routes, config, _run_engine(link, routes, config, url_of(listener)))
+
+
+async def serve_routes(
+    listener: socket.socket, routes: Routes, config: ServerConfig, work: Coroutine[None, None, None]
+) -> None:
+    """Answer until a signal comes or `work` fails. `work` gives the routes their service."""
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    link, routes = EngineLink(process, config), Routes()
     settings = uvicorn.Config(
         Gate(routes, config),
         lifespan="off",
@@ -53,14 +60,14 @@ async def _serve(listener: socket.socket, process: EngineProcess, config: Server
     )
     http = _HttpServer(settings)
     serving = asyncio.create_task(http.serve([listener]))
-    running = asyncio.create_task(_run_engine(link, routes, config, _url(listener)))
+    running = asyncio.create_task(work)
     try:
         await asyncio.wait([running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
         if running.done():
             running.result()
         signalled.clear()
         if routes.service is not None:
-            await link.drain(give_up=signalled)
+            await routes.service.link.drain(give_up=signalled)
     finally:
         running.cancel()
         http.should_exit = True
@@ -82,6 +89,6 @@ async def _run_engine(link: EngineLink, routes: Routes, config: ServerConfig, ur
     raise TercelError(cause)
 
 
-def _url(listener: socket.socket) -> str:
+def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

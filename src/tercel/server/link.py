@@ -25,18 +25,16 @@ logger = logging.getLogger("tercel")
 UNHEALTHY_AFTER_SECONDS = 30.0
 
 
-class EngineLink:
-    switchboard: Switchboard  # these two are set by `start`
+class Link:
+    """Admission and draining, before whatever runs the requests: an engine process, or a fleet."""
+
+    switchboard: Switchboard
     capacity: int  # the most open requests
 
-    def __init__(self, process: EngineProcess, config: ServerConfig) -> None:
-        self._process = process
+    def __init__(self, config: ServerConfig) -> None:
         self._config = config
-        self._updates = zmq.asyncio.Socket.from_socket(process.updates)
         self._draining = False
         self._silent_seconds = 0.0
-        self._exited = asyncio.Event()
-        threading.Thread(target=self._wait_for_exit, args=(asyncio.get_running_loop(),), daemon=True).start()
 
     @property
     def refusal(self) -> str | None:
@@ -46,6 +44,40 @@ class EngineLink:
     @property
     def healthy(self) -> bool:
         return self.refusal is None and self._silent_seconds < UNHEALTHY_AFTER_SECONDS
+
+    def submit(self, requests: list[Request], listener: Listener) -> None:
+        self.check_room(len(requests))
+        self.switchboard.submit(requests, listener)
+
+    def check_room(self, count: int) -> None:
+        if self.refusal is not None:
+            raise EngineUnavailable(self.refusal)
+        if len(self.switchboard) + count > self.capacity:
+            raise EngineUnavailable("the request queue is full (--max-queued-requests); try again later")
+
+    async def flush_cache(self) -> bool:
+        outcome: asyncio.Queue[bool] = asyncio.Queue()
+        self.switchboard.flush_cache(outcome.put_nowait)
+        return await outcome.get()
+
+    async def drain(self, give_up: asyncio.Event) -> None:
+        self._draining = True
+        if len(self.switchboard):
+            logger.info("Finishing %d open requests; signal again to stop at once", len(self.switchboard))
+        deadline = time.monotonic() + self._config.drain_timeout
+        while len(self.switchboard) and time.monotonic() < deadline and not give_up.is_set():
+            await asyncio.sleep(0.05)
+
+
+class EngineLink(Link):
+    """It has a switchboard and a capacity once `start` has returned."""
+
+    def __init__(self, process: EngineProcess, config: ServerConfig) -> None:
+        super().__init__(config)
+        self._process = process
+        self._updates = zmq.asyncio.Socket.from_socket(process.updates)
+        self._exited = asyncio.Event()
+        threading.Thread(target=self._wait_for_exit, args=(asyncio.get_running_loop(),), daemon=True).start()
 
     async def start(self) -> EngineInfo:
         message = asyncio.ensure_future(self._updates.recv())
@@ -73,29 +105,6 @@ class EngineLink:
                 task.cancel()
             self._process.child.kill()
             self.switchboard.fail(cause)
-
-    def submit(self, requests: list[Request], listener: Listener) -> None:
-        self.check_room(len(requests))
-        self.switchboard.submit(requests, listener)
-
-    def check_room(self, count: int) -> None:
-        if self.refusal is not None:
-            raise EngineUnavailable(self.refusal)
-        if len(self.switchboard) + count > self.capacity:
-            raise EngineUnavailable("the request queue is full (--max-queued-requests); try again later")
-
-    async def flush_cache(self) -> bool:
-        outcome: asyncio.Queue[bool] = asyncio.Queue()
-        self.switchboard.flush_cache(outcome.put_nowait)
-        return await outcome.get()
-
-    async def drain(self, give_up: asyncio.Event) -> None:
-        self._draining = True
-        if len(self.switchboard):
-            logger.info("Finishing %d open requests; signal again to stop at once", len(self.switchboard))
-        deadline = time.monotonic() + self._config.drain_timeout
-        while len(self.switchboard) and time.monotonic() < deadline and not give_up.is_set():
-            await asyncio.sleep(0.05)
 
     async def _deliver(self, observe: Callable[[Load], None]) -> str:
         decode = msgspec.msgpack.Decoder(Update).decode

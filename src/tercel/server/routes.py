@@ -26,6 +26,7 @@ from tercel.server.generation import Call, Generation
 from tercel.server.link import UNHEALTHY_AFTER_SECONDS
 from tercel.server.openai.chat import ChatCall
 from tercel.server.openai.completions import CompletionCall
+from tercel.server.relay import RELAY_VERSION, RelayCall
 from tercel.server.service import Service
 from tercel.server.static import page
 from tercel.server.wire import json_response, read_body
@@ -165,7 +166,7 @@ def _server_info(service: Service) -> Object:
     report = status.server_info(service.info, service.link.switchboard.load)
     report["internal_states"][0]["last_gen_throughput"] = service.metrics.gauges()["gen_throughput"][0]
     secret = {"api_key": service.config.api_key and "<redacted>"}
-    return report | asdict(service.config) | _resolved_flags(service) | secret
+    return report | asdict(service.config) | _resolved_flags(service) | secret | {"relay_version": RELAY_VERSION}
 
 
 def _loads(service: Service) -> Object:
@@ -205,6 +206,7 @@ ROUTES: dict[str, tuple[tuple[str, ...], Handler]] = {
     "/v1/chat/completions": (_POST, _generating(ChatCall)),
     "/v1/completions": (_POST, _generating(CompletionCall)),
     "/generate": (("POST", "PUT"), _generating(_generate)),
+    "/relay": (_POST, _generating(RelayCall)),
     "/v1/models": (_GET, _reporting(_models)),
     "/v1/models/{id}": (_GET, _model),
     "/v1/loads": (_GET, _reporting(_loads)),

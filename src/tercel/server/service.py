@@ -5,7 +5,7 @@ import time
 from tercel.core.info import EngineInfo
 from tercel.engine.api.requests import RequestReader
 from tercel.server.config import ServerConfig
-from tercel.server.link import EngineLink
+from tercel.server.link import Link
 from tercel.server.metrics import Metrics
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.parsers import ChatFormat
@@ -15,7 +15,7 @@ MAX_SEQUENCES_PER_CALL = 1024
 
 
 class Service:
-    def __init__(self, link: EngineLink, info: EngineInfo, config: ServerConfig) -> None:
+    def __init__(self, link: Link, info: EngineInfo, config: ServerConfig) -> None:
         self.link = link
         self.info = info
         self.config = config

@@ -30,7 +30,7 @@ ALIASES = {
 # Reason -> flag -> the value that means "off", which is accepted in silence. False marks a flag that takes no value.
 _REFUSED: dict[str, dict[str, Any]] = {
     "one engine runs on one device": {
-        **dict.fromkeys(("tp_size", "dp_size", "attn_dp_size", "pp_size", "ep_size", "nnodes"), 1),
+        **dict.fromkeys(("tp_size", "attn_dp_size", "pp_size", "ep_size", "nnodes"), 1),
         **{"node_rank": 0, "base_gpu_id": 0, "dist_init_addr": None, "enable_dp_attention": False},
     },
     "prefill and decode run in one engine": {

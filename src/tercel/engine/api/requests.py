@@ -113,7 +113,8 @@ def read_choices(fields: Fields) -> int:
 
 def read_cache_salt(fields: Fields) -> str:
     salt, key = (_label(name, fields.get(name, str, "")) for name in ("cache_salt", "extra_key"))
-    return f"{len(salt)}:{salt}{key}" if salt or key else ""
+    # A salt alone stays as it is, because KV events carry it and routers hash with it.
+    return f"\0{len(salt)}:{salt}{key}" if key or salt.startswith("\0") else salt
 
 
 def _label(name: str, value: str) -> str:

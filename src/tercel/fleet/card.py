@@ -1,0 +1,71 @@
+"""What the router needs to know of one worker, read from its /server_info."""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from tercel.cache.keys import scheme_of
+from tercel.engine.api.fields import Fields, Object
+from tercel.engine.events_config import LOOPBACK_HOSTS, WILDCARD_HOSTS
+from tercel.fleet.index import Layout
+from tercel.server.relay import RELAY_VERSION
+
+_MOST = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class EventSource:
+    endpoint: str
+    replay_endpoint: str | None
+    topic: str
+    boot_id: str | None  # of a Tercel worker, which also serves snapshots
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    """A worker whose card has changed has restarted."""
+
+    model: str
+    room: int  # the most tokens in one request
+    pool_tokens: int
+    max_running: int  # per rank
+    layout: Layout
+    sources: tuple[EventSource | None, ...]  # one for each data-parallel rank, which has a cache of its own
+    fingerprint: str | None  # set if the worker speaks our /relay
+    original_logprobs: bool
+    incremental: bool  # how its /generate streams
+
+    def can_continue(self, other: "Card") -> bool:
+        """Whether this worker would repeat the other's tokens and logprobs."""
+        same = (self.fingerprint, self.original_logprobs) == (other.fingerprint, other.original_logprobs)
+        return same and self.fingerprint is not None
+
+
+def read_card(url: str, server_info: Object) -> Card:
+    """Raises `RequestError`, which names the field at fault."""
+    info = Fields(server_info)
+    events, states = info.child("kv_events"), info.children("internal_states") or [Fields({})]
+    page_size = events.count("block_size", 1, 2**16) or info.count("page_size", 1, 2**16, 1)
+    ranks = events.count("dp_size", 1, 1024, 1)
+    publishes = events.values and not info.get("disable_radix_cache", bool, False)
+    speaks_relay = server_info.get("relay_version") == RELAY_VERSION
+    return Card(
+        model=info.get("served_model_name", str) or info.require("model_path", str),
+        room=info.require("max_req_len", int),
+        pool_tokens=info.count("max_total_num_tokens", 0, _MOST, 0) * ranks,
+        max_running=states[0].count("effective_max_running_requests_per_dp", 1, _MOST, 48),
+        layout=Layout(scheme_of(server_info.get("speculative_algorithm")), page_size),
+        sources=tuple(_source(url, events, rank) if publishes else None for rank in range(ranks)),
+        fingerprint=info.get("numerics_fingerprint", str) if speaks_relay else None,
+        original_logprobs=info.get("return_original_logprob", bool, False),
+        incremental=info.get("incremental_streaming_output", bool, False),
+    )
+
+
+def _source(url: str, events: Fields, rank: int) -> EventSource:
+    host = events.require("endpoint_host", str)
+    if host in (*WILDCARD_HOSTS, *LOOPBACK_HOSTS, "::", "localhost"):  # these mean the worker's machine, not ours
+        host = str(urlsplit(url).hostname)
+    base = f"tcp://[{host.strip('[]')}]" if ":" in host else f"tcp://{host}"
+    port, replay_port = events.require("endpoint_port_base", int), events.get("replay_endpoint_port_base", int)
+    replay = None if replay_port is None else f"{base}:{replay_port + rank}"
+    return EventSource(f"{base}:{port + rank}", replay, events.get("topic", str, ""), events.get("boot_id", str))

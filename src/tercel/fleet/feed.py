@@ -1,0 +1,146 @@
+"""Keeps a mirror up to date from a publisher, through gaps and restarts."""
+
+import asyncio
+import time
+
+import zmq
+import zmq.asyncio
+
+from tercel.engine.events import END_OF_REPLAY, SNAPSHOT
+from tercel.fleet.card import EventSource
+from tercel.fleet.mirror import Mirror
+
+_ANSWER_SECONDS = 5.0
+_RETRY_SECONDS = 30.0  # after the replay socket failed to answer; live events go on meanwhile
+
+
+class Feed:
+    """A publisher sends no heartbeat, and a new subscriber misses the first batches. So a feed also asks for a replay
+    at every `interval`. It asks from the last batch that it has: if that one has changed, the worker has restarted.
+    """
+
+    def __init__(self, source: EventSource, mirror: Mirror, interval: float) -> None:
+        self._source, self._mirror, self._interval = source, mirror, interval
+        self._next = 0
+        self._last_batch: bytes | None = None
+        self._complete = False  # whether the mirror has all batches before `_next`, or is known never to get them
+        self._ask_after = 0.0
+        self._asker: zmq.asyncio.Socket | None = None
+
+    async def run(self) -> None:
+        try:
+            with _connect(zmq.SUB, self._source.endpoint) as live:
+                live.subscribe(self._source.topic)
+                await self._follow(live)
+        except zmq.ZMQError as error:
+            self._mirror.degrade(f"cannot follow {self._source.endpoint!r}: {error}")
+        finally:
+            self._hang_up()
+
+    async def _follow(self, live: zmq.asyncio.Socket) -> None:
+        last_live, due = -1, 0.0
+        while True:
+            await asyncio.sleep(0)  # a socket that is always ready would never yield
+            if time.monotonic() >= due:
+                await self._catch_up()
+                due = time.monotonic() + self._interval
+            if not await live.poll(int(1000 * self._interval)) or len(frames := await live.recv_multipart()) != 3:
+                continue
+            sequence = int.from_bytes(frames[1])
+            if sequence <= last_live:
+                self._start_over()
+            last_live = sequence
+            if sequence > self._next or not self._complete:
+                await self._catch_up()
+            if sequence >= self._next:
+                self._take(sequence, frames[2])
+
+    async def _catch_up(self) -> None:
+        if self._source.replay_endpoint is None or time.monotonic() < self._ask_after:
+            self._accept_loss("there is no replay socket to ask for earlier events")
+            return
+        try:
+            if self._complete and await self._replay():
+                return
+            self._start_over()
+            self._mirror.resyncs += 1
+            if self._source.boot_id is None:
+                await self._replay_all()
+            else:
+                await self._snapshot()
+        except zmq.Again:
+            self._hang_up()  # a late answer must not pass for the next one
+            self._ask_after = time.monotonic() + _RETRY_SECONDS
+            self._accept_loss(f"{self._source.replay_endpoint} does not answer")
+
+    async def _replay(self) -> bool:
+        """Fetch what follows our last batch. Returns False if that cannot mend the mirror."""
+        was_silent, self._ask_after = self._ask_after > 0, 0.0
+        if self._mirror.state == "degraded" and (was_silent or self._source.boot_id is not None):
+            return False
+        start = max(self._next - 1, 0)
+        batches = await self._ask_for_batches(start)
+        if self._next:
+            if not batches or batches[0][0] != start or self._last_batch not in (None, batches[0][1]):
+                return False
+            self._last_batch = batches.pop(0)[1]
+        for sequence, batch in batches:
+            self._take(sequence, batch)
+        return self._complete
+
+    async def _replay_all(self) -> None:
+        batches = await self._ask_for_batches(0)
+        self._mirror.state = "synced"
+        for sequence, batch in batches:
+            self._take(sequence, batch)
+        self._complete = True
+
+    async def _snapshot(self) -> None:
+        *_, boot_id, sequence, batch = await (await self._ask(SNAPSHOT)).recv_multipart()
+        if boot_id.decode(errors="replace") != self._source.boot_id:
+            self._mirror.degrade("its publisher is not the one on its card")  # a new card will replace this feed
+        elif not self._mirror.apply(batch):
+            self._mirror.degrade("its snapshot cannot be read")
+        self._next, self._complete = int.from_bytes(sequence), True
+
+    def _take(self, sequence: int, batch: bytes) -> None:
+        if sequence != self._next:
+            self._mirror.degrade(f"batches {self._next} to {sequence - 1} are lost")
+        if not self._mirror.apply(batch):
+            self._mirror.degrade("its events do not add up")
+        self._next, self._last_batch = sequence + 1, batch
+
+    def _start_over(self) -> None:
+        self._mirror.index.clear()
+        self._mirror.state = "syncing"
+        self._next, self._last_batch, self._complete = 0, None, False
+
+    def _accept_loss(self, reason: str) -> None:
+        if not self._complete:
+            self._mirror.degrade(reason)
+            self._complete = True
+
+    async def _ask_for_batches(self, start: int) -> list[tuple[int, bytes]]:
+        socket, batches = await self._ask(start.to_bytes(8)), []
+        while (frames := await socket.recv_multipart())[-2:] != END_OF_REPLAY[-2:]:  # older releases sent no topic
+            if len(frames) >= 3:
+                batches.append((int.from_bytes(frames[-2]), frames[-1]))
+        return batches
+
+    async def _ask(self, request: bytes) -> zmq.asyncio.Socket:
+        self._asker = self._asker or _connect(zmq.DEALER, str(self._source.replay_endpoint))
+        await self._asker.send_multipart([b"", request])
+        return self._asker
+
+    def _hang_up(self) -> None:
+        if self._asker is not None:
+            self._asker.close()
+        self._asker = None
+
+
+def _connect(kind: int, endpoint: str) -> zmq.asyncio.Socket:
+    socket = zmq.asyncio.Context.instance().socket(kind)
+    socket.linger, socket.ipv6 = 0, "[" in endpoint
+    socket.rcvtimeo = socket.sndtimeo = int(1000 * _ANSWER_SECONDS)
+    socket.connect(endpoint)
+    return socket

@@ -1,0 +1,71 @@
+"""Which prefixes one cache holds, under Dynamo's block hashes."""
+
+import struct
+from bisect import bisect_left
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from tercel.cache.keys import KeyScheme
+
+_SEED = 1337
+_pack_pair = struct.Struct("<QQ").pack
+
+
+class Layout(NamedTuple):
+    """Caches with equal layouts hash a prompt alike."""
+
+    keys: KeyScheme
+    page_size: int
+
+    def __str__(self) -> str:
+        return f"{'bigram' if self.keys.lookahead else 'plain'} keys in blocks of {self.page_size}"
+
+
+def local_hashes(tokens: Sequence[int], layout: Layout, salt: str = "", lora: str = "") -> list[int]:
+    """One for each whole block, of its own tokens alone."""
+    seed = _SEED + sum(xxh3_64_intdigest(name.encode(), kind) for kind, name in enumerate((lora, salt)) if name)
+    seed %= 2**64
+    data, stride = struct.pack(f"<{len(tokens)}I", *tokens), 4 * layout.page_size
+    width, end = stride + 4 * layout.keys.lookahead, stride * layout.keys.whole_pages(len(tokens), layout.page_size)
+    return [xxh3_64_intdigest(data[start : start + width], seed) for start in range(0, end, stride)]
+
+
+def chain(blocks: Iterable[int], parent: int | None = None) -> list[int]:
+    """From local hashes to hashes of each block together with all before it."""
+    hashes = []
+    for block in blocks:
+        parent = block if parent is None else xxh3_64_intdigest(_pack_pair(parent, block), _SEED)
+        hashes.append(parent)
+    return hashes
+
+
+def blocks_held(held: Container[int], deepest_first: Sequence[int]) -> int:
+    """A cache that has a block has all before it, so a binary search finds the end of the match."""
+    return len(deepest_first) - bisect_left(deepest_first, True, key=held.__contains__)
+
+
+class PrefixIndex:
+    """Each cache has its own, so that caches of different layouts mix, and forgetting one costs the others nothing."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.hashes: set[int] = set()
+        self._by_id: dict[int | bytes, int] = {}  # the worker's name for a block -> our hash
+
+    def store(self, ids: Sequence[int | bytes], parent_id: int | bytes | None, blocks: Sequence[int]) -> bool:
+        """Takes local hashes. Returns False if the parent is unknown."""
+        if parent_id is not None and parent_id not in self._by_id:
+            return False
+        hashes = chain(blocks, None if parent_id is None else self._by_id[parent_id])
+        self._by_id.update(zip(ids, hashes, strict=True))
+        self.hashes.update(hashes)
+        return True
+
+    def remove(self, ids: Iterable[int | bytes]) -> None:
+        self.hashes.difference_update([self._by_id.pop(block) for block in ids if block in self._by_id])
+
+    def clear(self) -> None:
+        self.hashes.clear()
+        self._by_id.clear()

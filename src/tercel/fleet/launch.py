@@ -1,0 +1,87 @@
+"""The router's life: wait for workers, follow the fleet, drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import socket
+import time
+
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError, TercelError
+from tercel.fleet.config import RouterConfig
+from tercel.fleet.link import FleetLink
+from tercel.fleet.members import Fleet
+from tercel.fleet.replicas import Replicas
+from tercel.fleet.routes import FleetRoutes
+from tercel.fleet.service import load_service, set_limits
+from tercel.server.launch import listen
+from tercel.server.lifecycle import serve_routes, url_of
+
+logger = logging.getLogger("tercel")
+
+
+def launch_router(config: RouterConfig) -> None:
+    """Route until told to stop. Raises `LoadError` if none of the listed workers is ready in time."""
+    _set_log_level(config)
+    with listen(config) as listener:
+        asyncio.run(_route(listener, config, None))
+
+
+def launch_replicas(engine: EngineConfig, config: RouterConfig, replica_module: str) -> None:
+    """`replica_module` is run as each replica's main module, and must call `run_replica`."""
+    _set_log_level(config)
+    with listen(config) as listener, contextlib.closing(Replicas(engine, config, replica_module)) as replicas:
+        config.worker_api_key = replicas.api_key
+        asyncio.run(_route(listener, config, replicas))
+
+
+async def _route(listener: socket.socket, config: RouterConfig, replicas: Replicas | None) -> None:
+    fleet, url = Fleet(config), url_of(listener)
+    routes = FleetRoutes(fleet)
+    logger.info("Routing at %s", url)
+    for worker in config.urls():
+        fleet.add(worker)
+
+    async def work() -> None:
+        tasks = [asyncio.create_task(_follow(fleet, routes, url, replicas.count if replicas else 1))]
+        tasks += [asyncio.create_task(replicas.supervise(fleet))] if replicas else []
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    await serve_routes(listener, routes, config, work())
+
+
+async def _follow(fleet: Fleet, routes: FleetRoutes, url: str, quorum: int) -> None:
+    """Serve once `quorum` workers are ready, and from then on keep the model, the limits and the load up to date."""
+    config, link = fleet.config, None
+    deadline = time.monotonic() + config.worker_startup_timeout_secs
+    while True:
+        fleet.changed.clear()
+        ready = fleet.ready(fleet.model)
+        if len(ready) >= (1 if link else quorum):
+            (worker, card), service = ready[0], routes.service
+            if link is None or service is None or link.model != card.model:
+                link = FleetLink(fleet, card.model)
+                try:
+                    service = await asyncio.to_thread(load_service, link, config, worker.server_info)
+                except TercelError as error:
+                    hint = "--tokenizer-path, --chat-template and the parser flags override a worker's"
+                    raise LoadError(f"cannot serve the model of {worker.url}: {error} ({hint})") from None
+                gc.freeze()
+                logger.info("Ready at %s: %r; workers: %d", url, service.model_name, len(ready))
+            set_limits(service, [card for _, card in ready])
+            service.metrics.observe_load(fleet.load())
+            routes.service = service
+        elif link is None and config.urls() and time.monotonic() > deadline:
+            raise LoadError(f"{fleet.why_none()} after {config.worker_startup_timeout_secs:g} seconds")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(fleet.changed.wait(), config.health_check_interval_secs)
+
+
+def _set_log_level(config: RouterConfig) -> None:
+    logging.getLogger().setLevel(config.log_level.upper())
+    logging.getLogger("httpx").setLevel(logging.WARNING)  # it has a line for every check of every worker

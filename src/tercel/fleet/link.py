@@ -1,0 +1,74 @@
+"""The fleet in the place of an engine, so that the server's routes run over it unchanged."""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+
+from tercel.core.errors import TercelError
+from tercel.core.output import Delta
+from tercel.engine.switchboard import EngineUnavailable, Switchboard
+from tercel.engine.worker import Command, Update
+from tercel.fleet.journey import Journey
+from tercel.fleet.members import Fleet
+from tercel.fleet.worker import Worker
+from tercel.server.link import Link
+from tercel.server.wire import describe_error
+
+# Set for each HTTP request, to learn where its sequences go.
+on_departure: ContextVar[Callable[[Journey], None]] = ContextVar("on_departure")
+
+
+class FleetLink(Link):
+    """For one model: a request that was tokenised for it reaches no worker of another."""
+
+    def __init__(self, fleet: Fleet, model: str) -> None:
+        super().__init__(fleet.config)
+        self.model = model
+        self.switchboard = Switchboard(self._obey, fleet.load())
+        self.capacity = 0
+        self._fleet = fleet
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()  # also those that only read their connection to its end
+
+    @property
+    def refusal(self) -> str | None:
+        return super().refusal or (None if self._fleet.ready(self.model) else self._fleet.why_none())
+
+    async def flush_cache(self) -> bool:
+        async def flush(worker: Worker) -> bool:
+            async with worker.guard():
+                return (await worker.http.post("/flush_cache")).status_code == 200
+
+        self.check_room(0)
+        return all(await asyncio.gather(*(flush(worker) for worker, _ in self._fleet.ready(self.model))))
+
+    def _obey(self, command: Command) -> None:
+        leader = None
+        for request in command.add:
+            journey = Journey(self._fleet, self.model, request, leader if request.choice else None)
+            leader = leader if request.choice else journey
+            task = self._running[request.rid] = asyncio.create_task(journey.run(self._deliver))
+            self._tasks.add(task)
+            task.add_done_callback(partial(self._conclude, journey))
+            on_departure.get()(journey)
+        for rid in command.abort:
+            self._running[rid].cancel()
+
+    def _deliver(self, delta: Delta) -> None:
+        if delta.finish:
+            del self._running[delta.rid]
+        self.switchboard.deliver(Update(self.switchboard.load, [delta], []))
+
+    def _conclude(self, journey: Journey, task: asyncio.Task[None]) -> None:
+        journey.prefilled.set()
+        self._tasks.discard(task)
+        rid, error = journey.request.rid, None if task.cancelled() else task.exception()
+        if self._running.get(rid) is not task:
+            return
+        if isinstance(error, Exception):
+            del self._running[rid]
+            known = error if isinstance(error, TercelError) else EngineUnavailable(describe_error(error)["message"])
+            self.switchboard.reject(rid, known)
+        else:
+            self._deliver(journey.aborted())

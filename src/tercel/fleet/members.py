@@ -1,0 +1,95 @@
+"""The router's list of workers, and the one model that they serve."""
+
+import asyncio
+import logging
+from collections import Counter
+from dataclasses import fields
+
+from tercel.core.output import Load
+from tercel.engine.api.fields import Object
+from tercel.fleet.card import Card
+from tercel.fleet.config import RouterConfig
+from tercel.fleet.policy import Policy
+from tercel.fleet.worker import Worker
+
+logger = logging.getLogger("tercel")
+
+
+class Fleet:
+    """The model is that of the first card, and changes only once no listed worker's card names it."""
+
+    def __init__(self, config: RouterConfig) -> None:
+        self.config = config
+        self.workers: dict[str, Worker] = {}
+        self.model: str | None = None
+        self.policy = Policy(round_robin=config.policy == "round_robin")
+        self.changed = asyncio.Event()
+        self.retries = Counter[str]()  # by outcome
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._strangers: set[str] = set()
+
+    def add(self, url: str) -> None:
+        if url not in self.workers:
+            self.workers[url] = Worker(url, self.config, self._review)
+            self._watchers.add(watcher := asyncio.create_task(self.workers[url].watch()))
+            watcher.add_done_callback(self._watchers.discard)
+
+    def remove(self, url: str) -> None:
+        """Its open requests run to their end."""
+        self.workers.pop(url).retire()
+        self._review()
+
+    def ready(self, model: str | None) -> list[tuple[Worker, Card]]:
+        return [
+            (worker, worker.card)
+            for worker in self.workers.values()
+            if worker.problem is None and worker.card is not None and worker.card.model == model
+        ]
+
+    def problem(self, worker: Worker) -> str | None:
+        if worker.problem is None and worker.card is not None and worker.card.model != self.model:
+            return f"it serves {worker.card.model!r}, not {self.model!r} (see --served-model-name)"
+        return worker.problem
+
+    def why_none(self) -> str:
+        problems = [f"{url}: {self.problem(worker)}" for url, worker in list(self.workers.items())[:8]]
+        return f"no worker is ready ({'; '.join(problems) or 'none is listed'})"
+
+    def load(self) -> Load:
+        """The sum of what the Tercel workers said at their last checks."""
+        states = [
+            state for worker, _ in self.ready(self.model) for state in worker.server_info.get("internal_states") or ()
+        ]
+        loads = [state["load"] for state in states if isinstance(state.get("load"), dict)]
+        return Load(*(sum(load.get(entry.name, 0) for load in loads) for entry in fields(Load)))
+
+    def describe(self) -> list[Object]:
+        return [
+            {
+                "url": url,
+                "ready": self.problem(worker) is None,
+                "problem": self.problem(worker),
+                "numerics_fingerprint": worker.card and worker.card.fingerprint,
+                "caches": [
+                    {
+                        "state": rank.mirror.state,
+                        "bigram_keys": bool(rank.mirror.index.layout.keys.lookahead),
+                        "block_size": rank.mirror.index.layout.page_size,
+                        "blocks": len(rank.mirror.index.hashes),
+                        "open_requests": rank.requests,
+                    }
+                    for rank in worker.ranks
+                ],
+            }
+            for url, worker in self.workers.items()
+        ]
+
+    def _review(self) -> None:
+        models = {url: worker.card.model for url, worker in self.workers.items() if worker.card}
+        if models and self.model not in models.values():
+            self.model = next(iter(models.values()))
+        strangers = {url for url, model in models.items() if model != self.model}
+        for url in strangers - self._strangers:
+            logger.warning("%s gets no requests: %s", url, self.problem(self.workers[url]))
+        self._strangers = strangers
+        self.changed.set()

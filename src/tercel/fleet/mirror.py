@@ -1,0 +1,101 @@
+"""The router's copy of one cache: what the events say it holds, and whether that can be believed."""
+
+import logging
+import struct
+from collections import Counter, deque
+from typing import Any, Literal
+
+import msgspec
+
+from tercel.cache.keys import BIGRAM, UNIGRAM
+from tercel.fleet.index import Layout, PrefixIndex, local_hashes
+
+logger = logging.getLogger("tercel")
+
+State = Literal["no_events", "syncing", "synced", "degraded"]
+
+_ARRAY_FIELDS = {  # older releases sent each event as an array
+    "BlockStored": ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
+    "BlockRemoved": ("type", "block_hashes", "medium"),
+}
+_RECENT = 16  # predictions that the self-check looks at
+_DRIFTING_FROM, _SOUND_UP_TO = 8, 2  # wrong ones among them; races with eviction explain a few
+
+
+class Mirror:
+    def __init__(self, name: str, layout: Layout, state: State) -> None:
+        self.name = name
+        self.index = PrefixIndex(layout)
+        self.state = state
+        self.drifting = False
+        self.contradictions = Counter[str]()  # by kind
+        self.resyncs = 0
+        self.predicted_tokens = self.reported_tokens = 0
+        self._card_layout = layout
+        self._wrong = deque[bool](maxlen=_RECENT)
+
+    def apply(self, payload: bytes) -> bool:
+        """Take in a batch. Returns False if the index can no longer be complete."""
+        try:
+            return all([self._apply_event(event) for event in msgspec.msgpack.decode(payload)[1]])  # noqa: C419
+        except (msgspec.DecodeError, ValueError, TypeError, LookupError, AttributeError, struct.error) as error:
+            self._contradict("unreadable", f"sent a batch that cannot be read: {error!r:.200}")
+            return False
+
+    def degrade(self, reason: str) -> None:
+        """Go on with what is stored from now on."""
+        self.index.clear()
+        if self.state != "degraded":
+            logger.warning("The index of %s is degraded until its cache is flushed: %s", self.name, reason)
+        self.state = "degraded"
+
+    def check(self, predicted: int, reported: int) -> None:
+        """Compare a predicted overlap with the worker's `cached_tokens`."""
+        self.predicted_tokens += predicted
+        self.reported_tokens += reported
+        if self.state != "synced" or not (predicted or reported):
+            return
+        self._wrong.append(abs(predicted - reported) > self.index.layout.page_size)
+        wrong, was_drifting = sum(self._wrong), self.drifting
+        self.drifting = wrong > _SOUND_UP_TO if was_drifting else wrong >= _DRIFTING_FROM
+        if self.drifting and not was_drifting:
+            logger.warning(
+                "Predicted overlap differs from the cached_tokens of %s in %d of the last %d requests, now %d for %d",
+                *(self.name, wrong, len(self._wrong), predicted, reported),
+            )
+
+    def _apply_event(self, event: Any) -> bool:
+        if isinstance(event, list):
+            event = dict(zip(_ARRAY_FIELDS.get(event[0], ("type",)), event, strict=False))
+        if event.get("ownership") is not None or event.get("medium") not in (None, "GPU"):
+            return True  # another tier, or another owner's blocks
+        if event["type"] == "BlockStored":
+            return self._store(event)
+        if event["type"] == "BlockRemoved":
+            self.index.remove(event["block_hashes"])
+        elif event["type"] == "AllBlocksCleared":
+            self.index.clear()
+            self.state = "synced"
+        return True
+
+    def _store(self, event: dict[str, Any]) -> bool:
+        tokens, keys = event["token_ids"], UNIGRAM
+        if isinstance(tokens[0], list):
+            tokens, keys = [*(first for first, _ in tokens), tokens[-1][1]], BIGRAM
+        layout = Layout(keys, event["block_size"])
+        if len(event["token_ids"]) != layout.page_size * len(event["block_hashes"]):
+            raise ValueError("token_ids does not fill the blocks")
+        blocks = local_hashes(tokens, layout, event.get("cache_salt") or "", event.get("lora_name") or "")
+        if layout != self._card_layout:
+            self._contradict("layout", f"has {self._card_layout} on its card, but {layout} in its events, which win")
+        if layout != self.index.layout:
+            self.index = PrefixIndex(layout)
+        if self.index.store(event["block_hashes"], event["parent_block_hash"], blocks) or self.state != "synced":
+            return True
+        self._contradict("unknown_parent", "stored a block under a parent that it never announced")
+        return False
+
+    def _contradict(self, kind: str, message: str) -> None:
+        if not self.contradictions[kind]:
+            logger.warning("%s %s", self.name, message)
+        self.contradictions[kind] += 1

@@ -1,0 +1,127 @@
+"""`tercel serve --dp-size N`: N whole servers on loopback, which only their router has the key to."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from dataclasses import asdict, replace
+
+import msgspec
+
+from tercel.backends.threads import thread_count
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError, TercelError
+from tercel.engine.events_config import read_events_config, tcp_address
+from tercel.engine.process import EngineProcess
+from tercel.fleet.members import Fleet
+from tercel.server.config import ServerConfig
+from tercel.server.launch import listen
+from tercel.server.lifecycle import serve, url_of
+
+logger = logging.getLogger("tercel")
+
+_ANY_PORT = '{"publisher": "zmq", "endpoint": "tcp://127.0.0.1:0"}'
+_POLL_SECONDS = 0.2
+
+
+class Replicas:
+    def __init__(self, engine: EngineConfig, front: ServerConfig, module: str) -> None:
+        self.count, self.api_key = engine.dp_size, secrets.token_hex(16)
+        shared = replace(
+            engine,
+            dp_size=1,
+            threads=engine.threads or max(thread_count(None) // self.count, 1),
+            mem_fraction_static=max(engine.mem_fraction_static / self.count, 0.01),
+        )
+        events = engine.kv_events_config or _ANY_PORT
+        self._engines = [replace(shared, kv_events_config=_for_rank(events, rank)) for rank in range(self.count)]
+        self._server = ServerConfig(
+            port=0,
+            api_key=self.api_key,
+            max_queued_requests=front.max_queued_requests,
+            max_request_bytes=max(front.max_request_bytes, ServerConfig().max_request_bytes),  # text arrives as ids
+            watchdog_timeout=front.watchdog_timeout,
+            log_level="warning" if front.log_level == "info" else front.log_level,
+        )
+        self._module = module
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._serving = False
+
+    async def supervise(self, fleet: Fleet) -> None:
+        """Raises `TercelError` if a replica cannot start at first, or once none is left."""
+        await asyncio.gather(*(self._keep_alive(rank, fleet) for rank in range(self.count)))
+        raise TercelError("every replica has exited, and none could start again")
+
+    def close(self) -> None:
+        for child in self._children.values():
+            child.kill()  # its engine process ends with it
+            child.communicate()
+
+    async def _keep_alive(self, rank: int, fleet: Fleet) -> None:
+        while True:
+            fleet.add(url := self._start(rank))
+            worker, child = fleet.workers[url], self._children[rank]
+            while child.poll() is None:
+                await asyncio.sleep(_POLL_SECONDS)
+            child.communicate()
+            del self._children[rank]
+            if url in fleet.workers:
+                fleet.remove(url)
+            if worker.card is not None:
+                logger.error("Replica %d exited with status %d; starting it again", rank, child.returncode)
+                self._serving = True
+            elif self._serving:
+                logger.error("Replica %d could not start again", rank)
+                return
+            else:
+                raise LoadError(f"replica {rank} could not start")
+
+    def _start(self, rank: int) -> str:
+        with listen(self._server) as listener:
+            command = [sys.executable, "-P", "-m", self._module, str(listener.fileno())]
+            # In its own session, so that Ctrl-C leaves the router time to drain.
+            child = subprocess.Popen(
+                command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
+            )
+            self._children[rank] = child
+            assert child.stdin is not None
+            # Not as arguments, where other users could read the key.
+            child.stdin.write(json.dumps([asdict(self._engines[rank]), asdict(self._server)]).encode() + b"\n")
+            child.stdin.flush()
+            return url_of(listener)
+
+
+def run_replica(child_module: str) -> None:
+    """Serve on the inherited socket, until the router closes our standard input by dying."""
+    engine, server = json.loads(sys.stdin.readline())
+    config = ServerConfig(**server)
+    logging.getLogger().setLevel(config.log_level.upper())
+    threading.Thread(target=_exit_with_router, daemon=True).start()
+    with contextlib.closing(EngineProcess(EngineConfig(**engine), child_module)) as process:
+        serve(socket.socket(fileno=int(sys.argv[1])), process, config)
+
+
+def _exit_with_router() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def _for_rank(text: str, rank: int) -> str:
+    """As in SGLang, rank r has the ports r above those given, or the names with _dp<r>."""
+    if (config := read_events_config(text)) is None:
+        return text
+
+    def shifted(endpoint: str) -> str:
+        if address := tcp_address(endpoint):
+            return f"tcp://{address[0]}:{address[1] and address[1] + rank}"
+        return f"{endpoint}_dp{rank}" if rank else endpoint
+
+    config.endpoint = shifted(config.endpoint)
+    config.replay_endpoint = config.replay_endpoint and shifted(config.replay_endpoint)
+    return msgspec.json.encode(config).decode()

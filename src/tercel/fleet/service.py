@@ -1,0 +1,87 @@
+"""The server's `Service` for a fleet: the model's text files from this machine, and the limits from the cards."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+from tercel.core.info import EngineInfo
+from tercel.engine.api.fields import Fields, Object
+from tercel.fleet.card import Card
+from tercel.fleet.config import RouterConfig
+from tercel.fleet.link import FleetLink
+from tercel.models.config import read_generation_defaults
+from tercel.models.hub import read_json
+from tercel.server.service import MAX_SEQUENCES_PER_CALL, Service
+
+
+def load_service(link: FleetLink, config: RouterConfig, server_info: Object) -> Service:
+    """The name, template and parsers are those of the worker, unless the router has its own. This may download."""
+    worker = Fields(server_info)
+    name = config.tokenizer_path or worker.get("tokenizer_path", str) or worker.require("model_path", str)
+    folder = _find_text_files(name, worker.get("revision", str))
+    model = read_json(folder / "config.json")
+    text_model, (end_tokens, sampling_defaults) = (
+        Fields(model.get("text_config") or model),
+        read_generation_defaults(folder),
+    )
+    info = EngineInfo(
+        EngineConfig(worker.get("model_path", str, name)),
+        model_folder=str(folder),
+        architecture=(model.get("architectures") or [""])[0],
+        model_type=model.get("model_type", ""),
+        vocab_size=text_model.require("vocab_size", int),
+        eos_token_ids=end_tokens,
+        sampling_defaults=sampling_defaults,
+        context_length=0,  # these two follow the fleet, in `set_limits`
+        max_total_tokens=0,
+        instruction_set="",
+        numerics_fingerprint="",
+    )
+    config = replace(
+        config,
+        served_model_name=config.served_model_name or link.model,
+        chat_template=config.chat_template or worker.get("chat_template", str),
+    )
+    service = Service(link, info, config)
+    # A worker reports a parser whether it was named or detected, and naming one says more than detecting it.
+    named = {
+        flag: parser
+        for flag in ("tool_call_parser", "reasoning_parser")
+        if (parser := getattr(config, flag) or worker.get(flag, str)) not in (None, getattr(service.chat_format, flag))
+    }
+    return Service(link, info, replace(config, **named)) if named else service
+
+
+def set_limits(service: Service, cards: list[Card]) -> None:
+    """A request is accepted if some worker can hold it."""
+    info, link = service.info, service.link
+    info.context_length = max(card.room for card in cards)
+    info.max_total_tokens = max(sum(card.pool_tokens for card in cards), info.context_length, 1)
+    info.config.page_size = cards[0].layout.page_size
+    link.capacity = sum(card.max_running * len(card.sources) for card in cards) + service.config.max_queued_requests
+    service.reader.max_sequences = min(MAX_SEQUENCES_PER_CALL, link.capacity)
+
+
+def _find_text_files(name: str, revision: str | None) -> Path:
+    if (path := Path(name).expanduser()).is_dir():
+        return path
+
+    from huggingface_hub import snapshot_download
+
+    def fetch(offline: bool) -> Path:
+        wanted, nested = ["*.json", "*.jinja"], ["*/*"]
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=wanted, ignore_patterns=nested, local_files_only=offline
+            )
+        )
+
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            if ((folder := fetch(offline=True)) / "tokenizer.json").exists():
+                return folder
+        return fetch(offline=False)
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        raise LoadError(f"{name} is neither a folder here nor a model on the hub ({type(error).__name__})") from error

@@ -1,0 +1,132 @@
+"""One worker as the router sees it: its card, its caches, and whether it is alive."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from functools import cache
+
+import httpx
+
+from tercel.engine.api.fields import Object
+from tercel.engine.switchboard import EngineUnavailable
+from tercel.fleet.card import Card, read_card
+from tercel.fleet.config import RouterConfig
+from tercel.fleet.feed import Feed
+from tercel.fleet.mirror import Mirror
+from tercel.fleet.policy import Rank
+
+logger = logging.getLogger("tercel")
+
+_KEEP_ALIVE_SECONDS = 3  # SGLang closes an idle connection after 5
+_tls_context = cache(httpx.create_ssl_context)  # slow to make
+
+
+class Worker:
+    def __init__(self, url: str, config: RouterConfig, on_change: Callable[[], None]) -> None:
+        self.url = url
+        self.card: Card | None = None  # the last one, which outlives the worker
+        self.server_info: Object = {}
+        self.problem: str | None = "it has not answered yet"  # why it gets no requests
+        self.ranks: list[Rank] = []
+        self.http = httpx.AsyncClient(
+            base_url=url,
+            headers=config.worker_headers(),
+            timeout=httpx.Timeout(config.watchdog_timeout, read=None),  # a request may wait long for its turn
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS),
+            verify=_tls_context(),
+            trust_env=False,
+        )
+        self._config, self._on_change = config, on_change
+        self._feeds: list[asyncio.Task[None]] = []
+        self._streams: set[asyncio.Timeout] = set()
+        self._check_now = asyncio.Event()
+        self._retired = False
+
+    async def watch(self) -> None:
+        """Check on the worker until it is retired and its last stream has ended."""
+        try:
+            while not self._retired or self._streams:
+                self._check_now.clear()
+                await self._check()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._check_now.wait(), self._config.health_check_interval_secs)
+        finally:
+            self._forget_caches()
+            await self.http.aclose()
+
+    def retire(self) -> None:
+        self._retired = True
+
+    @contextlib.asynccontextmanager
+    async def guard(self) -> AsyncIterator[None]:
+        """Around a call to the worker. Raises `EngineUnavailable` if the connection breaks or the worker hangs."""
+        try:
+            async with asyncio.timeout(None) as stream:
+                self._streams.add(stream)
+                try:
+                    yield
+                finally:
+                    self._streams.discard(stream)
+        except TimeoutError:
+            raise EngineUnavailable("it stopped answering") from None
+        except httpx.HTTPError as error:
+            self._check_now.set()
+            raise EngineUnavailable(f"the connection failed: {_describe(error)}") from None
+
+    async def _check(self) -> None:
+        try:
+            async with asyncio.timeout(self._config.watchdog_timeout):
+                if (await self.http.get("/ready")).status_code == 503:  # its streams may still finish
+                    self._report("it is starting, stopping or unhealthy")
+                    return
+                response = await self.http.get("/server_info")
+            if response.status_code != 200:
+                hint = "; see --worker-api-key" if response.status_code == 401 else ""
+                self._report(f"its /server_info answers {response.status_code}{hint}")
+                return
+            self._accept(response.json())
+        except (httpx.HTTPError, TimeoutError) as error:
+            self._forget_caches()
+            if isinstance(error, TimeoutError | httpx.TimeoutException):  # a dead worker's streams break by themselves
+                while self._streams:
+                    self._streams.pop().reschedule(0)
+            self._report(f"it does not answer: {_describe(error)}")
+        except ValueError as error:
+            self._report(f"its /server_info cannot be read: {error}")
+
+    def _accept(self, server_info: Object) -> None:
+        card = read_card(self.url, server_info)
+        self.server_info = server_info
+        if card == self.card and self.ranks:
+            self._report(None)
+            return
+        self._forget_caches()
+        for number, source in enumerate(card.sources):
+            name = self.url if len(card.sources) == 1 else f"{self.url} rank {number}"
+            mirror = Mirror(name, card.layout, "syncing" if source else "no_events")
+            self.ranks.append(Rank(self.url, number, mirror, card.max_running))
+            if source:
+                feed = Feed(source, mirror, self._config.health_check_interval_secs)
+                self._feeds.append(asyncio.create_task(feed.run()))
+        logger.info("%s serves %r with %s", self.url, card.model, card.layout)
+        if not self._feeds and self._config.policy != "round_robin":
+            logger.warning("%s publishes no KV events (--kv-events-config), so it is picked by load alone", self.url)
+        self.card, self.problem = card, None
+        self._on_change()
+
+    def _report(self, problem: str | None) -> None:
+        if problem != self.problem:
+            level = logging.WARNING if problem and self.card else logging.INFO
+            logger.log(level, "%s %s", self.url, f"gets no requests: {problem}" if problem else "is ready again")
+            self.problem = problem
+            self._on_change()
+
+    def _forget_caches(self) -> None:
+        for feed in self._feeds:
+            feed.cancel()
+        self._feeds, self.ranks = [], []
+
+
+def _describe(error: Exception) -> str:
+    return str(error) or type(error).__name__
