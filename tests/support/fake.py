@@ -79,7 +79,7 @@ def _shared_parts():
 
 
 class FakeModel:
-    vocab_size, token_ids, kv_bytes_per_token = VOCAB, None, 0
+    vocab_size, token_ids, kv_bytes_per_token, active_share = VOCAB, None, 0, 1.0
 
     def __init__(self, clock, seconds, blur=0.0, habit=2.5):
         self.backend = _shared_parts()[0]

@@ -1,5 +1,6 @@
 """What a pass of one model costs on this machine: measured at start-up, and corrected by every real pass."""
 
+import random
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
@@ -12,10 +13,12 @@ from tercel.models.base import Model
 Clock: TypeAlias = Callable[[], float]
 
 _ROW_COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96)
-_PAST_THE_KNEE = 2.5  # times the cost of one row; from there on, cost is proportional to rows
+_EXPERT_ROW_COUNTS = (1, 2, 4, 8, 16, 32, 80, 192)  # the curve rises as rows wake experts, and its knee comes late
+_PAST_THE_KNEE = 2.5  # times the cost of reading every weight; from there on, cost is proportional to rows
 _SECOND_SWEEP_WITHIN = 0.25  # seconds
 _PROBE_ROWS, _PROBE_CONTEXT = 16, 1024
 _TABLE_ROWS = 512
+_COMMON_TOKENS = 8192  # tokenizers number their tokens from frequent to rare, roughly
 
 
 class CostCurve:
@@ -61,10 +64,16 @@ def measure_costs(
 ) -> CostCurve:
     """Time passes that write only to page 0, so call this before the pool is in use."""
 
-    def time_pass(rows: int, context: int = 0) -> float:
+    sparse, rng = model.active_share < 1, random.Random(0)
+
+    def time_pass(rows: int, context: int = 0, alike: bool = not sparse) -> float:
+        """Rows that are alike all choose the same experts."""
         length = context + rows
-        span = Span([0] * (length // page_size + 1), length, context, rows, [0] * rows)
-        states = None if state_width is None else model.backend.from_numpy(np.ones((rows, state_width), np.float32))
+        tokens = [0] * rows if alike else rng.choices(range(min(model.vocab_size, _COMMON_TOKENS)), k=rows)
+        span = Span([0] * (length // page_size + 1), length, context, rows, tokens)
+        states = None
+        if state_width is not None:  # a pattern of its own for each token
+            states = model.backend.from_numpy(np.cos(np.outer(tokens, np.arange(state_width)), dtype=np.float32))
         started = clock()
         model.logits(model.forward(Step([span], range(rows), features=states)).hidden)
         return max(clock() - started, 1e-9)
@@ -72,16 +81,17 @@ def measure_costs(
     started = clock()
     time_pass(1)  # warms up
     seconds: dict[int, float] = {}
-    for rows in _ROW_COUNTS:
+    for rows in _EXPERT_ROW_COUNTS if sparse else _ROW_COUNTS:
         seconds[rows] = time_pass(rows)
-        if rows >= _PROBE_ROWS and seconds[rows] > _PAST_THE_KNEE * min(seconds.values()):
+        if rows >= _PROBE_ROWS and seconds[rows] > _PAST_THE_KNEE * min(seconds.values()) / model.active_share:
             break
     if clock() - started < _SECOND_SWEEP_WITHIN:
         seconds = {rows: min(first, time_pass(rows)) for rows, first in seconds.items()}
-    attention = max(time_pass(_PROBE_ROWS, _PROBE_CONTEXT) - seconds[_PROBE_ROWS], 0.0)
+    without_context = time_pass(_PROBE_ROWS, alike=True) if sparse else seconds[_PROBE_ROWS]
+    attention = max(time_pass(_PROBE_ROWS, _PROBE_CONTEXT, alike=True) - without_context, 0.0)
     return CostCurve(
         seconds,
-        read=min(seconds.values()) * model.kv_bytes_per_token / weight_bytes,
+        read=min(seconds.values()) * model.kv_bytes_per_token / (weight_bytes * model.active_share),
         pair=attention / (_PROBE_ROWS * _PROBE_CONTEXT),
     )
 

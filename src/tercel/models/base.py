@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from tercel.backends.base import Backend, Floats, Ints, Tensor
+from tercel.backends.base import Backend, Floats, Halves, Ints, Tensor
 from tercel.core.step import Step
 
 
@@ -17,6 +17,7 @@ class Model(Protocol):
     vocab_size: int  # of its input
     token_ids: Ints | None  # the token of each logit column, if the output vocabulary is reduced
     kv_bytes_per_token: int
+    active_share: float  # of the weights, that a single row reads; below 1 with experts
 
     def allocate_kv(self, pages: int, page_size: int) -> None: ...
 
@@ -27,6 +28,11 @@ class Model(Protocol):
         """The caller may change the result."""
 
     def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
+
+    def export_kv(self, pages: Sequence[int], out: Halves) -> None:
+        """As `Backend.export_pages`: `kv_bytes_per_token` for each slot."""
+
+    def import_kv(self, pages: Sequence[int], data: Halves) -> None: ...
 
 
 class FeatureHead(Model, Protocol):

@@ -72,6 +72,17 @@ class ModelConfig:
     def kv_bytes_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim * KV_BYTES
 
+    @property
+    def active_share(self) -> float:
+        """Of the weights in the layers and the LM head, the share that a single row reads."""
+        if not (experts := self.experts):
+            return 1.0
+        # Counted in vectors of the hidden size.
+        sparse, attention = len(experts.layers), 2 * (self.heads + self.kv_heads) * self.head_dim
+        dense = self.vocab_size + self.layers * attention + (self.layers - sparse) * 3 * self.mlp_size
+        routers, each = sparse * experts.total, sparse * 3 * experts.size
+        return (dense + routers + experts.active * each) / (dense + routers + experts.total * each)
+
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from tercel.backends.base import AttentionSpec, Batch, KVStore, Norm, Tensor
+from tercel.backends.base import AttentionSpec, Batch, Halves, KVStore, Norm, Tensor
 from tercel.models.config import ModelConfig
 from tercel.models.experts import ExpertMLP, ExpertWeights
 from tercel.models.weights import Weights
@@ -82,6 +82,7 @@ class PagedDecoder:
         self.backend, self.config = weights.backend, config
         self.vocab_size = config.vocab_size
         self.kv_bytes_per_token = config.kv_bytes_per_token
+        self.active_share = config.active_share
 
     def allocate_kv(self, pages: int, page_size: int) -> None:
         config = self.config
@@ -89,3 +90,9 @@ class PagedDecoder:
 
     def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.backend.move_slots(self.store, sources, targets)
+
+    def export_kv(self, pages: Sequence[int], out: Halves) -> None:
+        self.backend.export_pages(self.store, pages, out)
+
+    def import_kv(self, pages: Sequence[int], data: Halves) -> None:
+        self.backend.import_pages(self.store, pages, data)

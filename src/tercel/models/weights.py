@@ -52,12 +52,18 @@ def packed_size(
     """With a dispatcher, only its own experts count."""
     experts = {name: expert[1] for name in checkpoint.tensors if (expert := expert_of(name))}
     own = (dispatcher or LocalDispatcher()).own_experts(max(experts.values()) + 1) if experts else ()
-    shapes = [
-        tensor.shape
+    return sum(
+        backend.matrix_bytes(tensor.shape[0], tensor.shape[1], _format_of(name, checkpoint, fmt))
         for name, tensor in checkpoint.tensors.items()
         if len(tensor.shape) == 2 and (name not in experts or experts[name] in own)
-    ]
-    return sum(backend.matrix_bytes(outputs, inputs, fmt) for outputs, inputs in shapes)
+    )
+
+
+def _format_of(name: str, checkpoint: Checkpoint, fmt: WeightFormat) -> WeightFormat:
+    """A router is never quantised: it is tiny, and an error in it swaps a whole expert."""
+    if fmt in ("int8", "int4") and name.endswith(f"{router_name('')}.weight"):
+        return _FLOAT_FORMATS.get(checkpoint.tensors[name].dtype, fmt)
+    return fmt
 
 
 class CheckpointWeights:
@@ -71,9 +77,7 @@ class CheckpointWeights:
     ) -> None:
         self.checkpoint, self.backend, self.format = checkpoint, backend, fmt
         self.dispatcher: Dispatcher = LocalDispatcher()
-        self.expert_digests: dict[
-            tuple[str, int], bytes
-        ] = {}  # by layer and index; ranks join theirs
+        self.expert_digests: dict[tuple[str, int], bytes] = {}  # by layer and index; ranks join theirs
         self._on_read = on_read
         self._unused = dict.fromkeys(checkpoint.tensors)
         self._digest = xxhash.xxh3_128(fmt.encode())
@@ -95,12 +99,9 @@ class CheckpointWeights:
         return matrix
 
     def router(self, layer: str, experts: int, hidden: int) -> Matrix:
-        """Never quantised: it is tiny, and an error in it swaps a whole expert."""
         name = f"{router_name(layer)}.weight"
         array = self.floats(name, (experts, hidden))
-        quantised = self.format in ("int8", "int4")
-        fmt = _FLOAT_FORMATS[self.checkpoint.tensors[name].dtype] if quantised else self.format
-        return self.backend.make_matrix([array], fmt)
+        return self.backend.make_matrix([array], _format_of(name, self.checkpoint, self.format))
 
     def experts(self, layer: str, total: int, hidden: int, size: int) -> list[tuple[Matrix, Matrix]]:
         own, loaded = self.dispatcher.own_experts(total), []

@@ -19,6 +19,7 @@ class Vocabulary(NamedTuple):
     embedding: Matrix
     head: Matrix
     token_ids: Ints | None = None  # the token of each of `head`'s outputs
+    logit_scale: float = 1.0  # the target's, if `head` is
 
 
 class Head(PagedDecoder):
@@ -28,7 +29,7 @@ class Head(PagedDecoder):
         decoder = config.decoder
         super().__init__(weights, decoder)
         self.options, self.taps = config, config.taps
-        self.embedding, self.head, self.token_ids = vocabulary
+        self.embedding, self.head, self.token_ids, self.logit_scale = vocabulary
         self.first_layer = DecoderLayer(weights, decoder, "layers.0", 0, first_inputs)
         self.later_layers = [
             (self._norm(weights, f"layers.{i}.input_layernorm"), DecoderLayer(weights, decoder, f"layers.{i}", i))
@@ -50,7 +51,9 @@ class Head(PagedDecoder):
         return self._normed(x, self.state_norm)
 
     def logits(self, hidden: Tensor) -> Floats:
-        return self.backend.to_numpy(self.backend.linear(hidden, self.head, self.logits_norm))
+        ops = self.backend
+        logits = ops.linear(hidden, self.head, self.logits_norm)
+        return ops.to_numpy(logits if self.logit_scale == 1 else ops.scale(logits, self.logit_scale))
 
     def _first_input(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Norm | None, Tensor]:
         """What the first layer's attention reads, the norm for that, and the residual."""

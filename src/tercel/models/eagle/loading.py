@@ -50,10 +50,11 @@ def load_head(
     columns = token_ids if draft_tokens is None else draft_tokens
     tied = config.decoder.tied_embeddings and hidden == target.config.hidden_size
     if config.draft_vocab_size is None or (tied and "lm_head.weight" not in checkpoint.tensors):
-        head = _borrow_head(target, target_checkpoint, fmt, columns)
+        head, scale = _borrow_head(target, target_checkpoint, fmt, columns), target.multipliers.logits
     else:
-        head = weights.matrix({"lm_head": config.draft_vocab_size}, hidden, rows=token_ids)
-    model = (EagleHead if algorithm == "EAGLE" else Eagle3Head)(weights, config, Vocabulary(embedding, head, columns))
+        head, scale = weights.matrix({"lm_head": config.draft_vocab_size}, hidden, rows=token_ids), 1.0
+    vocabulary = Vocabulary(embedding, head, columns, scale)
+    model = (EagleHead if algorithm == "EAGLE" else Eagle3Head)(weights, config, vocabulary)
     weights.finish(*_REDUNDANT)
     return model
 

@@ -1,0 +1,149 @@
+#include "experts.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "check.h"
+
+namespace tercel {
+namespace {
+
+constexpr int64_t kSharedFloats = 16384;  // less than this is quicker on one thread
+
+// Up to a block of the pairs that chose one matrix. The dense kernels compute it, so a row has the bits of `linear`.
+struct Bundle {
+    LinearJob job;
+    const int* pairs;
+    size_t staged_at;
+};
+
+// The pairs in the order of their members, and where each member's begin.
+std::pair<std::vector<int>, std::vector<int>> sort_by_member(std::span<const int32_t> members, int count) {
+    std::vector<int> order(members.size()), starts(count + 1);
+    for (int32_t member : members) starts[bounded(member, 0, count, "member")]++;
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (int pair = int(members.size()); pair--;) order[--starts[members[pair]]] = pair;
+    return {std::move(order), std::move(starts)};
+}
+
+}  // namespace
+
+MatrixGroup::MatrixGroup(std::vector<Matrix> matrices) : members(std::move(matrices)) {
+    require(!members.empty(), "a group needs at least one matrix");
+    for (const Matrix& member : members) {
+        const Weights &a = member.weights(), &b = members[0].weights();
+        require(a.format == b.format && a.inputs == b.inputs && a.width == b.width && a.gated == b.gated,
+                "the matrices of a group must have one shape and format");
+    }
+}
+
+Routes route(const Tensor& logits, int64_t k, bool renormalise) {
+    const int columns = logits.width, active = bounded(k, 1, columns + 1, "the number of choices");
+    Routes routes{{}, Tensor(logits.rows, active)};
+    std::vector<char> chosen(columns);
+    for (int row = 0; row < logits.rows; row++) {
+        const float* scores = logits.row(row);
+        std::ranges::fill(chosen, false);
+        for (int place = 0; place < active; place++) {  // unlike a sort, this survives a NaN
+            int best = -1;
+            for (int column = 0; column < columns; column++)
+                if (!chosen[column] && (best < 0 || scores[column] > scores[best])) best = column;
+            chosen[best] = true;
+        }
+        const float peak = *std::max_element(scores, scores + columns);
+        float total = 0, *shares = routes.shares.row(row);
+        for (int column = 0, place = 0; column < columns; column++) {
+            if (renormalise && !chosen[column]) continue;
+            const float odds = std::exp(scores[column] - peak);
+            total += odds;
+            if (chosen[column]) shares[place++] = odds, routes.choices.push_back(column);
+        }
+        for (int place = 0; place < active; place++) shares[place] /= total;
+    }
+    return routes;
+}
+
+Tensor grouped_linear(Machine& machine, const Tensor& x, const MatrixGroup& group, std::span<const int32_t> members,
+                      const int32_t* rows) {
+    const Kernels& kernels = machine.kernels;
+    const Weights& shape = group.members[0].weights();
+    const int pairs = bounded(members.size(), 0, kSizeLimit, "the number of members");
+    require_equal(x.width, shape.inputs, "the input's width");
+    if (!rows) require_equal(pairs, x.rows, "the number of members");
+    for (int pair = 0; rows && pair < pairs; pair++) bounded(rows[pair], 0, x.rows, "row");
+
+    const auto [order, starts] = sort_by_member(members, int(group.members.size()));
+    std::vector<Bundle> bundles;
+    size_t staged_bytes = 0;
+    int most_rows = 0;
+    for (size_t member = 0; member < group.members.size(); member++) {
+        for (int at = starts[member], end = starts[member + 1]; at < end;) {
+            Bundle& bundle = bundles.emplace_back(Bundle{{}, &order[at], staged_bytes});
+            bundle.job.weights = group.members[member].weights();
+            bundle.job.rows = int(ceil_div(end - at, ceil_div(end - at, kRowBlock)));
+            staged_bytes += round_up(kernels.staged_bytes(shape, bundle.job.rows), 128);
+            most_rows = std::max(most_rows, bundle.job.rows);
+            at += bundle.job.rows;
+        }
+    }
+    const Buffer staged(staged_bytes);
+    for (Bundle& bundle : bundles) bundle.job.staged = staged.as<std::byte>() + bundle.staged_at;
+
+    // The kernels read and write consecutive rows, so each thread passes them through a scratch block of its own.
+    const size_t scratch_floats = round_up(int64_t(most_rows) * std::max(shape.inputs, shape.width), 32);
+    const Buffer scratch(sizeof(float) * scratch_floats * machine.pool.threads());
+    auto stage = [&](int index, int thread) {
+        LinearJob job = bundles[index].job;
+        float* block = scratch.as<float>() + scratch_floats * thread;
+        job.x = block;
+        for (int row = 0; row < job.rows; row++) {
+            const int pair = bundles[index].pairs[row];
+            std::copy_n(x.row(rows ? rows[pair] : pair), x.width, block + size_t(row) * x.width);
+            kernels.stage_row(job, row);
+        }
+    };
+    machine.pool.run(int(bundles.size()), stage, int64_t(pairs) * x.width >= kSharedFloats);
+
+    Tensor out(pairs, shape.width);
+    const int panels = group.members[0].panels(), columns = shape.gated ? kPanel / 2 : kPanel;
+    machine.pool.run(int(bundles.size()) * panels, [&](int task, int thread) {
+        const Bundle& bundle = bundles[task / panels];
+        const int panel = task % panels, first = panel * columns, count = std::min(columns, out.width - first);
+        LinearJob job = bundle.job;
+        job.out = job.rows == 1 ? out.row(bundle.pairs[0]) : scratch.as<float>() + scratch_floats * thread;
+        kernels.multiply(job, panel, 0, job.rows);
+        for (int row = 0; job.rows > 1 && row < job.rows; row++)
+            std::copy_n(job.out + size_t(row) * out.width + first, count, out.row(bundle.pairs[row]) + first);
+    });
+    return out;
+}
+
+Tensor mix(Machine& machine, const Tensor& results, const Tensor& shares, const Tensor& residual) {
+    const int k = shares.width, width = residual.width;
+    require_equal(shares.rows, residual.rows, "the shares' row count");
+    require_equal(results.rows, int64_t(residual.rows) * k, "the results' row count");
+    require_equal(results.width, width, "the results' width");
+    Tensor out(residual.rows, width);
+    auto one = [&](int row, int) {
+        float* sums = out.row(row);
+        std::fill_n(sums, width, 0.f);
+        for (int place = 0; place < k; place++) {
+            const float share = shares.row(row)[place], *result = results.row(row * k + place);
+            for (int i = 0; i < width; i++) sums[i] += share * result[i];
+        }
+        const float* base = residual.row(row);
+        for (int i = 0; i < width; i++) sums[i] += base[i];
+    };
+    machine.pool.run(out.rows, one, int64_t(results.rows) * width >= kSharedFloats);
+    return out;
+}
+
+Tensor scale(const Tensor& x, float factor) {
+    Tensor out(x.rows, x.width);
+    std::transform(x.row(0), x.row(x.rows), out.row(0), [factor](float value) { return value * factor; });
+    return out;
+}
+
+}  // namespace tercel
