@@ -23,6 +23,8 @@ class RouterConfig(ServerConfig):
         ServerConfig.__post_init__(self)
         if self.worker_api_key == "":
             raise LoadError("--worker-api-key is empty")
+        if (key := self.worker_api_key or self.api_key) and (not key.isprintable() or key != key.strip()):
+            raise LoadError("the API key has a line break or an outer space, so no header can carry it")
         try:
             self.urls()
         except RequestError as error:
@@ -38,11 +40,14 @@ class RouterConfig(ServerConfig):
 
 def worker_url(text: str) -> str:
     """The URL in its one spelling. It goes into reply headers and the log, so it may hold no password."""
+    from httpx import URL, InvalidURL
+
     try:
+        URL(text)  # what the client would refuse later
         parts = urlsplit(text)
         is_plain = len(text) < 2000 and text.isascii() and text.isprintable() and not set(text) & set(" @?#")
         if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/v1')}"
-    except ValueError:
+    except (ValueError, InvalidURL):
         pass
     raise RequestError(f"{text[:200]!r} is not a URL of the form http://HOST:PORT")

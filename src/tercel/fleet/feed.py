@@ -50,6 +50,8 @@ class Feed:
             if sequence <= last_live:
                 self._start_over()
             last_live = sequence
+            if sequence == self._next == 0:  # nothing came before it
+                self._mirror.state, self._complete = "synced", True
             if sequence > self._next or not self._complete:
                 await self._catch_up()
             if sequence >= self._next:

@@ -17,7 +17,7 @@ from tercel.fleet.journey import Journey
 from tercel.fleet.link import on_departure
 from tercel.fleet.members import Fleet
 from tercel.fleet.metrics import FleetMetrics
-from tercel.server.routes import Routes
+from tercel.server.routes import HEALTH_PATHS, Routes
 from tercel.server.wire import json_response, read_body
 
 _READ = ("GET", "HEAD")
@@ -41,6 +41,8 @@ class FleetRoutes(Routes):
             return
         if scope["path"] == "/workers":
             raise HTTPException(405, "/workers takes GET, PUT or DELETE", {"Allow": "GET, HEAD, PUT, DELETE"})
+        if scope["path"] in HEALTH_PATHS and not self._fleet.ready(self._fleet.model):
+            raise EngineUnavailable("no worker is ready")  # these need no key, so they name no worker
         if self.service is None and not self._fleet.ready(self._fleet.model):
             raise EngineUnavailable(self._fleet.why_none())
         journeys: list[Journey] = []

@@ -1,0 +1,68 @@
+"""The time of one routing decision, with 256 simulated workers and a million indexed blocks.
+
+    python -m benchmarks.routing_decisions
+
+A decision hashes the prompt, matches it against every worker, picks one, and books the request there.
+"""
+
+import random
+import statistics
+import time
+
+import msgspec
+import psutil
+
+from tercel.cache.keys import BIGRAM, UNIGRAM
+from tercel.core.request import Request
+from tercel.fleet.index import Layout
+from tercel.fleet.mirror import Mirror
+from tercel.fleet.policy import Policy, Rank
+
+WORKERS, TEXTS_PER_WORKER, PROMPT_TOKENS, SHARED_TOKENS, PAGE_SIZE = 256, 21, 4000, 1000, 16
+DECISIONS, OPEN_REQUESTS = 2000, 1024
+SHARED = random.Random(-1).choices(range(50_000), k=SHARED_TOKENS)  # a system prompt, which every worker holds
+
+
+def text(number: int) -> list[int]:
+    return SHARED + random.Random(number).choices(range(50_000), k=PROMPT_TOKENS - SHARED_TOKENS)
+
+
+def stored(number: int, layout: Layout) -> bytes:
+    blocks, shared = (layout.keys.whole_pages(length, PAGE_SIZE) for length in (PROMPT_TOKENS, SHARED_TOKENS))
+    units = [unit if len(unit) > 1 else unit[0] for unit in layout.keys.units(text(number))]
+    ids = [2**62 + block + (1000 * (number + 1) if block >= shared else 0) for block in range(blocks)]
+    event = {"type": "BlockStored", "block_hashes": ids, "parent_block_hash": None, "block_size": PAGE_SIZE}
+    return msgspec.msgpack.encode([0.0, [event | {"token_ids": units[: blocks * PAGE_SIZE]}], 0])
+
+
+def main() -> None:
+    process, ranks, applying = psutil.Process(), [], 0.0
+    before = process.memory_info().rss
+    for worker in range(WORKERS):
+        mirror = Mirror(str(worker), Layout(BIGRAM if worker % 2 else UNIGRAM, PAGE_SIZE), "synced")
+        for number in range(worker, WORKERS * TEXTS_PER_WORKER, WORKERS):
+            batch, started = stored(number, mirror.index.layout), time.perf_counter()
+            assert mirror.apply(batch)
+            applying += time.perf_counter() - started
+        ranks.append(Rank(str(worker), 0, mirror, max_running=48))
+    blocks, memory = sum(len(rank.mirror.index.hashes) for rank in ranks), process.memory_info().rss - before
+
+    rng, policy, bookings, seconds, found = random.Random(0), Policy(), [], [], 0
+    for number in rng.sample(range(WORKERS * TEXTS_PER_WORKER), DECISIONS):
+        request = Request("", text(number))
+        started = time.perf_counter()
+        bookings.append(policy.book(request, ranks))
+        seconds.append(time.perf_counter() - started)
+        found += bookings[-1].rank is ranks[number % WORKERS]
+        bookings[-1].end_prefill()
+        if len(bookings) > OPEN_REQUESTS:
+            bookings.pop(0).release()
+    cuts = statistics.quantiles([1000 * each for each in seconds], n=100)
+    print(f"{WORKERS} workers, {blocks:,} blocks, {memory / 1e6:.0f} MB ({memory / blocks:.0f} bytes a block)")
+    print(f"Events: {WORKERS * TEXTS_PER_WORKER * PROMPT_TOKENS / PAGE_SIZE / applying:,.0f} blocks a second")
+    print(f"Decision: median {cuts[49]:.2f} ms, 99th percentile {cuts[98]:.2f} ms")
+    print(f"{found} of {DECISIONS} went to the worker that holds the whole prompt")
+
+
+if __name__ == "__main__":
+    main()

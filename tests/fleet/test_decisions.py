@@ -1,0 +1,185 @@
+"""Hashes, cards, mirrors and the policy, without a network."""
+
+import asyncio
+import json
+import random
+import struct
+from pathlib import Path
+
+import httpx
+import msgspec
+import pytest
+from xxhash import xxh3_64_intdigest
+
+from tercel.cache.keys import BIGRAM, UNIGRAM, scheme_of
+from tercel.core.errors import LoadError
+from tercel.core.request import LogprobOptions, Request
+from tercel.fleet.card import EventSource, read_card
+from tercel.fleet.config import RouterConfig
+from tercel.fleet.index import Layout, chain, local_hashes
+from tercel.fleet.members import Fleet
+from tercel.fleet.mirror import Mirror
+from tercel.fleet.policy import Policy, Rank
+from tercel.fleet.routes import FleetRoutes
+from tercel.server.gate import Gate
+
+VECTORS = Path(__file__).parents[3] / "shared/reference/dynamo-block-hashes.json"
+PROMPT = list(range(1000))
+
+
+def test_hashes_follow_dynamos_formula():
+    rng = random.Random(0)
+    for _ in range(200):
+        size, ahead, salt = rng.choice([1, 4, 64]), rng.randrange(2), rng.choice(["", "tenant"])
+        tokens = rng.choices([0, 1, 2**32 - 1], k=rng.randrange(200))
+        seed = (1337 + (xxh3_64_intdigest(salt.encode(), 1) if salt else 0)) % 2**64
+        windows = [tokens[start : start + size + ahead] for start in range(0, len(tokens) - size - ahead + 1, size)]
+        expected = [xxh3_64_intdigest(b"".join(t.to_bytes(4, "little") for t in each), seed) for each in windows]
+        assert local_hashes(tokens, Layout(BIGRAM if ahead else UNIGRAM, size), salt) == expected
+        chained = expected[:1]
+        for block in expected[1:]:
+            chained.append(xxh3_64_intdigest(struct.pack("<QQ", chained[-1], block), 1337))
+        assert chain(expected) == chained
+
+
+@pytest.mark.skipif(not VECTORS.exists(), reason="the vectors from Dynamo's runtime are not beside this checkout")
+def test_hashes_equal_those_of_dynamos_runtime():
+    cases = json.loads(VECTORS.read_text())["cases"]
+    assert cases
+    for case in cases:
+        layout = Layout(BIGRAM if case["is_eagle"] else UNIGRAM, case["block_size"])
+        blocks = local_hashes(case["tokens"], layout, case.get("cache_salt", ""), case.get("lora_name", ""))
+        assert (blocks, chain(blocks)) == (case["local_block_hashes"], case["sequence_hashes"]), case["name"]
+
+
+def test_one_predicate_names_the_bigram_algorithms():
+    assert {scheme_of(name) for name in ("EAGLE", "eagle3", "Frozen_KV_MTP", "nextn")} == {BIGRAM}
+    assert {scheme_of(name) for name in ("NGRAM", "STANDALONE", "EAGLE4", "", None, 3, True, ["EAGLE"])} == {UNIGRAM}
+
+
+def test_a_card_has_a_source_for_each_rank_on_the_workers_host():
+    events = {"endpoint_host": "*", "endpoint_port_base": 5557, "replay_endpoint_port_base": 6000, "dp_size": 2}
+    info = {"model_path": "m", "max_req_len": 99, "speculative_algorithm": "EAGLE", "page_size": 64}
+    card = read_card("http://[::1]:80", info | {"kv_events": events | {"block_size": 64, "topic": "kv"}})
+    assert card.layout == Layout(BIGRAM, 64)
+    assert card.sources[1] == EventSource("tcp://[::1]:5558", "tcp://[::1]:6001", "kv", None)
+    assert not card.can_continue(card)
+    assert read_card("http://localhost", info | {"kv_events": None}).sources == (None,)
+    with pytest.raises(ValueError, match="max_req_len"):
+        read_card("http://localhost", {"model_path": "m"})
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["localhost:1", "ftp://localhost", "http://a:b@localhost", "http://localhost:x", "http://é", "http://127.0.0.999"],
+)
+def test_a_bad_worker_url_is_refused(url):
+    with pytest.raises(LoadError, match=r"--worker-urls.*not a URL"):
+        RouterConfig(worker_urls=f"http://localhost:1,{url}")
+
+
+def test_a_key_that_no_header_can_carry_is_refused_without_being_shown():
+    with pytest.raises(LoadError, match="line break") as refusal:
+        RouterConfig(api_key="sesame\n")
+    assert "sesame" not in str(refusal.value)
+
+
+def test_only_the_routers_own_machine_changes_the_list():
+    fleet = Fleet(RouterConfig())
+    app = httpx.ASGITransport(Gate(FleetRoutes(fleet), fleet.config), client=("192.0.2.1", 1))  # in-process
+    request = httpx.Request("PUT", "http://router/workers", json={"url": "nowhere"})
+    assert asyncio.run(app.handle_async_request(request)).status_code == 403
+
+
+def batch(*events):
+    return msgspec.msgpack.encode([0.0, list(events), 0])
+
+
+def stored(tokens, layout, **fields):
+    count, size = layout.keys.whole_pages(len(tokens), layout.page_size), layout.page_size
+    units = [unit if len(unit) > 1 else unit[0] for unit in layout.keys.units(tokens)][: count * size]
+    event = {"type": "BlockStored", "block_hashes": list(range(count)), "parent_block_hash": None}
+    return event | {"token_ids": units, "block_size": size} | fields
+
+
+def rank(tokens=(), layout=Layout(UNIGRAM, 16), **fields):  # noqa: B008
+    mirror = Mirror("worker", layout, "synced")
+    assert not tokens or mirror.apply(batch(stored(tokens, layout, **fields)))
+    return Rank("", 0, mirror, max_running=48)
+
+
+def overlap(target, request):
+    booking = Policy().book(request, [target])
+    booking.release()
+    return booking.overlap
+
+
+@pytest.mark.parametrize("keys", [UNIGRAM, BIGRAM])
+def test_overlap_is_what_the_cache_would_give(keys):
+    warm = rank(PROMPT[:64], Layout(keys, 4))
+    for shared in range(70):
+        expected = max(min(shared, 64) - keys.lookahead, 0) // 4 * 4
+        assert overlap(warm, Request("", [*PROMPT[:shared], 9999, 9999])) == expected
+        assert overlap(warm, Request("", PROMPT[: shared + 1])) == expected  # the last token is always computed
+        assert overlap(warm, Request("", PROMPT, logprobs=LogprobOptions(prompt_start=shared))) == expected
+
+
+@pytest.mark.parametrize("other", [{"cache_salt": "a"}, {"lora_name": "a"}, {"medium": "DISK"}, {"ownership": "a"}])
+def test_blocks_of_another_namespace_or_tier_do_not_match(other):
+    assert overlap(rank(PROMPT, **other), Request("", PROMPT)) == 0
+    assert overlap(rank(PROMPT, **other), Request("", PROMPT, cache_salt="a")) == (992 if "cache_salt" in other else 0)
+
+
+@pytest.mark.parametrize("actual", [Layout(BIGRAM, 16), Layout(UNIGRAM, 64)])
+def test_events_that_contradict_the_card_are_reported_and_win(actual, caplog):
+    target = rank()
+    assert target.mirror.apply(batch(stored(PROMPT[:641], actual)))
+    assert overlap(target, Request("", PROMPT)) == 640
+    assert target.mirror.contradictions == {"layout": 1}
+    assert f"plain keys in blocks of 16 on its card, but {actual} in its events" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("payload", "kind"),
+    [
+        (batch(stored(PROMPT, Layout(UNIGRAM, 16), parent_block_hash=7)), "unknown_parent"),
+        (batch(stored(PROMPT, Layout(UNIGRAM, 16), block_size=0)), "unreadable"),
+        (batch(stored([-1] * 16, Layout(UNIGRAM, 16))), "unreadable"),
+        (batch(7), "unreadable"),
+        (b"\xc1", "unreadable"),
+    ],
+    ids=["orphan", "size", "token", "event", "bytes"],
+)
+def test_a_batch_that_cannot_be_used_is_counted(payload, kind):
+    mirror = rank().mirror
+    assert not mirror.apply(payload)
+    assert (mirror.contradictions, mirror.index.hashes) == ({kind: 1}, set())
+
+
+def test_a_warm_worker_wins_until_its_load_outweighs_the_hit():
+    policy, (cold, warm) = Policy(), (ranks := [rank(), rank(PROMPT)])
+    bookings = []
+    for _ in range(40):
+        bookings.append(policy.book(Request("", PROMPT), ranks))
+        bookings[-1].end_prefill()
+    assert {booking.rank for booking in bookings[:8]} == {warm}
+    assert abs(cold.requests - warm.requests) <= 1
+    for booking in bookings:
+        booking.release()
+    assert [(each.requests, each.prompt_tokens, each.prefill_tokens, each.arriving) for each in ranks] == [
+        (0, 0, 0, {})
+    ] * 2
+
+
+def test_a_burst_follows_its_prefix_before_any_event_and_others_avoid_the_queue():
+    policy, ranks = Policy(), [rank(), rank()]
+    first, second, other = (policy.book(Request("", prompt), ranks) for prompt in (PROMPT, PROMPT, PROMPT[::-1]))
+    assert (second.rank, second.overlap) == (first.rank, 992)
+    assert other.rank is not first.rank
+
+
+def test_round_robin_ignores_the_cache_but_still_predicts():
+    policy, ranks = Policy(round_robin=True), [rank(), rank(PROMPT), rank()]
+    bookings = [policy.book(Request("", PROMPT), ranks) for _ in range(6)]
+    assert [booking.rank for booking in bookings] == ranks * 2
+    assert [booking.overlap for booking in bookings[:3]] == [0, 992, 0]
