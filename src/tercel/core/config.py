@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tercel.core.errors import LoadError
+from tercel.core.hand_off import is_host_address
 from tercel.core.step import MAX_TREE_NODES
 
 ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3")
@@ -40,6 +41,15 @@ class EngineConfig:
     device: str = flag("cpu", "cpu: the native kernels. torch: their slow twin in PyTorch.", choices=("cpu", "torch"))
     threads: int | None = flag(None, "Compute threads. Default: the cores this process may use.", least=1, most=1024)
     dp_size: int = flag(1, "Whole replicas behind a router, for `tercel serve`.", least=1, most=256)
+    tp_size: int | None = flag(None, "Ranks in all. Default: --attn-dp-size.", least=1, most=1024)
+    attn_dp_size: int = flag(1, "Groups of ranks that each serve their own requests.", least=1, most=1024)
+    enable_dp_attention: bool = flag(False, "The older way to say --attn-dp-size, with --dp-size.")
+    ep_size: int | None = flag(None, "Ranks that share the experts: always all of them.", least=1, most=1024)
+    moe_a2a_backend: str = flag("none", "Either value selects Tercel's own all-to-all.", choices=("none", "deepep"))
+    nnodes: int = flag(1, "Machines that the ranks are spread over.", least=1, most=1024)
+    node_rank: int = flag(0, "This machine's number. Machine 0 takes the requests.", least=0)
+    dist_init_addr: str | None = flag(None, "HOST:PORT on machine 0 at which the ranks meet.")
+    dist_timeout: float = flag(120.0, "Seconds after which a silent rank ends the group.", least=0.1, most=1e6)
     dtype: str = flag("auto", "The weights' float format. auto keeps the checkpoint's.", choices=_DTYPES)
     quantization: str | None = flag(None, "Quantise the weights at load, in groups.", choices=("int8", "int4"))
     disable_weight_cache: bool = flag(False, "Do not keep quantised weights in ~/.cache/tercel for the next start.")
@@ -70,6 +80,10 @@ class EngineConfig:
         None, "The most rows verified per request, the root included.", least=2, most=MAX_TREE_NODES
     )
     speculative_adaptive: bool = flag(True, "Size trees by measured cost, within the three shape flags.")
+    disaggregation_mode: str = flag("null", "This worker's role under a router.", choices=("null", "prefill", "decode"))
+    disaggregation_host: str = flag("127.0.0.1", "The IP address at which decode workers reach this prefill worker.")
+    disaggregation_bootstrap_port: int = flag(0, "Its port for that. 0: any free port.", least=0, most=65535)
+    disaggregation_timeout: float = flag(60.0, "Seconds to collect a hand-off, or to fetch one.", least=0.01, most=1e6)
 
     def __post_init__(self) -> None:
         if self.speculative_algorithm is not None:
@@ -77,3 +91,37 @@ class EngineConfig:
         check_flags(self)
         if self.chunked_prefill_size == 0:
             raise LoadError("--chunked-prefill-size must be positive, or -1 for no limit")
+        self._settle_ranks()
+        self._check_disaggregation()
+
+    def _check_disaggregation(self) -> None:
+        mode, address = self.disaggregation_mode, (self.disaggregation_host, self.disaggregation_bootstrap_port)
+        if mode != "prefill" and address != ("127.0.0.1", 0):
+            raise LoadError("--disaggregation-host and --disaggregation-bootstrap-port are for a prefill worker only")
+        if not is_host_address(self.disaggregation_host):
+            raise LoadError(f"--disaggregation-host must be one IP address of this machine, not {address[0]!r}")
+        if mode != "null" and self.ranks * self.dp_size > 1:
+            raise LoadError("--disaggregation-mode takes one rank: --tp-size, --attn-dp-size and --dp-size must be 1")
+
+    @property
+    def ranks(self) -> int:
+        return self.tp_size or self.attn_dp_size
+
+    def _settle_ranks(self) -> None:
+        if self.enable_dp_attention and self.attn_dp_size == 1:
+            self.attn_dp_size, self.dp_size = self.dp_size, 1
+        self.tp_size = self.ranks
+        self.ep_size = self.ep_size or self.ranks
+        for broken, problem in (
+            (
+                self.dp_size > 1 and self.attn_dp_size * self.nnodes > 1,
+                "--dp-size excludes --attn-dp-size and --nnodes",
+            ),
+            (self.ranks % self.attn_dp_size, f"--attn-dp-size must divide --tp-size {self.ranks}"),
+            (self.ep_size != self.ranks, f"--ep-size must equal --tp-size {self.ranks}: every rank holds some experts"),
+            (self.ranks % self.nnodes, f"--nnodes must divide --tp-size {self.ranks}"),
+            (self.node_rank >= self.nnodes, f"--node-rank must be below --nnodes {self.nnodes}"),
+            (self.nnodes > 1 and not self.dist_init_addr, "--nnodes needs --dist-init-addr"),
+        ):
+            if broken:
+                raise LoadError(problem)

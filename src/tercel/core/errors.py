@@ -13,5 +13,9 @@ class RequestError(TercelError, ValueError):
     """One request is invalid. It harms no other."""
 
 
+class RankLost(TercelError):
+    """Another rank died or hung. The group cannot go on."""
+
+
 class InvariantError(TercelError):
     """A size or ownership rule was about to be broken. Always a bug in Tercel."""

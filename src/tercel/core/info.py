@@ -6,6 +6,7 @@ from typing import Any
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError
+from tercel.core.hand_off import Pairing, pairing_conflict
 from tercel.core.request import Request
 
 
@@ -24,6 +25,16 @@ class EngineInfo:
     numerics_fingerprint: str  # engines with equal fingerprints give the same bits
     key_lookahead: int = 0  # of the cache's key scheme: 1 for bigram keys
     kv_events: dict[str, Any] | None = None  # where its publisher listens, as /server_info says it
+    draft_fingerprint: str = "none"  # of the draft model; worked out only for a prefill or decode worker
+
+    @property
+    def pairing(self) -> Pairing:
+        return {
+            "numerics_fingerprint": self.numerics_fingerprint,
+            "page_size": str(self.config.page_size),
+            "key_scheme": "bigram" if self.key_lookahead else "unigram",
+            "draft": self.draft_fingerprint,
+        }
 
     @property
     def room(self) -> int:
@@ -43,6 +54,9 @@ class EngineInfo:
             )
         if len(request.prediction) > self.context_length:
             raise RequestError(f"the prediction exceeds the context length of {self.context_length} tokens")
+        if not 0 <= (request.dp_rank or 0) < self.config.attn_dp_size:
+            raise RequestError(f"routed_dp_rank must be from 0 to {self.config.attn_dp_size - 1}")
+        self._check_role(request)
         self._check_ids("the prompt", request.prompt)
         self._check_ids("the prediction", request.prediction)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
@@ -51,6 +65,15 @@ class EngineInfo:
             self._check_ids("token_ids_logprob", request.logprobs.token_ids)
             if not 0 <= (request.logprobs.prompt_start or 0) <= length:
                 raise RequestError(f"logprob_start_len must be from -1 to the prompt's {length} tokens")
+
+    def _check_role(self, request: Request) -> None:
+        mode = self.config.disaggregation_mode
+        if request.prefill_only and (mode != "prefill" or request.sampling.max_new_tokens != 0):
+            raise RequestError("prefill_only needs --disaggregation-mode prefill, and max_new_tokens 0")
+        if request.hand_off and mode != "decode":
+            raise RequestError("a hand-off needs --disaggregation-mode decode")
+        if request.hand_off and (conflict := pairing_conflict(request.hand_off.pairing, self.pairing)):
+            raise RequestError(conflict)
 
     def _check_ids(self, where: str, ids: Iterable[int]) -> None:
         for token in ids:

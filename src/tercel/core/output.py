@@ -1,7 +1,10 @@
 """What comes out of the engine."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from tercel.core.hand_off import HandOff
 
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
@@ -51,10 +54,13 @@ class Delta:
     logprobs: list[TokenLogprob] = field(default_factory=list)  # per token, if asked for
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # all of them, in the first delta
     cached_tokens: int = 0  # of the prompt, at its first admission
+    transferred_tokens: int = 0  # of the prompt, after the cached ones: their KV came from a prefill worker
     retractions: int = 0
     queue_seconds: float = 0.0
+    dp_rank: int | None = None  # that served it, where there are several
     finish: Finish | None = None
     speculation: SpeculationStats | None = None  # with `finish`
+    hand_off: HandOff | None = None  # with `finish`, for `Request.prefill_only`, if the prompt fills a page
 
     @property
     def text(self) -> str:
@@ -76,3 +82,9 @@ class Load:
     verify_count: int
     proposed_drafts: int
     accepted_drafts: int
+    ranks: "list[Load]" = field(default_factory=list)  # the same for each data-parallel rank, if it has ranks
+
+    @classmethod
+    def total(cls, parts: Sequence[Mapping[str, Any]]) -> "Load":
+        names = [entry.name for entry in fields(cls) if entry.name != "ranks"]
+        return cls(**{name: sum(part.get(name, 0) for part in parts) for name in names})

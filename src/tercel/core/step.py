@@ -44,5 +44,9 @@ class Step:
     taps: Sequence[int] = ()  # layers whose input is kept for every row; the layer count means the final, normed state
     features: Any = None  # a backend tensor with one row per row, for models that read hidden states
 
+    @property
+    def rows(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
     def token_ids(self) -> list[int]:
         return [token for span in self.spans for token in span.tokens]

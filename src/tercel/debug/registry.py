@@ -35,6 +35,14 @@ REVERTS = (
         guard="tests/engine/test_invariants.py::test_the_lease_after_a_retraction_covers_the_trees",
     ),
     Revert(
+        name="dp-draft-counts",
+        bug="Draft-extend has only its own rank's row count, where it needs one for each rank.",
+        function="tercel.parallel.lockstep:Lockstep.run_draft",
+        anchor="self._reach(Phase.EXTEND, step.rows)",
+        replacement="self._leaders.counts([step.rows])",
+        guard="tests/parallel/test_ranks.py::test_draft_extend_runs_on_every_rank",
+    ),
+    Revert(
         name="draft-position",
         bug="An EAGLE head's draft positions are one too high.",
         function="tercel.drafting.eagle:EagleDrafter._logits",
@@ -59,5 +67,13 @@ REVERTS = (
         anchor="entries[sent:]",
         replacement="entries[:]",
         guard="tests/server/test_field_reports.py::test_streamed_logprobs_arrive_once_with_their_own_alternatives",
+    ),
+    Revert(
+        name="eagle-not-advertised",
+        bug="A Dynamo worker with bigram keys leaves enable_eagle out of its card, so the router matches no prompt.",
+        function="tercel.fleet.dynamo.agreement:has_bigram_keys",
+        anchor="info.key_lookahead == 1",
+        replacement="False",
+        guard="tests/dynamo/test_routing.py::test_repeats_stay_on_one_eagle_worker",
     ),
 )

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
+import xxhash
 
-from tercel.backends.base import KV_BYTES, Backend, Ints, WeightFormat
+from tercel.backends.base import KV_BYTES, Ints, WeightFormat
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.drafting.base import Drafter
@@ -14,22 +17,39 @@ from tercel.drafting.costs import Clock, measure_costs
 from tercel.drafting.eagle import EagleDrafter
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.standalone import StandaloneDrafter
+from tercel.engine.placement import Placement
+from tercel.models.base import FeatureHead, Model
 from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint, load_pickled
 from tercel.models.config import ModelConfig, read_config
 from tercel.models.eagle import head_algorithm, load_head
-from tercel.models.hub import find_model
+from tercel.models.hub import find_model, read_json
 from tercel.models.weights import CheckpointWeights, packed_size, stored_format
 from tercel.text.tokenizer import Tokenizer
 
 _DIFFERING_TOKENS = 0.005  # the share of ids that sibling models use for special tokens of their own
 
 
+@dataclass(slots=True)
+class Draft:
+    model: Model
+    weight_bytes: int
+    state_width: int | None = None  # of a head that reads hidden states
+
+    def make_drafter(self, shape: DraftShape, page_size: int, clock: Clock) -> Drafter:
+        costs = measure_costs(self.model, page_size, self.weight_bytes, clock, self.state_width)
+        if self.state_width is None:
+            return StandaloneDrafter(self.model, shape, costs, clock)
+        return EagleDrafter(cast(FeatureHead, self.model), self.state_width, shape, costs, clock)
+
+
 class DraftSource:
     """A draft checkpoint that has been found and checked, but not yet loaded."""
 
-    def __init__(self, config: EngineConfig, name: str, backend: Backend, target: ModelConfig, progress: bool) -> None:
-        self._config, self._backend = config, backend
+    def __init__(
+        self, config: EngineConfig, name: str, placement: Placement, target: ModelConfig, progress: bool
+    ) -> None:
+        self._config, self._backend, self._dispatcher = config, placement.backend, placement.draft_experts
         self.checkpoint = Checkpoint(
             find_model(name, config.speculative_draft_model_revision, config.download_dir, progress)
         )
@@ -41,7 +61,7 @@ class DraftSource:
         self._model_config = read_config(self.checkpoint.folder) if self.algorithm == "STANDALONE" else None
         self._format = self._weight_format()
         self._token_ids = _read_token_map(config.speculative_token_map, target.vocab_size)
-        self.weight_bytes = packed_size(self.checkpoint, backend, self._format)
+        self.weight_bytes = packed_size(self.checkpoint, self._backend, self._format, self._dispatcher)
         keys = [tensor.shape[0] for key, tensor in self.checkpoint.tensors.items() if key.endswith("k_proj.weight")]
         self.kv_bytes_per_token = 2 * sum(keys) * KV_BYTES
 
@@ -58,17 +78,22 @@ class DraftSource:
                 f"{differing} of {len(wanted)} tokens differ"
             )
 
-    def load(
-        self, target: CausalLM, checkpoint: Checkpoint, pages: int, clock: Clock, on_read: Callable[[int], object]
-    ) -> Drafter:
-        shape, page_size = DraftShape.from_config(self._config), self._config.page_size
+    def fingerprint(self) -> str:
+        """Drafts with equal fingerprints write the same KV. This reads every tensor."""
+        settings = read_json(self.checkpoint.folder / "config.json")
+        digest = xxhash.xxh3_64(json.dumps([self._format, settings], sort_keys=True).encode())
+        for name, tensor in sorted(self.checkpoint.tensors.items()):
+            digest.update(name.encode() + tensor.read().tobytes())
+        return f"{self.algorithm} {digest.hexdigest()}"
+
+    def load(self, target: CausalLM, checkpoint: Checkpoint, pages: int, on_read: Callable[[int], object]) -> Draft:
+        page_size = self._config.page_size
         if self._model_config is None:
-            head = load_head(self.checkpoint, self._format, target, checkpoint, self._token_ids)
+            head = load_head(self.checkpoint, self._format, target, checkpoint, self._token_ids, self._dispatcher)
             head.allocate_kv(pages, page_size)
             features = np.zeros((1, len(head.taps) * target.config.hidden_size), np.float32)
             width = self._backend.to_numpy(head.fuse(self._backend.from_numpy(features))).shape[1]
-            costs = measure_costs(head, page_size, self.weight_bytes, clock, width)
-            return EagleDrafter(head, width, shape, costs, clock)
+            return Draft(head, self.weight_bytes, width)
         token_ids, own_size = self._token_ids, self._model_config.vocab_size
         if token_ids is not None:
             token_ids = token_ids[token_ids < own_size]
@@ -77,22 +102,23 @@ class DraftSource:
         weights = CheckpointWeights(
             self.checkpoint, self._backend, self._format, on_read, not self._config.disable_weight_cache
         )
+        weights.dispatcher = self._dispatcher
         model = CausalLM(weights, self._model_config, token_ids)
         weights.finish("lm_head.weight")
         model.allocate_kv(pages, page_size)
-        return StandaloneDrafter(model, shape, measure_costs(model, page_size, self.weight_bytes, clock), clock)
+        return Draft(model, self.weight_bytes)
 
     def _weight_format(self) -> WeightFormat:
         formats: dict[str, WeightFormat] = {"int8": "int8", "int4": "int4"}
         return formats.get(self._config.speculative_draft_model_quantization) or stored_format(self.checkpoint)
 
 
-def find_draft(config: EngineConfig, backend: Backend, target: ModelConfig, progress: bool) -> DraftSource | None:
+def find_draft(config: EngineConfig, placement: Placement, target: ModelConfig, progress: bool) -> DraftSource | None:
     name, algorithm = config.speculative_draft_model_path, config.speculative_algorithm
     if algorithm == "NONE":
         return None
     if name is not None:
-        return DraftSource(config, name, backend, target, progress)
+        return DraftSource(config, name, placement, target, progress)
     if algorithm not in (None, "NGRAM"):
         raise LoadError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path")
     if config.speculative_token_map:

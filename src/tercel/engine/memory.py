@@ -19,9 +19,11 @@ def available_memory(root: Path = Path("/")) -> int:
     return min([int(psutil.virtual_memory().available), *_cgroup_headroom(root)])
 
 
-def pool_pages(config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int) -> int:
-    """Call this before the weights are loaded."""
-    available = available_memory()
+def pool_pages(
+    config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int, neighbours: int = 1
+) -> int:
+    """Call this before the weights are loaded. `neighbours` counts the ranks on this machine."""
+    available = available_memory() // neighbours
     left = available - weight_bytes
     tokens = config.max_total_tokens
     if tokens is None:

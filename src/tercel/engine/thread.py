@@ -4,16 +4,21 @@ import threading
 from collections.abc import Generator
 from queue import SimpleQueue
 
-from tercel.core.errors import TercelError
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError, TercelError
 from tercel.core.output import Delta
 from tercel.core.request import Request
-from tercel.engine.loop import EngineLoop
 from tercel.engine.switchboard import Switchboard
-from tercel.engine.worker import Command, run_worker
+from tercel.engine.worker import Command, Loop, run_worker
+
+
+def refuse_role(config: EngineConfig) -> None:
+    if config.disaggregation_mode != "null":
+        raise LoadError("--disaggregation-mode is for a worker: `tercel serve` or `tercel dynamo`")
 
 
 class EngineThread:
-    def __init__(self, loop: EngineLoop) -> None:
+    def __init__(self, loop: Loop) -> None:
         self.info = loop.info
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self.switchboard = Switchboard(self._commands.put, loop.load())
@@ -40,7 +45,7 @@ class EngineThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _run(self, loop: EngineLoop) -> None:
+    def _run(self, loop: Loop) -> None:
         try:
             run_worker(loop, self._receive, self.switchboard.deliver)
         except BaseException as error:

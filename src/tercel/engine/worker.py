@@ -2,14 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from tercel.core.errors import RequestError
+from tercel.core.info import EngineInfo
 from tercel.core.output import Delta, Finish, Load
 from tercel.core.request import Request
 
-if TYPE_CHECKING:  # the server's front end needs these messages, but not NumPy and the kernels
-    from tercel.engine.loop import EngineLoop
+if TYPE_CHECKING:  # the server starts its engine process before it imports anything heavy
+    from tercel.text.tokenizer import Tokenizer
+
+
+class Loop(Protocol):
+    """An `EngineLoop`, or a group of ranks that acts as one."""
+
+    info: EngineInfo
+    tokenizer: "Tokenizer"
+
+    @property
+    def busy(self) -> bool: ...
+    def add(self, request: Request) -> None: ...
+    def abort(self, rid: str) -> None: ...
+    def step(self) -> list[Delta]: ...
+    def flush_cache(self) -> bool: ...
+    def load(self) -> Load: ...
+    def close(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -31,7 +48,7 @@ class Update:
     flushed: list[bool]  # the outcome of each `flush_cache` command since the last update, in order
 
 
-def run_worker(loop: "EngineLoop", receive: Callable[[bool], Command | None], send: Callable[[Update], None]) -> None:
+def run_worker(loop: Loop, receive: Callable[[bool], Command | None], send: Callable[[Update], None]) -> None:
     """Run until told to stop. `receive(block)` returns None if it may not block and no command waits."""
     while True:
         deltas: list[Delta] = []

@@ -1,0 +1,42 @@
+"""What a prefill worker gives a decode worker, by way of a router, so that it can fetch a prompt's KV."""
+
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tercel.core.errors import RequestError
+
+Pairing = dict[str, str]  # what two workers must have in common for the pages of one to serve the other
+
+
+@dataclass(slots=True)
+class HandOff:
+    host: str
+    port: int
+    secret: str = field(repr=False)
+    pages: int  # the prompt's leading pages, all whole
+    pairing: Pairing
+
+    def __post_init__(self) -> None:
+        if not (is_host_address(self.host) and 0 < self.port < 2**16):
+            raise RequestError("the hand-off must name an IP address and a port")
+        if not 0 < self.pages < 2**31:
+            raise RequestError("the hand-off's pages must be from 1 to 2^31 - 1")
+
+
+def is_host_address(text: str) -> bool:
+    """A number that a peer can connect to: no name, and no wildcard."""
+    try:
+        return not ipaddress.ip_address(text).is_unspecified and "%" not in text
+    except ValueError:
+        return False
+
+
+def pairing_conflict(prefill: Mapping[str, object], decode: Mapping[str, object]) -> str | None:
+    """Why these two must not pair, if so."""
+    differences = [
+        f"{name:.40} ({prefill.get(name)!s:.40} and {decode.get(name)!s:.40})"
+        for name in sorted(prefill.keys() | decode.keys())
+        if prefill.get(name) != decode.get(name)
+    ]
+    return f"the prefill and decode workers differ in {', '.join(differences[:8])}" if differences else None

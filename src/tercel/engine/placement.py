@@ -1,0 +1,33 @@
+"""Where an engine's models live. This one keeps them whole; `ranks.placement` spreads them over several ranks."""
+
+from tercel.backends.base import Backend
+from tercel.models.causal_lm import CausalLM
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.config import ModelConfig
+from tercel.models.experts import Dispatcher, LocalDispatcher
+from tercel.models.weights import CheckpointWeights
+
+
+class Placement:
+    neighbours = 1  # ranks that share this machine's memory
+    kv_shards = 1  # ranks that share the target's KV heads
+    target_experts: Dispatcher = LocalDispatcher()
+    draft_experts: Dispatcher = LocalDispatcher()
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
+        """Drop the parts of the target's dense layers that other ranks will hold."""
+
+    def agree_on_pages(self, pages: int) -> int:
+        return pages
+
+    def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:
+        model = CausalLM(weights, config)
+        model.allocate_kv(pages, page_size)
+        return model
+
+    def digest(self, weights: CheckpointWeights) -> str:
+        """Of the whole target."""
+        return weights.finish("lm_head.weight")

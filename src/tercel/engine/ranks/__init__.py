@@ -1,0 +1,1 @@
+"""An engine of several ranks, which looks like one loop from outside."""

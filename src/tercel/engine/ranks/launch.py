@@ -1,0 +1,136 @@
+"""Starting the ranks: rank 0 in the engine's own process, and each other one in a process of its own."""
+
+import dataclasses
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from tercel import __version__
+from tercel.backends import create_backend
+from tercel.backends.threads import thread_count
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError, TercelError
+from tercel.engine.events_config import WILDCARD_HOSTS
+from tercel.engine.loading import load_models
+from tercel.engine.ranks.group import RankGroup
+from tercel.engine.ranks.leader import Leader, Orders
+from tercel.engine.ranks.placement import RankPlacement
+from tercel.engine.ranks.processes import RankProcesses
+from tercel.engine.startup import start_loop
+from tercel.models.base import Model
+from tercel.parallel.layout import RankLayout
+from tercel.parallel.lockstep import DraftInLockstep, Lockstep, Party, Phase, TargetInLockstep
+from tercel.parallel.rendezvous import Rendezvous
+
+logger = logging.getLogger("tercel")
+
+# Every other flag is local to a machine, or may differ without harm.
+_SHARED_FLAGS = ("tp_size", "attn_dp_size", "nnodes", "dtype", "quantization", "page_size", "context_length")
+
+
+def start_group(config: EngineConfig, progress: bool) -> RankGroup:
+    if config.node_rank:
+        raise LoadError("only --node-rank 0 takes requests: start the other nodes with `tercel serve`")
+    if config.moe_a2a_backend == "deepep":
+        logger.warning("--moe-a2a-backend deepep selects Tercel's own all-to-all; DeepEP is not used")
+    processes = RankProcesses(config, range(1, config.ranks // config.nnodes))
+    try:
+        leader = _start_rank(config, 0, processes.address, processes.check_alive, progress)
+        assert isinstance(leader, Leader)
+        return RankGroup(leader, processes)
+    except BaseException:
+        processes.close()
+        raise
+
+
+def run_node(config: EngineConfig) -> None:
+    """A further machine's ranks. Returns only by raising, when they end."""
+    count = config.ranks // config.nnodes
+    processes = RankProcesses(config, range(config.node_rank * count, (config.node_rank + 1) * count))
+    try:
+        while True:
+            processes.check_alive()
+            time.sleep(0.1)
+    finally:
+        processes.close()
+
+
+def run_rank() -> None:
+    """The main function of a rank's process."""
+    flags, address, rank = sys.argv[1:]
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        part = _start_rank(EngineConfig(**json.loads(flags)), int(rank), address, lambda: None, progress=False)
+        if isinstance(part, Lockstep):
+            part.follow()
+        else:
+            while part.turn(Orders()) is not None:
+                pass
+    except TercelError as error:
+        sys.exit(f"error in rank {rank}: {error}")
+
+
+def _start_rank(
+    config: EngineConfig, rank: int, address: str, check_alive: Callable[[], None], progress: bool
+) -> Leader | Lockstep:
+    layout, neighbours = RankLayout(rank, config.ranks, config.attn_dp_size), config.ranks // config.nnodes
+    rendezvous = Rendezvous(layout, address, config.dist_timeout, check_alive)
+    config = dataclasses.replace(config, threads=config.threads or max(thread_count(None) // neighbours, 1))
+    try:
+        _agree(rendezvous, "flags", {name: getattr(config, name) for name in _SHARED_FLAGS} | {"version": __version__})
+        placement = RankPlacement(create_backend(config.device, config.threads), rendezvous, neighbours)
+        models = load_models(config, placement, progress)
+        info = models.info
+        shared = {"algorithm": info.config.speculative_algorithm, "instruction set": info.instruction_set}
+        _agree(rendezvous, "models", shared | {"model configuration": info.numerics_fingerprint})
+
+        parties = {Phase.TARGET: Party(models.target, placement.target_experts)}
+        if draft := models.draft:
+            width = draft.state_width
+            no_features = None if width is None else draft.model.backend.from_numpy(np.zeros((0, width), np.float32))
+            parties[Phase.DRAFT] = parties[Phase.EXTEND] = Party(draft.model, placement.draft_experts, no_features)
+        lockstep = Lockstep(placement.leaders, placement.group, parties)
+        if placement.leaders is None:
+            return lockstep
+        models.target = cast(Model, TargetInLockstep(models.target, lockstep))
+        if draft:
+            draft.model = cast(Model, DraftInLockstep(draft.model, lockstep))
+        loop = start_loop(models, dp_rank=layout.group)
+    except TercelError as error:
+        rendezvous.fail(str(error))
+        raise
+    lockstep.end_step()  # timing the models ran passes, and not as many on every rank
+    if config.node_rank and info.kv_events and info.kv_events["endpoint_host"] in WILDCARD_HOSTS:
+        info.kv_events["endpoint_host"] = rendezvous.own_host  # a router would look for it on node 0
+    streams = placement.leaders.share(info.kv_events, dict[str, Any] | None)
+    info.kv_events = _describe_streams([stream for stream in streams if stream]) if all(streams) else None
+    return Leader(loop, placement.leaders, lockstep)
+
+
+def _agree(rendezvous: Rendezvous, stage: str, values: dict[str, Any]) -> None:
+    first, *others = map(json.loads, rendezvous.meet(stage, json.dumps(values)))
+    for rank, theirs in enumerate(others, 1):
+        for name, value in first.items():
+            if theirs.get(name) != value:
+                raise LoadError(f"ranks 0 and {rank} differ in their {name}: {value} and {theirs.get(name)}")
+
+
+def _describe_streams(streams: list[dict[str, Any]]) -> dict[str, Any]:
+    """SGLang's description, where rank r is r ports above the base, and ours, which lists each rank."""
+    description = streams[0] | {"dp_size": len(streams), "ranks": streams}
+    ports = [stream.get("replay_endpoint_port_base", 0) for stream in streams]
+    if ports != list(range(ports[0], ports[0] + len(ports))):
+        description.pop("replay_endpoint_port_base", None)
+    return description
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)

@@ -1,0 +1,56 @@
+"""One rank's share of the models, and its collectives."""
+
+import json
+from typing import cast
+
+from tercel.backends.base import Backend
+from tercel.core.errors import LoadError
+from tercel.engine.placement import Placement
+from tercel.models.causal_lm import CausalLM
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.config import ModelConfig
+from tercel.models.weights import CheckpointWeights, Weights
+from tercel.parallel.experts import SharedExperts
+from tercel.parallel.rendezvous import Rendezvous
+from tercel.parallel.tensor import ShardedWeights, shard_checkpoint
+
+
+class RankPlacement(Placement):
+    target_experts: SharedExperts
+    draft_experts: SharedExperts
+
+    def __init__(self, backend: Backend, rendezvous: Rendezvous, neighbours: int) -> None:
+        super().__init__(backend)
+        layout = rendezvous.layout
+        self.neighbours, self.kv_shards = neighbours, layout.group_size
+        self._rendezvous = rendezvous
+        world = rendezvous.collective("world", layout.rank, layout.ranks)
+        self.group = rendezvous.collective(f"group{layout.group}", layout.rank % layout.group_size, layout.group_size)
+        self.leaders = rendezvous.collective("leaders", layout.group, layout.groups) if layout.leads else None
+        self.target_experts = SharedExperts(backend, world, twins=self.group)
+        self.draft_experts = SharedExperts(backend, world)
+
+    def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
+        if self.group.size > 1:
+            shard_checkpoint(checkpoint, config, self.group)
+
+    def agree_on_pages(self, pages: int) -> int:
+        """Any rank can then serve any request that was accepted."""
+        return min(map(int, self._rendezvous.meet("pages", str(pages))))
+
+    def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:
+        model = CausalLM(cast(Weights, ShardedWeights(weights, self.group)) if self.group.size > 1 else weights, config)
+        model.allocate_kv(pages, page_size)
+        model.backend = weights.backend  # only its layers and its KV are sharded, and a draft head builds on the rest
+        return model
+
+    def digest(self, weights: CheckpointWeights) -> str:
+        """Without tensor parallelism it is a single rank's, as the answers are."""
+        own = [(*expert, digest.hex()) for expert, digest in weights.expert_digests.items()]
+        for theirs in self._rendezvous.meet("experts", json.dumps(own)):
+            weights.expert_digests |= {(layer, index): bytes.fromhex(text) for layer, index, text in json.loads(theirs)}
+        digests = self._rendezvous.meet("digests", super().digest(weights))
+        for rank, digest in enumerate(digests):
+            if digest != digests[rank % self.group.size]:
+                raise LoadError(f"ranks {rank % self.group.size} and {rank} have loaded different weights")
+        return " ".join(digests[: self.group.size])

@@ -1,0 +1,39 @@
+"""The ranks that this process has started on this machine. Each ends when its standard input closes."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+
+_ENTRY_MODULE = "tercel.cli.rank"
+
+
+class RankProcesses:
+    def __init__(self, config: EngineConfig, ranks: Iterable[int]) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="tercel-")
+        self.address = config.dist_init_addr or str(Path(self._folder.name, "rendezvous"))
+        command = [sys.executable, "-P", "-m", _ENTRY_MODULE, json.dumps(asdict(config)), self.address]
+        # In their own sessions, so that a signal to the server leaves it time to drain.
+        self.children = {
+            rank: subprocess.Popen([*command, str(rank)], stdin=subprocess.PIPE, start_new_session=True)
+            for rank in ranks
+        }
+
+    def check_alive(self) -> None:
+        for rank, child in self.children.items():
+            if child.poll() is not None:
+                raise LoadError(f"rank {rank} ended with status {child.returncode}")
+
+    def close(self) -> None:
+        """Ranks keep nothing that is worth saving, and a hung one would not listen."""
+        while self.children:
+            _, child = self.children.popitem()
+            child.kill()
+            child.communicate()
+        self._folder.cleanup()
