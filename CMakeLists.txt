@@ -16,7 +16,7 @@ find_package(Threads REQUIRED)
 set(TERCEL_FLAGS -Wall -Wextra -ffp-contract=off -fno-fast-math -fno-math-errno)
 
 add_library(kernels STATIC csrc/attention.cpp csrc/machine.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pool.cpp
-                           csrc/sampling.cpp)
+                           csrc/experts.cpp csrc/sampling.cpp)
 target_compile_options(kernels PRIVATE ${TERCEL_FLAGS})
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
@@ -35,7 +35,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_path(avx512 avx512.cpp ${AVX512})
   add_path(avx512_bf16 avx512.cpp ${AVX512} -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_path(neon neon.cpp -march=armv8.2-a+dotprod)
+  # GCC's first scheduling pass hoists loads until a tile runs out of registers.
+  add_path(neon neon.cpp -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 if(TERCEL_SELF_CHECK)
@@ -44,7 +45,7 @@ if(TERCEL_SELF_CHECK)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_STATIC csrc/module.cpp)
+  nanobind_add_module(_native NB_STATIC NOSTRIP csrc/module.cpp)
   target_link_libraries(_native PRIVATE kernels)
   install(TARGETS _native LIBRARY DESTINATION tercel/backends)
 endif()

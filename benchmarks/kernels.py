@@ -68,9 +68,8 @@ def time_products(backend: CpuBackend, model: Model, fmt: WeightFormat, row_coun
     size = model.layers * sum(backend.matrix_bytes(*shape, fmt) for shape in shapes)
     work = model.layers * sum(outputs * inputs for outputs, inputs in shapes) * row_counts[-1]
     print(f"  {fmt:5}", *(f"{1e3 * s:7.2f}" for s in seconds), end=" | ")
-    print(
-        f"first {size / seconds[0] / 1e9:.1f} GB/s, last {work / seconds[-1] / 1e9:.0f} GMAC/s, packed in {packing:.2f} s"
-    )
+    print(f"first {size / seconds[0] / 1e9:.1f} GB/s, last {work / seconds[-1] / 1e9:.0f} GMAC/s", end=", ")
+    print(f"packed in {packing:.2f} s")
 
 
 def time_attention(backend: CpuBackend, model: Model) -> None:

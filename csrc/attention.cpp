@@ -10,6 +10,7 @@
 namespace tercel {
 
 constexpr int64_t kSlotLimit = int64_t(1) << 30;
+constexpr size_t kPartialsLimit = 16 << 20;
 
 KVStore::KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size)
     : layers(bounded(layers, 1, 1024, "the layer count")), kv_heads(bounded(kv_heads, 1, 1024, "the KV head count")),
@@ -39,19 +40,54 @@ void KVStore::move(Machine& machine, std::span<const int64_t> sources, std::span
     });
 }
 
+// Calls copy(key, value, the key's offset outside, the value's offset outside) for every slot, layer and head.
+template <class Copy>
+void KVStore::for_each_head(std::span<const int64_t> numbers, size_t size, Copy copy) const {
+    const int64_t width = int64_t(kv_heads) * head_dim, slot_size = 2 * layers * width;
+    require_equal(size, numbers.size() * page_size * slot_size, "the size of the pages' data");
+    for (int64_t page : numbers) bounded(page, 0, pages, "page");
+    for (size_t index = 0; index < numbers.size(); index++) {
+        for (int head = 0; head < layers * kv_heads; head++) {
+            uint16_t *keys = layer(0) + head * head_size_, *values = keys + head_size_ / 2;
+            int64_t outside = index * page_size * slot_size + head / kv_heads * 2 * width + head % kv_heads * head_dim;
+            for (int slot = int(numbers[index]) * page_size, end = slot + page_size; slot < end;
+                 slot++, outside += slot_size)
+                copy(keys + slot / kKeyBlock * block_stride + slot % kKeyBlock, values + value_offset(slot), outside,
+                     outside + width);
+        }
+    }
+}
+
+void KVStore::export_pages(std::span<const int64_t> numbers, std::span<uint16_t> out) const {
+    for_each_head(numbers, out.size(),
+                  [&](const uint16_t* key, const uint16_t* value, int64_t key_at, int64_t value_at) {
+                      for (int i = 0; i < head_dim; i++) out[key_at + i] = key[i * kKeyBlock];
+                      std::copy_n(value, head_dim, &out[value_at]);
+                  });
+}
+
+void KVStore::import_pages(std::span<const int64_t> numbers, std::span<const uint16_t> data) {
+    for_each_head(numbers, data.size(), [&](uint16_t* key, uint16_t* value, int64_t key_at, int64_t value_at) {
+        for (int i = 0; i < head_dim; i++) key[i * kKeyBlock] = data[key_at + i];
+        std::copy_n(&data[value_at], head_dim, value);
+    });
+}
+
 Batch::Batch(std::shared_ptr<KVStore> store, std::span<const Span> spans) : store_(std::move(store)) {
     spans_.reserve(spans.size());
     for (const Span& span : spans) add(span);
 }
 
 void Batch::add(const Span& span) {
-    const int start = bounded(span.start, 0, kSizeLimit, "the start"), run = bounded(span.run, 0, kSizeLimit, "the run");
-    const int nodes = bounded(span.parents.size(), 0, 65, "the tree size"), page_size = store_->page_size;
+    const int start = bounded(span.start, 0, kSizeLimit, "the start"),
+              run = bounded(span.run, 0, kSizeLimit, "the run");
+    const int nodes = bounded(span.parents.size(), 0, kMaxTreeNodes + 1, "the tree size"),
+              page_size = store_->page_size;
     const int rows = bounded(span.rows, run, run + nodes + 1, "the token count"), shared = start + run;
     const int end = bounded(shared + nodes, 0, std::min<int64_t>(span.leased, span.pages.size() * page_size) + 1,
                             "the span's length");
     bounded(rows_.size() + rows, 0, kSizeLimit, "the row count");
-    uint64_t ancestry[64];
+    uint64_t ancestry[kMaxTreeNodes];
     for (int node = 0; node < nodes; node++) {
         int parent = bounded(span.parents[node], -1, node, "parent");
         ancestry[node] = (parent < 0 ? 0 : ancestry[parent]) | uint64_t(1) << node;
@@ -66,13 +102,15 @@ void Batch::add(const Span& span) {
     }
     if (rows == 0) return;
     std::fill(tables.slots.begin() + end, tables.slots.end(), tables.slots[end - 1]);
-    std::ranges::transform(tables.slots, tables.value_offsets.begin(), [&](int slot) { return store_->value_offset(slot); });
+    std::ranges::transform(tables.slots, tables.value_offsets.begin(),
+                           [&](int slot) { return store_->value_offset(slot); });
 
     const int32_t* slots = tables.slots.data();
     const int64_t* offsets = tables.value_offsets.data();
     for (int index = start; index < shared; index++) rows_.push_back({slots, offsets, index, index, index + 1, 0});
     for (int node = nodes - (rows - run); node < nodes; node++)
-        rows_.push_back({slots, offsets, shared + node, shared + std::popcount(ancestry[node]) - 1, shared, ancestry[node]});
+        rows_.push_back(
+            {slots, offsets, shared + node, shared + std::popcount(ancestry[node]) - 1, shared, ancestry[node]});
     longest_ = std::max(longest_, end);
     visible_pairs_ += int64_t(rows) * end;
 }
@@ -91,30 +129,53 @@ void Batch::plan_rotations(const Attention& attention) {
 }
 
 // Head by head, so that a thread's range of tasks is a fair share, and reuses the keys and values that it has read.
-void Batch::plan_tasks(int group, int threads) {
+void Batch::plan_tasks(int group) {
     group_ = group;
     tasks_.clear();
     const int kv_heads = store_->kv_heads;
     for (int kv_head = 0; kv_head < kv_heads; kv_head++) {
         for (const SpanTables& span : spans_) {
             const int queries = span.rows * group;
-            int tiles = int(ceil_div(queries, kMaxQueries));
-            // A few tasks must divide evenly among the threads, as long as splitting leaves each some arithmetic.
-            while (spans_.size() == 1 && tiles * kv_heads < 4 * threads && tiles * kv_heads % threads &&
-                   queries >= 3 * (tiles + 1))
-                tiles++;
+            const int tiles = int(ceil_div(queries, kMaxQueries));
             for (int tile = 0, first = 0; tile < tiles; tile++) {
                 int count = (queries - first) / (tiles - tile);
                 tasks_.push_back({kv_head, span.first_row * group + first, count});
-                first += count;
+                first += count, most_queries_ = std::max(most_queries_, count);
             }
         }
     }
 }
 
+void Batch::run_tasks(Machine& machine, const AttentionJob& job) {
+    const Kernels& kernels = machine.kernels;
+    const int threads = machine.pool.threads(), tasks = int(tasks_.size()),
+              segments = int(ceil_div(longest_, kSegment));
+    Buffer buffer(sizeof(float) * threads * kAttentionScratch);
+    auto scratch = [&](int thread) { return buffer.as<float>() + size_t(thread) * kAttentionScratch; };
+
+    // A few tasks that do not divide evenly among the threads are split by segment, if that takes little memory.
+    const size_t stride = most_queries_ * (job.padded_dim + kPartialExtra),
+                 bytes = sizeof(float) * stride * segments * tasks;
+    const bool balanced = threads == 1 || tasks >= 4 * threads || (spans_.size() == 1 && tasks % threads == 0);
+    if (balanced || segments < 2 || bytes > kPartialsLimit)
+        return machine.pool.run(tasks,
+                                [&](int task, int thread) { kernels.attend(job, tasks_[task], scratch(thread)); });
+
+    Buffer partials(bytes);
+    machine.pool.run(tasks * segments, [&](int piece, int thread) {
+        float* partial = partials.as<float>() + piece * stride;
+        kernels.attend_segment(job, tasks_[piece / segments], piece % segments, partial, scratch(thread));
+    });
+    machine.pool.run(tasks, [&](int task, int thread) {
+        kernels.merge_segments(job, tasks_[task], partials.as<float>() + task * segments * stride, stride,
+                               scratch(thread));
+    });
+}
+
 Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& attention) {
     const KVStore& store = *store_;
-    const int heads = bounded(attention.heads, 1, 1024, "the head count"), kv_heads = store.kv_heads, dim = store.head_dim;
+    const int heads = bounded(attention.heads, 1, 1024, "the head count"), kv_heads = store.kv_heads,
+              dim = store.head_dim;
     const int rows = int(rows_.size()), layer = bounded(attention.layer, 0, store.layers, "layer");
     require_equal(attention.kv_heads, kv_heads, "the KV head count");
     require_equal(attention.head_dim, dim, "the head dimension");
@@ -126,7 +187,7 @@ Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& atten
     bounded(int64_t(rows) * heads, 0, kSlotLimit, "the query count");
 
     if (attention.frequencies != frequencies_ || attention.rotary_scale != rotary_scale_) plan_rotations(attention);
-    if (heads / kv_heads != group_) plan_tasks(heads / kv_heads, machine.pool.threads());
+    if (heads / kv_heads != group_) plan_tasks(heads / kv_heads);
     auto view = [&](const std::optional<Norm>& norm) { return view_of(norm ? &*norm : nullptr, dim); };
     Tensor out(rows, heads * dim);
     const AttentionJob job{
@@ -152,12 +213,7 @@ Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& atten
         for (int row = task % chunks * kKeyBlock, end = std::min(rows, row + kKeyBlock); row < end; row++)
             kernels.store_row(job, row, task / chunks);
     });
-    const size_t floats = kernels.attention_floats(longest_);
-    Buffer scratch(machine.pool.threads() * floats * sizeof(float));
-    machine.pool.run(int(tasks_.size()), [&](int index, int thread) {
-        const Task& task = tasks_[index];
-        kernels.attend(job, task.kv_head, task.first_query, task.queries, scratch.as<float>() + thread * floats);
-    });
+    run_tasks(machine, job);
     return out;
 }
 

@@ -12,9 +12,14 @@ class KVStore {
 public:
     KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size);
 
-    uint16_t* layer(int index) const { return reinterpret_cast<uint16_t*>(memory_.data()) + index * kv_heads * head_size_; }
+    uint16_t* layer(int index) const {
+        return reinterpret_cast<uint16_t*>(memory_.data()) + index * kv_heads * head_size_;
+    }
     int64_t value_offset(int slot) const { return slot / kKeyBlock * block_stride + slot % kKeyBlock * padded_dim; }
     void move(Machine&, std::span<const int64_t> sources, std::span<const int64_t> targets);
+    // As [slot, layer, key or value, head, dimension]. These need no machine, so that they can run beside a step.
+    void export_pages(std::span<const int64_t> numbers, std::span<uint16_t> out) const;
+    void import_pages(std::span<const int64_t> numbers, std::span<const uint16_t> data);
 
     const int layers, kv_heads, head_dim, padded_dim, page_size, pages;
 
@@ -25,6 +30,9 @@ public:
     const int64_t block_stride;
 
 private:
+    template <class Copy>
+    void for_each_head(std::span<const int64_t> numbers, size_t size, Copy copy) const;
+
     Mapping memory_;
 };
 
@@ -55,13 +63,11 @@ private:
         std::vector<int64_t> value_offsets;
         int first_row, rows;
     };
-    struct Task {
-        int kv_head, first_query, queries;
-    };
 
     void add(const Span&);
     void plan_rotations(const Attention&);
-    void plan_tasks(int group, int threads);
+    void plan_tasks(int group);
+    void run_tasks(Machine&, const AttentionJob&);
 
     std::shared_ptr<KVStore> store_;
     std::vector<SpanTables> spans_;
@@ -72,8 +78,8 @@ private:
     // Worked out for the first layer, and again only for a layer that differs.
     std::vector<float> frequencies_, rotations_;
     float rotary_scale_ = 0;
-    std::vector<Task> tasks_;
-    int group_ = 0;
+    std::vector<AttentionTask> tasks_;
+    int group_ = 0, most_queries_ = 0;
 };
 
 }  // namespace tercel

@@ -17,7 +17,11 @@ constexpr int kRowBlock = 96;  // the most rows that meet a panel in one task
 constexpr int kKeyBlock = 16;  // slots whose keys are stored transposed
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxQueries = 36;  // in one attention task
-constexpr int kLookahead = 128;  // entries past the end of a span's tables, which prefetching may read
+constexpr int kMaxTreeNodes = 64;
+constexpr int kSegment = 256;                // positions with a softmax of their own
+constexpr int kPartialExtra = 16;            // a segment's result has padded_dim + this many floats per query
+constexpr int kAttentionScratch = 48 << 10;  // floats per thread
+constexpr int kLookahead = 128;              // entries past the end of a span's tables, which prefetching may read
 
 // One group of one panel, by format. Integer formats start with a line of bf16 scales.
 constexpr int kGroupBytes[] = {4096, 4096, 8192, 64 + 2048, 64 + 1024};
@@ -33,7 +37,8 @@ struct Weights {
     int width;  // of the result
     bool gated;
     std::byte* panels;
-    float* balance;     // integer formats: weights were divided by this, per input, so activations are multiplied
+    // Integer formats hold (weight - centre) / balance. Both are per input, padded to whole groups, and else null.
+    float *centre, *balance;
     const float* bias;  // in panel order; may be null
 };
 
@@ -71,6 +76,11 @@ struct AttentionJob {
     int64_t block_stride;
 };
 
+// Query q is member q % group of row q / group. All of a task's queries belong to one span.
+struct AttentionTask {
+    int kv_head, first_query, queries;
+};
+
 struct Rank {
     float mass;  // the sum of exp((logit - peak) * scale) over the tokens that rank before a token
     int count;
@@ -79,7 +89,8 @@ struct Rank {
 struct Kernels {
     const char* name;
 
-    void (*add_column_energy)(SourceRow row, int inputs, float* energy);
+    void (*add_to_columns)(SourceRow row, const Weights&, float* sums);
+    void (*add_column_energy)(SourceRow row, const Weights&, float* energy);
     void (*pack_panel)(const Weights&, int panel, const SourceRow* rows);
     void (*unpack_row)(const Weights&, int row, float* out);
 
@@ -89,11 +100,12 @@ struct Kernels {
     void (*multiply)(const LinearJob&, int panel, int first_row, int rows);
 
     void (*store_row)(const AttentionJob&, int row, int kv_head);
-    size_t (*attention_floats)(int indices);
-    // Query q is member q % group of row q / group. All of them belong to one span.
-    void (*attend)(const AttentionJob&, int kv_head, int first_query, int queries, float* scratch);
+    void (*attend)(const AttentionJob&, AttentionTask, float* scratch);
+    // The same bits in two phases, for when there are too few tasks. Partial results lie `stride` apart, by segment.
+    void (*attend_segment)(const AttentionJob&, AttentionTask, int segment, float* partial, float* scratch);
+    void (*merge_segments)(const AttentionJob&, AttentionTask, const float* partials, size_t stride, float* scratch);
 
-    float (*maximum)(const float* x, int n);  // NaN if any is
+    float (*maximum)(const float* x, int n);                                 // NaN if any is
     int (*find_at_least)(const float* x, int from, int n, float threshold);  // n if there is none
     float (*exp_sum)(const float* x, int n, float peak, float scale);
     void (*add_noise)(const float* logits, const int32_t* ids, int n, float temperature, uint64_t key, float* scores);

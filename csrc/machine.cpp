@@ -58,15 +58,18 @@ double read_rate(Machine& machine) {
     Mapping memory(kPiece * kPieces);
     machine.pool.run(kPieces, [&](int piece, int) { std::memset(memory.data() + piece * kPiece, 1, kPiece); });
     double best = 0;
-    for (int repeat = 0; repeat < 2; repeat++) {
+    // Many short trials, so that some meet no other load. Each reads the quarter that was read longest ago.
+    constexpr size_t kTrialPieces = kPieces / 4;
+    for (size_t repeat = 0, trial = 0; repeat < 8; repeat++) {
         for (int streams : {1, 2, 4}) {
             for (int distance : {0, 2048, 8192}) {
+                const std::byte* quarter = memory.data() + trial++ % 4 * kTrialPieces * kPiece;
                 auto start = std::chrono::steady_clock::now();
-                machine.pool.run(kPieces, [&](int piece, int) {
-                    machine.kernels.read(memory.data() + piece * kPiece, kPiece, streams, distance);
+                machine.pool.run(kTrialPieces, [&](int piece, int) {
+                    machine.kernels.read(quarter + piece * kPiece, kPiece, streams, distance);
                 });
                 std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-                best = std::max(best, double(memory.size()) / time.count());
+                best = std::max(best, double(kTrialPieces * kPiece) / time.count());
             }
         }
     }

@@ -1,7 +1,9 @@
 // One instruction set, with the threads and the memory that its operations use.
 #pragma once
 
+#include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "kernels.h"
@@ -19,6 +21,9 @@ struct Machine {
     const Kernels& kernels;
     Pool pool;
     Arena arena;
+    // The weights that came after each matrix's last product, by address. Models repeat their order.
+    std::unordered_map<const void*, std::span<const std::byte>> successors;
+    const void* last_matrix = nullptr;
     std::mutex mutex;  // for callers from several threads: the pool and the arena serve one at a time
 };
 

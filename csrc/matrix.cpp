@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
+#include <utility>
 
 #include "check.h"
 
@@ -17,24 +19,36 @@ int64_t panel_count(int64_t outputs, bool gated) {
     return gated ? ceil_div(outputs / 2, kPanel / 2) : ceil_div(outputs, kPanel);
 }
 
-// Gives every input column of the weights the same spread. Trained models pair small columns with large activations,
-// so this moves precision to where it counts, with no calibration data.
-void balance_columns(Machine& machine, const std::vector<SourceRow>& rows, const Weights& weights) {
-    constexpr int kShares = 8, kSampledRows = 2048;  // a fixed split, so that threads do not change the sums
-    const int padded = weights.groups * kGroup, stride = int(ceil_div(rows.size(), kSampledRows));
-    std::vector<float> energy(size_t(kShares) * padded);
+constexpr size_t kSampledRows = 2048;
+
+// The mean, per input, of what add(row, weights, sums) adds over a sample of the rows.
+std::vector<float> column_means(Machine& machine, const std::vector<SourceRow>& rows, const Weights& weights,
+                                void (*add)(SourceRow, const Weights&, float*)) {
+    constexpr size_t kShares = 8;  // a fixed split, so that threads do not change the sums
+    const size_t padded = weights.groups * kGroup, stride = ceil_div(rows.size(), kSampledRows);
+    std::vector<float> sums(kShares * padded);
     machine.pool.run(kShares, [&](int share, int) {
         for (size_t row = share * stride; row < rows.size(); row += kShares * stride)
-            machine.kernels.add_column_energy(rows[row], weights.inputs, &energy[size_t(share) * padded]);
+            add(rows[row], weights, &sums[share * padded]);
     });
-    double total = 0;
-    for (int i = 0; i < padded; i++) {
-        for (int share = 1; share < kShares; share++) energy[i] += energy[size_t(share) * padded + i];
-        total += energy[i];
-    }
-    const double mean = total / weights.inputs;
-    for (int i = 0; i < padded; i++)
-        weights.balance[i] = mean > 0 ? float(std::clamp(std::sqrt(energy[i] / mean), 1 / 16., 16.)) : 1;
+    for (size_t i = padded; i < sums.size(); i++) sums[i % padded] += sums[i];
+    sums.resize(padded);
+    for (float& sum : sums) sum /= float(ceil_div(rows.size(), stride));
+    return sums;
+}
+
+// Two ways to spend the bits better, with no calibration data. The rows of an embedding have much in common, which is
+// kept apart, exactly. And trained models pair small columns with large activations, so columns get the same spread.
+void centre_and_balance(Machine& machine, const std::vector<SourceRow>& rows, const Weights& weights) {
+    std::vector<float> centre(weights.groups * kGroup);
+    if (rows.size() >= kSampledRows) centre = column_means(machine, rows, weights, machine.kernels.add_to_columns);
+    std::ranges::transform(centre, weights.centre, [](float mean) { return std::isfinite(mean) ? mean : 0; });
+
+    const std::vector<float> energy = column_means(machine, rows, weights, machine.kernels.add_column_energy);
+    const double mean = std::accumulate(energy.begin(), energy.end(), 0.0) / weights.inputs;
+    std::ranges::transform(energy, weights.balance, [&](float column) {
+        return mean > 0 ? float(std::clamp(std::sqrt(column / mean), 1 / 16., 16.)) : 1;
+    });
 }
 
 }  // namespace
@@ -49,16 +63,21 @@ size_t Matrix::packed_size(int64_t outputs, int64_t inputs, Format format, bool 
     bounded(outputs, 1, kSizeLimit, "the output count");
     bounded(inputs, 1, kSizeLimit, "the input count");
     require(!gated || outputs % 2 == 0, "a gated matrix needs two equal parts");
-    size_t balance = is_integer(format) ? kGroup * sizeof(float) : 0;
-    return ceil_div(inputs, kGroup) * (panel_count(outputs, gated) * kGroupBytes[int(format)] + balance);
+    size_t per_input = is_integer(format) ? 2 * kGroup * sizeof(float) : 0;
+    return ceil_div(inputs, kGroup) * (panel_count(outputs, gated) * kGroupBytes[int(format)] + per_input);
 }
 
-Matrix::Matrix(Machine& machine, int64_t outputs, int64_t inputs, Format format, std::span<const float> bias, bool gated)
+Matrix::Matrix(Machine& machine, int64_t outputs, int64_t inputs, Format format, std::span<const float> bias,
+               bool gated)
     : size_(packed_size(outputs, inputs, format, gated)), panels_(int(panel_count(outputs, gated))),
       memory_(machine.arena.allocate(size_)) {
     const int groups = int(ceil_div(inputs, kGroup));
-    weights_ = {format, int(inputs), groups, int(gated ? outputs / 2 : outputs), gated, memory_.get(), nullptr, nullptr};
-    if (is_integer(format)) weights_.balance = reinterpret_cast<float*>(memory_.get() + size_) - groups * kGroup;
+    weights_ = {format,  int(inputs), groups, int(gated ? outputs / 2 : outputs), gated, memory_.get(),
+                nullptr, nullptr,     nullptr};
+    if (is_integer(format)) {
+        weights_.balance = reinterpret_cast<float*>(memory_.get() + size_) - groups * kGroup;
+        weights_.centre = weights_.balance - groups * kGroup;
+    }
     if (bias.empty()) return;
     require_equal(bias.size(), outputs, "the length of the bias");
     bias_ = machine.arena.allocate(sizeof(float) * panels_ * kPanel);
@@ -77,7 +96,8 @@ int Matrix::output_at(int column) const {
 
 Matrix pack(Machine& machine, std::span<const Part> parts, Format format, std::span<const float> bias, bool gated) {
     require(!parts.empty(), "a matrix needs at least one part");
-    require(!gated || (parts.size() == 2 && parts[0].outputs == parts[1].outputs), "a gated matrix needs two equal parts");
+    require(!gated || (parts.size() == 2 && parts[0].outputs == parts[1].outputs),
+            "a gated matrix needs two equal parts");
     std::vector<SourceRow> rows;
     for (const Part& part : parts) {
         require_equal(part.inputs, parts[0].inputs, "a part's input count");
@@ -87,7 +107,7 @@ Matrix pack(Machine& machine, std::span<const Part> parts, Format format, std::s
             rows.push_back({static_cast<const std::byte*>(part.data) + row * row_bytes, part.format});
     }
     Matrix matrix(machine, rows.size(), parts[0].inputs, format, bias, gated);
-    if (is_integer(format)) balance_columns(machine, rows, matrix.weights());
+    if (is_integer(format)) centre_and_balance(machine, rows, matrix.weights());
     machine.pool.run(matrix.panels(), [&](int panel, int) {
         SourceRow sources[kPanel] = {};
         for (int column = 0; column < kPanel; column++)
@@ -111,7 +131,8 @@ Tensor embed(Machine& machine, const Matrix& matrix, std::span<const int64_t> to
     require(!weights.gated, "a gated matrix has no rows to embed");
     for (int64_t token : tokens) bounded(token, 0, weights.width, "token");
     Tensor out(bounded(tokens.size(), 0, kSizeLimit, "the row count"), weights.inputs);
-    machine.pool.run(out.rows, [&](int row, int) { machine.kernels.unpack_row(weights, int(tokens[row]), out.row(row)); });
+    machine.pool.run(out.rows,
+                     [&](int row, int) { machine.kernels.unpack_row(weights, int(tokens[row]), out.row(row)); });
     return out;
 }
 
@@ -136,12 +157,16 @@ Tensor linear(Machine& machine, const Tensor& x, const Matrix& matrix, const Nor
     if (x.rows == 0) return out;
 
     Buffer staged(kernels.staged_bytes(weights, x.rows));
-    const LinearJob job{
-        weights, view, x.rows, x.row(0), residual ? residual->row(0) : nullptr, out.row(0), staged.as<std::byte>()};
-    machine.pool.run(x.rows, [&](int row, int) { kernels.stage_row(job, row); }, int64_t(x.rows) * x.width >= kSharedFloats);
+    const float* base = residual ? residual->row(0) : nullptr;
+    const LinearJob job{weights, view, x.rows, x.row(0), base, out.row(0), staged.as<std::byte>()};
+    machine.pool.run(
+        x.rows, [&](int row, int) { kernels.stage_row(job, row); }, int64_t(x.rows) * x.width >= kSharedFloats);
 
-    // Even blocks of rows, in multiples of the register tiles.
-    const int block_rows = int(round_up(ceil_div(x.rows, ceil_div(x.rows, kRowBlock)), 12)), panels = matrix.panels();
+    machine.successors[std::exchange(machine.last_matrix, weights.panels)] = matrix.packed();
+    const std::span<const std::byte> next = machine.successors[weights.panels];
+    machine.pool.expect(next.data(), next.size());
+
+    const int block_rows = int(ceil_div(x.rows, ceil_div(x.rows, kRowBlock))), panels = matrix.panels();
     machine.pool.run(int(ceil_div(x.rows, block_rows)) * panels, [&](int task, int) {
         int first_row = task / panels * block_rows;
         kernels.multiply(job, task % panels, first_row, std::min(block_rows, x.rows - first_row));

@@ -12,6 +12,7 @@
 
 #include "attention.h"
 #include "check.h"
+#include "experts.h"
 #include "sampling.h"
 
 namespace nb = nanobind;
@@ -63,11 +64,12 @@ Matrix pack_bytes(Machine& machine, const std::vector<std::pair<Array<uint8_t, 2
         int64_t inputs = bytes.shape(1) / (source == Format::f32 ? 4 : 2);
         parts.push_back({bytes.data(), int64_t(bytes.shape(0)), inputs, source});
     }
-    return exclusively(machine, kLongCall, [&] { return pack(machine, parts, format_named(format), span_of(bias), gated); });
+    return exclusively(machine, kLongCall,
+                       [&] { return pack(machine, parts, format_named(format), span_of(bias), gated); });
 }
 
-Matrix from_packed(Machine& machine, Array<uint8_t, 1> packed, int64_t outputs, int64_t inputs, const std::string& format,
-                   const Bias& bias, bool gated) {
+Matrix from_packed(Machine& machine, Array<uint8_t, 1> packed, int64_t outputs, int64_t inputs,
+                   const std::string& format, const Bias& bias, bool gated) {
     return exclusively(machine, kLongCall, [&] {
         Matrix matrix(machine, outputs, inputs, format_named(format), span_of(bias), gated);
         fill(machine, matrix, std::as_bytes(span_of(packed)));
@@ -79,8 +81,9 @@ Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store) {
     std::vector<Span> spans;
     for (nb::handle span : step.attr("spans")) {
         auto number = [&](const char* name) { return nb::cast<int64_t>(span.attr(name)); };
-        spans.push_back({nb::cast<Indices>(span.attr("pages")), nb::cast<Indices>(span.attr("parents")), number("leased"),
-                         number("start"), number("run"), int64_t(nb::len(nb::object(span.attr("tokens"))))});
+        spans.push_back({nb::cast<Indices>(span.attr("pages")), nb::cast<Indices>(span.attr("parents")),
+                         number("leased"), number("start"), number("run"),
+                         int64_t(nb::len(nb::object(span.attr("tokens"))))});
     }
     return Batch(std::move(store), spans);
 }
@@ -172,7 +175,9 @@ void bind_matrices(nb::class_<Machine>& backend) {
             "outputs"_a, "inputs"_a, "fmt"_a)
         .def(
             "make_norm",
-            [](Machine&, Array<float, 1> weight, float eps) { return Norm{{weight.data(), weight.data() + weight.size()}, eps}; },
+            [](Machine&, Array<float, 1> weight, float eps) {
+                return Norm{{weight.data(), weight.data() + weight.size()}, eps};
+            },
             "weight"_a, "eps"_a)
         .def(
             "embed",
@@ -193,6 +198,42 @@ void bind_matrices(nb::class_<Machine>& backend) {
                 return exclusively(machine, work, [&] { return linear(machine, x, matrix, norm, residual); });
             },
             "x"_a, "matrix"_a, "norm"_a.none() = nb::none(), "residual"_a.none() = nb::none());
+}
+
+void bind_experts(nb::class_<Machine>& backend) {
+    backend
+        .def(
+            "make_group", [](Machine&, std::vector<Matrix> matrices) { return MatrixGroup(std::move(matrices)); },
+            "matrices"_a)
+        .def(
+            "route",
+            [](Machine&, const Tensor& logits, int64_t k, bool renormalise) {
+                Routes routes = route(logits, k, renormalise);
+                routes.choices.reserve(1);  // an empty array needs an address too
+                nb::ndarray<nb::numpy, int32_t> view(routes.choices.data(), {size_t(logits.rows), size_t(k)});
+                return std::pair(view.cast(nb::rv_policy::copy), std::move(routes.shares));
+            },
+            "logits"_a, "k"_a, "renormalise"_a)
+        .def(
+            "grouped_linear",
+            [](Machine& machine, const Tensor& x, const MatrixGroup& group, Array<int32_t, 1> members,
+               std::optional<Array<int32_t, 1>> rows) {
+                if (rows) require_equal(members.size(), rows->size(), "the number of members");
+                if (rows && rows->size() == 0) return new_tensor(0, group.members[0].weights().width);
+                int64_t work = int64_t(members.size()) * x.width * group.members[0].panels() * kPanel;
+                return exclusively(machine, work, [&] {
+                    return grouped_linear(machine, x, group, span_of(members), rows ? rows->data() : nullptr);
+                });
+            },
+            "x"_a, "group"_a, "members"_a, "rows"_a.none() = nb::none())
+        .def(
+            "mix",
+            [](Machine& machine, const Tensor& results, const Tensor& shares, const Tensor& residual) {
+                int64_t work = int64_t(results.rows) * results.width;
+                return exclusively(machine, work, [&] { return mix(machine, results, shares, residual); });
+            },
+            "results"_a, "shares"_a, "residual"_a)
+        .def("scale", [](Machine&, const Tensor& x, float factor) { return scale(x, factor); }, "x"_a, "factor"_a);
 }
 
 void bind_attention(nb::class_<Machine>& backend) {
@@ -216,7 +257,22 @@ void bind_attention(nb::class_<Machine>& backend) {
             [](Machine& machine, KVStore& store, const Indices& sources, const Indices& targets) {
                 exclusively(machine, 0, [&] { store.move(machine, sources, targets); });
             },
-            "store"_a, "sources"_a, "targets"_a);
+            "store"_a, "sources"_a, "targets"_a)
+        .def(
+            "export_pages",
+            [](Machine&, const KVStore& store, const Indices& pages,
+               nb::ndarray<uint16_t, nb::ndim<1>, nb::c_contig, nb::device::cpu> out) {
+                nb::gil_scoped_release release;
+                store.export_pages(pages, {out.data(), out.size()});
+            },
+            "store"_a, "pages"_a, "out"_a.noconvert())
+        .def(
+            "import_pages",
+            [](Machine&, KVStore& store, const Indices& pages, Array<uint16_t, 1> data) {
+                nb::gil_scoped_release release;
+                store.import_pages(pages, span_of(data));
+            },
+            "store"_a, "pages"_a, "data"_a.noconvert());
 }
 
 void bind_tensors(nb::class_<Machine>& backend) {
@@ -236,7 +292,9 @@ void bind_sampling(nb::class_<Machine>& backend) {
         .def(
             "sample",
             [](Machine& machine, Array<float, 1> logits, float temperature, int64_t top_k, float top_p, float min_p,
-               uint64_t key) { return sample(machine.kernels, span_of(logits), temperature, {top_k, top_p, min_p}, key); },
+               uint64_t key) {
+                return sample(machine.kernels, span_of(logits), temperature, {top_k, top_p, min_p}, key);
+            },
             "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "key"_a)
         .def(
             "top_logprobs",
@@ -258,18 +316,22 @@ NB_MODULE(_native, module) {
     module.attr("PACKED_LAYOUT") = kPackedLayout;
     module.def("instruction_sets", instruction_sets);
 
-    nb::class_<Tensor>(module, "Tensor").def_prop_ro("shape", [](const Tensor& x) { return std::pair(x.rows, x.width); });
+    nb::class_<Tensor>(module, "Tensor").def_prop_ro("shape", [](const Tensor& x) {
+        return std::pair(x.rows, x.width);
+    });
     nb::class_<Matrix>(module, "Matrix");
+    nb::class_<MatrixGroup>(module, "MatrixGroup");
     nb::class_<Norm>(module, "Norm");
     nb::class_<Attention>(module, "Attention");
     nb::class_<KVStore>(module, "KVStore");
     nb::class_<Batch>(module, "Batch");
 
     nb::class_<Machine> backend(module, "Backend");
-    backend.def(nb::init<int, const std::string&>(), "threads"_a, "instruction_set"_a).def("read_rate", [](Machine& machine) {
-        return exclusively(machine, kLongCall, [&] { return read_rate(machine); });
-    });
+    backend.def(nb::init<int, const std::string&>(), "threads"_a, "instruction_set"_a)
+        .def("read_rate",
+             [](Machine& machine) { return exclusively(machine, kLongCall, [&] { return read_rate(machine); }); });
     bind_matrices(backend);
+    bind_experts(backend);
     bind_attention(backend);
     bind_tensors(backend);
     bind_sampling(backend);

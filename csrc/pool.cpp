@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace tercel {
@@ -7,6 +8,7 @@ namespace {
 
 // Longer than the gaps within a model pass, and than most gaps between passes.
 constexpr std::chrono::microseconds kSpinTime{300};
+constexpr size_t kHeadStart = 384 << 10;  // the most that a waiting worker prefetches: part of its L2 cache
 
 void relax() {
 #if defined(__x86_64__)
@@ -85,8 +87,16 @@ void Pool::work(int thread) {
 }
 
 void Pool::serve(int thread) {
+    uintptr_t fetching = 0;
+    size_t fetched = 0;
     for (uint64_t seen = 0;;) {
         auto posted = [&] { return generation_ != seen; };
+        const size_t share = expected_bytes_.load(std::memory_order_relaxed) / threads();
+        const uintptr_t start = expected_.load(std::memory_order_relaxed) + share * thread;
+        if (start != fetching) fetching = start, fetched = 0;
+        for (; fetched < std::min(share, kHeadStart) && !posted(); fetched += 512)
+            for (size_t line = 0; line < 512; line += 64)
+                __builtin_prefetch(reinterpret_cast<const void*>(start + fetched + line), 0, 2);
         if (!spin_until(posted)) {
             std::unique_lock lock(mutex_);
             sleepers_++;

@@ -23,10 +23,18 @@ public:
     template <class Body>
     void run(int tasks, const Body& body, bool worth_sharing = true) {
         if (tasks > 1 && threads() > 1 && worth_sharing) {
-            share(tasks, &body, [](const void* b, int task, int thread) { (*static_cast<const Body*>(b))(task, thread); });
+            share(tasks, &body,
+                  [](const void* b, int task, int thread) { (*static_cast<const Body*>(b))(task, thread); });
         } else {
             for (int task = 0; task < tasks; task++) body(task, 0);
         }
+    }
+
+    // Memory that the next job will probably read, in even shares. Workers fetch the start of theirs while they wait
+    // for it. It may be gone by then, which a prefetch does not mind.
+    void expect(const void* data, size_t bytes) {
+        expected_.store(reinterpret_cast<uintptr_t>(data), std::memory_order_relaxed);
+        expected_bytes_.store(bytes, std::memory_order_relaxed);
     }
 
 private:
@@ -51,6 +59,8 @@ private:
     const void* body_ = nullptr;
     Call call_ = nullptr;
     std::atomic<bool> stopping_{false};
+    std::atomic<uintptr_t> expected_{0};
+    std::atomic<size_t> expected_bytes_{0};
 
     alignas(128) std::atomic<int> unfinished_{0};
 

@@ -17,7 +17,8 @@ struct Filters {
 int sample(const Kernels&, std::span<const float> logits, float temperature, Filters, uint64_t key);
 
 // NaN and no tokens for a row that `sample` would refuse.
-std::pair<double, std::vector<int>> top_logprobs(const Kernels&, std::span<const float> logits, float temperature, int64_t k);
+std::pair<double, std::vector<int>> top_logprobs(const Kernels&, std::span<const float> logits, float temperature,
+                                                 int64_t k);
 
 struct DraftQuery {
     const float* logits;

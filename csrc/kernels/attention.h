@@ -1,10 +1,12 @@
 // Paged tree attention whose bits depend only on the keys and values that a row sees.
 //
-// A score is the same sum in any lane. Scores are then placed by position; the softmax takes the exact maximum and sums
-// in lanes anchored at position 0; and values are added one position after another.
+// Positions are cut into segments, anchored at position 0. In a segment, a score is the same sum in any lane; scores
+// are placed by position; the softmax takes the exact maximum and sums in fixed lanes; and values are added one
+// position after another. Segments are then merged in order, so it makes no difference which thread computed which.
 
 constexpr int kScoreKeys = kTileVectors * kLanes, kScoreBlocks = kScoreKeys / kKeyBlock;  // in one tile of scores
-constexpr int kKeysAhead = 32, kValuesAhead = 32;                                         // prefetch distances
+constexpr int kKeysAhead = 64, kValuesAhead = 64, kPagesAhead = 96;                       // prefetch distances
+static_assert(kPagesAhead + kScoreKeys <= kLookahead);
 constexpr int kValueChunk = 64;  // positions whose values stay in the L1 cache for all queries
 
 INLINE uint16_t* head_keys(const AttentionJob& job, int kv_head) {
@@ -49,7 +51,7 @@ void store_row(const AttentionJob& job, int row, int kv_head) {
         store(values + i, rounded(value));
         uint16_t halves[kLanes];
         store(halves, rounded(key));
-        UNROLL for (int j = 0; j < kLanes; j++) keys[(i + j) * kKeyBlock] = halves[j];
+    UNROLL for (int j = 0; j < kLanes; j++) keys[(i + j) * kKeyBlock] = halves[j];
     }
 }
 
@@ -74,10 +76,12 @@ struct KeyTile {
     const uint16_t *blocks[kScoreBlocks], *upcoming[kScoreBlocks];
 };
 
-constexpr int kQueryStride = kMaxHeadDim + 16;  // not a power of two, which would crowd a few cache sets
+// Odd numbers of cache lines, which spread over the cache sets. Scores need room for a tree and for a last tile.
+constexpr int kQueryStride = kMaxHeadDim + 16, kScoreStride = kSegment + kMaxTreeNodes + 48;
+static_assert(kMaxQueries * (3 * kQueryStride + kScoreStride) <= kAttentionScratch);
 
 template <int kQueries>
-__attribute__((noinline)) void score_tile(KeyTile keys, int dim, const float* queries, float* scores, size_t stride) {
+__attribute__((noinline)) void score_tile(KeyTile keys, int dim, const float* queries, float* scores) {
     Floats sums[kQueries][kTileVectors] = {};
     for (int i = 0; i < dim; i++) {
         Floats k[kTileVectors];
@@ -89,13 +93,16 @@ __attribute__((noinline)) void score_tile(KeyTile keys, int dim, const float* qu
             UNROLL for (int v = 0; v < kTileVectors; v++) sums[q][v] = fma(k[v], query, sums[q][v]);
         }
     }
-    UNROLL for (int q = 0; q < kQueries; q++) {
-        UNROLL for (int v = 0; v < kTileVectors; v++) store(scores + q * stride + v * kLanes, sums[q][v]);
-    }
+    store_tile(scores, kScoreStride, sums);
 }
 
-// Turns the scores of positions [begin, end) into unnormalised weights, and returns their sum.
-float softmax(float* scores, int begin, int end) {
+// Of the unnormalised weights exp(score - peak). A total of zero means that there were no positions.
+struct Softmax {
+    float peak, total;
+};
+
+// Turns the scores in [begin, end) into weights.
+Softmax softmax(float* scores, int begin, int end) {
     const int first = begin & -kLanes;
     for (int i = first; i < begin; i++) scores[i] = -kInfinity;
     store(scores + end, splat(-kInfinity));
@@ -107,7 +114,7 @@ float softmax(float* scores, int begin, int end) {
         store(scores + i, weights);
         sums += weights;
     }
-    return sum_lanes(sums);
+    return {peak, sum_lanes(sums)};
 }
 
 // Consecutive positions for consecutive queries.
@@ -116,17 +123,14 @@ struct ValueRun {
     const int64_t* offsets;  // readable kValuesAhead past the count
     int count;
     const float* weights;
-    size_t stride;
     float* sums;
+    int sums_stride;
 };
 
 template <int kQueries, int kVectors>
 __attribute__((noinline)) void value_tile(const ValueRun& run, int first) {
     Floats sums[kQueries][kVectors];
-    float* const out = run.sums + first;
-    UNROLL for (int q = 0; q < kQueries; q++) {
-        UNROLL for (int v = 0; v < kVectors; v++) sums[q][v] = load<Floats>(out + q * kQueryStride + v * kLanes);
-    }
+    load_tile(sums, run.sums + first, run.sums_stride);
     const uint16_t* values = run.values + first;
     for (int i = 0; i < run.count; i++) {
         Floats value[kVectors];
@@ -134,13 +138,11 @@ __attribute__((noinline)) void value_tile(const ValueRun& run, int first) {
             __builtin_prefetch(values + run.offsets[i + kValuesAhead] + at);
         UNROLL for (int v = 0; v < kVectors; v++) value[v] = from_f16(load<Halves>(values + run.offsets[i] + v * kLanes));
         UNROLL for (int q = 0; q < kQueries; q++) {
-            Floats weight = splat(run.weights[q * run.stride + i]);
+            Floats weight = splat(run.weights[q * kScoreStride + i]);
             UNROLL for (int v = 0; v < kVectors; v++) sums[q][v] = fma(value[v], weight, sums[q][v]);
         }
     }
-    UNROLL for (int q = 0; q < kQueries; q++) {
-        UNROLL for (int v = 0; v < kVectors; v++) store(out + q * kQueryStride + v * kLanes, sums[q][v]);
-    }
+    store_tile(run.sums + first, run.sums_stride, sums);
 }
 
 template <int kQueries>
@@ -161,53 +163,45 @@ INLINE void for_tiles(int count, Body body) {
     }
 }
 
-// An odd number of cache lines, with room for the last tile and the softmax's padding.
-INLINE size_t score_stride(int indices) { return size_t(ceil_div(indices, 32)) * 32 + 48; }
-
-size_t attention_floats(int indices) { return kMaxQueries * (2 * kQueryStride + score_stride(indices)); }
-
-class AttentionTask {
+// The queries of one task. A partial result holds, per query, its weighted sums of values and then its Softmax.
+class Queries {
 public:
-    AttentionTask(const AttentionJob& job, int kv_head, int first_query, int count, float* scratch)
-        : job_(job), kv_head_(kv_head), count_(count), queries_(scratch), sums_(queries_ + count * kQueryStride),
-          scores_(sums_ + count * kQueryStride) {
+    Queries(const AttentionJob& job, AttentionTask task, float* scratch)
+        : job_(job), kv_head_(task.kv_head), count_(task.queries), stride_(job.padded_dim + kPartialExtra),
+          queries_(scratch), scores_(queries_ + count_ * kQueryStride), merged_(scores_ + count_ * kScoreStride) {
         const int group = job.heads / job.kv_heads;
-        for (int q = 0; q < count; q++) {
-            int row = (first_query + q) / group;
+        int row = task.first_query / group, member = task.first_query % group;
+        for (int q = 0; q < count_; q++) {
             const AttentionRow& place = job.rows[row];
-            int begin = max(0, place.position + 1 - job.window);
-            views_[q] = {&place, row, kv_head * group + (first_query + q) % group, begin};
-            begin_ = min(begin_, begin), end_ = max(end_, place.index + 1);
+            const int begin = max(0, place.position + 1 - job.window);
+            views_[q] = {&place, row, kv_head_ * group + member, begin};
+            begin_ = min(begin_, begin), end_ = max(end_, place.position + 1), index_end_ = max(index_end_, place.index + 1);
             common_begin_ = max(common_begin_, begin), common_end_ = min(common_end_, place.shared);
+            if (++member == group) row++, member = 0;
         }
-        common_end_ = max(common_end_, common_begin_);
-        stride_ = score_stride(end_);
     }
 
-    void run() {
-        score();
-        const uint16_t* values = head_values(job_, kv_head_);
-        const int64_t* offsets = views_[0].place->value_offsets;
-        for (int i = begin_; i < begin_ + kValuesAhead; i++)
-            for (int at = 0; at < job_.dim; at += 32) __builtin_prefetch(values + offsets[i] + at);
+    void attend_all() {
+        float* partial = merged_ + count_ * stride_;
+        start(begin_);
+        for (int segment = begin_ / kSegment; segment * kSegment < end_; segment++) {
+            const bool first = segment == begin_ / kSegment;
+            compute(segment, first ? merged_ : partial);
+            if (!first) merge(partial);
+        }
+        write();
+    }
 
-        float totals[kMaxQueries];
-        for (int q = 0; q < count_; q++) {
-            totals[q] = weigh(q);
-            __builtin_memset(sums_ + q * kQueryStride, 0, job_.padded_dim * sizeof(float));
-            add_alone(q, views_[q].begin, common_begin_);
-        }
-        for (int i = common_begin_; i < common_end_; i += kValueChunk) {
-            for_tiles<kValueRows>(count_, [&](int q, auto n) {
-                add_values<n.value>(value_run(q, offsets + i, i, min(i + kValueChunk, common_end_)), job_.padded_dim);
-            });
-        }
-        for (int q = 0; q < count_; q++) {
-            add_alone(q, common_end_, views_[q].place->position + 1);
-            float* out = job_.out + (size_t(views_[q].row) * job_.heads + views_[q].head) * job_.dim;
-            for (int i = 0; i < job_.dim; i += kLanes)
-                store_some(out + i, job_.dim - i, load<Floats>(sums_ + q * kQueryStride + i) / totals[q]);
-        }
+    void attend_segment(int segment, float* partial) {
+        if (segment < begin_ / kSegment || segment * kSegment >= end_) return;
+        start(max(begin_, segment * kSegment));
+        compute(segment, partial);
+    }
+
+    void merge_segments(const float* partials, size_t stride) {
+        __builtin_memcpy(merged_, partials + begin_ / kSegment * stride, count_ * stride_ * sizeof(float));
+        for (int segment = begin_ / kSegment + 1; segment * kSegment < end_; segment++) merge(partials + segment * stride);
+        write();
     }
 
 private:
@@ -216,44 +210,74 @@ private:
         int row, head, begin;
     };
 
-    // Scores every query against every index that any of them sees.
-    void score() {
-        const uint16_t* keys = head_keys(job_, kv_head_);
-        const int32_t* slots = views_[0].place->slots;
-        const int first = begin_ & -kKeyBlock;
-        auto block_of = [&](int index) { return keys + key_offset(job_, slots[index] & -kKeyBlock); };
-        for (int i = first; i < first + kKeysAhead; i += kKeyBlock)
+    const uint16_t* block_of(int index) const {
+        return head_keys(job_, kv_head_) + key_offset(job_, views_[0].place->slots[index] & -kKeyBlock);
+    }
+
+    // Rotates the queries while the first keys and values arrive.
+    void start(int first) {
+        for (int i = first; i < min(first + kKeysAhead, index_end_); i += kKeyBlock)
             for (int at = 0; at < job_.dim * kKeyBlock; at += 32) __builtin_prefetch(block_of(i) + at);
         const float scale = 1 / __builtin_sqrtf(float(job_.dim));
         for (int q = 0; q < count_; q++)
             rotate(job_, views_[q].row, views_[q].head, job_.query_norm, scale, queries_ + q * kQueryStride);
+        for (int i = first; i < min(first + kValuesAhead, index_end_); i++) {
+            const uint16_t* value = head_values(job_, kv_head_) + views_[0].place->value_offsets[i];
+            for (int at = 0; at < job_.dim; at += 32) __builtin_prefetch(value + at);
+        }
+    }
 
+    void compute(int segment, float* partial) {
+        base_ = segment * kSegment, partial_ = partial;
+        const int limit = base_ + kSegment;
+        // A tree node's index may lie past the segment of its position.
+        score(max(begin_, base_) & -kKeyBlock, min(index_end_, limit + (common_end_ < limit ? kMaxTreeNodes : 0)));
+        const int common_begin = min(max(common_begin_, base_), limit);
+        const int common_end = max(min(common_end_, limit), common_begin);
+        for (int q = 0; q < count_; q++) {
+            const int begin = max(views_[q].begin, base_), end = min(views_[q].place->position + 1, limit);
+            for (int i = 0; i < job_.padded_dim; i += kLanes) store(partial + q * stride_ + i, Floats{});
+            store(partial + q * stride_ + job_.padded_dim, begin < end ? weigh(q, begin, end) : Softmax{});
+            add_alone(q, begin, common_begin);
+        }
+        for (int i = common_begin; i < common_end; i += kValueChunk) {
+            const int64_t* offsets = views_[0].place->value_offsets + i;
+            for_tiles<kValueRows>(count_, [&](int q, auto n) {
+                add_values<n.value>(value_run(q, offsets, i, min(i + kValueChunk, common_end)), job_.padded_dim);
+            });
+        }
+        for (int q = 0; q < count_; q++) add_alone(q, common_end, limit);
+    }
+
+    // Scores every query against the indices [first, end).
+    void score(int first, int end) {
         alignas(64) uint16_t spare[kScoreBlocks][kMaxHeadDim * kKeyBlock];
-        for (int i = first; i < end_; i += kScoreKeys) {
+        for (int i = first; i < end; i += kScoreKeys) {
             KeyTile tile;
             for (int b = 0, at = i; b < kScoreBlocks; b++, at += kKeyBlock) {
-                tile.blocks[b] = key_block(job_, keys, slots + at, end_ - at, spare[b]);
+                tile.blocks[b] = key_block(job_, head_keys(job_, kv_head_), views_[0].place->slots + at, end - at, spare[b]);
                 tile.upcoming[b] = block_of(at + kKeysAhead);
+                __builtin_prefetch(block_of(at + kPagesAhead), 0, 2);  // starts the walk of the page table early
             }
             for_tiles<kFloatRows>(count_, [&](int q, auto n) {
-                score_tile<n.value>(tile, job_.dim, queries_ + q * kQueryStride, scores_ + q * stride_ + i, stride_);
+                score_tile<n.value>(tile, job_.dim, queries_ + q * kQueryStride, scores_ + q * kScoreStride + (i - base_));
             });
         }
     }
 
     // Moves the ancestors' scores from their indices to their positions, then takes the softmax.
-    float weigh(int q) {
+    Softmax weigh(int q, int begin, int end) {
         const AttentionRow& place = *views_[q].place;
-        float* scores = scores_ + q * stride_;
-        int position = place.shared;
-        for (uint64_t rest = place.ancestry; rest; rest &= rest - 1)
-            scores[position++] = scores[place.shared + __builtin_ctzll(rest)];
-        return softmax(scores, views_[q].begin, position);
+        float* scores = scores_ + q * kScoreStride;
+        uint64_t rest = place.ancestry;
+        for (int position = place.shared; position < end; position++, rest &= rest - 1)
+            if (position >= begin) scores[position - base_] = scores[place.shared + __builtin_ctzll(rest) - base_];
+        return softmax(scores, begin - base_, end - base_);
     }
 
     ValueRun value_run(int q, const int64_t* offsets, int begin, int end) const {
-        const uint16_t* values = head_values(job_, kv_head_);
-        return {values, offsets, end - begin, scores_ + q * stride_ + begin, stride_, sums_ + q * kQueryStride};
+        const float* weights = scores_ + q * kScoreStride + (begin - base_);
+        return {head_values(job_, kv_head_), offsets, end - begin, weights, partial_ + q * stride_, stride_};
     }
 
     // Adds those of the positions [begin, end) that one query has.
@@ -265,23 +289,56 @@ private:
             begin = stop;
         }
         if (begin >= end) return;
-        int64_t offsets[64 + kValuesAhead];
+        int64_t offsets[kMaxTreeNodes + kValuesAhead];
         int depth = 0;
-        for (uint64_t rest = place.ancestry; rest; rest &= rest - 1)
-            offsets[depth++] = place.value_offsets[place.shared + __builtin_ctzll(rest)];
-        for (int i = 0; i < kValuesAhead; i++) offsets[depth + i] = offsets[0];
-        add_values<1>(value_run(q, offsets + begin - place.shared, begin, end), job_.padded_dim);
+        for (uint64_t rest = place.ancestry; rest; rest &= rest - 1, depth++)
+            offsets[depth] = offsets[depth + kValuesAhead] = place.value_offsets[place.shared + __builtin_ctzll(rest)];
+        add_values<1>(value_run(q, offsets + (begin - place.shared), begin, end), job_.padded_dim);
+    }
+
+    void merge(const float* partial) {
+        const int dim = job_.padded_dim;
+        for (int q = 0; q < count_; q++) {
+            float* merged = merged_ + q * stride_;
+            const float* next = partial + q * stride_;
+            const Softmax a = load<Softmax>(merged + dim), b = load<Softmax>(next + dim);
+            if (a.total == 0) __builtin_memcpy(merged, next, stride_ * sizeof(float));
+            if (a.total == 0 || b.total == 0) continue;
+            const float peak = max(a.peak, b.peak);
+            const Floats old_share = exp(splat(a.peak - peak)), new_share = exp(splat(b.peak - peak));
+            for (int i = 0; i < dim; i += kLanes)
+                store(merged + i, fma(load<Floats>(next + i), new_share, load<Floats>(merged + i) * old_share));
+            store(merged + dim, Softmax{peak, a.total * old_share[0] + b.total * new_share[0]});
+        }
+    }
+
+    void write() {
+        for (int q = 0; q < count_; q++) {
+            const float* merged = merged_ + q * stride_;
+            const float total = load<Softmax>(merged + job_.padded_dim).total;
+            float* out = job_.out + (size_t(views_[q].row) * job_.heads + views_[q].head) * job_.dim;
+            for (int i = 0; i < job_.dim; i += kLanes) store_some(out + i, job_.dim - i, load<Floats>(merged + i) / total);
+        }
     }
 
     const AttentionJob& job_;
-    const int kv_head_, count_;
-    float *const queries_, *const sums_, *const scores_;
-    size_t stride_;
+    const int kv_head_, count_, stride_;
+    float *const queries_, *const scores_, *const merged_;
     View views_[kMaxQueries];
-    int begin_ = INT32_MAX, end_ = 0;                // the indices that any query sees
-    int common_begin_ = 0, common_end_ = INT32_MAX;  // the positions that all see, at the same index
+    int begin_ = INT32_MAX, end_ = 0, index_end_ = 0;  // the positions, and the indices, that any query sees
+    int common_begin_ = 0, common_end_ = INT32_MAX;    // the positions that all see, at the same index
+
+    // The segment in hand: its first position, and where its result goes.
+    int base_;
+    float* partial_;
 };
 
-void attend(const AttentionJob& job, int kv_head, int first_query, int queries, float* scratch) {
-    AttentionTask(job, kv_head, first_query, queries, scratch).run();
+void attend(const AttentionJob& job, AttentionTask task, float* scratch) { Queries(job, task, scratch).attend_all(); }
+
+void attend_segment(const AttentionJob& job, AttentionTask task, int segment, float* partial, float* scratch) {
+    Queries(job, task, scratch).attend_segment(segment, partial);
+}
+
+void merge_segments(const AttentionJob& job, AttentionTask task, const float* partials, size_t stride, float* scratch) {
+    Queries(job, task, scratch).merge_segments(partials, stride);
 }

@@ -32,21 +32,27 @@ struct Staged<kFormat> {
     int32_t start;
 };
 
+constexpr int kStreamAhead = 8192;  // the prefetch distance when one tile takes all rows
+
 constexpr int block_groups(Format format) { return is_integer(format) ? 8 : format == Format::f32 ? 2 : 4; }
 constexpr int group_steps(Format format) { return kGroupBytes[int(format)] / kStepBytes; }
 
-// Staged rows lie as [block][row][group of the block], so a tile's rows are a constant distance apart.
+// The staging area starts with each row's product with the centre of the weights.
+INLINE float* row_offsets(const LinearJob& job) { return reinterpret_cast<float*>(job.staged); }
+INLINE size_t offsets_bytes(int rows) { return (size_t(rows) * sizeof(float) + 63) / 64 * 64; }
+
+// Then come the rows, as [block][row][group of the block], so that a tile's rows are a constant distance apart.
 template <Format kFormat>
 INLINE Staged<kFormat>* staged_at(const LinearJob& job, int row, int group) {
     constexpr int kGroups = block_groups(kFormat);
     size_t index = (size_t(group / kGroups) * job.rows + row) * kGroups + group % kGroups;
-    return reinterpret_cast<Staged<kFormat>*>(job.staged) + index;
+    return reinterpret_cast<Staged<kFormat>*>(job.staged + offsets_bytes(job.rows)) + index;
 }
 
 size_t staged_bytes(const Weights& weights, int rows) {
     size_t size = 0, groups = block_groups(weights.format);
     with_format(weights.format, [&]<Format kFormat>() { size = sizeof(Staged<kFormat>); });
-    return ceil_div(weights.groups, groups) * groups * rows * size;
+    return offsets_bytes(rows) + ceil_div(weights.groups, groups) * groups * rows * size;
 }
 
 template <Format kFormat>
@@ -67,23 +73,33 @@ INLINE void quantise(Floats (&x)[kGroupVectors], Staged<kFormat>& out) {
 }
 
 void stage_row(const LinearJob& job, int row) {
-    const int inputs = job.weights.inputs;
-    const float *source = job.x + size_t(row) * inputs, *norm = job.norm.weight, *balance = job.weights.balance;
-    const float scale = norm ? inverse_rms(source, inputs, job.norm.eps) : 1;
-    with_format(job.weights.format, [&]<Format kFormat>() {
-        for (int group = 0; group < job.weights.groups; group++) {
-            Staged<kFormat>& out = *staged_at<kFormat>(job, row, group);
+    const Weights weights = job.weights;
+    const float *source = job.x + size_t(row) * weights.inputs, *norm = job.norm.weight;
+    const float scale = norm ? inverse_rms(source, weights.inputs, job.norm.eps) : 1;
+    with_format(weights.format, [&]<Format kFormat>() {
+        Floats offset{};
+        // `count` is a constant for all but the last group, which drops the checks.
+        auto stage_group = [&](int first, int count) __attribute__((always_inline)) {
+            Staged<kFormat>& out = *staged_at<kFormat>(job, row, unsigned(first) / kGroup);
             Floats x[kGroupVectors];
-            UNROLL for (int v = 0; v < kGroupVectors; v++) {
-                int i = group * kGroup + v * kLanes;
-                x[v] = load_some(source + i, inputs - i);
-                if (norm) x[v] = x[v] * scale * load_some(norm + i, inputs - i);
-                if constexpr (is_integer(kFormat)) x[v] *= load<Floats>(balance + i);
-                else if constexpr (sizeof out.values[0] == 2) store(out.values + v * kLanes, to_bf16(x[v]));
-                else store(out.values + v * kLanes, x[v]);
+            UNROLL for (int v = 0, i = 0; v < kGroupVectors; v++, i += kLanes) {
+                x[v] = load_some(source + first + i, count - i);
+                if (norm) x[v] = x[v] * scale * load_some(norm + first + i, count - i);
+                if constexpr (is_integer(kFormat)) {
+                    offset = fma(x[v], load<Floats>(weights.centre + first + i), offset);
+                    x[v] *= load<Floats>(weights.balance + first + i);
+                } else if constexpr (sizeof out.values[0] == 2) {
+                    store(out.values + i, to_bf16(x[v]));
+                } else {
+                    store(out.values + i, x[v]);
+                }
             }
             if constexpr (is_integer(kFormat)) quantise(x, out);
-        }
+        };
+        int first = 0;
+        for (; first + kGroup <= weights.inputs; first += kGroup) stage_group(first, kGroup);
+        if (first < weights.inputs) stage_group(first, weights.inputs - first);
+        row_offsets(job)[row] = sum_lanes(offset);
     });
 }
 
@@ -92,7 +108,8 @@ struct Tile {
     const std::byte* block;
     int groups, column;
     const Staged<kFormat>* x;
-    float* sums;  // [row][kPanel], at `column`
+    const float* earlier;  // the sums over earlier blocks, as [row][kPanel] from `column` on
+    float* sums;
     const std::byte *next_weights, *next_x;
     int prefetch_stride;  // bytes of next_weights per step
 };
@@ -115,14 +132,15 @@ struct Prefetcher {
     }
 };
 
+// Volatile, so that it takes no register from a tile.
+constinit const volatile Words kHighHalves = Words{} + 0xffff0000;
+
 template <Format kFormat, int kRows, int kVectors>
 __attribute__((noinline)) void float_tile(const Tile<kFormat>& tile) {
     constexpr int kRowStride = block_groups(kFormat) * kGroup, kInputs = kGroup / group_steps(kFormat);
     Prefetcher<kFormat, kRows, kVectors> prefetcher{tile.next_weights, tile.next_x, tile.prefetch_stride};
     Floats sums[kRows][kVectors];
-    UNROLL for (int r = 0; r < kRows; r++) {
-        UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = load<Floats>(tile.sums + r * kPanel + v * kLanes);
-    }
+    load_tile(sums, tile.earlier, kPanel);
     const std::byte* step = tile.block + tile.column * (kFormat == Format::f16 ? 2 : 4);
     const auto* x = tile.x->values;
     for (const auto* end = x + tile.groups * kGroup; x < end; x += kInputs, step += kStepBytes) {
@@ -136,35 +154,35 @@ __attribute__((noinline)) void float_tile(const Tile<kFormat>& tile) {
         } else {
             UNROLL for (int i = 0; i < kInputs; i++) {
                 Floats w[kVectors];
+                const Words high_halves = kFormat == Format::bf16 && i == 1 ? kHighHalves : Words{};
                 UNROLL for (int v = 0; v < kVectors; v++) {
                     if constexpr (kFormat == Format::f16) {
                         w[v] = from_f16(load<Halves>(step + 2 * i * kPanel + v * sizeof(Halves)));
                     } else {
                         Words word = load<Words>(step + v * sizeof(Words));
-                        w[v] = Floats(kFormat == Format::f32 ? word : i == 0 ? word << 16 : word & 0xffff0000);
+                        w[v] = Floats(kFormat == Format::f32 ? word : i == 0 ? word << 16 : word & high_halves);
                     }
                 }
                 UNROLL for (int r = 0; r < kRows; r++) {
                     Floats value = splat(x[r * kRowStride + i]);
                     UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = fma(w[v], value, sums[r][v]);
                 }
-                asm volatile("" ::: "memory");  // loading the words again is cheaper than the registers to keep them
+                forget_memory();  // loading the words again is cheaper than the registers to keep them
             }
         }
     }
-    UNROLL for (int r = 0; r < kRows; r++) {
-        UNROLL for (int v = 0; v < kVectors; v++) store(tile.sums + r * kPanel + v * kLanes, sums[r][v]);
-    }
+    store_tile(tile.sums, kPanel, sums);
 }
 
-// The registers hold one group's exact integer sums; the float sums stay in the L1 cache.
+// Each group has an exact integer sum, which is then scaled and added to a float total.
 template <Format kFormat, int kRows, int kVectors>
 __attribute__((noinline)) void integer_tile(const Tile<kFormat>& tile) {
     using Dot = typename Staged<kFormat>::Dot;
     constexpr int kRowStride = block_groups(kFormat), kQuads = kFormat == Format::int8 ? 1 : 2;
     Prefetcher<kFormat, kRows, kVectors> prefetcher{tile.next_weights, tile.next_x, tile.prefetch_stride};
     const std::byte* group = tile.block;
-    float* const totals = tile.sums;
+    Floats totals[kRows][kVectors];
+    load_tile(totals, tile.earlier, kPanel);
     const int column = tile.column;
     for (const Staged<kFormat>*x = tile.x, *end = x + tile.groups; x < end; x++, group += kGroupBytes[int(kFormat)]) {
         Ints sums[kRows][kVectors];
@@ -174,7 +192,7 @@ __attribute__((noinline)) void integer_tile(const Tile<kFormat>& tile) {
         __builtin_prefetch(prefetcher.weights);  // a group is one line longer than its steps
         if (prefetcher.stride == kStepBytes) prefetcher.weights += kScaleBytes;
         const std::byte* step = group + kScaleBytes + 4 * column;
-        _Pragma("GCC unroll 1") for (int i = 0; i < kGroup; i += 4 * kQuads, step += kStepBytes) {
+        NO_UNROLL for (int i = 0; i < kGroup; i += 4 * kQuads, step += kStepBytes) {
             prefetcher.step();
             UNROLL for (int quad = 0; quad < kQuads; quad++) {
                 typename Dot::Operand w[kVectors];
@@ -192,16 +210,56 @@ __attribute__((noinline)) void integer_tile(const Tile<kFormat>& tile) {
         UNROLL for (int v = 0; v < kVectors; v++) scales[v] = from_bf16(load<Halves>(group + 2 * (column + v * kLanes)));
         UNROLL for (int r = 0; r < kRows; r++) {
             Floats scale = splat(x[r * kRowStride].scale);
-            UNROLL for (int v = 0; v < kVectors; v++) {
-                float* total = totals + r * kPanel + v * kLanes;
-                store(total, fma(to_floats(Dot::finish(sums[r][v])), scales[v] * scale, load<Floats>(total)));
-            }
+            UNROLL for (int v = 0; v < kVectors; v++)
+                totals[r][v] = fma(to_floats(Dot::finish(sums[r][v])), scales[v] * scale, totals[r][v]);
+        }
+    }
+    store_tile(tile.sums, kPanel, totals);
+}
+
+// Bias, gate and residual. `count` outputs of the panel are real: a constant for all but the last panel.
+template <bool kGated>
+INLINE void finish_rows(const LinearJob& job, int panel, int count, int first_row, int rows, const float* sums) {
+    constexpr int kColumns = kGated ? kPanel / 2 : kPanel;
+    const size_t width = job.weights.width;
+    const float *bias = job.weights.bias, *residual = job.residual, *offset = row_offsets(job) + first_row;
+    float* out = job.out;
+    for (size_t at = first_row * width + panel * kColumns; rows--; at += width, sums += kPanel, offset++) {
+        auto biased = [&](int c) __attribute__((always_inline)) {
+            Floats sum = load<Floats>(sums + c) + *offset;
+            return bias ? sum + load<Floats>(bias + panel * kPanel + c) : sum;
+        };
+        UNROLL for (int c = 0; c < kColumns; c += kLanes) {
+            Floats y = biased(c);
+            if constexpr (kGated) y = y / (1 + exp(-y)) * biased(c + kColumns);
+            if (residual) y += load_some(residual + at + c, count - c);
+            store_some(out + at + c, count - c, y);
+        }
+    }
+}
+
+void finish(const LinearJob& job, int panel, int first_row, int rows, const float* sums) {
+    const bool gated = job.weights.gated;
+    const int columns = gated ? kPanel / 2 : kPanel, count = job.weights.width - panel * columns;
+    if (gated) finish_rows<true>(job, panel, count, first_row, rows, sums);
+    else if (count >= kPanel) finish_rows<false>(job, panel, kPanel, first_row, rows, sums);
+    else finish_rows<false>(job, panel, count, first_row, rows, sums);
+}
+
+void prefetch_results(const LinearJob& job, int panel, int first_row, int rows) {
+    const size_t width = job.weights.width, columns = job.weights.gated ? kPanel / 2 : kPanel;
+    for (size_t at = first_row * width + panel * columns; rows--; at += width) {
+        for (size_t c = 0; c < columns; c += 16) {
+            __builtin_prefetch(job.out + at + c, 1);
+            if (job.residual) __builtin_prefetch(job.residual + at + c);
         }
     }
 }
 
 template <Format kFormat, int kMostRows, int kVectors>
-void accumulate(const LinearJob& job, int panel, int first_row, int rows, float* sums) {
+void accumulate(const LinearJob& job, int panel, int first_row, int rows) {
+    alignas(64) static constexpr float kZeros[kMostRows * kPanel] = {};
+    alignas(64) float sums[kRowBlock * kPanel];
     constexpr int kGroups = block_groups(kFormat), kBytes = kGroupBytes[int(kFormat)], kColumns = kVectors * kLanes;
     const int tiles = ceil_div(rows, kMostRows), passes = tiles * (kPanel / kColumns);
     const int tile_rows = rows / tiles, longer_tiles = rows % tiles;
@@ -210,57 +268,39 @@ void accumulate(const LinearJob& job, int panel, int first_row, int rows, float*
     for (int group = 0; group < job.weights.groups; group += kGroups) {
         tile.block = group_address(job.weights, panel, group);
         tile.groups = min(kGroups, job.weights.groups - group);
-        tile.next_weights = tile.block + (passes == 1 ? 4096 : kGroups * kBytes);
+        tile.next_weights = tile.block + (passes == 1 ? kStreamAhead : kGroups * kBytes);
         const int share = tile.groups * kBytes / passes, next_group = group + kGroups;
+        const bool last = next_group >= job.weights.groups;
         for (int t = 0, row = 0; t < tiles; t++) {
             int count = tile_rows + (t < longer_tiles);
             tile.x = staged_at<kFormat>(job, first_row + row, group);
             tile.next_x = reinterpret_cast<const std::byte*>(
                 t + 1 < tiles ? tile.x + count * kGroups
-                              : staged_at<kFormat>(job, first_row, next_group < job.weights.groups ? next_group : 0));
+                              : staged_at<kFormat>(job, first_row, last ? 0 : next_group));
+            if (last) prefetch_results(job, panel, first_row + row, count);
             for (tile.column = 0; tile.column < kPanel; tile.column += kColumns, tile.next_weights += share) {
                 tile.sums = sums + row * kPanel + tile.column;
+                tile.earlier = group == 0 ? kZeros : tile.sums;
                 with_constant<kMostRows>(count, [&](auto n) {
                     if constexpr (is_integer(kFormat)) integer_tile<kFormat, n.value, kVectors>(tile);
                     else float_tile<kFormat, n.value, kVectors>(tile);
                 });
             }
+            if (last) finish(job, panel, first_row + row, count, sums + row * kPanel);
             row += count;
         }
     }
 }
 
-void finish_rows(const LinearJob& job, int panel, int first_row, int rows, const float* sums) {
-    const Weights& weights = job.weights;
-    const int columns = weights.gated ? kPanel / 2 : kPanel, first = panel * columns;
-    for (int r = 0; r < rows; r++) {
-        auto biased = [&](int c) {
-            Floats sum = load<Floats>(sums + r * kPanel + c);
-            return weights.bias ? sum + load<Floats>(weights.bias + panel * kPanel + c) : sum;
-        };
-        for (int c = 0; c < columns; c += kLanes) {
-            size_t at = size_t(first_row + r) * weights.width + first + c;
-            int count = weights.width - first - c;
-            Floats y = biased(c);
-            if (weights.gated) y = y / (1 + exp(-y)) * biased(c + kPanel / 2);
-            if (job.residual) y += load_some(job.residual + at, count);
-            store_some(job.out + at, count, y);
-        }
-    }
-}
-
 void multiply(const LinearJob& job, int panel, int first_row, int rows) {
-    alignas(64) float sums[kRowBlock * kPanel];
-    __builtin_memset(sums, 0, rows * kPanel * sizeof(float));
     with_format(job.weights.format, [&]<Format kFormat>() {
         // So few rows leave registers for the whole width of a panel, which then needs only one pass.
         constexpr int kRows = is_integer(kFormat) ? kIntRows : kFloatRows;
         constexpr int kWideRows = kRows * kTileVectors * kLanes / kPanel - is_integer(kFormat);
         if constexpr (kTileVectors * kLanes < kPanel && kWideRows > 0) {
             if (rows <= kWideRows)
-                return accumulate<kFormat, kWideRows, kPanel / kLanes>(job, panel, first_row, rows, sums);
+                return accumulate<kFormat, kWideRows, kPanel / kLanes>(job, panel, first_row, rows);
         }
-        accumulate<kFormat, kRows, kTileVectors>(job, panel, first_row, rows, sums);
+        accumulate<kFormat, kRows, kTileVectors>(job, panel, first_row, rows);
     });
-    finish_rows(job, panel, first_row, rows, sums);
 }

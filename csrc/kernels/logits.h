@@ -4,7 +4,7 @@ float maximum(const float* x, int n) {
     Floats peaks[4] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
     Floats invalid{};
     for (int i = 0; i < n; i += 4 * kLanes) {
-        UNROLL for (int j = 0; j < 4; j++) {
+    UNROLL for (int j = 0; j < 4; j++) {
             Floats v = load_some(x + i + j * kLanes, n - i - j * kLanes, -kInfinity);
             peaks[j] = max(v, peaks[j]);
             invalid = v != v ? v : invalid;
@@ -45,24 +45,34 @@ INLINE Words scramble(Words x) {
     return x ^ x >> 16;
 }
 
-// -log(-log1p(-u)). Large noise comes from small u, where floats keep all 32 bits of the hash. See noise.py.
-INLINE Floats gumbel(Words tokens, uint64_t key) {
+// In (0, 1). Small values, which give the large noise, keep all 32 bits of the hash.
+INLINE Floats uniform(Words tokens, uint64_t key) {
     Words hash = scramble(scramble(tokens + uint32_t(key)) ^ uint32_t(key >> 32));
     Floats u = fma(to_floats(Ints(hash >> 16)), splat(0x1p-16f), (to_floats(Ints(hash & 0xffff)) + 0.5f) * 0x1p-32f);
-    u = min(u, splat(1 - 0x1p-24f));
-    Floats rest = 1 - u;  // rounded; the ratio below makes up for that
-    return -log(rest == 1 ? u : log(rest) * (u / (rest - 1)));
+    return min(u, splat(1 - 0x1p-24f));
 }
 
+// -log1p(-u). The ratio makes up for the rounding of 1 - u.
+INLINE Floats exponential(Floats u) {
+    Floats rest = 1 - u;
+    return rest == 1 ? u : log(rest) * (u / (rest - 1));
+}
+
+// The noise of backends/noise.py. It takes three short loops, because the CPU cannot overlap the turns of a long one.
 void add_noise(const float* logits, const int32_t* ids, int n, float temperature, uint64_t key, float* scores) {
     key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9 + 0x9e3779b97f4a7c15;
     key = (key ^ key >> 27) * 0x94d049bb133111eb;
     key ^= key >> 31;
-    for (int i = 0; i < n; i += kLanes) {
-        Ints tokens = lane_numbers() + i;
-        if (ids && n - i >= kLanes) tokens = load<Ints>(ids + i);
-        else if (ids) for (int j = 0; j < n - i; j++) tokens[j] = ids[i + j];
-        store_some(scores + i, n - i, load_some(logits + i, n - i) + temperature * gumbel(Words(tokens), key));
+    constexpr int kVectors = 32;
+    for (int first = 0; first < n; first += kVectors * kLanes) {
+        Floats draws[kVectors];
+        for (int v = 0, i = first; v < kVectors; v++, i += kLanes) {
+            Words tokens = ids ? Words(load_some(reinterpret_cast<const float*>(ids) + i, n - i)) : Words(lane_numbers() + i);
+            draws[v] = uniform(tokens, key);
+        }
+        for (Floats& draw : draws) draw = exponential(draw);
+        for (int v = 0, i = first; v < kVectors; v++, i += kLanes)
+            store_some(scores + i, n - i, load_some(logits + i, n - i) - temperature * log(draws[v]));
     }
 }
 
@@ -80,7 +90,7 @@ Rank rank(const float* logits, int n, int token, float peak, float scale) {
         counts -= before;
         return Floats(Ints(exp((x - peak) * scale)) & before);
     });
-    return {mass, lane_total(counts)};
+    return {mass, sum_lanes(counts)};
 }
 
 void keep_before(const float* logits, int n, int token, float* scores) {

@@ -28,17 +28,26 @@ INLINE Floats load_source(SourceRow row, int from, int inputs) {
     return row.format == Format::bf16 ? from_bf16(load<Halves>(data)) : from_f16(load<Halves>(data));
 }
 
-// Adds the row's squares, relative to their mean. `energy` is padded to whole groups.
-void add_column_energy(SourceRow row, int inputs, float* energy) {
+INLINE Floats load_centred(SourceRow row, int from, const Weights& weights) {
+    return load_source(row, from, weights.inputs) - load<Floats>(weights.centre + from);
+}
+
+void add_to_columns(SourceRow row, const Weights& weights, float* sums) {
+    for (int i = 0; i < weights.inputs; i += kLanes)
+        store(sums + i, load<Floats>(sums + i) + load_source(row, i, weights.inputs));
+}
+
+// Adds the row's squares, relative to their mean.
+void add_column_energy(SourceRow row, const Weights& weights, float* energy) {
     Floats squares{};
-    for (int i = 0; i < inputs; i += kLanes) {
-        Floats w = load_source(row, i, inputs);
+    for (int i = 0; i < weights.inputs; i += kLanes) {
+        Floats w = load_centred(row, i, weights);
         squares = fma(w, w, squares);
     }
-    float mean = sum_lanes(squares) / float(inputs), scale = 1 / mean;
+    float mean = sum_lanes(squares) / float(weights.inputs), scale = 1 / mean;
     if (!(mean > 1e-30f && mean < kInfinity)) return;
-    for (int i = 0; i < inputs; i += kLanes) {
-        Floats w = load_source(row, i, inputs);
+    for (int i = 0; i < weights.inputs; i += kLanes) {
+        Floats w = load_centred(row, i, weights);
         store(energy + i, fma(w * w, splat(scale), load<Floats>(energy + i)));
     }
 }
@@ -58,7 +67,7 @@ INLINE Floats choose_scale(const Floats (&w)[kGroup]) {
     for (float level : extreme_levels) {
         Floats factor = inverse * level, cross[2] = {}, squares[2] = {};
         for (int i = 0; i < kGroup; i += 2) {
-            UNROLL for (int j = 0; j < 2; j++) {
+    UNROLL for (int j = 0; j < 2; j++) {
                 Floats q = round(clamp(w[i + j] * factor, -8, 7));
                 cross[j] = fma(q, w[i + j], cross[j]), squares[j] = fma(q, q, squares[j]);
             }
@@ -108,8 +117,10 @@ void pack_panel(const Weights& weights, int panel, const SourceRow* rows) {
             Floats w[kGroup];
             for (int i = 0; i < kGroup; i += kLanes) {
                 Floats square[kLanes];
-                for (int j = 0; j < kLanes; j++)
-                    square[j] = load_source(rows[column + j], group * kGroup + i, weights.inputs);
+                for (int j = 0, from = group * kGroup + i; j < kLanes; j++) {
+                    SourceRow row = rows[column + j];
+                    square[j] = weights.centre ? load_centred(row, from, weights) : load_source(row, from, weights.inputs);
+                }
                 transpose(square);
                 UNROLL for (int j = 0; j < kLanes; j++) w[i + j] = square[j];
             }
@@ -142,7 +153,8 @@ void unpack_row(const Weights& weights, int row, float* out) {
             __builtin_memcpy(w, values, sizeof w);
             if constexpr (is_integer(kFormat)) hadamard(w);
             for (int v = 0, i = group * kGroup; v < kGroupVectors; v++, i += kLanes) {
-                if constexpr (is_integer(kFormat)) w[v] *= load<Floats>(weights.balance + i);
+                if constexpr (is_integer(kFormat))
+                    w[v] = fma(w[v], load<Floats>(weights.balance + i), load<Floats>(weights.centre + i));
                 store_some(out + i, weights.inputs - i, w[v]);
             }
         }

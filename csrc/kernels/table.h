@@ -1,13 +1,13 @@
 // Every kernel, written once. A path includes this inside an unnamed namespace, after its primitives, so that nothing
 // compiled for one instruction set can be linked into another. For the same reason kernels use no library templates.
 
+// clang-format off: each builds on those before it
 #include "vector.h"
-// The rest builds on vector.h, and linear.h on pack.h.
+#include "pack.h"
+#include "linear.h"
 #include "attention.h"
 #include "logits.h"
-#include "pack.h"
-//
-#include "linear.h"
+// clang-format on
 
 // Reads memory as fast as it can, in interleaved streams of whole cache lines.
 uint32_t read(const std::byte* data, size_t bytes, int streams, int prefetch_distance) {
@@ -15,8 +15,9 @@ uint32_t read(const std::byte* data, size_t bytes, int streams, int prefetch_dis
     const size_t length = bytes / streams / 128 * 128;
     for (size_t i = 0; i < length; i += 128) {
         for (const std::byte* at = data + i; at < data + streams * length; at += length) {
-            if (prefetch_distance) __builtin_prefetch(at + prefetch_distance), __builtin_prefetch(at + prefetch_distance + 64);
-            UNROLL for (size_t j = 0; j < 128; j += sizeof seen) seen |= load<Words>(at + j);
+            if (prefetch_distance)
+                __builtin_prefetch(at + prefetch_distance), __builtin_prefetch(at + prefetch_distance + 64);
+    UNROLL for (size_t j = 0; j < 128; j += sizeof seen) seen |= load<Words>(at + j);
         }
     }
     return any(Ints(seen) != 0);
@@ -25,6 +26,7 @@ uint32_t read(const std::byte* data, size_t bytes, int streams, int prefetch_dis
 consteval Kernels table(const char* name) {
     return {
         .name = name,
+        .add_to_columns = add_to_columns,
         .add_column_energy = add_column_energy,
         .pack_panel = pack_panel,
         .unpack_row = unpack_row,
@@ -33,8 +35,9 @@ consteval Kernels table(const char* name) {
         .stage_row = stage_row,
         .multiply = multiply,
         .store_row = store_row,
-        .attention_floats = attention_floats,
         .attend = attend,
+        .attend_segment = attend_segment,
+        .merge_segments = merge_segments,
         .maximum = maximum,
         .find_at_least = find_at_least,
         .exp_sum = exp_sum,

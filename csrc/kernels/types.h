@@ -2,6 +2,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
@@ -23,8 +24,20 @@ INLINE void store(void* to, T value) {
 INLINE Floats splat(float x) { return x - Floats{}; }  // adding would turn -0 into 0, at the cost of an instruction
 INLINE Ints splat(int32_t x) { return x + Ints{}; }
 
-INLINE int32_t lane_total(Ints x) {
-    int32_t total = 0;
-    for (int i = 0; i < kLanes; i++) total += x[i];
-    return total;
+// Lane i of the result is lane pick(i) of a followed by b.
+template <auto pick, int... kDone, class Vector>
+INLINE Vector shuffle(Vector a, Vector b) {
+    if constexpr (sizeof...(kDone) == kLanes) return __builtin_shufflevector(a, b, pick(kDone)...);
+    else return shuffle<pick, kDone..., int(sizeof...(kDone))>(a, b);
+}
+
+template <int kDistance>
+constexpr int partner(int lane) {
+    return lane ^ kDistance;
+}
+
+template <int kDistance = kLanes / 2, class Vector>
+INLINE auto sum_lanes(Vector x) {
+    if constexpr (kDistance == 0) return x[0];
+    else return sum_lanes<kDistance / 2>(x + shuffle<partner<kDistance>>(x, x));
 }

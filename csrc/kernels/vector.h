@@ -15,6 +15,8 @@ INLINE constexpr T max(T a, T b) {
 
 INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+INLINE void forget_memory() { asm volatile("" ::: "memory"); }
+
 template <int kValue>
 struct Constant {
     static constexpr int value = kValue;
@@ -35,18 +37,6 @@ INLINE void with_format(Format format, Body body) {
 
 constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
 
-// Lane i of the result is lane pick(i) of a followed by b.
-template <auto pick, int... kDone>
-INLINE Floats shuffle(Floats a, Floats b) {
-    if constexpr (sizeof...(kDone) == kLanes) return __builtin_shufflevector(a, b, pick(kDone)...);
-    else return shuffle<pick, kDone..., sizeof...(kDone)>(a, b);
-}
-
-template <int kDistance>
-constexpr int partner(int lane) {
-    return lane ^ kDistance;
-}
-
 template <int kHalf>
 constexpr int interleave(int lane) {
     return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
@@ -58,30 +48,42 @@ INLINE Ints lane_numbers() {
 }
 
 template <int kDistance = kLanes / 2>
-INLINE float sum_lanes(Floats x) {
-    if constexpr (kDistance == 0) return x[0];
-    else return sum_lanes<kDistance / 2>(x + shuffle<partner<kDistance>>(x, x));
-}
-
-template <int kDistance = kLanes / 2>
 INLINE float max_lanes(Floats x) {
     if constexpr (kDistance == 0) return x[0];
     else return max_lanes<kDistance / 2>(max(x, shuffle<partner<kDistance>>(x, x)));
 }
 
+__attribute__((noinline, cold)) Floats load_few(const float* from, int count, float rest) {
+    Floats x = splat(rest);
+    for (int i = 0; i < count; i++) x[i] = load<float>(from + i);
+    return x;
+}
+
 // The first `count` lanes come from memory. The count may be negative, or more than a vector.
 INLINE Floats load_some(const float* from, int count, float rest = 0) {
-    if (count >= kLanes) [[likely]] return load<Floats>(from);
-    float lanes[kLanes];
-    for (int i = 0; i < kLanes; i++) lanes[i] = i < count ? from[i] : rest;
-    return load<Floats>(lanes);
+    return count >= kLanes ? load<Floats>(from) : load_few(from, count, rest);
 }
 
 INLINE void store_some(float* to, int count, Floats x) {
-    if (count >= kLanes) [[likely]] return store(to, x);
+    if (count >= kLanes) [[likely]]
+        return store(to, x);
     float lanes[kLanes];
     store(lanes, x);
     for (int i = 0; i < count; i++) to[i] = lanes[i];
+}
+
+template <int kRows, int kVectors>
+INLINE void load_tile(Floats (&tile)[kRows][kVectors], const float* from, int stride) {
+    UNROLL for (int r = 0; r < kRows; r++) {
+        UNROLL for (int v = 0; v < kVectors; v++) tile[r][v] = load<Floats>(from + r * stride + v * kLanes);
+    }
+}
+
+template <int kRows, int kVectors>
+INLINE void store_tile(float* to, int stride, const Floats (&tile)[kRows][kVectors]) {
+    UNROLL for (int r = 0; r < kRows; r++) {
+        UNROLL for (int v = 0; v < kVectors; v++) store(to + r * stride + v * kLanes, tile[r][v]);
+    }
 }
 
 INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
@@ -123,12 +125,13 @@ INLINE Floats log(Floats x) {
 // The unnormalised Hadamard transform across n vectors, lane by lane.
 template <int n>
 INLINE void hadamard_across(Floats* x) {
-    for (int distance = 1; distance < n; distance *= 2)
-        for (int base = 0; base < n; base += 2 * distance)
-            for (int i = base; i < base + distance; i++) {
-                Floats a = x[i], b = x[i + distance];
-                x[i] = a + b, x[i + distance] = a - b;
-            }
+    if constexpr (n > 1) {
+        hadamard_across<n / 2>(x), hadamard_across<n / 2>(x + n / 2);
+        UNROLL for (int i = 0; i < n / 2; i++) {
+            Floats a = x[i], b = x[i + n / 2];
+            x[i] = a + b, x[i + n / 2] = a - b;
+        }
+    }
 }
 
 template <int kDistance = kLanes / 2>

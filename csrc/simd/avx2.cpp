@@ -13,7 +13,12 @@ constexpr int kLanes = 8;
 constexpr int kTileVectors = 2, kFloatRows = 6, kIntRows = 4;
 constexpr int kValueVectors = 2, kValueRows = 6;
 
-INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+// Assembly, because GCC 12 picks forms that overwrite an operand, and then spills the accumulators of a full tile.
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+    asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+}
+
 INLINE bool any(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 INLINE Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 INLINE Floats from_f16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
@@ -42,7 +47,7 @@ struct IntegerDot<128> {
     static INLINE void store_quants(Quant* to, Ints x) {
         store(to, to_shorts(__builtin_shufflevector(x, x, 0, 2, 1, 3, 4, 6, 5, 7)));
     }
-    static INLINE int32_t start(Ints quant_sums) { return -128 * lane_total(quant_sums); }
+    static INLINE int32_t start(Ints quant_sums) { return -128 * sum_lanes(quant_sums); }
     static INLINE Operand prepare(Words weights) {
         return {__m256i(weights & 0x00ff00ff), _mm256_srli_epi16(__m256i(weights), 8)};
     }

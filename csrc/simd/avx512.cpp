@@ -10,7 +10,7 @@ constexpr int kLanes = 16;
 #include "../kernels/types.h"
 
 // Register tiles, as rows by vectors.
-constexpr int kTileVectors = 2, kFloatRows = 12, kIntRows = 12;
+constexpr int kTileVectors = 2, kFloatRows = 12, kIntRows = 7;
 constexpr int kValueVectors = 4, kValueRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -33,7 +33,7 @@ struct IntegerDot {
     using Quant = int8_t;
     using Operand = Words;
     static INLINE void store_quants(Quant* to, Ints x) { _mm512_mask_cvtepi32_storeu_epi8(to, 0xffff, __m512i(x)); }
-    static INLINE int32_t start(Ints quant_sums) { return -kZero * lane_total(quant_sums); }
+    static INLINE int32_t start(Ints quant_sums) { return -kZero * sum_lanes(quant_sums); }
     static INLINE Operand prepare(Words weights) { return weights; }
     static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
         asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(splat(load<int32_t>(x))));

@@ -28,10 +28,10 @@ struct IntegerDot {
         int16x4_t shorts = vmovn_s32(x);
         store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
     }
-    static INLINE int32_t start(Ints quant_sums) { return kZero == 128 ? 0 : -kZero * lane_total(quant_sums); }
+    static INLINE int32_t start(Ints quant_sums) { return kZero == 128 ? 0 : -kZero * sum_lanes(quant_sums); }
     static INLINE Operand prepare(Words weights) { return Operand(kZero == 128 ? weights ^ 0x80808080 : weights); }
     static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
-        return vdotq_s32(sum, weights, Operand(splat(load<int32_t>(x))));
+        return vdotq_lane_s32(sum, weights, vcreate_s8(load<uint32_t>(x)), 0);
     }
     static INLINE Ints finish(Ints sum) { return sum; }
 };

@@ -48,7 +48,8 @@ struct IntegerDot {
         return {Shorts(weights & 0x00ff00ff) - int16_t{kZero}, Shorts(weights >> 8 & 0x00ff00ff) - int16_t{kZero}};
     }
     static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
-        Shorts pairs = weights.even * Shorts(splat(load<int32_t>(x))) + weights.odd * Shorts(splat(load<int32_t>(x + 2)));
+        Shorts pairs =
+            weights.even * Shorts(splat(load<int32_t>(x))) + weights.odd * Shorts(splat(load<int32_t>(x + 2)));
         return sum + (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
     }
     static INLINE Ints finish(Ints sum) { return sum; }

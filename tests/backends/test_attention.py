@@ -7,9 +7,9 @@ from tercel.backends.cpu import CpuBackend
 from tercel.core.errors import InvariantError
 from tercel.core.step import ROOT, Span, Step
 
-SLOTS = 640
+SLOTS = 768  # three segments
 # Heads, KV heads, head dimension, window.
-SHAPES = [(9, 3, 64, None), (2, 2, 16, 5), (4, 1, 22, 37), (2, 1, 256, None), (40, 1, 80, 1)]
+SHAPES = [(9, 3, 64, None), (2, 2, 16, 5), (4, 1, 22, 37), (2, 1, 256, None), (40, 1, 80, 1), (2, 1, 8, 260)]
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
@@ -58,9 +58,9 @@ def test_a_ragged_batch_matches_the_twin(cpu, twin, shape, page_size, normed):
         layer, rng, tree = Layer(backend, shape, page_size, normed), np.random.default_rng(2), random_tree(64, 3)
         other = layer.pages[::-1][: 100 // page_size]
         steps = [
-            [layer.span(0, 150), layer.span(0, 0), layer.span(0, 0, tree[:9], pages=other)],
-            [layer.span(0, 3, pages=other), layer.span(150, 2, tree[:20])],
-            [layer.span(152, 0, tree, new_nodes=44), layer.span(3, 1, pages=other)],
+            [layer.span(0, 500), layer.span(0, 0), layer.span(0, 0, tree[:9], pages=other)],
+            [layer.span(0, 3, pages=other), layer.span(500, 2, tree[:20])],
+            [layer.span(502, 0, tree, new_nodes=44), layer.span(3, 1, pages=other)],
             [],
         ]
         rows = [sum(len(span.tokens) for span in spans) for spans in steps]
@@ -74,19 +74,19 @@ def test_a_ragged_batch_matches_the_twin(cpu, twin, shape, page_size, normed):
 @every_shape
 def test_a_row_has_the_same_bits_in_any_chunk_page_size_and_thread_count(cpu, normal, shape):
     layer = Layer(cpu, shape)
-    qkv = normal(150, layer.width)
-    whole = layer.run(qkv, layer.span(0, 150))
-    for threads, page_size, chunk in [(1, 16, 1), (1, 1, 7), (3, 24, 50), (2, 64, 33), (2, 3, 150)]:
+    qkv = normal(530, layer.width)
+    whole = layer.run(qkv, layer.span(0, 530))
+    for threads, page_size, chunk in [(1, 16, 1), (1, 1, 7), (3, 24, 50), (2, 64, 33), (2, 3, 150), (5, 16, 2)]:
         layer = Layer(CpuBackend(threads, cpu.instruction_set), shape, page_size)
-        parts = [layer.run(qkv[i : i + chunk], layer.span(i, min(chunk, 150 - i))) for i in range(0, 150, chunk)]
+        parts = [layer.run(qkv[i : i + chunk], layer.span(i, min(chunk, 530 - i))) for i in range(0, 530, chunk)]
         assert np.concatenate(parts).tobytes() == whole.tobytes()
 
 
 @every_shape
 def test_a_tree_node_has_the_bits_of_its_path_at_every_offset(cpu, normal, shape):
     layer = Layer(cpu, shape)
-    prefix, nodes = normal(70, layer.width), normal(24, layer.width)
-    for length in [0, *range(30, 65)]:
+    prefix, nodes = normal(270, layer.width), normal(24, layer.width)
+    for length in [0, *range(230, 265)]:
         tree = random_tree(24, length)
         first = layer.run(np.concatenate([prefix[:length], nodes[:10]]), layer.span(0, length, tree[:10]))
         results = np.concatenate([first[length:], layer.run(nodes[10:], layer.span(length, 0, tree, new_nodes=14))])
@@ -156,7 +156,8 @@ def test_a_layer_that_does_not_fit_its_store_raises(cpu, normal):
         return cpu.attend(cpu.from_numpy(normal(rows, width)), attention, batch)
 
     assert attend().shape == (1, 32)
-    for name, value in dict(layer=1, heads=3, kv_heads=1, dim=32, frequencies=7, rows=2, width=95).items():
+    wrong = {"layer": 1, "heads": 3, "kv_heads": 1, "dim": 32, "frequencies": 7, "rows": 2, "width": 95}
+    for name, value in wrong.items():
         with pytest.raises(InvariantError):
             attend(**{name: value})
     with pytest.raises(InvariantError, match="slot 64"):

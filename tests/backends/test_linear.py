@@ -61,6 +61,16 @@ def test_integer_sums_survive_extreme_levels(cpu, fmt):
     np.testing.assert_allclose(product(cpu, x, cpu.make_matrix([weight], fmt))[:, 0], [3, -3], rtol=1e-2)
 
 
+@pytest.mark.parametrize("fmt", ["int8", "int4"])
+def test_outliers_uneven_columns_and_a_common_row_cost_no_accuracy(cpu, normal, fmt):
+    spread, common, x = np.exp(normal(128) / 2), 5 * normal(128), normal(6, 128)
+    x[:, 7] = 100
+    own = normal(2100, 128) * spread
+    matrix, x = cpu.make_matrix([own + common], fmt), x / spread
+    assert error(product(cpu, x, matrix) - (x @ common)[:, None], x @ own.T) < TOLERANCE[fmt]
+    assert error(cpu.to_numpy(cpu.embed(matrix, range(9))) - common, own[:9]) < TOLERANCE[fmt]
+
+
 @every_format
 def test_zeros_give_zeros_and_a_bad_value_spoils_only_its_row(cpu, normal, fmt):
     x, weight = normal(4, 100), normal(20, 100)

@@ -1,0 +1,127 @@
+// Compares every path that this CPU runs with the portable one, without Python, so that it also runs under an emulator.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <random>
+
+#include "attention.h"
+#include "sampling.h"
+
+namespace tercel {
+namespace {
+
+using Values = std::vector<float>;
+
+Values normal(size_t count, unsigned seed) {
+    std::mt19937 generator(seed);
+    std::normal_distribution<float> distribution;
+    Values values(count);
+    for (float& value : values) value = distribution(generator);
+    return values;
+}
+
+Tensor tensor_of(const float* values, int rows, int width) {
+    Tensor x(rows, width);
+    std::memcpy(x.row(0), values, sizeof(float) * rows * width);
+    return x;
+}
+
+// The results of step(first row, row count) over all rows, `chunk` at a time.
+Values in_chunks(int rows, int chunk, const std::function<Tensor(int, int)>& step) {
+    Values results;
+    for (int first = 0; first < rows; first += chunk) {
+        Tensor y = step(first, std::min(chunk, rows - first));
+        results.insert(results.end(), y.row(0), y.row(y.rows));
+    }
+    return results;
+}
+
+Values products(Machine& machine, int chunk, Format format, bool gated) {
+    constexpr int kRows = 29, kHalf = 37, kInputs = 600;
+    const Values w = normal(2 * kHalf * kInputs, 1), x = normal(kRows * kInputs, 2), bias = normal(2 * kHalf, 3);
+    const Part parts[] = {{&w[0], kHalf, kInputs, Format::f32}, {&w[kHalf * kInputs], kHalf, kInputs, Format::f32}};
+    const Matrix matrix = pack(machine, parts, format, bias, gated);
+    const Norm norm{normal(kInputs, 4), 1e-5f};
+    return in_chunks(kRows, chunk, [&](int first, int count) {
+        return linear(machine, tensor_of(&x[first * kInputs], count, kInputs), matrix, &norm, nullptr);
+    });
+}
+
+Values embeddings(Machine& machine, int chunk, Format format) {
+    const Values w = normal(40 * 100, 5);
+    const Part part{w.data(), 40, 100, Format::f32};
+    const Matrix matrix = pack(machine, {&part, 1}, format, {}, false);
+    std::vector<int64_t> tokens(40);
+    std::iota(tokens.begin(), tokens.end(), 0);
+    return in_chunks(40, chunk,
+                     [&](int first, int count) { return embed(machine, matrix, {&tokens[first], size_t(count)}); });
+}
+
+// A causal run, then a binary tree. The page size changes with the chunk.
+Values attention(Machine& machine, int chunk, int dim, std::optional<int64_t> window) {
+    constexpr int kRun = 253, kRows = kRun + 20, kHeads = 6, kKvHeads = 2;
+    const int width = (kHeads + 2 * kKvHeads) * dim;
+    const Values qkv = normal(kRows * width, 6);
+    const Norm norm{normal(dim, 7), 1e-6f};
+    const Attention layer{0, kHeads, kKvHeads, dim, normal(dim / 2, 8), 1, window, norm, norm};
+    auto store = std::make_shared<KVStore>(1, kKvHeads, dim, kRows, chunk > 16 ? 16 : chunk);
+    return in_chunks(kRows, chunk, [&](int first, int count) {
+        const int start = std::min(first, kRun), shared = std::min(first + count, kRun);
+        Span span{{}, {}, kRows, start, shared - start, count};
+        for (int page = kRows; page--;) span.pages.push_back(page);
+        for (int node = 0; node < first + count - kRun; node++) span.parents.push_back(node / 2 - 1);
+        return Batch(store, {&span, 1}).attend(machine, tensor_of(&qkv[first * width], count, width), layer);
+    });
+}
+
+Values choices(Machine& machine, int) {
+    Values results;
+    for (uint64_t key = 0; key < 40; key++) {
+        const Values logits = normal(1003, unsigned(key));
+        const float temperature = 0.8f;
+        results.push_back(float(sample(machine.kernels, logits, temperature, {200, 0.6f, 0.01f}, key)));
+        results.push_back(float(top_logprobs(machine.kernels, logits, temperature, 0).first));
+        auto [tokens, odds] = rank_drafts(machine, {logits.data(), 1003, nullptr, {&temperature, 1}, {&key, 1}, 4, 1});
+        results.insert(results.end(), tokens[0].begin(), tokens[0].end());
+        for (float probability : odds[0]) results.push_back(1000 * probability);
+    }
+    return results;
+}
+
+bool check_path(const std::string& path) {
+    Machine machine(2, path), portable(1, "portable");
+    bool passed = true;
+    auto check = [&](const char* name, double tolerance, auto compute, auto... arguments) {
+        const Values actual = compute(machine, 1000, arguments...), expected = compute(portable, 1000, arguments...);
+        double error = 0, size = 0;
+        for (size_t i = 0; i < actual.size(); i++)
+            error += std::pow(actual[i] - expected[i], 2), size += std::pow(expected[i], 2);
+        bool invariant = true;
+        for (int chunk : {1, 2, 3, 4, 7, 11}) invariant &= compute(machine, chunk, arguments...) == actual;
+        if (invariant && std::sqrt(error / size) <= tolerance) return;
+        std::printf("%s %s: error %g, invariant %d\n", path.c_str(), name, std::sqrt(error / size), invariant);
+        passed = false;
+    };
+    for (Format format : {Format::bf16, Format::f16, Format::f32, Format::int8, Format::int4}) {
+        // A bf16 dot product rounds the activations; a quantised value may fall on the other side of a half.
+        const double tolerance = format == Format::f16 || format == Format::f32 ? 1e-6 : 4e-3;
+        for (bool gated : {false, true}) check("linear", tolerance, products, format, gated);
+        check("embed", tolerance, embeddings, format);
+    }
+    check("attention", 1e-4, attention, 64, std::nullopt);
+    check("windowed attention", 1e-4, attention, 22, 19);
+    check("sampling", 1e-6, choices);
+    if (passed) std::printf("%s agrees\n", path.c_str());
+    return passed;
+}
+
+}  // namespace
+}  // namespace tercel
+
+int main() {
+    bool passed = true;
+    for (const std::string& path : tercel::instruction_sets()) passed &= tercel::check_path(path);
+    return !passed;
+}

@@ -1,0 +1,99 @@
+"""Choosing an instruction set and a thread count, and sharing a backend."""
+
+import os
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tercel.backends import threads
+from tercel.backends.cpu import CpuBackend, instruction_sets
+from tercel.core.errors import LoadError
+
+ARM_TOOLS = ["cmake", "aarch64-linux-gnu-g++", "qemu-aarch64"]
+
+
+def test_the_environment_forces_a_path(monkeypatch):
+    monkeypatch.delenv("TERCEL_ISA", raising=False)
+    assert CpuBackend(1).instruction_set == instruction_sets()[0]
+    monkeypatch.setenv("TERCEL_ISA", "Portable")
+    assert CpuBackend(1).instruction_set == "portable"
+    for name in ["sse9", "avx2" if "neon" in instruction_sets() else "neon"]:
+        monkeypatch.setenv("TERCEL_ISA", name)
+        with pytest.raises(LoadError, match=f"TERCEL_ISA={name} .*portable"):
+            CpuBackend(1)
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason=f"needs {', '.join(ARM_TOOLS)}")
+def test_neon_agrees_with_the_portable_path_under_emulation(tmp_path):
+    settings = {
+        "TERCEL_SELF_CHECK": "ON",
+        "CMAKE_SYSTEM_NAME": "Linux",
+        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+        "CMAKE_CXX_COMPILER": ARM_TOOLS[1],
+        "CMAKE_EXE_LINKER_FLAGS": "-static",
+    }
+    defines = [f"-D{name}={value}" for name, value in settings.items()]
+    subprocess.run(["cmake", "-S", Path(__file__).parents[2], "-B", tmp_path, *defines], check=True)
+    subprocess.run(["cmake", "--build", tmp_path, "-j2"], check=True)
+    # The Cortex-A72 has no dot product, so it also shows that no such instruction leaks into shared code.
+    for model, paths in [("neoverse-n1", ["neon", "portable"]), ("cortex-a72", ["portable"])]:
+        result = subprocess.run(
+            ["qemu-aarch64", "-cpu", model, tmp_path / "self_check"], capture_output=True, text=True
+        )
+        assert result.stdout.splitlines() == [f"{path} agrees" for path in paths], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quotas"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000\n", "a/cpu.max": "250000 100000\n"}, [2.5]),
+        ("0::/outside/the/container", {"cpu.max": "50000 100000\n"}, [0.5]),
+        (
+            "3:memory:/a\n2:cpu,cpuacct:/a",
+            {
+                "cpu,cpuacct/a/cpu.cfs_quota_us": "300000\n",
+                "cpu,cpuacct/a/cpu.cfs_period_us": "100000\n",
+                "cpu,cpuacct/cpu.cfs_quota_us": "-1\n",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+            },
+            [3],
+        ),
+    ],
+)
+def test_cgroup_quotas_are_read(tmp_path, membership, files, quotas):
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(threads.cpu_quotas(tmp_path / "cgroup", tmp_path)) == quotas
+
+
+@pytest.mark.parametrize(("allowed", "quotas", "count"), [(64, [], 8), (3, [], 3), (64, [2.5], 2), (64, [0.5], 1)])
+def test_the_default_thread_count_respects_every_limit(monkeypatch, allowed, quotas, count):
+    monkeypatch.setattr(threads.psutil, "cpu_count", lambda logical: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed), raising=False)
+    monkeypatch.setattr(threads, "cpu_quotas", lambda: quotas)
+    assert CpuBackend(None).threads == count
+
+
+def test_no_threads_is_refused():
+    with pytest.raises(LoadError, match="thread count"):
+        CpuBackend(0)
+
+
+def test_callers_share_a_backend_whose_workers_fall_asleep(normal):
+    backend = CpuBackend(4)
+    matrix, inputs = backend.make_matrix([normal(512, 512)], "int8"), [normal(rows, 512) for rows in (1, 3, 20, 40)]
+
+    def distinct_results(x):
+        results = set()
+        for i in range(300):
+            results.add(backend.to_numpy(backend.linear(backend.from_numpy(x), matrix)).tobytes())
+            time.sleep(0.002 * (i % 10 == 0))
+        return len(results)
+
+    with ThreadPoolExecutor(4) as callers:
+        assert list(callers.map(distinct_results, inputs)) == [1] * 4
