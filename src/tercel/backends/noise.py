@@ -19,6 +19,6 @@ def gumbel_noise(key: int, token_ids: Ints) -> NDArray[np.float64]:
 
 
 def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
-    x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-    return x ^ x >> 16
+    for shift, factor in [(16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)]:
+        x = np.multiply(x ^ x >> shift, factor, dtype=np.uint32)
+    return x
