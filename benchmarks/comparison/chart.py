@@ -7,7 +7,7 @@ from comparison.results import TOLERATED_LOAD, Results, number
 from comparison.setup import GGUF_TYPES
 from comparison.trial import DRAFTED, PEER, PLAIN
 
-_WIDTH, _LEFT, _LONGEST_BAR, _LINE = 760, 250, 330, 24
+_WIDTH, _LEFT, _LONGEST_BAR, _LINE = 760, 250, 310, 24
 _COLOURS = {DRAFTED: "#d9662b", PLAIN: "#edb48f"}
 _PEER_COLOUR = "#9aa5b1"
 

@@ -95,7 +95,7 @@ def test_smollm2_sees_tools_calls_and_results(smol_folder, byte_level):
     assert text.startswith("<|im_start|>system\nBe brief.\n\n")
     assert f"<tools>{json.dumps([WEATHER])}</tools>" in text
     assert 'assistant\n<tool_call>[{"name": "weather", "arguments": {"city": "Rome"}}]</tool_call><|im_end|>' in text
-    assert "user\n<tool_response>\nsunny\n</tool_response><|im_end|>" in text
+    assert "user\nThe function returned: sunny\nNow answer in plain words.<|im_end|>" in text
 
     for_own_template = ChatFormat.detect(QWEN3_LIKE, byte_level).prepare_messages(messages, [WEATHER])
     assert for_own_template[2]["tool_calls"][0]["function"]["arguments"] == {"city": "Rome"}

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Self, TypeAlias
 
 from tercel.core.errors import LoadError, RequestError
@@ -90,7 +91,7 @@ class ChatFormat:
         if self.template_shows_tools or not uses_tools:
             return chat
         form = self._known_tool_format()
-        chat = [_as_plain_message(message, form) for message in chat]
+        chat = list(_as_plain_messages(chat, form))
         if tools:
             system = [chat.pop(0).get("content")] if chat and chat[0].get("role") == "system" else []
             system.append(form.instructions.replace("TOOLS", json.dumps(tools, ensure_ascii=False)))
@@ -180,12 +181,18 @@ def _with_decoded_calls(message: Mapping[str, Any]) -> dict[str, Any]:
     return {**message, "content": message.get("content") or "", "tool_calls": calls}
 
 
-def _as_plain_message(message: dict[str, Any], form: ToolFormat) -> dict[str, Any]:
-    if message.get("role") == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message.get('content') or ''}\n</tool_response>"}
-    if "tool_calls" in message:
-        calls = form.write(
-            [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
-        )
-        return {"role": "assistant", "content": f"{message['content']}\n{calls}".lstrip()}
-    return message
+def _as_plain_messages(chat: Sequence[dict[str, Any]], form: ToolFormat) -> Iterator[dict[str, Any]]:
+    for are_results, messages in groupby(chat, lambda message: message.get("role") == "tool"):
+        if are_results:
+            # SmolLM2 never learned a form for results. Given tags or a `tool` role, it echoes them.
+            results = "".join(f"The function returned: {message.get('content') or ''}\n" for message in messages)
+            yield {"role": "user", "content": results + "Now answer in plain words."}
+        else:
+            yield from (_with_written_calls(message, form) for message in messages)
+
+
+def _with_written_calls(message: dict[str, Any], form: ToolFormat) -> dict[str, Any]:
+    if "tool_calls" not in message:
+        return message
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
+    return {"role": "assistant", "content": f"{message['content']}\n{form.write(calls)}".lstrip()}
