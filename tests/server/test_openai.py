@@ -112,6 +112,15 @@ def test_reasoning_is_separated_unless_asked_otherwise(thinking):
     assert (off["reasoning_content"], off["content"]) == (None, "yes")
 
 
+def test_chat_takes_its_defaults_from_the_model(thinking):
+    """They are temperature 2 and top-k 1."""
+    default, spelled, greedy = (
+        only(chat(thinking, "Once", max_tokens=8, logprobs=True, return_spec_tokens_details=False, **fields))
+        for fields in ({"temperature": None}, {"temperature": 2, "top_k": 1}, {"temperature": 0})
+    )
+    assert default == spelled != greedy
+
+
 def test_chat_bytes_join_to_the_content(lookup):
     choice = only(chat(lookup, "Hi", regex="🦅雪", logprobs=True))
     *entries, _ = choice["logprobs"]["content"]

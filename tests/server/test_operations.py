@@ -97,6 +97,7 @@ def test_the_request_log_holds_no_client_text(one_slot):
         (COMPLETIONS, {"json_schema": "{"}, "json_schema is not valid JSON"),
         (COMPLETIONS, {"json_schema": DEEP_SCHEMA}, "64 levels"),
         (CHAT, {"messages": []}, "no messages"),
+        (CHAT, {"messages": [{}] * 9000}, "more messages"),
         (CHAT, {"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content is required"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),

@@ -26,8 +26,11 @@ def small_model_folder():
 
 def write_thinking_model(folder):
     source = small_model_folder()
-    for name in ("config.json", "generation_config.json", "model.safetensors"):
+    for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to(source / name)
+    (folder / "generation_config.json").write_text(
+        '{"eos_token_id": 2, "do_sample": true, "temperature": 2, "top_k": 1}'
+    )
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": BOS, "chat_template": _TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 

@@ -1,6 +1,7 @@
 """Running a call's requests for as long as its client stays, and answering whole or as server-sent events."""
 
 import asyncio
+import logging
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -12,6 +13,8 @@ from tercel.core.request import Request
 from tercel.engine.api.fields import Object
 from tercel.server.service import Service
 from tercel.server.wire import describe_error, encode_json, json_response
+
+logger = logging.getLogger("tercel")
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -100,6 +103,7 @@ class Generation:
             async with asyncio.timeout(self._service.config.client_timeout):
                 await send({"type": "http.response.body", **message})
         except TimeoutError:
+            logger.warning("Dropped a client that stopped reading its stream (--client-timeout)")
             raise _ClientGone from None
 
     def _listen(self, event: Delta | TercelError) -> None:

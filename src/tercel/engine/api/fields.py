@@ -82,6 +82,8 @@ def matches(value: Any, kind: Any) -> bool:
         return any(matches(value, option) for option in get_args(kind))
     if get_origin(kind) is list:
         (item_kind,) = get_args(kind)
+        if item_kind is int and isinstance(value, list) and set(map(type, value)) == {int}:
+            value = [min(value), max(value)]  # a prompt may have a million ids
         return isinstance(value, list) and all(matches(item, item_kind) for item in value)
     return isinstance(value, get_origin(kind) or kind)
 

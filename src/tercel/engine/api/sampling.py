@@ -48,6 +48,8 @@ def read_sampling(
     """`spelling` gives this API's names where they are not those of `SamplingParams`. `grammar` was read elsewhere."""
     fields.refuse(_UNSUPPORTED)
     values = dict(defaults)
+    if "top_k" in values:  # a model's defaults cross the process boundary as floats
+        values["top_k"] = int(values["top_k"])
     for name, kind in _PLAIN_KINDS.items():
         if (value := fields.get(spelling.get(name, name), kind)) is not None:
             values[name] = value

@@ -41,7 +41,7 @@ class ChatCall(OpenAICall):
         tools, tool_choice = _read_tools(fields), fields.get("tool_choice", str | Object)
         parallel = fields.get("parallel_tool_calls", bool, True)
         offered = form.offered_tools(tools, tool_choice)
-        messages = form.prepare_messages(_read_messages(fields), offered)
+        messages = form.prepare_messages(_read_messages(fields, self.service.info.context_length), offered)
         text = self.service.template.render(messages, tools=offered, **_read_template_options(fields))
         prompt = self.service.reader.encode(text, add_special_tokens=False)
 
@@ -138,8 +138,9 @@ class _ChatChoice(Choice):
         return {"token": raw.decode(errors="replace"), "bytes": list(raw), "logprob": logprob}
 
 
-def _read_messages(fields: Fields) -> list[Object]:
-    fields.require("messages", list[Object])
+def _read_messages(fields: Fields, context_length: int) -> list[Object]:
+    if len(fields.require("messages", list[Object])) > context_length:
+        raise RequestError(f"there are more messages than the context length of {context_length} tokens")
     messages = []
     for message in fields.children("messages"):
         role, content = message.choose("role", _ROLES), read_text(message, "content")
