@@ -25,7 +25,6 @@ app.command(cls=SGLangFlagsCommand)(dynamo)
 app.command()(route)
 app.command()(bench)
 app.command()(train)
-app.command()(train)
 app.add_typer(debug.app, name="debug")
 
 
