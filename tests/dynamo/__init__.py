@@ -1,0 +1,1 @@
+"""A package, so that its fleet stops when its tests end."""
