@@ -35,6 +35,11 @@ def train(
     from tercel.training.display import Display
 
     run = Run(model, folder, out, settings)
+    print(
+        f"Training for {settings.minutes:g} minutes, with up to {run.budget.memory_bytes / 1e9:.1f} GB of memory "
+        f"besides the model and PyTorch, and {settings.max_disk_gb:g} GB of disk",
+        file=sys.stderr,
+    )
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: run.interrupted.set())
     with Display(settings.minutes) as display:

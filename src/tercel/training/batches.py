@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from tercel.training.corpus import GIVEN, Conversation, Corpus
 
 ROWS = 2048
 _LONGEST_GAP = 2048
+_JOIN_CHANCE, _JOINED = 0.15, 4
 
 
 class Rows(NamedTuple):
@@ -33,15 +35,20 @@ class Rows(NamedTuple):
 def training_batches(corpus: Corpus, hidden_size: int, rng: random.Random) -> Iterator[Rows]:
     """Endless, and shuffled again for each pass over the corpus."""
 
-    def conversations() -> Iterator[Rows]:
+    def shuffled() -> Iterator[Rows]:
         while True:
             for number in rng.sample(corpus.training, len(corpus.training)):
-                rows = as_rows(corpus.read(number), hidden_size)
-                # A jump in the positions teaches distances that are longer than any conversation here.
-                rows.positions[rng.randrange(2 * len(rows.tokens)) :] += rng.randrange(_LONGEST_GAP)
-                yield rows
+                yield as_rows(corpus.read(number), hidden_size)
 
-    return pack(conversations())
+    def lengthened(conversations: Iterator[Rows]) -> Iterator[Rows]:
+        """Long contexts are slow to generate. Joins teach the head to ignore many rows, and gaps to reach far."""
+        while True:
+            rows = _join(islice(conversations, _JOINED if rng.random() < _JOIN_CHANCE else 1))
+            index = torch.arange(len(rows.tokens))
+            gap = rng.randrange(_LONGEST_GAP) * (index >= rng.randrange(2 * len(index)))
+            yield rows._replace(before=index, positions=index + gap)
+
+    return pack(lengthened(shuffled()))
 
 
 def pack(conversations: Iterable[Rows]) -> Iterator[Rows]:
@@ -53,15 +60,18 @@ def pack(conversations: Iterable[Rows]) -> Iterator[Rows]:
         parts.append(rows._replace(after=rows.before.flip(0)))
         free -= length
         if not free:
-            yield Rows(*map(torch.cat, zip(*parts, strict=True)))
+            yield _join(parts)
             parts, free = [], ROWS
     if parts:
-        columns = map(torch.cat, zip(*parts, strict=True))
-        yield Rows(*(pad(column, (0, 0, 0, free)[-2 * column.ndim :], value=GIVEN) for column in columns))
+        yield Rows(*(pad(column, (0, 0, 0, free)[-2 * column.ndim :], value=GIVEN) for column in _join(parts)))
 
 
 def as_rows(conversation: Conversation, hidden_size: int) -> Rows:
     tokens, sources, features = conversation
     index = torch.arange(len(features) - 1)
     taps, final = features[:-1, :-hidden_size], features[1:, -hidden_size:]
-    return Rows(taps, tokens[1:-1], final, tokens[2:], sources[2:], index.clone(), index, index.flip(0))
+    return Rows(taps, tokens[1:-1], final, tokens[2:], sources[2:], index, index, index.flip(0))
+
+
+def _join(parts: Iterable[Rows]) -> Rows:
+    return Rows(*map(torch.cat, zip(*parts, strict=True)))

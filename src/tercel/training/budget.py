@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tercel.core.errors import TercelError
+from tercel.engine.memory import available_memory
 from tercel.models.config import ModelConfig
 from tercel.models.eagle.config import HeadConfig
 from tercel.training.batches import ROWS
@@ -19,6 +20,7 @@ class Budget(NamedTuple):
     conversations: int
     pool_tokens: int
     corpus_bytes: int
+    memory_bytes: int  # the most that either phase takes
 
 
 def plan_budget(settings: TrainingSettings, target: ModelConfig, head: HeadConfig, generation_seconds: float) -> Budget:
@@ -30,7 +32,8 @@ def plan_budget(settings: TrainingSettings, target: ModelConfig, head: HeadConfi
     token_bytes = target.kv_bytes_per_token + feature_bytes
     # Parameters with the optimizer's copies, the target's embedding and LM head, and four draft steps' activations.
     student_bytes = 32 * parameters + 10 * target.vocab_size * hidden + 4 * 4 * ROWS * (32 * hidden + 4 * ROWS)
-    memory, needed = int(settings.max_memory_gb * _GB), max(student_bytes, 2 * ROWS * token_bytes)
+    memory = int(settings.max_memory_gb * _GB) if settings.max_memory_gb else available_memory() // 2
+    needed = max(student_bytes, 2 * ROWS * token_bytes)
     if memory < needed:
         raise TercelError(f"this model needs --max-memory-gb {needed / _GB + 0.05:.1f} or more")
     # The optimizer's state, twice while it is replaced, and the finished head.
@@ -41,7 +44,8 @@ def plan_budget(settings: TrainingSettings, target: ModelConfig, head: HeadConfi
     pool_tokens = min(int(0.8 * memory) // token_bytes, _MOST_CONVERSATIONS * _TYPICAL_TOKENS)
     # Conversations that are cut off by the clock or the disk are worth less, so few run at once if either is short.
     limits = pool_tokens, corpus_bytes // feature_bytes // 2, int(generation_seconds * _TYPICAL_TOKENS)
-    return Budget(max(min(limits) // _TYPICAL_TOKENS, 2), pool_tokens, corpus_bytes)
+    memory = max(needed, int(pool_tokens * token_bytes / 0.8))
+    return Budget(max(min(limits) // _TYPICAL_TOKENS, 2), pool_tokens, corpus_bytes, memory)
 
 
 def usable_disk(folder: Path, wanted: int, used: int) -> int:

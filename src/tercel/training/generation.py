@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tercel.backends import create_backend
 from tercel.backends.base import Tensor
 from tercel.core.config import EngineConfig
 from tercel.core.errors import TercelError
@@ -15,7 +16,9 @@ from tercel.core.output import Delta
 from tercel.core.request import Request, SamplingParams
 from tercel.drafting.base import DraftNeeds, Outcome
 from tercel.drafting.planner import Round
-from tercel.engine.startup import start_engine
+from tercel.engine.loading import load_models
+from tercel.engine.placement import Placement
+from tercel.engine.startup import start_loop
 from tercel.scheduling.job import Job
 from tercel.training.corpus import ANSWER, GIVEN, INVENTED, Conversation
 from tercel.training.scripts import Scripts, Turn
@@ -50,7 +53,8 @@ class Recorder:
         self.written_tokens = 0
         self._scripts, self._width = scripts, len(taps) * hidden_size
         self._recordings: dict[str, _Recording] = {}
-        self._loop = start_engine(config, observer=self)
+        self._backend = create_backend(config.device, config.threads)
+        self._loop = start_loop(load_models(config, Placement(self._backend), progress=False), observer=self)
 
     def record(self, first_number: int, seed: int, go_on: Callable[[], bool]) -> Iterator[tuple[int, Conversation]]:
         """Yield numbered conversations as they end, and at last the unfinished ones."""
@@ -73,7 +77,7 @@ class Recorder:
         """It drafts nothing."""
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        states = self._loop.runner.model.backend.to_numpy(features)
+        states = self._backend.to_numpy(features)
         for outcome in outcomes:
             recorded = self._recordings[outcome.job.request.rid].features
             recorded[outcome.start : outcome.start + len(outcome.rows)] = states[outcome.rows]

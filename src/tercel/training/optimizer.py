@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 MATRIX_RATE, VECTOR_RATE = 0.02, 0.005
-_MOMENTUM, _SQUARES_DECAY, _WEIGHT_DECAY = 0.9, 0.99, 0.03
+_MOMENTUM, _SQUARES_DECAY, _WEIGHT_DECAY = 0.9, 0.99, 0.1
 _BLOCK_ROWS = 384  # the work of orthogonalising grows with a block's shorter side
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 

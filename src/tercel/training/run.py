@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import xxhash
 
 from tercel.backends import create_backend
 from tercel.core.config import EngineConfig
@@ -32,9 +31,10 @@ from tercel.training.settings import TrainingSettings
 from tercel.training.student import Acceptance, Student, token_frequencies
 from tercel.training.workspace import Progress, Workspace
 
-_GENERATION_SHARE = {"cpu": 0.5, "cuda": 0.95}  # of the time; the engine runs on the CPU in both cases
+_GENERATION_SHARE = {"cpu": 0.6, "cuda": 0.95}  # of the time; the engine runs on the CPU in both cases
 _WARM_UP_STEPS = 10
 _SAVE_SECONDS = 30.0
+_EXIT_SECONDS = 3.0  # for Python to start and end, which the clock does not see
 _MEASUREMENTS = 12  # in a run's time, at most
 
 
@@ -56,7 +56,7 @@ class Run:
         self._head = parse_head_config(self._config, "EAGLE3", (), self._target, out / "config.json")
         self._total = 60 * settings.minutes
         self._generation_total = self._total * _GENERATION_SHARE[settings.device]
-        self._budget = plan_budget(settings, self._target, self._head, self._generation_total)
+        self.budget = plan_budget(settings, self._target, self._head, self._generation_total)
         self._room = min(self._target.context_length, ROWS)
         self._scripts = self._read_scripts(folder)
         self._threads = create_backend("cpu", settings.threads).threads
@@ -64,7 +64,7 @@ class Run:
             "format version": FORMAT_VERSION,
             "model": self._stamp["target_digest"],
             "head shape": self._config,
-            "--prompts": settings.prompts and xxhash.xxh3_64_hexdigest(Path(settings.prompts).read_bytes()),
+            "--prompts": self._scripts.digest,
             "--seed": settings.seed,
         }
         self._workspace = Workspace(out, identity)
@@ -75,7 +75,7 @@ class Run:
         torch.set_num_threads(self._threads)
         with self._workspace as workspace:
             self._progress = workspace.progress
-            corpus = Corpus(workspace.folder, self._budget.corpus_bytes, self._target.vocab_size)
+            corpus = Corpus(workspace.folder, self.budget.corpus_bytes, self._target.vocab_size)
             corpus.budget = usable_disk(workspace.folder, corpus.budget, corpus.bytes)
             # There is more than one round only if the disk budget holds less than the target can write.
             while not self.interrupted.is_set():
@@ -91,8 +91,8 @@ class Run:
             str(self._checkpoint.folder),
             threads=self._threads,
             context_length=self._room,
-            max_total_tokens=self._budget.pool_tokens,
-            max_running_requests=self._budget.conversations,
+            max_total_tokens=self.budget.pool_tokens,
+            max_running_requests=self.budget.conversations,
             speculative_algorithm="NONE",
         )
         progress, saved = self._progress, self._progress.seconds
@@ -149,9 +149,9 @@ class Run:
             loss = student.backward(next(batches), frequencies)
             progress.steps += 1
             optimizer.step(min(progress.steps / _WARM_UP_STEPS, 1) * max(min(1.5 * (1 - share), 1), 0.01))
-            closing_seconds = closing_steps * self._tick()
+            closing_seconds = closing_steps * self._tick() + min(_EXIT_SECONDS, self._total / 50)
             acceptance = None
-            if progress.seconds > measured + max(self._total / _MEASUREMENTS, 20 * closing_seconds):
+            if progress.seconds > measured + max(self._total / _MEASUREMENTS, 10 * closing_seconds):
                 acceptance, measured = measure(), progress.seconds
             self._report(Report(progress, loss, acceptance))
             if progress.seconds > saved + _SAVE_SECONDS:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import xxhash
+
 from tercel.core.errors import RequestError, TercelError
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.prompt_file import read_prompts
@@ -32,6 +34,8 @@ class Turn:
 
 
 class Scripts(Protocol):
+    digest: str | None  # of the user's prompts
+
     def __call__(self, number: int) -> list[Turn]:
         """The same number always gives the same plan."""
 
@@ -50,6 +54,7 @@ class InventedScripts:
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, seed: int) -> None:
         self._tokenizer, self._seed = tokenizer, seed
+        self.digest: str | None = None
         if template.source is None:
             raise TercelError("this model has no chat template to invent prompts from; give --prompts with raw text")
         mark = "\ue000"
@@ -104,6 +109,7 @@ class FileScripts:
             _log.warning(
                 "left out %d prompts of %s that are longer than %d tokens", len(prompts) - len(usable), path, limit
             )
+        self.digest: str | None = xxhash.xxh3_64_hexdigest(repr(usable).encode())
         random.Random(seed).shuffle(usable)
         held_out = min(len(usable) // _HELD_OUT.step, len(_HELD_OUT))
         if not held_out:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercel.core.errors import TercelError
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
 from tercel.models.eagle.config import HeadConfig
@@ -41,6 +42,7 @@ class Student:
         self.config, self.device, self.dtype = config, device, _fastest_format(device)
         self._embedding = _read(checkpoint, "model.embed_tokens.weight", target)
         lm_head = self._embedding if target.tied_embeddings else _read(checkpoint, "lm_head.weight", target)
+        lm_head = lm_head.mul(target.multipliers.logits)
         # Softmax ignores the mean row, which would only use up the logits' few bits.
         self._lm_head = (lm_head - lm_head[:: len(lm_head) // 8192 + 1].float().mean(0).bfloat16()).to(device)
         self.weights = TrainableWeights(UnrolledBackend(device, self.dtype))
@@ -61,7 +63,7 @@ class Student:
             1
         )
         reach = torch.ones(ROWS, device=self.device)  # of each chain: the chance that the head gave to the real tokens
-        outputs, gradients, losses = [], [], []
+        outputs, gradients, loss = [], [], 0.0
         for step, (origins, output) in enumerate(self.unroll(rows, _CHAINS[:steps], reach)):
             at = (origins + step).clamp(max=ROWS - 1)
             counted = (rows.after[origins] >= step) & (rows.sources[at] != GIVEN)
@@ -73,9 +75,10 @@ class Student:
                 gradient = probabilities.sub_(teacher.index_select(0, at) if step else teacher) @ lm_head
             outputs.append(output)
             gradients.append(gradient * counted[:, None])
-            losses.append(-chance[counted].clamp(min=1e-9).log().mean())
+            if step == 0:
+                loss = -float(chance[counted].clamp(min=1e-9).log().mean())
         torch.autograd.backward(outputs, [gradient / ROWS for gradient in gradients])
-        return float(losses[0])
+        return loss
 
     def unroll(self, rows: Rows, counts: Sequence[int], reach: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """For each draft step: the rows whose chains are continued, and what the target's LM head should read.
@@ -125,6 +128,8 @@ class Student:
         output_map = tensors.pop(f"{OUTPUT_MAP}.weight")
         tensors["lm_head.weight"] = self._lm_head.cpu()[vocabulary].to(self.dtype) @ output_map
         tensors = {name: value.to(torch.bfloat16, copy=True) for name, value in tensors.items()}
+        if not all(value.isfinite().all() for value in tensors.values()):
+            raise TercelError("training diverged: the head's weights are not finite")
         included = torch.zeros(len(self._lm_head), dtype=torch.bool).index_fill_(0, vocabulary, True)
         return tensors | {"d2t": vocabulary - torch.arange(len(vocabulary)), "t2d": included}
 
