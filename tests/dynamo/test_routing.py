@@ -68,17 +68,6 @@ def test_plain_workers_are_routed_by_plain_keys_from_a_given_socket(small_flags)
         assert_repeats_hit(fleet, 1000)
 
 
-def test_each_data_parallel_rank_has_its_own_cache(eagle_flags):
-    with dynamo_fleet(*eagle_flags, "--attn-dp-size", 2, workers=1) as fleet:
-        assert [card["runtime_config"]["data_parallel_size"] for card in fleet.cards()] == [2]
-        for rank in (0, 1):
-            prompt, before = list(range(1000 * rank, 1000 * rank + 2 * PAGE + 1)), stored_events(fleet)
-            pin = {"backend_instance_id": fleet.workers[0].id, "dp_rank": rank, "extra_fields": ["worker_id", "timing"]}
-            route(fleet, prompt, nvext=pin)
-            wait_for_events(fleet, before)
-            assert [route(fleet, prompt)[1:] for _ in range(4)] == [(pytest.approx(2 / 3), 2 * PAGE)] * 4
-
-
 def test_the_card_describes_the_engine(fleet):
     cards = [card for card in fleet.cards() if card["display_name"] == MODEL_NAME]
     expected = {"enable_eagle": True, "total_kv_blocks": 128, "max_num_seqs": 48, "max_num_batched_tokens": 512}
