@@ -87,7 +87,7 @@ def test_settings_from_the_environment(parse, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("m --tp 2", "--tp is not supported"),
+        ("m --pipeline-parallel-size 2", "--pipeline-parallel-size is not supported"),
         ("m --enable-lora", "--enable-lora is not supported"),
         ("m --lora-paths a b", "--lora-paths is not supported"),
         ("m --port 70000", "--port must be at most"),
@@ -115,7 +115,10 @@ def test_failed_launches_end_with_one_line(tmp_path):
     ("modules", "absent"),
     [
         ("tercel.cli.app", {"numpy", "tokenizers", "starlette", "zmq", "httpx", "torch"}),
-        ("tercel.cli.app, tercel.server.launch, tercel.server.lifecycle", {"numpy", "llguidance", "torch"}),
+        (
+            "tercel.cli.app, tercel.server.launch, tercel.server.lifecycle",
+            {"tercel.engine.loop", "llguidance", "torch"},
+        ),
         ("tercel.cli.child, tercel.engine.startup", {"starlette", "uvicorn", "typer", "llguidance", "torch"}),
     ],
     ids=["command line", "front end", "engine process"],

@@ -76,7 +76,7 @@ def test_bad_requests_raise_and_harm_nothing(engine, arguments, named):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ({"tp_size": 2}, "--tp-size is not supported"),
+        ({"pp_size": 2}, "--pp-size is not supported"),
         ({"page_size": "16"}, "page_size must be an integer"),
         ({"page_sise": 16}, "did you mean page_size"),
         ({"model_path": None}, "no model"),

@@ -28,12 +28,12 @@ def train(toy, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(run_module, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
-    def train(out, watch=lambda report: False, **settings):
+    def train(out, watch=lambda report: False, step_seconds=0.25, **settings):
         """Returns the last report. A true result of `watch` interrupts the run."""
         run, reports = Run("toy", toy, out, TrainingSettings(threads=1, **settings)), []
 
         def report(report):
-            now[0] += 0.02 if report.loss is None else 0.25
+            now[0] += 0.02 if report.loss is None else step_seconds
             reports.append(report)
             if watch(report):
                 run.interrupted.set()
@@ -103,7 +103,7 @@ def test_a_small_disk_budget_is_kept_by_taking_turns(train, tmp_path):
             phases.append(report.loss is None)
             sizes.append(sum(path.stat().st_size for path in out.rglob("*") if path.is_file()))
 
-    train(out, watch, minutes=0.6, prompts=str(prompts), max_disk_gb=0.004)
+    train(out, watch, step_seconds=3, minutes=2, prompts=str(prompts), max_disk_gb=0.004)
     assert phases[:4] == [True, False, True, False]
     assert 3e6 < max(sizes) <= 4e6
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tercel.core.step import Step
 
 Floats: TypeAlias = NDArray[np.float32]
+Halves: TypeAlias = NDArray[np.uint16]  # the bits of float16 values
 Ints: TypeAlias = NDArray[np.int32]
 WeightFormat: TypeAlias = Literal["bf16", "f16", "f32", "int8", "int4"]
 
@@ -100,6 +101,14 @@ class Backend(Protocol):
 
     def move_slots(self, store: KVStore, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy slots in every layer, one pair after another."""
+
+    def export_pages(self, store: KVStore, pages: Sequence[int], out: Halves) -> None:
+        """Fill the flat array `out` with whole pages, as [slot, layer, key or value, head, dimension].
+
+        This and `import_pages` may run on another thread, beside a step that writes other pages.
+        """
+
+    def import_pages(self, store: KVStore, pages: Sequence[int], data: Halves) -> None: ...
 
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor: ...
 

@@ -41,32 +41,6 @@ class CpuBackend(_native.Backend):
         sources = [(np.ascontiguousarray(part).view(np.uint8), SOURCE_FORMATS[part.dtype.name]) for part in parts]
         return self._pack(sources, fmt, bias, gated)
 
-    def make_group(self, matrices: Any) -> Any:
-        return list(matrices)
-
-    def route(self, logits: Any, k: int, renormalise: bool) -> Any:
-        scores = self.to_numpy(logits)
-        choices = np.sort(np.argsort(-scores, axis=1, kind="stable")[:, :k], axis=1).astype(np.int32)
-        odds = np.exp(scores - scores.max(1, keepdims=True))
-        chosen = np.take_along_axis(odds, choices, 1)
-        return choices, self.from_numpy(chosen / (chosen if renormalise else odds).sum(1, keepdims=True))
-
-    def grouped_linear(self, x: Any, group: Any, members: Any, rows: Any = None) -> Any:
-        rows = np.arange(len(members)) if rows is None else rows
-        out = np.empty((len(members), self.linear(self.take(x, []), group[0]).shape[1]), np.float32)
-        for member in np.unique(members):
-            inputs = self.take(x, rows[members == member].tolist())
-            out[members == member] = self.to_numpy(self.linear(inputs, group[member]))
-        return self.from_numpy(out)
-
-    def mix(self, results: Any, shares: Any, residual: Any) -> Any:
-        k = shares.shape[1]
-        terms = (self.to_numpy(results)[j::k] * self.to_numpy(shares)[:, j, None] for j in range(k))
-        return self.from_numpy(self.to_numpy(residual) + sum(terms))
-
-    def scale(self, x: Any, factor: float) -> Any:
-        return self.from_numpy(self.to_numpy(x) * factor)
-
     def matrix_from_packed(
         self,
         buffer: bytes | memoryview | NDArray[np.uint8],

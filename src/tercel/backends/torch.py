@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tercel.backends.base import AttentionSpec, Floats, Ints, WeightFormat
+from tercel.backends.base import AttentionSpec, Floats, Halves, Ints, WeightFormat
 from tercel.backends.noise import gumbel_noise
 from tercel.backends.threads import thread_count
 from tercel.core.errors import InvariantError, LoadError
@@ -171,6 +171,14 @@ class TorchBackend:
         for source, target in zip(sources, targets, strict=True):
             store.slots[target] = store.slots[source]
 
+    def export_pages(self, store: KVStore, pages: Sequence[int], out: Halves) -> None:
+        paged, numbers = _paged(store, pages, len(out))
+        out[:] = paged[numbers].flatten().numpy().view(np.uint16)
+
+    def import_pages(self, store: KVStore, pages: Sequence[int], data: Halves) -> None:
+        paged, numbers = _paged(store, pages, len(data))
+        paged[numbers] = torch.tensor(data.view(np.float16)).view(len(pages), paged.shape[1])
+
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return x[_indices(rows, len(x), "row")]
 
@@ -230,6 +238,14 @@ def _indices(values: Sequence[int], limit: int, what: str) -> Tensor:
         if not 0 <= value < limit:
             raise InvariantError(f"{what} {value} is outside [0, {limit})")
     return torch.tensor(values, dtype=torch.long)
+
+
+def _paged(store: KVStore, pages: Sequence[int], size: int) -> tuple[Tensor, Tensor]:
+    """The store with one row for each page, and the rows that `size` values fill."""
+    paged = store.slots.view(len(store.slots) // store.page_size, -1)
+    if size != len(pages) * paged.shape[1]:
+        raise InvariantError(f"the size of the pages' data is {size}, not {len(pages) * paged.shape[1]}")
+    return paged, _indices(pages, len(paged), "page")
 
 
 def _view(span: Span, store: KVStore, first_row: int) -> SpanView:

@@ -19,5 +19,9 @@ def dynamo(
     from tercel.fleet.dynamo.launch import launch
 
     engine = take_engine_config(model, flags)
+    if engine.node_rank:
+        from tercel.engine.ranks.launch import run_node
+
+        return run_node(engine)
     config = DynamoConfig(**{entry.name: flags.pop(entry.name) for entry in fields(DynamoConfig)})
     launch(engine, ServerConfig(**flags), config, child_module="tercel.cli.child")

@@ -17,14 +17,17 @@ from tercel.core.errors import RequestError, TercelError
 from tercel.core.request import Request, SamplingParams
 from tercel.engine.api.requests import RequestReader
 from tercel.engine.startup import start_engine
-from tercel.engine.thread import EngineThread
+from tercel.engine.thread import EngineThread, refuse_role
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.prompt_file import Prompt, read_prompts
+
+FORMAT_VERSION = 1  # of the answers that --input writes
 
 
 class _Session:
     def __init__(self, config: EngineConfig, sampling: dict[str, Any]) -> None:
         SamplingParams(**sampling)  # a bad value should not wait for the model to load
+        refuse_role(config)
         loop = start_engine(config, progress=True)
         info = loop.info
         self._sampling = SamplingParams(**{**info.sampling_defaults, **sampling})
@@ -78,6 +81,7 @@ def answer_file(config: EngineConfig, sampling: dict[str, Any], path: Path, outp
         with _open_output(output) as file:
             for index, answer in enumerate(_answers_in_order(session.engine, requests)):
                 record = {
+                    "format_version": FORMAT_VERSION,
                     "index": index,
                     **answer,
                     "category": prompts[index].category,

@@ -18,7 +18,11 @@ def serve(
     from tercel.server.launch import launch
 
     engine = take_engine_config(model, flags)
-    if engine.dp_size == 1:
+    if engine.node_rank:
+        from tercel.engine.ranks.launch import run_node
+
+        run_node(engine)
+    elif engine.dp_size == 1:
         launch(engine, ServerConfig(**flags), child_module="tercel.cli.child")
     else:
         from tercel.fleet.launch import launch_replicas

@@ -15,6 +15,7 @@ from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
 from tercel.sampling.noise import noise_key
+from tercel.scheduling.job import Job
 
 # The target takes its best token, so a draft's favourite is right more often than its own softmax says.
 _SHARPNESS = 1.5
@@ -56,6 +57,9 @@ class ModelDrafter(ABC):
             self._catch_up(list(frontier))
             self._run_pass(frontier)
 
+    def complete_kv(self, job: Job) -> None:  # noqa: B027 (most models never fall behind)
+        """Write the draft's KV for all that the target has computed, so that the job's pages can be handed off."""
+
     @abstractmethod
     def _backlog(self, tree: DraftTree) -> int | None:
         """Tokens before the root that the model has yet to read, or None if it cannot draft for this tree."""
@@ -76,10 +80,13 @@ class ModelDrafter(ABC):
                 parents.append(scratch.places[tree.parents[node]])
             scratch.places[node] = scratch.nodes if node else ROOT
         self._parents.fill(scratch.index, written, parents)
-        tokens = [*run, *(tree.tokens[node] for node in nodes if node)]
-        if max(tokens, default=0) >= self.model.vocab_size:  # the target's vocabulary may be padded further
-            tokens = [token if token < self.model.vocab_size else 0 for token in tokens]
+        tokens = self._readable([*run, *(tree.tokens[node] for node in nodes if node)])
         return tree.job.span(start, len(run), tokens, self._parents[scratch.index][: scratch.nodes].tolist())
+
+    def _readable(self, tokens: list[int]) -> list[int]:
+        """The target's vocabulary may be padded further than the draft's."""
+        size = self.model.vocab_size
+        return tokens if max(tokens, default=0) < size else [token if token < size else 0 for token in tokens]
 
     def _offers(self, tree: DraftTree, least_reach: float) -> list[Expansion]:
         scratch = self._scratch[tree]

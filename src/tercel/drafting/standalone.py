@@ -41,18 +41,22 @@ class StandaloneDrafter(ModelDrafter):
     def release(self, job: Job) -> None:
         """Its progress lives in the job's lease."""
 
+    def complete_kv(self, job: Job) -> None:
+        self._read_backlog(job, leave=0)
+
     def _backlog(self, tree: DraftTree) -> int:
-        tree.job.lease.adopt_draft()
-        return tree.job.computed - tree.job.lease.draft_length
+        return _unread(tree.job)
 
     def _catch_up(self, trees: Sequence[DraftTree]) -> None:
         for tree in trees:
-            job = tree.job
-            while self._backlog(tree) > _BACKLOG_IN_PASS:
-                start = job.lease.draft_length
-                run = job.tokens[start : min(start + _CATCH_UP_CHUNK, job.computed)]
-                self.model.forward(Step([self._span(tree, [], start, run)], output_rows=()))
-                job.lease.advance_draft(start + len(run))
+            self._read_backlog(tree.job, leave=_BACKLOG_IN_PASS)
+
+    def _read_backlog(self, job: Job, leave: int) -> None:
+        while _unread(job) > leave:
+            start = job.lease.draft_length
+            run = self._readable(job.tokens[start : min(start + _CATCH_UP_CHUNK, job.computed)])
+            self.model.forward(Step([job.span(start, len(run), run)], output_rows=()))
+            job.lease.advance_draft(start + len(run))
 
     def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
         spans, output_rows, rows = [], list[int](), 0
@@ -63,3 +67,8 @@ class StandaloneDrafter(ModelDrafter):
             rows += len(spans[-1].tokens)
             output_rows += range(rows - len(nodes), rows)
         return self.model.logits(self.model.forward(Step(spans, output_rows)).hidden)
+
+
+def _unread(job: Job) -> int:
+    job.lease.adopt_draft()
+    return job.computed - job.lease.draft_length

@@ -78,6 +78,7 @@ class Completion:
             return None
         self._delta = Delta(delta.rid)
         delta.cached_tokens, delta.retractions = job.cached_tokens or 0, job.retractions
+        delta.transferred_tokens = job.transferred_tokens
         delta.queue_seconds = self._queue_seconds or 0.0
         if self.finish:
             delta.finish, delta.speculation = self.finish, self.stats

@@ -31,7 +31,8 @@ END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
 class EventPublisher:
     """Attach it to an empty pool. `publish` belongs to the loop's thread, and never blocks."""
 
-    def __init__(self, config: EventsConfig, pool: PagePool) -> None:
+    def __init__(self, config: EventsConfig, pool: PagePool, dp_rank: int = 0) -> None:
+        self._dp_rank = dp_rank
         self.boot_id = uuid.uuid4().hex
         self._config, self._topic = config, config.topic.encode()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -95,7 +96,7 @@ class EventPublisher:
         return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT) if bind else endpoint
 
     def _encode(self, changes: Iterable[Change]) -> bytes:
-        return msgspec.msgpack.encode([time.time(), self._journal.as_events(changes), 0])
+        return msgspec.msgpack.encode([time.time(), self._journal.as_events(changes), self._dp_rank])
 
     def _answer(self, socket: "zmq.Socket[bytes]") -> None:
         with socket, contextlib.suppress(zmq.ContextTerminated):

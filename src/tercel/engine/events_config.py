@@ -29,6 +29,17 @@ class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
         if self.replay_endpoint == "auto":  # replay gives away past prompts, so it never reaches a network unasked
             self.replay_endpoint = f"tcp://{address[0]}:0" if address and address[0] in LOOPBACK_HOSTS else None
 
+    def for_rank(self, rank: int) -> "EventsConfig":
+        """As in SGLang, rank r has the ports r above those given, or the names with _dp<r>."""
+
+        def shifted(endpoint: str) -> str:
+            if address := tcp_address(endpoint):
+                return f"tcp://{address[0]}:{address[1] and address[1] + rank}"
+            return f"{endpoint}_dp{rank}" if rank else endpoint
+
+        replay_endpoint = self.replay_endpoint and shifted(self.replay_endpoint)
+        return msgspec.structs.replace(self, endpoint=shifted(self.endpoint), replay_endpoint=replay_endpoint)
+
 
 def read_events_config(text: str) -> EventsConfig | None:
     """None if nothing is to be published."""

@@ -18,8 +18,10 @@ from tercel.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tercel.engine.events import EventPublisher
+    from tercel.engine.transfer.hand_offs import HandOffs
 
 _GRAMMAR_WAIT = 0.01  # seconds that a step with nothing else to do waits for a grammar
+_TRANSFER_WAIT = 0.005  # or for a transfer
 
 
 class EngineLoop:
@@ -28,6 +30,7 @@ class EngineLoop:
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, runner: Runner) -> None:
         self.info, self.tokenizer, self.scheduler, self.runner = info, tokenizer, scheduler, runner
         self.publisher: EventPublisher | None = None
+        self.hand_offs: HandOffs | None = None  # in a prefill or decode worker
         self._jobs: dict[str, Job] = {}
         self._completions: dict[Job, Completion] = {}
         self._compiling: dict[Job, Future[Grammar]] = {}
@@ -37,7 +40,7 @@ class EngineLoop:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs or self._deltas)
+        return bool(self._jobs or self._deltas or self.scheduler.parked)
 
     def add(self, request: Request) -> None:
         self.info.check(request)
@@ -64,6 +67,8 @@ class EngineLoop:
 
     def step(self) -> list[Delta]:
         self._collect_grammars()
+        if self.hand_offs:
+            self.hand_offs.collect()
         if plan := self.scheduler.plan():
             for work in plan:
                 self._completions[work.job].note_scheduled()
@@ -72,13 +77,15 @@ class EngineLoop:
                 self._report(work.job)
         elif self._compiling:
             wait(self._compiling.values(), _GRAMMAR_WAIT, FIRST_COMPLETED)
+        elif self.hand_offs and self.hand_offs.busy and not self._deltas:
+            self.hand_offs.transport.wait(_TRANSFER_WAIT)
         if self.publisher:  # before the deltas, so that a router knows of the pages by the time of a follow-up
             self.publisher.publish()
         deltas, self._deltas = self._deltas, []
         return deltas
 
     def flush_cache(self) -> bool:
-        if self._jobs:
+        if self._jobs or self.scheduler.parked:
             return False
         self.scheduler.pool.flush()
         if self.publisher:
@@ -86,7 +93,9 @@ class EngineLoop:
         return True
 
     def close(self) -> None:
-        """Release the publisher's ports."""
+        """Release the ports."""
+        if self.hand_offs:
+            self.hand_offs.transport.close()
         if self.publisher:
             self.publisher.close()
 
@@ -111,6 +120,8 @@ class EngineLoop:
         if delta := completion.take_delta():
             self._deltas.append(delta)
             self._generated += len(delta.token_ids)
+            if self.hand_offs and delta.finish:
+                delta.hand_off = self.hand_offs.conclude(job, completed=delta.finish.reason == "length")
         if completion.finish:
             del self._jobs[job.request.rid], self._completions[job]
             if compiling := self._compiling.pop(job, None):

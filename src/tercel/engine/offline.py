@@ -15,7 +15,7 @@ from tercel.engine.api.flags import engine_config
 from tercel.engine.api.replies import GenerateCall
 from tercel.engine.api.requests import GENERATE_OPTIONS, RequestReader
 from tercel.engine.startup import start_engine
-from tercel.engine.thread import EngineThread
+from tercel.engine.thread import EngineThread, refuse_role
 
 
 class Engine:
@@ -25,7 +25,8 @@ class Engine:
     """
 
     def __init__(self, model_path: Any = None, *, incremental_streaming_output: bool = False, **flags: Any) -> None:
-        loop = start_engine(engine_config({"model_path": model_path} | flags))
+        refuse_role(config := engine_config({"model_path": model_path} | flags))
+        loop = start_engine(config)
         self._reader = RequestReader(loop.info, loop.tokenizer)
         self._incremental = incremental_streaming_output
         self._thread = EngineThread(loop)

@@ -4,6 +4,7 @@ Messages are the core dataclasses as msgpack, over ZeroMQ sockets in a folder th
 sends one `Started`, and then `Update`s. It lives until the parent closes its standard input, by choice or by dying.
 """
 
+import json
 import os
 import shutil
 import signal
@@ -11,13 +12,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import msgspec
 import zmq
 
 from tercel.core.config import EngineConfig
-from tercel.core.errors import LoadError
+from tercel.core.errors import LoadError, RankLost
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
 from tercel.engine.worker import Command, run_worker
@@ -40,7 +41,7 @@ class EngineProcess:
         except zmq.ZMQError as error:
             shutil.rmtree(self._folder)
             raise LoadError(f"cannot open the engine's sockets; try another TMPDIR: {error}") from None
-        arguments = [sys.executable, "-P", "-m", entry_module, self._folder, msgspec.json.encode(config).decode()]
+        arguments = [sys.executable, "-P", "-m", entry_module, self._folder, json.dumps(asdict(config))]
         self.child = subprocess.Popen(arguments, stdin=subprocess.PIPE)
 
     def send(self, command: Command) -> None:
@@ -68,13 +69,16 @@ def run_child() -> None:
     from tercel.engine.startup import start_engine  # not above: the parent has no use for NumPy and the kernels
 
     try:
-        loop = start_engine(msgspec.json.decode(config, type=EngineConfig), progress=True)
+        loop = start_engine(EngineConfig(**json.loads(config)), progress=True)
     except LoadError as error:
         updates.send(encode(Started(None, str(error))))
         threading.Event().wait()  # exiting now would race the message
         return
     updates.send(encode(Started((loop.info, loop.load()))))
-    run_worker(loop, receive, lambda update: updates.send(encode(update)))
+    try:
+        run_worker(loop, receive, lambda update: updates.send(encode(update)))
+    except RankLost as error:
+        sys.exit(f"error: {error}")
 
 
 def _open_sockets(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from tercel.cache.keys import scheme_of
+from tercel.core.errors import RequestError
 from tercel.engine.api.fields import Fields, Object
 from tercel.engine.events_config import LOOPBACK_HOSTS, WILDCARD_HOSTS
 from tercel.fleet.index import Layout
@@ -33,6 +34,8 @@ class Card:
     fingerprint: str | None  # set if the worker speaks our /relay
     original_logprobs: bool
     incremental: bool  # how its /generate streams
+    role: str = "null"  # its --disaggregation-mode
+    pairing: Object | None = None  # a prefill and a decode worker pair if theirs are equal
 
     def can_continue(self, other: "Card") -> bool:
         """Whether this worker would repeat the other's tokens and logprobs."""
@@ -48,6 +51,9 @@ def read_card(url: str, server_info: Object) -> Card:
     ranks = events.count("dp_size", 1, 1024, 1)
     publishes = events.values and not info.get("disable_radix_cache", bool, False)
     speaks_relay = server_info.get("relay_version") == RELAY_VERSION
+    role = info.get("disaggregation_mode", str, "null")
+    if role != "null" and not speaks_relay:
+        raise RequestError("disaggregation_mode is supported only on workers of this version of Tercel")
     return Card(
         model=info.get("served_model_name", str) or info.require("model_path", str),
         room=info.require("max_req_len", int),
@@ -58,10 +64,14 @@ def read_card(url: str, server_info: Object) -> Card:
         fingerprint=info.get("numerics_fingerprint", str) if speaks_relay else None,
         original_logprobs=info.get("return_original_logprob", bool, False),
         incremental=info.get("incremental_streaming_output", bool, False),
+        role=role,
+        pairing=info.get("disaggregation_pairing", Object),
     )
 
 
 def _source(url: str, events: Fields, rank: int) -> EventSource:
+    if rank < len(listed := events.children("ranks") or []):  # Tercel describes each rank's own publisher
+        events, rank = listed[rank], 0
     host = events.require("endpoint_host", str)
     if host in (*WILDCARD_HOSTS, *LOOPBACK_HOSTS, "::", "localhost"):  # these mean the worker's machine, not ours
         host = str(urlsplit(url).hostname)

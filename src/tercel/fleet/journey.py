@@ -15,6 +15,7 @@ from tercel.fleet import upstream
 from tercel.fleet.card import Card
 from tercel.fleet.members import Fleet
 from tercel.fleet.policy import Booking, Rank
+from tercel.fleet.prefill import prefill
 from tercel.fleet.worker import Worker
 
 logger = logging.getLogger("tercel")
@@ -73,7 +74,7 @@ class Journey:
             rank
             for worker, card in ready
             if worker.url not in failures and (self._origin is None or card.can_continue(self._origin))
-            if card.room >= length - (request.sampling.max_new_tokens == 0)
+            if card.role != "prefill" and card.room >= length - (request.sampling.max_new_tokens == 0)
             for rank in worker.ranks
         ]
         followed = self._leader and self._leader.booking
@@ -82,7 +83,10 @@ class Journey:
     async def _attempt(self, worker: Worker, booking: Booking, deliver: Callable[[Delta], None]) -> None:
         card, position, is_first = worker.card, 0, True
         assert card is not None
-        stream = upstream.deltas(worker.http, card, booking.rank.number, self.request)
+        request, leader = self.request, self._leader and self._leader.booking
+        if card.role == "decode" and not (leader and leader.rank is booking.rank):
+            request = replace(request, hand_off=await prefill(self._fleet, card, request, booking.overlap))
+        stream = upstream.deltas(worker.http, card, booking.rank.number, request)
         async with worker.guard(), contextlib.aclosing(stream):
             async for delta in stream:
                 if is_first and not (delta.finish and delta.finish.reason == "abort"):

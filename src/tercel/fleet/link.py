@@ -33,7 +33,8 @@ class FleetLink(Link):
 
     @property
     def refusal(self) -> str | None:
-        return super().refusal or (None if self._fleet.ready(self.model) else self._fleet.why_none())
+        can_decode = any(card.role != "prefill" for _, card in self._fleet.ready(self.model))
+        return super().refusal or (None if can_decode else self._fleet.why_none())
 
     async def flush_cache(self) -> bool:
         async def flush(worker: Worker) -> bool:

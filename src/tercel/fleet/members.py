@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from dataclasses import fields
 
+from tercel.core.hand_off import pairing_conflict
 from tercel.core.output import Load
 from tercel.engine.api.fields import Object
 from tercel.fleet.card import Card
@@ -26,7 +26,7 @@ class Fleet:
         self.changed = asyncio.Event()
         self.retries = Counter[str]()  # by outcome
         self._watchers: set[asyncio.Task[None]] = set()
-        self._strangers: set[str] = set()
+        self._strangers: set[tuple[str, str | None]] = set()
 
     def add(self, url: str) -> None:
         if url not in self.workers:
@@ -49,7 +49,15 @@ class Fleet:
     def problem(self, worker: Worker) -> str | None:
         if worker.problem is None and worker.card is not None and worker.card.model != self.model:
             return f"it serves {worker.card.model!r}, not {self.model!r} (see --served-model-name)"
-        return worker.problem
+        return worker.problem or self._unpaired(worker.card)
+
+    def _unpaired(self, card: Card | None) -> str | None:
+        """Why no decode worker can use this prefill worker, if so."""
+        if card is None or card.role != "prefill":
+            return None
+        decoders = [other for _, other in self.ready(self.model) if other.role == "decode"]
+        conflicts = [pairing_conflict(card.pairing or {}, other.pairing or {}) for other in decoders]
+        return next(iter(conflicts), "no decode worker is ready") if all(conflicts) else None
 
     def why_none(self) -> str:
         problems = [f"{url}: {self.problem(worker)}" for url, worker in list(self.workers.items())[:8]]
@@ -61,7 +69,7 @@ class Fleet:
             state for worker, _ in self.ready(self.model) for state in worker.server_info.get("internal_states") or ()
         ]
         loads = [state["load"] for state in states if isinstance(state.get("load"), dict)]
-        return Load(*(sum(load.get(entry.name, 0) for load in loads) for entry in fields(Load)))
+        return Load.total(loads)
 
     def describe(self) -> list[Object]:
         return [
@@ -69,6 +77,7 @@ class Fleet:
                 "url": url,
                 "ready": self.problem(worker) is None,
                 "problem": self.problem(worker),
+                "disaggregation_mode": worker.card and worker.card.role,
                 "numerics_fingerprint": worker.card and worker.card.fingerprint,
                 "caches": [
                     {
@@ -88,8 +97,10 @@ class Fleet:
         models = {url: worker.card.model for url, worker in self.workers.items() if worker.card}
         if models and self.model not in models.values():
             self.model = next(iter(models.values()))
-        strangers = {url for url, model in models.items() if model != self.model}
-        for url in strangers - self._strangers:
-            logger.warning("%s gets no requests: %s", url, self.problem(self.workers[url]))
+        unused = [url for url, model in models.items() if model != self.model]
+        unused += [worker.url for worker, card in self.ready(self.model) if self._unpaired(card)]
+        strangers = {(url, self.problem(self.workers[url])) for url in unused}
+        for url, problem in strangers - self._strangers:
+            logger.warning("%s gets no requests: %s", url, problem)
         self._strangers = strangers
         self.changed.set()

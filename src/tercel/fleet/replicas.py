@@ -17,7 +17,7 @@ import msgspec
 from tercel.backends.threads import thread_count
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
-from tercel.engine.events_config import read_events_config, tcp_address
+from tercel.engine.events_config import read_events_config
 from tercel.engine.process import EngineProcess
 from tercel.fleet.members import Fleet
 from tercel.server.config import ServerConfig
@@ -113,15 +113,5 @@ def _exit_with_router() -> None:
 
 
 def _for_rank(text: str, rank: int) -> str:
-    """As in SGLang, rank r has the ports r above those given, or the names with _dp<r>."""
-    if (config := read_events_config(text)) is None:
-        return text
-
-    def shifted(endpoint: str) -> str:
-        if address := tcp_address(endpoint):
-            return f"tcp://{address[0]}:{address[1] and address[1] + rank}"
-        return f"{endpoint}_dp{rank}" if rank else endpoint
-
-    config.endpoint = shifted(config.endpoint)
-    config.replay_endpoint = config.replay_endpoint and shifted(config.replay_endpoint)
-    return msgspec.json.encode(config).decode()
+    config = read_events_config(text)
+    return text if config is None else msgspec.json.encode(config.for_rank(rank)).decode()

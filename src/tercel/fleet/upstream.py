@@ -33,6 +33,7 @@ def needs_relay(request: Request) -> bool:
 async def deltas(http: httpx.AsyncClient, card: Card, rank: int, request: Request) -> AsyncGenerator[Delta, None]:
     """Ends after a delta with `finish`. Closing it earlier drops the connection, which aborts the request."""
     request = replace(request, rid=uuid.uuid4().hex)  # the worker may have other clients, or an earlier attempt
+    request.dp_rank = rank if len(card.sources) > 1 else None
     read: Callable[[Object], Delta]
     if card.fingerprint is None:
         path, body, read = "/generate", _generate_body(request), _GenerateStream(card.incremental).read

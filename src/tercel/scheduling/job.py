@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from tercel.cache.pool import Lease
 from tercel.core.request import Request
 from tercel.core.step import Span
+
+
+class Fetch(Protocol):
+    def end(self) -> None:
+        """Keep the KV that has arrived, and let no more be written."""
 
 
 @dataclass(eq=False, slots=True)
@@ -18,6 +24,8 @@ class Job:
     lease: Lease = field(init=False)  # while it runs
     computed: int = 0  # tokens with committed target KV
     cached_tokens: int | None = None  # at its first admission
+    fetch: Fetch | None = None  # while another worker's KV is arriving in its lease, it has no part in a plan
+    transferred_tokens: int = 0
     retractions: int = 0
     forced: Sequence[int] = ()  # tokens that its grammar says must come next
 

@@ -1,8 +1,9 @@
 """Decides who runs in the next step, on plain integers."""
 
 from collections import deque
+from collections.abc import Callable
 
-from tercel.cache.pool import PagePool
+from tercel.cache.pool import Lease, PagePool
 from tercel.core.errors import InvariantError
 from tercel.scheduling.job import Job, Work
 
@@ -19,6 +20,8 @@ class Scheduler:
         self.pool = pool
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
+        self.parked: set[Lease] = set()  # of jobs that have ended; each is released within a deadline
+        self.on_first_admission: Callable[[Job], None] = lambda job: None  # may set `job.fetch`
         self.retractions = 0
         self._max_running = max_running
         self._chunk_size = chunk_size
@@ -30,12 +33,13 @@ class Scheduler:
         for job in self.running:
             if job.decoding:
                 plan.append(Work(job, run=1))
-            elif budget:
+            elif budget and not job.fetch:
                 plan.append(Work(job, run=min(job.pending, budget)))
                 budget -= plan[-1].run
         while budget and (admitted := self._admit_next()):
-            plan.append(Work(admitted, run=min(admitted.pending, budget)))
-            budget -= plan[-1].run
+            if not admitted.fetch:
+                plan.append(Work(admitted, run=min(admitted.pending, budget)))
+                budget -= plan[-1].run
         while not self._lease(plan):
             victim = self._retract()
             plan = [work for work in plan if work.job is not victim]
@@ -44,9 +48,24 @@ class Scheduler:
     def remove(self, job: Job) -> None:
         if job in self.running:
             self.running.remove(job)
-            self.pool.close(job.lease)
+            self._release(job)
         else:
             self.waiting.remove(job)
+
+    def park(self, job: Job) -> Lease:
+        """Take over the job's pages, so that they outlive it."""
+        lease, job.lease = job.lease, Lease(job.lease.page_size, job.lease.salt)
+        self.parked.add(lease)
+        return lease
+
+    def unpark(self, lease: Lease) -> None:
+        self.parked.remove(lease)
+        self.pool.close(lease)
+
+    def _release(self, job: Job) -> None:
+        if job.fetch:
+            job.fetch.end()
+        self.pool.close(job.lease)
 
     def _lease(self, plan: list[Work]) -> bool:
         """Lease the runs, with the largest windows that fit."""
@@ -66,10 +85,10 @@ class Scheduler:
 
     def _retract(self) -> Job:
         """Its whole pages stay in the cache, so it may resume with little to recompute."""
-        if len(self.running) == 1:
+        if len(self.running) == 1 and not self.parked:
             raise InvariantError("a request that was accepted does not fit in the KV pool alone")
         job = self.running.pop()
-        self.pool.close(job.lease)
+        self._release(job)
         job.computed = 0
         job.retractions += 1
         self.retractions += 1
@@ -82,12 +101,13 @@ class Scheduler:
         job = self.waiting[0]
         job.lease = self.pool.open(job.tokens, job.reusable, job.request.cache_salt)
         reserved = sum(self._reservation(other) for other in (*self.running, job))
-        if self.running and (reserved > self.pool.available or self._about_to_be_cached(job)):
+        if (self.running or self.parked) and (reserved > self.pool.available or self._about_to_be_cached(job)):
             self.pool.close(job.lease)
             return None
         job.computed = job.lease.length
         if job.cached_tokens is None:
             job.cached_tokens = job.computed
+            self.on_first_admission(job)
         self.running.append(self.waiting.popleft())
         return job
 

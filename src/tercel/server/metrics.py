@@ -20,11 +20,12 @@ class Metrics:
     def __init__(self, info: EngineInfo, load: Load, model_name: str) -> None:
         self.http_active = 0
         self._info = info
-        self._labels = {"model_name": model_name, "engine_type": "unified"}
+        role = info.config.disaggregation_mode
+        self._labels = {"model_name": model_name, "engine_type": "unified" if role == "null" else role}
         self._load = self._window_start = load
         self._window_time = time.monotonic()
         self._throughput = self._accept_length = self._accept_rate = 0.0
-        self._prompt_total = self._cached_total = 0
+        self._prompt_total = self._cached_total = self._transferred_total = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._http_requests = self._counter("http_requests", "HTTP requests.", "endpoint", "method")
@@ -85,21 +86,23 @@ class Metrics:
 
         return observe
 
-    def gauges(self) -> dict[str, tuple[float, str]]:
-        info, load, config = self._info, self._load, self._info.config
+    def gauges(self, load: Load | None = None) -> dict[str, tuple[float, str]]:
+        """Of the whole engine, or of the one rank that has this `load`."""
+        info, load, config = self._info, load or self._load, self._info.config
+        tokens = info.max_total_tokens * max(len(load.ranks), 1)
         return {
             "num_running_reqs": (load.running, "Requests that hold KV."),
             "num_queue_reqs": (load.waiting, "Requests that wait."),
             "gen_throughput": (self._throughput, "Recent output tokens per second."),
             "cache_hit_rate": (self._cached_total / max(self._prompt_total, 1), "Share of prompt tokens cached."),
-            "token_usage": (load.held_tokens / info.max_total_tokens, "Share of the KV pool that requests hold."),
+            "token_usage": (load.held_tokens / tokens, "Share of the KV pool that requests hold."),
             "num_used_tokens": (load.held_tokens, "KV slots that requests hold."),
             "kv_used_tokens": (load.held_tokens, "KV slots that requests hold."),
             "kv_available_tokens": (load.free_tokens, "Free KV slots."),
             "kv_evictable_tokens": (load.evictable_tokens, "Cached KV slots that no request holds."),
-            "max_total_num_tokens": (info.max_total_tokens, "Slots in the KV pool."),
+            "max_total_num_tokens": (tokens, "Slots in the KV pool."),
             "page_size": (config.page_size, "Slots in a page."),
-            "num_pages": (info.max_total_tokens // config.page_size, "Pages in the KV pool."),
+            "num_pages": (tokens // config.page_size, "Pages in the KV pool."),
             "context_len": (info.context_length, "The most tokens in one request."),
             "spec_accept_length": (self._accept_length, "Recent tokens per target pass."),
             "spec_accept_rate": (self._accept_rate, "Recent share of drafts accepted."),
@@ -113,6 +116,7 @@ class Metrics:
         totals = {
             "prompt_tokens": (self._prompt_total, "Prompt tokens of requests that ended."),
             "cached_tokens": (self._cached_total, "Those of them that were cached."),
+            "transferred_tokens": (self._transferred_total, "Those of them whose KV came from a prefill worker."),
             "generation_tokens": (load.generated_tokens, "Output tokens."),
             "evicted_tokens": (load.evicted_tokens, "Cached KV slots evicted."),
             "num_retracted_requests": (load.retractions, "Retractions."),
@@ -134,6 +138,7 @@ class Metrics:
             self._aborted.inc()
         self._prompt_total += prompt
         self._cached_total += delta.cached_tokens
+        self._transferred_total += delta.transferred_tokens
         self._prompt_length.observe(prompt)
         self._output_length.observe(output)
         self._latency.observe(seconds)

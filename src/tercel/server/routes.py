@@ -170,9 +170,11 @@ def _server_info(service: Service) -> Object:
 
 
 def _loads(service: Service) -> Object:
-    load = {name: value for name, (value, _) in service.metrics.gauges().items()}
-    load |= {"dp_rank": 0, "num_waiting_reqs": load["num_queue_reqs"]}
-    return {"timestamp": time.time(), "loads": [load]}
+    total, loads = service.link.switchboard.load, []
+    for rank, load in enumerate(total.ranks or [total]):
+        gauges = {name: value for name, (value, _) in service.metrics.gauges(load).items()}
+        loads.append(gauges | {"dp_rank": rank, "num_waiting_reqs": load.waiting})
+    return {"timestamp": time.time(), "loads": loads}
 
 
 def _tokenize(service: Service, fields: Fields) -> Object:

@@ -29,15 +29,8 @@ ALIASES = {
 
 # Reason -> flag -> the value that means "off", which is accepted in silence. False marks a flag that takes no value.
 _REFUSED: dict[str, dict[str, Any]] = {
-    "one engine runs on one device": {
-        **dict.fromkeys(("tp_size", "attn_dp_size", "pp_size", "ep_size", "nnodes"), 1),
-        **{"node_rank": 0, "base_gpu_id": 0, "dist_init_addr": None, "enable_dp_attention": False},
-    },
-    "prefill and decode run in one engine": {
-        "disaggregation_mode": "null",
-        **dict.fromkeys(("disaggregation_transfer_backend", "disaggregation_bootstrap_port")),
-        "disaggregation_ib_device": None,
-    },
+    "ranks share layers, not a pipeline": {"pp_size": 1},
+    "there is no GPU backend": {"base_gpu_id": 0},
     "LoRA adapters are not supported": {"enable_lora": False, "lora_paths": None},
     "only text generation is supported": {"is_embedding": False, "enable_multimodal": False},
     "the model's own files are used as they are": {
@@ -67,6 +60,7 @@ _IGNORED: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("disable_cuda_graph", "disable_decode_cuda_graph", "disable_prefill_cuda_graph"), False),
         **dict.fromkeys(("enable_torch_compile", "disable_overlap_schedule", "skip_server_warmup"), False),
     },
+    "KV pages travel over TCP": dict.fromkeys(("disaggregation_transfer_backend", "disaggregation_ib_device")),
     "grammars always use llguidance": {"grammar_backend": "llguidance"},
     "Tercel has its own scheduler": {
         "schedule_policy": "fcfs",

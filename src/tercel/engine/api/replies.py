@@ -84,7 +84,10 @@ class _Reply:
         self._ids += delta.token_ids
         meta["completion_tokens"] += len(delta.token_ids)
         meta["cached_tokens"] = delta.cached_tokens
+        meta["transferred_tokens"] = delta.transferred_tokens
         meta["num_retractions"] = delta.retractions
+        if delta.dp_rank is not None:
+            meta["dp_rank"] = delta.dp_rank
         meta["queue_time"] = delta.queue_seconds
         if self._request.logprobs is not None:
             self._add_logprobs("input", delta.prompt_logprobs)

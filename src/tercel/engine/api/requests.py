@@ -22,7 +22,7 @@ UNSUPPORTED_FIELDS: dict[str, Any] = {
     **dict.fromkeys(("input_embeds", "image_data", "video_data", "audio_data", "lora_path", "custom_logit_processor")),
     **dict.fromkeys(("session_id", "session_params", "bootstrap_host", "bootstrap_port", "bootstrap_room")),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_prompt_token_ids"), False),
-    **dict.fromkeys(("priority", "routed_dp_rank", "disagg_prefill_dp_rank"), 0),
+    **dict.fromkeys(("priority", "disagg_prefill_dp_rank"), 0),
 }
 # The fields of /generate that take one value, or a list of one value per prompt.
 _PER_PROMPT: dict[str, Any] = {
@@ -34,6 +34,7 @@ _PER_PROMPT: dict[str, Any] = {
     "cache_salt": str,
     "extra_key": str,
     "speculate": bool,
+    "routed_dp_rank": int,
     "prediction": str,
 }
 GENERATE_OPTIONS = {*_PER_PROMPT, *UNSUPPORTED_FIELDS, "rid", "stream", "return_text_in_logprobs"}
@@ -95,6 +96,7 @@ class RequestReader:
             sampling=read_sampling(params, {}, {}),
             logprobs=_read_logprob_options(fields),
             cache_salt=read_cache_salt(fields),
+            dp_rank=fields.count("routed_dp_rank", 0, 1023),
             speculate=fields.get("speculate", bool, True),
             prediction=self.encode(fields.get("prediction", str, ""), "prediction", add_special_tokens=False),
             prompt=self.encode(prompt) if isinstance(prompt, str) else list(prompt),

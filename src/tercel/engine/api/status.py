@@ -18,7 +18,7 @@ def model_info(info: EngineInfo) -> Object:
         "preferred_sampling_params": None,
         "weight_version": WEIGHT_VERSION,
         "load_format": "safetensors",
-        "disaggregation_mode": "null",
+        "disaggregation_mode": info.config.disaggregation_mode,
         "has_image_understanding": False,
         "has_audio_understanding": False,
         "model_type": info.model_type,
@@ -26,7 +26,7 @@ def model_info(info: EngineInfo) -> Object:
     }
 
 
-def server_info(info: EngineInfo, load: Load) -> Object:
+def _rank_state(info: EngineInfo, load: Load) -> Object:
     state = {
         "effective_max_running_requests_per_dp": info.config.max_running_requests,
         "memory_usage": {"token_capacity": info.max_total_tokens},
@@ -34,6 +34,10 @@ def server_info(info: EngineInfo, load: Load) -> Object:
     }
     if load.verify_count:
         state["avg_spec_accept_length"] = 1 + load.accepted_drafts / load.verify_count
+    return state
+
+
+def server_info(info: EngineInfo, load: Load) -> Object:
     return asdict(info.config) | {
         "status": "ready",
         "version": __version__,
@@ -43,6 +47,7 @@ def server_info(info: EngineInfo, load: Load) -> Object:
         "max_req_input_len": info.room - 1,
         "instruction_set": info.instruction_set,
         "numerics_fingerprint": info.numerics_fingerprint,
+        "disaggregation_pairing": None if info.config.disaggregation_mode == "null" else info.pairing,
         "kv_events": info.kv_events,
-        "internal_states": [state],
+        "internal_states": [_rank_state(info, rank) for rank in load.ranks or [load]],
     }

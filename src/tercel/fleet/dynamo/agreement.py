@@ -3,13 +3,25 @@
 import json
 
 from tercel.core.errors import LoadError
+from tercel.core.hand_off import pairing_conflict
 from tercel.core.info import EngineInfo
 from tercel.engine.api.fields import Object
+
+PAIRING = "tercel_pairing"  # in a card's runtime data
 
 
 def has_bigram_keys(info: EngineInfo) -> bool:
     """Dynamo calls this `enable_eagle`. It decides how the router hashes prompts, so only the cache can say."""
     return info.key_lookahead == 1
+
+
+def check_partners(info: EngineInfo, cards: dict[str, Object]) -> None:
+    """Dynamo pairs any prefill worker with any decode worker. `cards` are those of the other role."""
+    for worker, card in cards.items():
+        theirs = card["runtime_config"].get("runtime_data", {}).get(PAIRING, {})
+        sides = (info.pairing, theirs) if info.config.disaggregation_mode == "prefill" else (theirs, info.pairing)
+        if conflict := pairing_conflict(*sides):
+            raise LoadError(f"cannot pair with worker {worker}: {conflict}")
 
 
 def check_peers(info: EngineInfo, text_mode: bool, cards: dict[str, Object]) -> None:

@@ -19,7 +19,7 @@ from dynamo.runtime import Endpoint
 
 from tercel.core.errors import LoadError
 from tercel.engine.api.fields import Object
-from tercel.fleet.dynamo.agreement import check_peers, has_bigram_keys
+from tercel.fleet.dynamo.agreement import PAIRING, check_partners, check_peers, has_bigram_keys
 from tercel.server.service import Service
 
 logger = logging.getLogger("tercel")
@@ -29,31 +29,43 @@ _TOOL_CALL_PARSERS = {"hermes": "hermes", "llama3": "llama3_json"}
 _REASONING_PARSERS = {"qwen3": "qwen3", "qwen3-thinking": "deepseek_r1", "deepseek-r1": "deepseek_r1"}
 _FINGERPRINT = "tercel_numerics_fingerprint"
 _SECONDS_TO_APPEAR = 60
+# By --disaggregation-mode: the worker's type, and the types without which the frontend sends it nothing.
+_ROLES: dict[str, tuple[WorkerType, list[list[WorkerType]]]] = {
+    "null": (WorkerType.Aggregated, []),
+    "prefill": (WorkerType.Prefill, [[WorkerType.Decode]]),
+    "decode": (WorkerType.Decode, [[WorkerType.Prefill], [WorkerType.Decode]]),  # it can do without: it recomputes
+}
 
 
 class Card:
     """Create it early: it learns the peers' cards in the background."""
 
-    def __init__(self, endpoint: Endpoint, text_mode: bool) -> None:
+    def __init__(self, endpoint: Endpoint, text_mode: bool, partners: Endpoint | None) -> None:
         self._endpoint, self._text_mode = endpoint, text_mode
         self._id = str(endpoint.connection_id())
         self._watch = FpmEventSubscriber(endpoint)  # the one view of the cards that works with every discovery backend
         self._watch.start_tracking()
+        self._partners = partners and FpmEventSubscriber(partners)  # of the other role, if prefill and decode are apart
+        if self._partners:
+            self._partners.start_tracking()
 
     async def register(self, service: Service, publishes_events: bool, folder: Path) -> None:
         """The card may be left registered after an error."""
-        check_peers(service.info, self._text_mode, self._peers(service))
+        self._check_others(service)
+        worker_type, needs = _ROLES[role := service.info.config.disaggregation_mode]
+        routes = ModelType.Chat | ModelType.Completions if service.template.source else ModelType.Completions
         template = None
         if service.config.chat_template is not None and not self._text_mode:
             template = folder / "chat_template.jinja"
             template.write_text(service.template.source or "", encoding="utf-8")
         await register_model(
             ModelInput.Text if self._text_mode else ModelInput.Tokens,
-            ModelType.Chat | ModelType.Completions if service.template.source else ModelType.Completions,
+            ModelType.Prefill if role == "prefill" else routes,
             self._endpoint,
             str(Path(service.info.model_folder).absolute()),
             service.model_name,
-            worker_type=WorkerType.Aggregated,
+            worker_type=worker_type,
+            needs=needs,
             kv_cache_block_size=service.info.config.page_size,
             # A frontend in KV mode would leave a text worker out, and answer 404.
             router_config=RouterConfig(RouterMode.LeastLoaded) if self._text_mode else None,
@@ -64,14 +76,21 @@ class Card:
             while self._id not in self._watch.get_model_cards():
                 await asyncio.sleep(0.01)
         # Of two workers that start together, at least one now sees the other.
-        check_peers(service.info, self._text_mode, self._peers(service))
-        peers = [card["runtime_config"] for card in self._peers(service).values()]
+        self._check_others(service)
+        peers = [card["runtime_config"] for card in self._cards(self._watch, service).values()]
         fingerprints = {peer.get("runtime_data", {}).get(_FINGERPRINT) for peer in peers}
         if fingerprints - {service.info.numerics_fingerprint}:
             logger.warning("Some peers compute with other numerics: a stream that migrates may continue differently")
 
     def close(self) -> None:
         self._watch.shutdown()
+        if self._partners:
+            self._partners.shutdown()
+
+    def _check_others(self, service: Service) -> None:
+        check_peers(service.info, self._text_mode, self._cards(self._watch, service))
+        if self._partners:
+            check_partners(service.info, self._cards(self._partners, service))
 
     def _runtime_config(self, service: Service, publishes_events: bool) -> ModelRuntimeConfig:
         info, flags, card = service.info, service.info.config, ModelRuntimeConfig()
@@ -80,12 +99,14 @@ class Card:
         card.total_kv_blocks = info.max_total_tokens // flags.page_size
         card.max_num_seqs = flags.max_running_requests
         card.max_num_batched_tokens = flags.chunked_prefill_size if flags.chunked_prefill_size > 0 else info.room
-        card.data_parallel_start_rank, card.data_parallel_size = 0, 1
+        card.data_parallel_start_rank, card.data_parallel_size = 0, flags.attn_dp_size
         card.kv_event_publishing_enabled = card.enable_local_indexer = publishes_events
         # The frontend only displays `context_length`; this is what makes it refuse a request before its stream begins.
         budget = {"combined_limit": info.room, "reject_prompt_overflow": True, "reject_total_overflow": True}
         card.set_engine_specific("token_budget", json.dumps(budget))
         card.set_engine_specific(_FINGERPRINT, json.dumps(info.numerics_fingerprint))
+        if self._partners:
+            card.set_engine_specific(PAIRING, json.dumps(info.pairing))
         if not self._text_mode:
             form = service.chat_format
             card.tool_call_parser = _TOOL_CALL_PARSERS.get(form.tool_call_parser or "")
@@ -94,7 +115,7 @@ class Card:
                 raise LoadError(f"--tool-call-parser {form.tool_call_parser} needs --use-engine-tokenizer")
         return card
 
-    def _peers(self, service: Service) -> dict[str, Object]:
-        cards = {worker: json.loads(card) for worker, card in self._watch.get_model_cards().items()}
+    def _cards(self, watch: FpmEventSubscriber, service: Service) -> dict[str, Object]:
+        cards = {worker: json.loads(card) for worker, card in watch.get_model_cards().items()}
         cards.pop(self._id, None)
         return {worker: card for worker, card in cards.items() if card["display_name"] == service.model_name}

@@ -21,6 +21,6 @@ class DynamoConfig:
         if not re.fullmatch(r"[A-Za-z0-9_-]+", self.namespace):
             raise LoadError(f"--namespace may have only letters, digits, - and _, not {self.namespace!r}")
 
-    @property
-    def endpoint(self) -> str:
-        return f"{self.namespace}.backend.generate"
+    def endpoint(self, role: str) -> str:
+        """For a worker of this --disaggregation-mode."""
+        return f"{self.namespace}.{'prefill' if role == 'prefill' else 'backend'}.generate"

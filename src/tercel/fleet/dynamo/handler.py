@@ -14,6 +14,7 @@ from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
 from tercel.engine.api.fields import Fields, Object
 from tercel.engine.switchboard import EngineUnavailable
+from tercel.fleet.dynamo.prefill import PrefillCall
 from tercel.fleet.dynamo.text import read_text_call
 from tercel.fleet.dynamo.tokens import TokenCall
 from tercel.server.openai.common import OpenAICall
@@ -53,13 +54,16 @@ class Handler:
             if self._service.config.log_requests:
                 logger.info("Request %r %s after %.3f s", context.id(), outcome, time.monotonic() - started)
 
-    def _read(self, request: Object, request_id: str) -> TokenCall | OpenAICall:
+    def _read(self, request: Object, request_id: str) -> TokenCall | PrefillCall | OpenAICall:
         fields = Fields(request)
         if self._text_mode and not fields.get("_HEALTH_CHECK", bool):
             return read_text_call(self._service, fields)
-        return TokenCall(self._service, fields, request_id)
+        call = TokenCall(self._service, fields, request_id)
+        if self._service.info.config.disaggregation_mode == "prefill" and not fields.get("_HEALTH_CHECK", bool):
+            return PrefillCall(call.requests[0])
+        return call
 
-    async def _run(self, call: TokenCall | OpenAICall, context: Context) -> AsyncGenerator[Object, None]:
+    async def _run(self, call: TokenCall | PrefillCall | OpenAICall, context: Context) -> AsyncGenerator[Object, None]:
         link, observe = self._service.link, self._service.metrics.observer(call.requests)
         inbox: asyncio.Queue[Delta | TercelError | None] = asyncio.Queue()
 

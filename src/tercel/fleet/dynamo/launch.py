@@ -21,6 +21,7 @@ from tercel.server.config import ServerConfig
 logger = logging.getLogger("tercel")
 
 _DEFAULTS = ServerConfig()
+_HIGHEST_PORT = 2**15 - 1  # Dynamo reads it as a signed 16-bit number
 _FRONTEND_FLAGS = ("api_key", "incremental_streaming_output", "max_request_bytes", "client_timeout")
 _ADDRESS_VARIABLES = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST")
 _DYNAMO_LOG_LEVELS = {"debug": "info", "info": "warn", "warning": "warn"}  # its "info" has several lines a request
@@ -32,6 +33,12 @@ def launch(engine: EngineConfig, server: ServerConfig, config: DynamoConfig, chi
     for name in _FRONTEND_FLAGS:
         if getattr(server, name) != getattr(_DEFAULTS, name):
             raise LoadError(f"{as_option(name)} is not supported under Dynamo: clients talk to its frontend")
+    if config.use_engine_tokenizer and engine.disaggregation_mode != "null":
+        raise LoadError("--disaggregation-mode excludes --use-engine-tokenizer: Dynamo hands off only tokens")
+    if engine.dp_size > 1:
+        raise LoadError("--dp-size is not supported under Dynamo, which is the router: start that many workers")
+    if server.port > _HIGHEST_PORT:
+        raise LoadError(f"--port must be at most {_HIGHEST_PORT} under Dynamo, or 0 for any free port")
     if importlib.util.find_spec("dynamo") is None:
         raise LoadError('Dynamo is not installed; in a checkout of Tercel, run: pip install ".[dynamo]"')
     _set_environment(server)
@@ -41,12 +48,14 @@ def launch(engine: EngineConfig, server: ServerConfig, config: DynamoConfig, chi
         with contextlib.closing(EngineProcess(engine, child_module)) as process:
             from tercel.fleet.dynamo.lifecycle import serve
 
-            asyncio.run(serve(process, server, config, Path(folder)))
+            asyncio.run(serve(process, server, config, engine.disaggregation_mode, Path(folder)))
 
 
 def _with_events(engine: EngineConfig, folder: str) -> EngineConfig:
     """Dynamo's relay reads the engine's KV events, by default from a socket that only this user can reach."""
     if engine.kv_events_config is None:
+        if engine.nnodes > 1:
+            raise LoadError("with --nnodes, give every node a --kv-events-config whose endpoint this one can reach")
         private = {"publisher": "zmq", "endpoint": f"ipc://{folder}/events", "format": "dynamo"}
         return replace(engine, kv_events_config=json.dumps(private))
     if (events := read_events_config(engine.kv_events_config)) and not events.bind:

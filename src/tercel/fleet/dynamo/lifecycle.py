@@ -9,22 +9,20 @@ import gc
 import logging
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from dynamo.llm import KvEventPublisher, WorkerMetricsPublisher, unregister_model
-from dynamo.runtime import DistributedRuntime, Endpoint
+from dynamo.llm import KvEventPublisher, unregister_model
+from dynamo.runtime import DistributedRuntime
 
 from tercel.core.errors import LoadError, TercelError
-from tercel.core.info import EngineInfo
-from tercel.core.output import Load
-from tercel.engine.events_config import WILDCARD_HOSTS, read_events_config
 from tercel.engine.process import EngineProcess
 from tercel.fleet.dynamo.agreement import has_bigram_keys
 from tercel.fleet.dynamo.card import Card
 from tercel.fleet.dynamo.config import DynamoConfig
 from tercel.fleet.dynamo.handler import PROBE, Handler
+from tercel.fleet.dynamo.reports import load_reporter, relay_events
 from tercel.server.config import ServerConfig
 from tercel.server.link import EngineLink
 from tercel.server.service import Service
@@ -34,13 +32,13 @@ logger = logging.getLogger("tercel")
 _SECONDS_TO_LEAVE = 5
 
 
-async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConfig, folder: Path) -> None:
+async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConfig, role: str, folder: Path) -> None:
     events, signalled = asyncio.get_running_loop(), asyncio.Event()
     with _explained(f"cannot start Dynamo's runtime with {config.discovery_backend} discovery"):
         runtime = DistributedRuntime(events, config.discovery_backend, config.request_plane)
     for number in (signal.SIGINT, signal.SIGTERM):
         events.add_signal_handler(number, signalled.set)
-    worker = _Worker(runtime, EngineLink(process, server), server, config)
+    worker = _Worker(runtime, EngineLink(process, server), server, config, role)
     running = asyncio.create_task(worker.run(folder))
     try:
         await asyncio.wait([running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
@@ -55,12 +53,14 @@ async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConf
 
 class _Worker:
     def __init__(
-        self, runtime: DistributedRuntime, link: EngineLink, server: ServerConfig, config: DynamoConfig
+        self, runtime: DistributedRuntime, link: EngineLink, server: ServerConfig, config: DynamoConfig, role: str
     ) -> None:
         self._runtime, self._link, self._server, self._config = runtime, link, server, config
-        self._endpoint = runtime.endpoint(config.endpoint)
-        self._card = Card(self._endpoint, config.use_engine_tokenizer)
-        self._relay: KvEventPublisher | None = None
+        self._name = config.endpoint(role)
+        self._endpoint = runtime.endpoint(self._name)
+        partners = runtime.endpoint(config.endpoint("decode" if role == "prefill" else "prefill"))
+        self._card = Card(self._endpoint, config.use_engine_tokenizer, None if role == "null" else partners)
+        self._relays: list[KvEventPublisher] = []
         self._serving: asyncio.Future[None] | None = None
 
     async def run(self, folder: Path) -> None:
@@ -69,9 +69,9 @@ class _Worker:
         info = await self._link.start()
         service = Service(self._link, info, self._server)
         with _explained("cannot register with Dynamo"):
-            self._relay = None if text_mode else _relay_events(endpoint, info)
-            report = await _load_reporter(endpoint, service)
-            await self._card.register(service, self._relay is not None, folder)
+            self._relays = [] if text_mode else relay_events(endpoint, info)
+            report = await load_reporter(endpoint, service)
+            await self._card.register(service, bool(self._relays), folder)
         endpoint.metrics.register_prometheus_expfmt_callback(lambda: service.metrics.render().decode())
         generate = Handler(service, text_mode).generate
         self._serving = asyncio.ensure_future(endpoint.serve_endpoint(generate, health_check_payload=PROBE))
@@ -82,7 +82,7 @@ class _Worker:
         if not self._serving.done():
             logger.info(
                 "Ready as worker %d of %s: %s, speculation %s, enable_eagle %s; health and metrics at %s",
-                *(endpoint.connection_id(), self._config.endpoint, service.model_name),
+                *(endpoint.connection_id(), self._name, service.model_name),
                 *(info.config.speculative_algorithm, str(has_bigram_keys(info)).lower(), url),
             )
         engine = asyncio.create_task(self._link.run(report))
@@ -105,38 +105,11 @@ class _Worker:
             async with asyncio.timeout(_SECONDS_TO_LEAVE):
                 await unregister_model(self._endpoint)
         self._card.close()
-        if self._relay is not None:
-            self._relay.shutdown()
+        for relay in self._relays:
+            relay.shutdown()
         self._runtime.shutdown()
         if self._serving is not None:
             await asyncio.wait([self._serving], timeout=_SECONDS_TO_LEAVE)
-
-
-def _relay_events(endpoint: Endpoint, info: EngineInfo) -> KvEventPublisher | None:
-    """The relay tells bigram blocks by their shape. Its local indexer lets a frontend that restarts catch up."""
-    if not (events := read_events_config(info.config.kv_events_config or "")):
-        return None
-    source = events.endpoint
-    if bound := info.kv_events:
-        host = "127.0.0.1" if bound["endpoint_host"] in WILDCARD_HOSTS else bound["endpoint_host"]
-        source = f"tcp://{host}:{bound['endpoint_port_base']}"
-    size = info.config.page_size
-    return KvEventPublisher(
-        endpoint, kv_block_size=size, enable_local_indexer=True, zmq_endpoint=source, zmq_topic=events.topic
-    )
-
-
-async def _load_reporter(endpoint: Endpoint, service: Service) -> Callable[[Load], None]:
-    """Only held blocks count: a cache that is merely full must not make the frontend shed load."""
-    publisher = WorkerMetricsPublisher()
-    await publisher.create_endpoint(endpoint)
-
-    def report(load: Load) -> None:
-        service.metrics.observe_load(load)
-        publisher.publish(0, kv_used_blocks=load.held_tokens // service.info.config.page_size)
-
-    report(service.link.switchboard.load)
-    return report
 
 
 def _status_url() -> str:

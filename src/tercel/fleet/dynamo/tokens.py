@@ -15,11 +15,12 @@ from tercel.engine.api.fields import Fields, Object
 from tercel.engine.api.requests import read_choices
 from tercel.engine.api.sampling import read_sampling
 from tercel.fleet.dynamo.guided import grammar_fields
+from tercel.fleet.dynamo.prefill import read_hand_off
 from tercel.server.openai.common import SPELLING
 from tercel.server.service import Service
 from tercel.text.parsers.reply import THINK_OPEN
 
-_UNSUPPORTED = dict.fromkeys(("prompt_embeds", "multi_modal_data", "prefill_result", "bootstrap_info"))
+_UNSUPPORTED = dict.fromkeys(("prompt_embeds", "multi_modal_data", "bootstrap_info"))
 _STOP_TOKEN_LISTS = ("stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible")
 _TAIL_TOKENS = 64  # more than any template puts after the last message
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
@@ -38,17 +39,20 @@ class TokenCall:
         prompt = _read_prompt(fields)
         request = Request("", prompt, _read_sampling(service, fields, request_id))
         request.cache_salt = routing.get("cache_salt", str, "")  # unchanged, because the router hashes with it
+        request.dp_rank = routing.count("dp_rank", 0, 1023)
         if self._top is not None or self._prompt_top is not None:
             start = None if self._prompt_top is None else 0
             request.logprobs = LogprobOptions(max(self._top or 0, self._prompt_top or 0), prompt_start=start)
         # Not Dynamo's id: a retry under it may arrive before the first attempt has ended here.
         prototypes = [(request, read_choices(fields.child("sampling_options")))]
         self.requests = service.reader.expand(Fields({}), prototypes, uuid.uuid4().hex)
+        self.requests[0].hand_off = read_hand_off(fields)  # the other choices wait for its pages
+        service.info.check(self.requests[0])
         if grammar := request.sampling.grammar:
             request.sampling.grammar = replace(grammar, after_token=_reasoning_end_token(service, prompt))
         self._choices = {request.rid: request.choice for request in self.requests}
         self._prompt_logprobs: list[TokenLogprob] = []
-        self._generated = self._cached = 0
+        self._generated = self._cached = self._transferred = 0
 
     def push(self, deltas: Iterable[Delta]) -> list[Object]:
         return [self._chunk(delta) for delta in deltas]
@@ -60,9 +64,10 @@ class TokenCall:
         index = self._choices[delta.rid]
         self._generated += len(delta.token_ids)
         self._cached = delta.cached_tokens if index == 0 else self._cached
+        self._transferred = max(self._transferred, delta.transferred_tokens)
         self._prompt_logprobs = self._prompt_logprobs or delta.prompt_logprobs
         # Usage goes in every chunk: the frontend reads no further than a stop that it finds itself.
-        chunk = {"token_ids": delta.token_ids, "index": index, "completion_usage": self._usage()}
+        chunk: Object = {"token_ids": delta.token_ids, "index": index, "completion_usage": self._usage()}
         if self._top is not None:
             chunk["log_probs"] = [position.logprob for position in delta.logprobs]
             chunk["top_logprobs"] = [self._alternatives(position) for position in delta.logprobs]
@@ -70,6 +75,8 @@ class TokenCall:
             chunk["finish_reason"] = delta.finish.reason
             if self._prompt_logprobs:
                 chunk["engine_data"] = {"prompt_logprobs": list(map(self._scores, self._prompt_logprobs))}
+            if self._transferred:
+                chunk.setdefault("engine_data", {})["transferred_tokens"] = self._transferred
         return chunk
 
     def _usage(self) -> Object:

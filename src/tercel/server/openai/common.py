@@ -88,6 +88,7 @@ class OpenAICall(ABC):
         self.choices_per_prompt = read_choices(fields)
         shared = {
             "cache_salt": read_cache_salt(fields),
+            "dp_rank": fields.count("routed_dp_rank", 0, 1023),
             "speculate": fields.get("speculate", bool, True),
             "prediction": service.reader.encode(_read_prediction(fields), "prediction", add_special_tokens=False),
         }

@@ -1,0 +1,1 @@
+"""Prefill and decode in different workers: hand-offs, and the transport that moves their KV pages."""

@@ -1,0 +1,48 @@
+"""What the router hears from each data-parallel rank: the changes of its cache, and its load."""
+
+from collections.abc import Callable
+
+from dynamo.llm import KvEventPublisher, WorkerMetricsPublisher
+from dynamo.runtime import Endpoint
+
+from tercel.core.info import EngineInfo
+from tercel.core.output import Load
+from tercel.engine.events_config import WILDCARD_HOSTS, read_events_config
+from tercel.server.service import Service
+
+
+def relay_events(endpoint: Endpoint, info: EngineInfo) -> list[KvEventPublisher]:
+    """A relay tells bigram blocks by their shape. Its local indexer lets a frontend that restarts catch up."""
+    if not (events := read_events_config(info.config.kv_events_config or "")):
+        return []
+    sources = [events.for_rank(rank).endpoint for rank in range(info.config.attn_dp_size)]
+    if info.kv_events:  # over TCP, where the ports may have been chosen at start-up
+        for rank, bound in enumerate(info.kv_events.get("ranks", [info.kv_events])):
+            host = "127.0.0.1" if bound["endpoint_host"] in WILDCARD_HOSTS else bound["endpoint_host"]
+            sources[rank] = f"tcp://{host}:{bound['endpoint_port_base']}"
+    return [
+        KvEventPublisher(
+            endpoint,
+            dp_rank=rank,
+            zmq_endpoint=source,
+            zmq_topic=events.topic,
+            kv_block_size=info.config.page_size,
+            enable_local_indexer=True,
+        )
+        for rank, source in enumerate(sources)
+    ]
+
+
+async def load_reporter(endpoint: Endpoint, service: Service) -> Callable[[Load], None]:
+    """Only held blocks count: a cache that is merely full must not make the frontend shed load."""
+    publishers = [WorkerMetricsPublisher() for _ in range(service.info.config.attn_dp_size)]
+    for publisher in publishers:
+        await publisher.create_endpoint(endpoint)
+
+    def report(load: Load) -> None:
+        service.metrics.observe_load(load)
+        for rank, own in enumerate(load.ranks or [load]):
+            publishers[rank].publish(rank, kv_used_blocks=own.held_tokens // service.info.config.page_size)
+
+    report(service.link.switchboard.load)
+    return report

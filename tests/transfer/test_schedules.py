@@ -1,0 +1,89 @@
+"""Random arrivals, aborts and small pools on the fake model, with both page audits after every step."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tercel.engine.transfer import tcp
+from tests.engine.test_schedules import check_draft, random_request
+from tests.support.fake import FakeModel, fake_engine, watch_drafts
+from tests.support.running import run
+from tests.transfer.pair import settle, step
+
+
+@pytest.fixture(autouse=True)
+def fake_pages(monkeypatch):
+    def slots(model, pages):
+        return [page * model.page_size + offset for page in pages for offset in range(model.page_size)]
+
+    def export_kv(model, pages, out):
+        out[:] = np.array([model.slots[slot] for slot in slots(model, pages)], np.int64).view(np.uint16).flatten()
+
+    def import_kv(model, pages, data):
+        for slot, entry in zip(slots(model, pages), data.view(np.int64).reshape(-1, 2).tolist(), strict=True):
+            model.slots[slot] = tuple(entry)
+
+    for name, value in (("export_kv", export_kv), ("import_kv", import_kv), ("kv_bytes_per_token", 16)):
+        monkeypatch.setattr(FakeModel, name, value, raising=False)
+    monkeypatch.setattr(tcp, "_CHUNK_BYTES", 1)
+
+
+def random_pair(rng, algorithm):
+    shared = {"tokens": rng.choice([32, 48, 64]), "page_size": rng.choice([1, 2, 3, 4]), "speculative_adaptive": False}
+    return [
+        fake_engine(
+            algorithm,
+            disaggregation_mode=role,
+            chunked_prefill_size=rng.choice([3, 8, -1]),
+            schedule_conservativeness=rng.choice([0.0, 0.0, 1.0]),
+            disable_radix_cache=rng.random() < 0.1,
+            **shared,
+        )
+        for role in ("prefill", "decode")
+    ]
+
+
+def run_schedule(rng, prefill, decode, plain, seen):
+    stems = [rng.choices(range(1, 6), k=24) for _ in range(2)]
+    requests = {str(rid): random_request(rng, rid, stems, decode.info.room) for rid in range(rng.randint(2, 8))}
+    arriving, prefilled, answers = list(requests.values()), {}, {}
+    while arriving or prefill.busy or decode.busy:
+        while arriving and rng.random() < 0.6:
+            prefill.add(arriving.pop().for_prefill())
+        if rng.random() < 0.05:
+            rng.choice([prefill, decode]).abort(rng.choice(list(requests)))
+        step(prefill, prefilled)
+        while prefilled:
+            rid, outcome = prefilled.popitem()
+            decode.add(replace(requests[rid], hand_off=outcome.last.hand_off))
+        step(decode, answers)
+    settle(prefill, decode)
+    for rid, entry in requests.items():
+        answer, (expected,) = answers[rid], run(plain, [entry])
+        if answer.finish.reason == "abort":
+            assert answer.logprobs == expected.logprobs[: len(answer.tokens)]
+            seen["aborts"] += 1
+            continue
+        last = answer.last
+        assert answer == expected
+        assert last.cached_tokens + last.transferred_tokens < len(entry.prompt)
+        seen.update(both=bool(last.cached_tokens and last.transferred_tokens), retractions=last.retractions)
+        seen.update(transferred=last.transferred_tokens, accepted=last.speculation.accepted)
+
+
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE"])
+def test_any_schedule_gives_the_answer_of_one_worker(algorithm, caplog):
+    plain, seen = fake_engine(disable_radix_cache=True), Counter()
+    for seed in range(30):
+        prefill, decode = random_pair(rng := random.Random(f"{algorithm} {seed}"), algorithm)
+        if decode.drafter:
+            watch_drafts(decode.drafter, check_draft)
+        run_schedule(rng, prefill, decode, plain, seen)
+        prefill.close()
+        decode.close()
+    assert all(seen[event] for event in ("aborts", "retractions", "both", "accepted")), seen
+    assert seen["transferred"] > 300
+    assert "--disaggregation-timeout" not in caplog.text
