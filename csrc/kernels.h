@@ -23,8 +23,9 @@ constexpr int kPartialExtra = 16;            // a segment's result has padded_di
 constexpr int kAttentionScratch = 48 << 10;  // floats per thread
 constexpr int kLookahead = 128;              // entries past the end of a span's tables, which prefetching may read
 
-// One group of one panel, by format. Integer formats start with a line of bf16 scales.
-constexpr int kGroupBytes[] = {4096, 4096, 8192, 64 + 2048, 64 + 1024};
+// One group of one panel, by format. Integer formats have a bf16 scale for each output besides.
+constexpr int kGroupBytes[] = {4096, 4096, 8192, 2048, 1024};
+constexpr int kScaleBytes = 2 * kPanel;
 
 struct SourceRow {
     const void* data;  // null for padding
@@ -36,10 +37,11 @@ struct Weights {
     int inputs, groups;
     int width;  // of the result
     bool gated;
-    std::byte* panels;
+    std::byte *panels, *scales = nullptr;  // kernels/pack.h has the layout
+    size_t stream_bytes = 0;
     // Integer formats hold (weight - centre) / balance. Both are per input, padded to whole groups, and else null.
-    float *centre, *balance;
-    const float* bias;  // in panel order; may be null
+    float *centre = nullptr, *balance = nullptr;
+    const float* bias = nullptr;  // in panel order; may be null
 };
 
 struct NormView {
@@ -88,6 +90,7 @@ struct Rank {
 
 struct Kernels {
     const char* name;
+    int streams;
 
     void (*add_to_columns)(SourceRow row, const Weights&, float* sums);
     void (*add_column_energy)(SourceRow row, const Weights&, float* energy);

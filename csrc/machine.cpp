@@ -60,9 +60,9 @@ double read_rate(Machine& machine) {
     double best = 0;
     // Many short trials, so that some meet no other load. Each reads the quarter that was read longest ago.
     constexpr size_t kTrialPieces = kPieces / 4;
-    for (size_t repeat = 0, trial = 0; repeat < 8; repeat++) {
+    for (size_t repeat = 0, trial = 0; repeat < 6; repeat++) {
         for (int streams : {1, 2, 4}) {
-            for (int distance : {0, 2048, 8192}) {
+            for (int distance : {0, 512, 2048, 8192}) {
                 const std::byte* quarter = memory.data() + trial++ % 4 * kTrialPieces * kPiece;
                 auto start = std::chrono::steady_clock::now();
                 machine.pool.run(kTrialPieces, [&](int piece, int) {

@@ -63,8 +63,9 @@ size_t Matrix::packed_size(int64_t outputs, int64_t inputs, Format format, bool 
     bounded(outputs, 1, kSizeLimit, "the output count");
     bounded(inputs, 1, kSizeLimit, "the input count");
     require(!gated || outputs % 2 == 0, "a gated matrix needs two equal parts");
-    size_t per_input = is_integer(format) ? 2 * kGroup * sizeof(float) : 0;
-    return ceil_div(inputs, kGroup) * (panel_count(outputs, gated) * kGroupBytes[int(format)] + per_input);
+    const size_t panels = panel_count(outputs, gated);
+    const size_t scaling = is_integer(format) ? panels * kScaleBytes + 2 * kGroup * sizeof(float) : 0;
+    return ceil_div(inputs, kGroup) * (panels * kGroupBytes[int(format)] + scaling);
 }
 
 Matrix::Matrix(Machine& machine, int64_t outputs, int64_t inputs, Format format, std::span<const float> bias,
@@ -72,9 +73,11 @@ Matrix::Matrix(Machine& machine, int64_t outputs, int64_t inputs, Format format,
     : size_(packed_size(outputs, inputs, format, gated)), panels_(int(panel_count(outputs, gated))),
       memory_(machine.arena.allocate(size_)) {
     const int groups = int(ceil_div(inputs, kGroup));
-    weights_ = {format,  int(inputs), groups, int(gated ? outputs / 2 : outputs), gated, memory_.get(),
-                nullptr, nullptr,     nullptr};
+    const size_t panel_bytes = size_t(panels_) * groups * kGroupBytes[int(format)];
+    weights_ = {format, int(inputs), groups, int(gated ? outputs / 2 : outputs), gated, memory_.get()};
+    weights_.stream_bytes = panel_bytes / machine.kernels.streams;
     if (is_integer(format)) {
+        weights_.scales = weights_.panels + panel_bytes;
         weights_.balance = reinterpret_cast<float*>(memory_.get() + size_) - groups * kGroup;
         weights_.centre = weights_.balance - groups * kGroup;
     }
@@ -162,9 +165,9 @@ Tensor linear(Machine& machine, const Tensor& x, const Matrix& matrix, const Nor
     machine.pool.run(
         x.rows, [&](int row, int) { kernels.stage_row(job, row); }, int64_t(x.rows) * x.width >= kSharedFloats);
 
-    machine.successors[std::exchange(machine.last_matrix, weights.panels)] = matrix.packed();
+    machine.successors[std::exchange(machine.last_matrix, weights.panels)] = {weights.panels, weights.stream_bytes};
     const std::span<const std::byte> next = machine.successors[weights.panels];
-    machine.pool.expect(next.data(), next.size());
+    machine.pool.expect(next.data(), next.size(), kernels.streams);
 
     const int block_rows = int(ceil_div(x.rows, ceil_div(x.rows, kRowBlock))), panels = matrix.panels();
     machine.pool.run(int(ceil_div(x.rows, block_rows)) * panels, [&](int task, int) {

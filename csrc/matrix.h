@@ -8,7 +8,7 @@
 
 namespace tercel {
 
-constexpr const char* kPackedLayout = "panels-2";  // changes with the meaning of a packed matrix's bytes
+constexpr const char* kPackedLayout = "panels-3";  // changes with the meaning of a packed matrix's bytes
 
 struct Norm {
     std::vector<float> weight;
@@ -34,7 +34,7 @@ public:
 
     const Weights& weights() const { return weights_; }
     int panels() const { return panels_; }
-    std::span<std::byte> packed() const { return {memory_.get(), size_}; }  // the panels, the centre, the balance
+    std::span<std::byte> packed() const { return {memory_.get(), size_}; }  // panels, scales, centre, balance
 
     // The stacked output in a column of the panels, or -1 for padding.
     int output_at(int column) const;

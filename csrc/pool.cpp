@@ -91,12 +91,14 @@ void Pool::serve(int thread) {
     size_t fetched = 0;
     for (uint64_t seen = 0;;) {
         auto posted = [&] { return generation_ != seen; };
-        const size_t share = expected_bytes_.load(std::memory_order_relaxed) / threads();
+        const size_t bytes = expected_bytes_.load(std::memory_order_relaxed), share = bytes / threads();
+        const size_t streams = expected_streams_.load(std::memory_order_relaxed);
         const uintptr_t start = expected_.load(std::memory_order_relaxed) + share * thread;
         if (start != fetching) fetching = start, fetched = 0;
-        for (; fetched < std::min(share, kHeadStart) && !posted(); fetched += 512)
-            for (size_t line = 0; line < 512; line += 64)
-                __builtin_prefetch(reinterpret_cast<const void*>(start + fetched + line), 0, 2);
+        for (; fetched < std::min(share, kHeadStart / streams) && !posted(); fetched += 256)
+            for (size_t stream = 0; stream < streams; stream++)
+                for (size_t line = 0; line < 256; line += 64)
+                    __builtin_prefetch(reinterpret_cast<const void*>(start + stream * bytes + fetched + line), 0, 2);
         if (!spin_until(posted)) {
             std::unique_lock lock(mutex_);
             sleepers_++;

@@ -30,9 +30,10 @@ public:
         }
     }
 
-    // Memory that the next job will probably read, in even shares. Workers fetch the start of theirs while they wait
-    // for it. It may be gone by then, which a prefetch does not mind.
-    void expect(const void* data, size_t bytes) {
+    // Memory that the next job will probably read: adjacent streams of `bytes`, each in even shares. Workers fetch the
+    // start of theirs while they wait for it. It may be gone by then, which a prefetch does not mind.
+    void expect(const void* data, size_t bytes, int streams) {
+        expected_streams_.store(streams, std::memory_order_relaxed);
         expected_.store(reinterpret_cast<uintptr_t>(data), std::memory_order_relaxed);
         expected_bytes_.store(bytes, std::memory_order_relaxed);
     }
@@ -60,7 +61,7 @@ private:
     Call call_ = nullptr;
     std::atomic<bool> stopping_{false};
     std::atomic<uintptr_t> expected_{0};
-    std::atomic<size_t> expected_bytes_{0};
+    std::atomic<size_t> expected_bytes_{0}, expected_streams_{1};
 
     alignas(128) std::atomic<int> unfinished_{0};
 

@@ -32,10 +32,9 @@ struct Staged<kFormat> {
     int32_t start;
 };
 
-constexpr int kStreamAhead = 8192;  // the prefetch distance when one tile takes all rows
-
-constexpr int block_groups(Format format) { return is_integer(format) ? 8 : format == Format::f32 ? 2 : 4; }
+constexpr int block_groups(Format format) { return min(kBlockBytes / kGroupBytes[int(format)], kBlockBytes / 2048); }
 constexpr int group_steps(Format format) { return kGroupBytes[int(format)] / kStepBytes; }
+constexpr int step_inputs(Format format) { return kGroup / group_steps(format); }
 
 // The staging area starts with each row's product with the centre of the weights.
 INLINE float* row_offsets(const LinearJob& job) { return reinterpret_cast<float*>(job.staged); }
@@ -59,8 +58,11 @@ template <Format kFormat>
 INLINE void quantise(Floats (&x)[kGroupVectors], Staged<kFormat>& out) {
     using Dot = typename Staged<kFormat>::Dot;
     hadamard(x);  // it also spreads a NaN to every lane, and so to the scale
-    Floats peaks = abs(x[0]);
-    UNROLL for (int v = 1; v < kGroupVectors; v++) peaks = max(peaks, abs(x[v]));
+    Floats peaks{};
+    UNROLL for (Floats v : x) {
+        peaks = max(peaks, abs(v));
+        if constexpr (Dot::kBoundsPairs) peaks = max(peaks, abs(v + shuffle<partner<1>>(v, v)));
+    }
     float peak = max_lanes(peaks), factor = peak > 1e-30f ? 127 / peak : 0;
     Ints sums{};
     UNROLL for (int v = 0; v < kGroupVectors; v++) {
@@ -105,7 +107,7 @@ void stage_row(const LinearJob& job, int row) {
 
 template <Format kFormat>
 struct Tile {
-    const std::byte* block;
+    Group block;  // its first group
     int groups, column;
     const Staged<kFormat>* x;
     const float* earlier;  // the sums over earlier blocks, as [row][kPanel] from `column` on
@@ -114,100 +116,122 @@ struct Tile {
     int prefetch_stride;  // bytes of next_weights per step
 };
 
-// What a tile prefetches in each step.
+// Walks a tile's steps, and prefetches as it goes.
 template <Format kFormat, int kRows, int kVectors>
-struct Prefetcher {
-    const std::byte *weights, *x;
-    const ptrdiff_t stride;
+struct Cursor {
+    const std::byte *steps, *next_weights, *next_x;
+    const ptrdiff_t stream_bytes, prefetch_stride;
 
-    INLINE void step() {
-        __builtin_prefetch(weights);
-        if constexpr (kVectors * kLanes == kPanel) __builtin_prefetch(weights + stride / 2);
-        weights += stride;
+    INLINE Cursor(const Tile<kFormat>& tile)
+        : steps(tile.block.first + tile.column * (kFormat == Format::f16 ? 2 : 4)), next_weights(tile.next_weights),
+          next_x(tile.next_x), stream_bytes(tile.block.stream_bytes), prefetch_stride(tile.prefetch_stride) {}
+
+    // Calls body(step, its number) for the next step of each stream.
+    template <class Body>
+    INLINE void take(Body body) {
         if constexpr (kRows >= 4) {
-            constexpr int kBytes = ceil_div(kRows * sizeof(Staged<kFormat>), group_steps(kFormat));
-            UNROLL for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(x + at);
-            x += kBytes;
+            constexpr int kBytes = ceil_div(kStreams * kRows * sizeof(Staged<kFormat>), group_steps(kFormat));
+            UNROLL for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(next_x + at);
+            next_x += kBytes;
         }
+        UNROLL for (int stream = 0; stream < kStreams; stream++) {
+            const std::byte* ahead = next_weights + stream * stream_bytes;
+            __builtin_prefetch(ahead);
+            if constexpr (kVectors * kLanes == kPanel) __builtin_prefetch(ahead + prefetch_stride / 2);
+            body(steps + stream * stream_bytes, stream);
+        }
+        steps += kStepBytes, next_weights += prefetch_stride;
     }
 };
 
 // Volatile, so that it takes no register from a tile.
 constinit const volatile Words kHighHalves = Words{} + 0xffff0000;
 
-template <Format kFormat, int kRows, int kVectors>
-__attribute__((noinline)) void float_tile(const Tile<kFormat>& tile) {
-    constexpr int kRowStride = block_groups(kFormat) * kGroup, kInputs = kGroup / group_steps(kFormat);
-    Prefetcher<kFormat, kRows, kVectors> prefetcher{tile.next_weights, tile.next_x, tile.prefetch_stride};
-    Floats sums[kRows][kVectors];
-    load_tile(sums, tile.earlier, kPanel);
-    const std::byte* step = tile.block + tile.column * (kFormat == Format::f16 ? 2 : 4);
-    const auto* x = tile.x->values;
-    for (const auto* end = x + tile.groups * kGroup; x < end; x += kInputs, step += kStepBytes) {
-        prefetcher.step();
-        if constexpr (sizeof *x == 2) {
+template <Format kFormat, int kRows, int kVectors, class Value>
+INLINE void float_step(Floats (&sums)[kRows][kVectors], const std::byte* step, const Value* x) {
+    constexpr int kRowStride = block_groups(kFormat) * kGroup, kInputs = step_inputs(kFormat);
+    if constexpr (sizeof *x == 2) {
+        UNROLL for (int r = 0; r < kRows; r++) {
+            Ints pair = splat(load<int32_t>(x + r * kRowStride));
+            UNROLL for (int v = 0; v < kVectors; v++)
+                sums[r][v] = dot_bf16(sums[r][v], load<Words>(step + v * sizeof(Words)), pair);
+        }
+    } else {
+        UNROLL for (int i = 0; i < kInputs; i++) {
+            Floats w[kVectors];
+            const Words high_halves = kFormat == Format::bf16 && i == 1 ? kHighHalves : Words{};
+            UNROLL for (int v = 0; v < kVectors; v++) {
+                if constexpr (kFormat == Format::f16) {
+                    w[v] = from_f16(load<Halves>(step + 2 * i * kPanel + v * sizeof(Halves)));
+                } else {
+                    Words word = load<Words>(step + v * sizeof(Words));
+                    w[v] = Floats(kFormat == Format::f32 ? word : i == 0 ? word << 16 : word & high_halves);
+                }
+            }
             UNROLL for (int r = 0; r < kRows; r++) {
-                Ints pair = splat(load<int32_t>(x + r * kRowStride));
-                UNROLL for (int v = 0; v < kVectors; v++)
-                    sums[r][v] = dot_bf16(sums[r][v], load<Words>(step + v * sizeof(Words)), pair);
+                Floats value = splat(x[r * kRowStride + i]);
+                UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = fma(w[v], value, sums[r][v]);
             }
-        } else {
-            UNROLL for (int i = 0; i < kInputs; i++) {
-                Floats w[kVectors];
-                const Words high_halves = kFormat == Format::bf16 && i == 1 ? kHighHalves : Words{};
-                UNROLL for (int v = 0; v < kVectors; v++) {
-                    if constexpr (kFormat == Format::f16) {
-                        w[v] = from_f16(load<Halves>(step + 2 * i * kPanel + v * sizeof(Halves)));
-                    } else {
-                        Words word = load<Words>(step + v * sizeof(Words));
-                        w[v] = Floats(kFormat == Format::f32 ? word : i == 0 ? word << 16 : word & high_halves);
-                    }
-                }
-                UNROLL for (int r = 0; r < kRows; r++) {
-                    Floats value = splat(x[r * kRowStride + i]);
-                    UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = fma(w[v], value, sums[r][v]);
-                }
-                forget_memory();  // loading the words again is cheaper than the registers to keep them
-            }
+            forget_memory();  // loading the words again is cheaper than the registers to keep them
         }
     }
+}
+
+template <Format kFormat, int kRows, int kVectors>
+__attribute__((noinline)) void float_tile(const Tile<kFormat>& tile) {
+    constexpr int kInputs = step_inputs(kFormat);
+    Cursor<kFormat, kRows, kVectors> cursor(tile);
+    Floats sums[kRows][kVectors];
+    load_tile(sums, tile.earlier, kPanel);
+    const auto* x = tile.x->values;
+    for (const auto* end = x + tile.groups * kGroup; x < end; x += kStreams * kInputs) {
+        cursor.take([&](const std::byte* step, int number) __attribute__((always_inline)) {
+            float_step<kFormat>(sums, step, x + number * kInputs);
+        });
+    }
     store_tile(tile.sums, kPanel, sums);
+}
+
+template <Format kFormat, int kRows, int kVectors>
+INLINE void integer_step(Ints (&sums)[kRows][kVectors], const std::byte* step, const Staged<kFormat>* x, int first) {
+    using Dot = typename Staged<kFormat>::Dot;
+    constexpr int kInputs = step_inputs(kFormat);
+    UNROLL for (int i = 0; i < kInputs; i += 4) {
+        typename Dot::Operand w[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++) {
+            Words word = load<Words>(step + v * sizeof(Words));
+            w[v] = Dot::prepare(kFormat == Format::int8 ? word : word >> i & 0x0f0f0f0f);
+        }
+        UNROLL for (int r = 0; r < kRows; r++) {
+            UNROLL for (int v = 0; v < kVectors; v++)
+                sums[r][v] = Dot::add(sums[r][v], w[v], x[r * block_groups(kFormat)].values + first + i);
+        }
+        if constexpr (kStreams > 1) forget_memory();  // or the unrolled steps' loads move up, and take the registers
+    }
 }
 
 // Each group has an exact integer sum, which is then scaled and added to a float total.
 template <Format kFormat, int kRows, int kVectors>
 __attribute__((noinline)) void integer_tile(const Tile<kFormat>& tile) {
     using Dot = typename Staged<kFormat>::Dot;
-    constexpr int kRowStride = block_groups(kFormat), kQuads = kFormat == Format::int8 ? 1 : 2;
-    Prefetcher<kFormat, kRows, kVectors> prefetcher{tile.next_weights, tile.next_x, tile.prefetch_stride};
-    const std::byte* group = tile.block;
+    constexpr int kRowStride = block_groups(kFormat), kInputs = step_inputs(kFormat);
+    Cursor<kFormat, kRows, kVectors> cursor(tile);
+    const std::byte* group_scales = tile.block.scales + 2 * tile.column;
     Floats totals[kRows][kVectors];
     load_tile(totals, tile.earlier, kPanel);
-    const int column = tile.column;
-    for (const Staged<kFormat>*x = tile.x, *end = x + tile.groups; x < end; x++, group += kGroupBytes[int(kFormat)]) {
+    for (const Staged<kFormat>*x = tile.x, *end = x + tile.groups; x < end; x++, group_scales += kScaleBytes) {
         Ints sums[kRows][kVectors];
         UNROLL for (int r = 0; r < kRows; r++) {
             UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = splat(x[r * kRowStride].start);
         }
-        __builtin_prefetch(prefetcher.weights);  // a group is one line longer than its steps
-        if (prefetcher.stride == kStepBytes) prefetcher.weights += kScaleBytes;
-        const std::byte* step = group + kScaleBytes + 4 * column;
-        NO_UNROLL for (int i = 0; i < kGroup; i += 4 * kQuads, step += kStepBytes) {
-            prefetcher.step();
-            UNROLL for (int quad = 0; quad < kQuads; quad++) {
-                typename Dot::Operand w[kVectors];
-                UNROLL for (int v = 0; v < kVectors; v++) {
-                    Words word = load<Words>(step + v * sizeof(Words));
-                    w[v] = Dot::prepare(kQuads == 1 ? word : word >> 4 * quad & 0x0f0f0f0f);
-                }
-                UNROLL for (int r = 0; r < kRows; r++) {
-                    UNROLL for (int v = 0; v < kVectors; v++)
-                        sums[r][v] = Dot::add(sums[r][v], w[v], x[r * kRowStride].values + i + 4 * quad);
-                }
-            }
+        __builtin_prefetch(group_scales + 8 * kScaleBytes);
+        NO_UNROLL for (int i = 0; i < kGroup; i += kStreams * kInputs) {
+            cursor.take([&](const std::byte* step, int number) __attribute__((always_inline)) {
+                integer_step<kFormat>(sums, step, x, i + number * kInputs);
+            });
         }
         Floats scales[kVectors];
-        UNROLL for (int v = 0; v < kVectors; v++) scales[v] = from_bf16(load<Halves>(group + 2 * (column + v * kLanes)));
+        UNROLL for (int v = 0; v < kVectors; v++) scales[v] = from_bf16(load<Halves>(group_scales + 2 * v * kLanes));
         UNROLL for (int r = 0; r < kRows; r++) {
             Floats scale = splat(x[r * kRowStride].scale);
             UNROLL for (int v = 0; v < kVectors; v++)
@@ -260,15 +284,16 @@ template <Format kFormat, int kMostRows, int kVectors>
 void accumulate(const LinearJob& job, int panel, int first_row, int rows) {
     alignas(64) static constexpr float kZeros[kMostRows * kPanel] = {};
     alignas(64) float sums[kRowBlock * kPanel];
-    constexpr int kGroups = block_groups(kFormat), kBytes = kGroupBytes[int(kFormat)], kColumns = kVectors * kLanes;
+    constexpr int kGroups = block_groups(kFormat), kColumns = kVectors * kLanes;
+    constexpr int kBytes = kGroupBytes[int(kFormat)] / kStreams;  // of a group in each stream
     const int tiles = ceil_div(rows, kMostRows), passes = tiles * (kPanel / kColumns);
     const int tile_rows = rows / tiles, longer_tiles = rows % tiles;
     Tile<kFormat> tile;
-    tile.prefetch_stride = passes == 1 ? kStepBytes : ceil_div(kBytes, group_steps(kFormat) * passes);
+    tile.prefetch_stride = ceil_div(kStepBytes, passes);
     for (int group = 0; group < job.weights.groups; group += kGroups) {
-        tile.block = group_address(job.weights, panel, group);
+        tile.block = find_group(job.weights, panel, group);
         tile.groups = min(kGroups, job.weights.groups - group);
-        tile.next_weights = tile.block + (passes == 1 ? kStreamAhead : kGroups * kBytes);
+        tile.next_weights = tile.block.first + (passes == 1 ? kStreamAhead : kGroups * kBytes);
         const int share = tile.groups * kBytes / passes, next_group = group + kGroups;
         const bool last = next_group >= job.weights.groups;
         for (int t = 0, row = 0; t < tiles; t++) {

@@ -1,17 +1,31 @@
-// Checkpoint rows to panels and back. The layout is the same on every path.
+// Checkpoint rows to panels and back.
 //
 // A panel is a sequence of groups, and a group a sequence of 128-byte steps. A step holds one 32-bit word for each of
 // the 32 outputs: one f32, two bf16, four bytes, or eight nibbles (inputs 0-3 in the low ones) of consecutive inputs.
 // An f16 step is the 32 outputs of one input, then those of the next. Integers are unsigned, around a zero point.
 //
+// A matrix's steps are dealt in turn to kStreams equal parts of its memory. Reading them in order then makes that many
+// streams, which some cores need to reach their read rate. The scales of the integer formats follow, in the same order.
+//
 // Integer formats store each group after a Hadamard transform, which activations undergo too. It spreads an outlier
 // over its group, so that groups of 64 lose less than plain groups of 32, at half the cost of rescaling.
 
-constexpr int kStepBytes = 4 * kPanel, kScaleBytes = 2 * kPanel;
+constexpr int kStepBytes = 4 * kPanel;
 constexpr int zero_point(Format format) { return format == Format::int8 ? 128 : 8; }
 
-INLINE std::byte* group_address(const Weights& weights, int panel, int group) {
-    return weights.panels + (size_t(panel) * weights.groups + group) * kGroupBytes[int(weights.format)];
+// Where one group of one panel lies.
+struct Group {
+    std::byte *first, *scales;
+    size_t stream_bytes;
+
+    INLINE std::byte* step(int i) const { return first + i % kStreams * stream_bytes + i / kStreams * kStepBytes; }
+    INLINE std::byte* f16(int input, int column) const { return step(input / 2) + 2 * (input % 2 * kPanel + column); }
+};
+
+INLINE Group find_group(const Weights& weights, int panel, int group) {
+    const size_t index = size_t(panel) * weights.groups + group;
+    return {weights.panels + index * (kGroupBytes[int(weights.format)] / kStreams),
+            is_integer(weights.format) ? weights.scales + index * kScaleBytes : nullptr, weights.stream_bytes};
 }
 
 INLINE Floats load_source(SourceRow row, int from, int inputs) {
@@ -67,7 +81,7 @@ INLINE Floats choose_scale(const Floats (&w)[kGroup]) {
     for (float level : extreme_levels) {
         Floats factor = inverse * level, cross[2] = {}, squares[2] = {};
         for (int i = 0; i < kGroup; i += 2) {
-    UNROLL for (int j = 0; j < 2; j++) {
+            UNROLL for (int j = 0; j < 2; j++) {
                 Floats q = round(clamp(w[i + j] * factor, -8, 7));
                 cross[j] = fma(q, w[i + j], cross[j]), squares[j] = fma(q, q, squares[j]);
             }
@@ -81,20 +95,19 @@ INLINE Floats choose_scale(const Floats (&w)[kGroup]) {
 
 // Writes one group of the kLanes outputs from `column` on. w[i] holds input i of each.
 template <Format kFormat>
-INLINE void encode(Floats (&w)[kGroup], const float* inverse_balance, int column, std::byte* group) {
-    std::byte* words = group + 4 * column;
+INLINE void encode(Floats (&w)[kGroup], const float* inverse_balance, int column, Group group) {
     if constexpr (kFormat == Format::f32) {
-        for (int i = 0; i < kGroup; i++) store(words + i * kStepBytes, w[i]);
+        for (int i = 0; i < kGroup; i++) store(group.step(i) + 4 * column, w[i]);
     } else if constexpr (kFormat == Format::f16) {
-        for (int i = 0; i < kGroup; i++) store(group + 2 * (i * kPanel + column), to_f16(w[i]));
+        for (int i = 0; i < kGroup; i++) store(group.f16(i, column), to_f16(w[i]));
     } else if constexpr (kFormat == Format::bf16) {
         for (int i = 0; i < kGroup; i += 2)
-            store(words + i / 2 * kStepBytes, widen(to_bf16(w[i])) | widen(to_bf16(w[i + 1])) << 16);
+            store(group.step(i / 2) + 4 * column, widen(to_bf16(w[i])) | widen(to_bf16(w[i + 1])) << 16);
     } else {
         for (int i = 0; i < kGroup; i++) w[i] *= inverse_balance[i];
         hadamard_across<kGroup>(w);
         Halves scale = to_bf16(choose_scale<kFormat>(w));
-        store(group + 2 * column, scale);
+        store(group.scales + 2 * column, scale);
         Floats factor = reciprocal_or_zero(from_bf16(scale));
         constexpr int kZero = zero_point(kFormat), kPerWord = kFormat == Format::int8 ? 4 : 8;
         for (int step = 0; step < kGroup / kPerWord; step++) {
@@ -103,7 +116,7 @@ INLINE void encode(Floats (&w)[kGroup], const float* inverse_balance, int column
                 Words level = Words(round_to_ints(clamp(w[step * kPerWord + j] * factor, -kZero, kZero - 1))) + kZero;
                 word |= level << (j % 4 * 8 + j / 4 * 4);
             }
-            store(words + kScaleBytes + step * kStepBytes, word);
+            store(group.step(step) + 4 * column, word);
         }
     }
 }
@@ -125,28 +138,27 @@ void pack_panel(const Weights& weights, int panel, const SourceRow* rows) {
                 UNROLL for (int j = 0; j < kLanes; j++) w[i + j] = square[j];
             }
             with_format(weights.format, [&]<Format kFormat>() {
-                encode<kFormat>(w, inverse_balance, column, group_address(weights, panel, group));
+                encode<kFormat>(w, inverse_balance, column, find_group(weights, panel, group));
             });
         }
     }
 }
 
 template <Format kFormat>
-INLINE float decode(const std::byte* group, int column, int i) {
-    const std::byte* words = group + 4 * column;
+INLINE float decode(Group group, int column, int i) {
+    auto word = [&](int step) { return group.step(step) + 4 * column; };
     auto bf16_at = [](const std::byte* at) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(at)) << 16); };
-    if constexpr (kFormat == Format::f32) return load<float>(words + i * kStepBytes);
-    if constexpr (kFormat == Format::f16) return from_f16(Halves{load<uint16_t>(group + 2 * (i * kPanel + column))})[0];
-    if constexpr (kFormat == Format::bf16) return bf16_at(words + i / 2 * kStepBytes + i % 2 * 2);
-    int level = kFormat == Format::int8 ? int(words[kScaleBytes + i / 4 * kStepBytes + i % 4])
-                                        : int(words[kScaleBytes + i / 8 * kStepBytes + i % 4]) >> (i & 4) & 15;
-    return float(level - zero_point(kFormat)) * bf16_at(group + 2 * column);
+    if constexpr (kFormat == Format::f32) return load<float>(word(i));
+    if constexpr (kFormat == Format::f16) return from_f16(Halves{load<uint16_t>(group.f16(i, column))})[0];
+    if constexpr (kFormat == Format::bf16) return bf16_at(word(i / 2) + i % 2 * 2);
+    int level = kFormat == Format::int8 ? int(word(i / 4)[i % 4]) : int(word(i / 8)[i % 4]) >> (i & 4) & 15;
+    return float(level - zero_point(kFormat)) * bf16_at(group.scales + 2 * column);
 }
 
 void unpack_row(const Weights& weights, int row, float* out) {
     with_format(weights.format, [&]<Format kFormat>() {
         for (int group = 0; group < weights.groups; group++) {
-            const std::byte* from = group_address(weights, row / kPanel, group);
+            const Group from = find_group(weights, row / kPanel, group);
             float values[kGroup];
             for (int i = 0; i < kGroup; i++) values[i] = decode<kFormat>(from, row % kPanel, i);
             Floats w[kGroupVectors];

@@ -17,7 +17,7 @@ uint32_t read(const std::byte* data, size_t bytes, int streams, int prefetch_dis
         for (const std::byte* at = data + i; at < data + streams * length; at += length) {
             if (prefetch_distance)
                 __builtin_prefetch(at + prefetch_distance), __builtin_prefetch(at + prefetch_distance + 64);
-    UNROLL for (size_t j = 0; j < 128; j += sizeof seen) seen |= load<Words>(at + j);
+            UNROLL for (size_t j = 0; j < 128; j += sizeof seen) seen |= load<Words>(at + j);
         }
     }
     return any(Ints(seen) != 0);
@@ -26,6 +26,7 @@ uint32_t read(const std::byte* data, size_t bytes, int streams, int prefetch_dis
 consteval Kernels table(const char* name) {
     return {
         .name = name,
+        .streams = kStreams,
         .add_to_columns = add_to_columns,
         .add_column_energy = add_column_energy,
         .pack_panel = pack_panel,

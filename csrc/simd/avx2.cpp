@@ -9,8 +9,11 @@ namespace {
 constexpr int kLanes = 8;
 #include "../kernels/types.h"
 
+// One stream gets only two thirds of a Zen 3 core's read rate.
+constexpr int kStreams = 4, kStreamAhead = 1024, kBlockBytes = 8192;
+
 // Register tiles, as rows by vectors.
-constexpr int kTileVectors = 2, kFloatRows = 6, kIntRows = 4;
+constexpr int kTileVectors = 2, kFloatRows = 6, kIntRows = 6;
 constexpr int kValueVectors = 2, kValueRows = 6;
 
 // Assembly, because GCC 12 picks forms that overwrite an operand, and then spills the accumulators of a full tile.
@@ -34,48 +37,45 @@ INLINE Ints pinned(Ints sum) {
     return sum;
 }
 
+struct ByteProduct {
+    using Quant = int8_t;
+    using Operand = __m256i;
+    static INLINE void store_quants(Quant* to, Ints x) {
+        store(to, _mm_cvtsi128_si64(_mm_packs_epi16(to_shorts(x), to_shorts(x))));
+    }
+    static INLINE Operand prepare(Words weights) { return __m256i(weights); }
+    static INLINE __m256i pairs(Operand weights, const Quant* x) {
+        return _mm256_maddubs_epi16(weights, __m256i(splat(load<int32_t>(x))));
+    }
+    static INLINE Ints add_halves(__m256i x) { return Ints(_mm256_madd_epi16(x, _mm256_set1_epi16(1))); }
+};
+
 template <int kZero>
 struct IntegerDot;
 
-// The byte product would saturate on 8-bit weights, so both sides are widened: bytes 0 and 2 of a word, then 1 and 3.
+// The byte product adds two neighbours in 16 bits, and saturates unless their quants sum to at most 128.
 template <>
-struct IntegerDot<128> {
-    using Quant = int16_t;
-    struct Operand {
-        __m256i even, odd;
-    };
-    static INLINE void store_quants(Quant* to, Ints x) {
-        store(to, to_shorts(__builtin_shufflevector(x, x, 0, 2, 1, 3, 4, 6, 5, 7)));
-    }
+struct IntegerDot<128> : ByteProduct {
+    static constexpr bool kBoundsPairs = true;
     static INLINE int32_t start(Ints quant_sums) { return -128 * sum_lanes(quant_sums); }
-    static INLINE Operand prepare(Words weights) {
-        return {__m256i(weights & 0x00ff00ff), _mm256_srli_epi16(__m256i(weights), 8)};
-    }
     static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
-        sum = pinned(sum + Ints(_mm256_madd_epi16(weights.even, __m256i(splat(load<int32_t>(x))))));
-        return pinned(sum + Ints(_mm256_madd_epi16(weights.odd, __m256i(splat(load<int32_t>(x + 2))))));
+        return pinned(sum + add_halves(pairs(weights, x)));
     }
     static INLINE Ints finish(Ints sum) { return sum; }
 };
 
 // A group is summed in two 16-bit halves of each lane. They may wrap on the way, but end within 32 * 8 * 127.
 template <>
-struct IntegerDot<8> {
-    using Quant = int8_t;
-    using Operand = __m256i;
-    static INLINE void store_quants(Quant* to, Ints x) {
-        store(to, _mm_cvtsi128_si64(_mm_packs_epi16(to_shorts(x), to_shorts(x))));
-    }
+struct IntegerDot<8> : ByteProduct {
+    static constexpr bool kBoundsPairs = false;
     static INLINE int32_t start(Ints quant_sums) {
         Words s = Words(quant_sums * -8);
         return int32_t(((s[0] + s[1] + s[4] + s[5]) & 0xffff) | (s[2] + s[3] + s[6] + s[7]) << 16);
     }
-    static INLINE Operand prepare(Words weights) { return __m256i(weights); }
     static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
-        __m256i products = _mm256_maddubs_epi16(weights, __m256i(splat(load<int32_t>(x))));
-        return pinned(Ints(_mm256_add_epi16(__m256i(sum), products)));
+        return pinned(Ints(_mm256_add_epi16(__m256i(sum), pairs(weights, x))));
     }
-    static INLINE Ints finish(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+    static INLINE Ints finish(Ints sum) { return add_halves(__m256i(sum)); }
 };
 
 #include "../kernels/table.h"

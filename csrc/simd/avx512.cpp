@@ -9,6 +9,8 @@ namespace {
 constexpr int kLanes = 16;
 #include "../kernels/types.h"
 
+constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384;
+
 // Register tiles, as rows by vectors.
 constexpr int kTileVectors = 2, kFloatRows = 12, kIntRows = 7;
 constexpr int kValueVectors = 4, kValueRows = 6;
@@ -30,6 +32,7 @@ INLINE Floats dot_bf16(Floats sum, Words weights, Ints pair) {
 
 template <int kZero>
 struct IntegerDot {
+    static constexpr bool kBoundsPairs = false;
     using Quant = int8_t;
     using Operand = Words;
     static INLINE void store_quants(Quant* to, Ints x) { _mm512_mask_cvtepi32_storeu_epi8(to, 0xffff, __m512i(x)); }

@@ -9,6 +9,8 @@ namespace {
 constexpr int kLanes = 4;
 #include "../kernels/types.h"
 
+constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384;
+
 // Register tiles, as rows by vectors.
 constexpr int kTileVectors = 4, kFloatRows = 5, kIntRows = 4;
 constexpr int kValueVectors = 4, kValueRows = 5;
@@ -22,6 +24,7 @@ INLINE Halves to_f16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 // The instruction takes signed bytes. Nibbles are such already; flipping a byte's top bit subtracts its zero point.
 template <int kZero>
 struct IntegerDot {
+    static constexpr bool kBoundsPairs = false;
     using Quant = int8_t;
     using Operand = int8x16_t;
     static INLINE void store_quants(Quant* to, Ints x) {

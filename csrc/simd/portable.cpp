@@ -7,6 +7,9 @@ namespace {
 constexpr int kLanes = 4;
 #include "../kernels/types.h"
 
+// Streams of weights, the prefetch distance in each, and the most weights that are kept in the L1 cache.
+constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384;
+
 // Register tiles, as rows by vectors.
 constexpr int kTileVectors = 4, kFloatRows = 2, kIntRows = 2;
 constexpr int kValueVectors = 4, kValueRows = 2;
@@ -35,6 +38,7 @@ INLINE Halves to_f16(Floats x) {
 // start() turns the lane-wise sums of the group's quants into the value at which every lane's sum starts.
 template <int kZero>
 struct IntegerDot {
+    static constexpr bool kBoundsPairs = false;  // whether the sum of two neighbouring quants must fit a byte too
     typedef int16_t Shorts __attribute__((vector_size(16)));
     using Quant = int16_t;
     struct Operand {
