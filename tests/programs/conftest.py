@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.server import serve
 
-# These programs pin other versions than ours, so they have an environment of their own.
+# These programs pin other versions than ours, so scripts/test gives them an environment of their own.
 PROGRAMS = Path(__file__).parents[2] / ".venv-programs/bin"
 OFFLINE = dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "1")
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.server.client import together
+
 QUESTIONS = [
     ("What is the capital of France?", ["Paris", "Berlin", "a small town in Peru"]),
     ("Which animal barks?", ["A dog", "A goldfish", "An owl"]),
@@ -41,11 +43,11 @@ def test_scores_equal_those_of_transformers(server, model_folder, run_program, t
         answers = [answer for sample in samples for answer in sample["filtered_resps"]]
         return scores, [float(logprob) for logprob, _ in answers], [greedy for _, greedy in answers]
 
-    scores, logprobs, greedy = evaluate(
-        "local-completions",
-        f"base_url={server.url}/v1/completions,model=any,tokenizer={model_folder},tokenizer_backend=huggingface",
+    served = f"base_url={server.url}/v1/completions,model=any,tokenizer={model_folder},tokenizer_backend=huggingface"
+    (scores, logprobs, greedy), (expected_scores, expected_logprobs, expected_greedy) = together(
+        lambda: evaluate("local-completions", served),
+        lambda: evaluate("hf", f"pretrained={model_folder},dtype=float32"),
     )
-    expected_scores, expected_logprobs, expected_greedy = evaluate("hf", f"pretrained={model_folder},dtype=float32")
 
     assert len(logprobs) == 3 * len(QUESTIONS)
     assert logprobs == pytest.approx(expected_logprobs, rel=0.01, abs=0.1)  # bf16 against float32
