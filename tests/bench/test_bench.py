@@ -5,12 +5,16 @@ import sys
 from itertools import pairwise
 
 import pytest
+from typer.testing import CliRunner
 
 from tercel.bench.client import Query, Target
 from tercel.bench.load import run_load
+from tercel.cli.app import app
+from tercel.core.errors import TercelError
 from tests.support.server import serve
 
 KEY = "bench-key"
+AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 LOOP = "red green blue black white " * 8
 
 
@@ -54,7 +58,7 @@ def test_targets_take_turns_and_keep_the_concurrency(server):
     assert all(before[1] <= after[0] for before, after in pairwise(events) if before[2] != after[2])
     assert max(sum(start <= moment < end for start, end, _ in events) for moment, *_ in events) == 2
     assert {sample.text for own in samples.values() for sample in own} == {
-        server.openai(KEY).completions.create(model="any", **query.body).choices[0].text
+        server.http.post("/v1/completions", json=query.body, headers=AUTHORISED).json()["choices"][0]["text"]
     }
 
 
@@ -69,13 +73,14 @@ def test_errors_name_the_cause(server, tmp_path):
             (["--machine", "--concurrency", 2], "--concurrency cannot be used with --machine"),
             ([server.url, "--threads", 2], "--threads cannot be used without --machine"),
         ]:
-            done = bench(*arguments)
-            assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
-            assert cause in done.stderr
+            with pytest.raises(TercelError, match=f"^.*{cause}.*$"):  # on one line
+                CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
-def test_machine_gives_a_curve_for_each_format(tmp_path):
-    done = bench("--machine", "--report", tmp_path / "machine.json")
+def test_machine_gives_a_curve_for_each_format(tmp_path, monkeypatch):
+    monkeypatch.setattr("tercel.bench.machine._SHAPE", (512, 512))
+    monkeypatch.setattr("tercel.bench.machine._SWEEP_BYTES", 1 << 20)
+    done = CliRunner().invoke(app, ["bench", "--machine", "--report", str(tmp_path / "machine.json")])
     assert "nearly free rows" in done.stdout, done.stderr
     curves = json.loads((tmp_path / "machine.json").read_text())["machine"]["seconds"]
     assert list(curves) == ["bf16", "int8", "int4"]

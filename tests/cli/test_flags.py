@@ -92,6 +92,7 @@ def test_settings_from_the_environment(parse, monkeypatch):
         ("m --lora-paths a b", "--lora-paths is not supported"),
         ("m --port 70000", "--port must be at most"),
         ("m --api-key=", "--api-key is empty"),
+        ("m --api-key=k\a", "no header can carry it"),
         ("m --speculative-algorithm dflash", "DFLASH is not supported"),
         ("m --model-path other", "two models"),
         ("--port 1", "no model"),
@@ -106,7 +107,8 @@ def test_failed_launches_end_with_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         busy = tercel("serve", tmp_path, "--port", taken.getsockname()[1])
     empty = tercel("serve", tmp_path, "--port", 0)
-    for run, named in ((busy, "cannot listen"), (empty, "config.json")):
+    parser = tercel("serve", tmp_path, "--port", 0, "--tool-call-parser", "pythonic")  # before the model is looked at
+    for run, named in ((busy, "cannot listen"), (empty, "config.json"), (parser, "--tool-call-parser pythonic")):
         (line,) = run.stderr.strip().splitlines()
         assert (run.returncode, named in line) == (1, True)
 

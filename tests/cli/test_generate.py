@@ -24,10 +24,10 @@ def test_one_prompt_streams_and_ends_with_speed_and_acceptance():
     assert re.search(r"8 tokens, .* tokens/s; [1-9]\d* of \d+ drafts accepted", run.stderr)
 
 
-def test_a_file_is_answered_in_order(tmp_path):
+def test_a_file_is_answered_in_order(tmp_path, caplog):
     records = [
         {"messages": [{"role": "user", "content": QUESTION}], "id": 7},
-        {"prompt": "1, 2, 3,"},
+        {"prompt": "1, 2, 3,", "max_tokens": 1},
         {"turns": [QUESTION]},
     ]
     (tmp_path / "in.jsonl").write_text("\r\n".join(map(json.dumps, records)), encoding="utf-8-sig")
@@ -37,6 +37,7 @@ def test_a_file_is_answered_in_order(tmp_path):
     assert (first["fields"], first["finish_reason"], second["finish_reason"]) == ({"id": 7}, "stop", "length")
     assert second["text"].startswith(" 4, 5")
     assert (run.stdout, "3/3" in run.stderr) == ("", True)
+    assert "not applied: max_tokens" in caplog.text
 
 
 def test_a_bad_record_is_named_before_anything_is_written(tmp_path):

@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.server import serve, wait_for
 
 KEY = "page-key"
-REPEAT = "Repeat this exactly: " + "red green blue black white " * 4
+REPEAT = "red green blue black white " * 4 + "red"
 MARKUP = '<img src="x" onerror="document.title=1"><b>é🦅</b>'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
@@ -41,8 +41,6 @@ def page(browser, server):
     page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-    # The server guards the document too, so only its request gets the key. The page must ask for its own.
-    page.route(server.url + "/", lambda route: route.continue_(headers={"Authorization": f"Bearer {KEY}"}))
     page.goto(server.url)
     for key, outcome in (
         ("wrong", page.get_by_text("That API key is wrong.")),

@@ -44,6 +44,7 @@ def one_slot():
     """It also has every flag that changes the front end."""
     flags = ["--max-running-requests", 1, "--max-queued-requests", 3, "--max-request-bytes", 10_000]
     flags += ["--api-key", "sesame", "--served-model-name", "org/name", "--incremental-streaming-output"]
+    flags += ["--reasoning-parser", "deepseek-r1"]
     with serve(*flags, "--log-requests", "--return-original-logprob", "--max-total-tokens", 8192) as server:
         server.http.headers["Authorization"] = "Bearer sesame"
         yield server

@@ -34,7 +34,7 @@ def test_generate_reports_text_ids_and_acceptance(lookup):
 
 
 def test_passes_without_drafts_are_counted(plain):
-    meta = generate(plain, params={"max_new_tokens": 5})["meta_info"]
+    meta = generate(plain, params={"max_new_tokens": 5, "stream_interval": 4})["meta_info"]
     assert (meta["spec_verify_ct"], meta["spec_num_proposed_drafts"]) == (4, 0)
 
 

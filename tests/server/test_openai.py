@@ -56,6 +56,16 @@ def test_the_client_parses_structured_output_and_strict_tools(lookup):
     assert isinstance(call.function.parsed_arguments, Capital)
 
 
+def test_strict_tools_and_a_response_format_go_together(lookup):
+    ask = {"model": "any", "messages": QUESTION, "temperature": 0, "max_completion_tokens": 64}
+    ask |= {"tools": [openai.pydantic_function_tool(Capital)], "response_format": Capital, "parallel_tool_calls": False}
+    (opening,) = post(lookup, "/tokenize", {"prompt": "<"})["tokens"]
+    parse = lookup.openai().chat.completions.parse
+    called, answered = (parse(**ask, logit_bias={opening: bias}).choices[0].message for bias in (30, -100))
+    assert isinstance(called.tool_calls[0].function.parsed_arguments, Capital)
+    assert (type(answered.parsed), answered.tool_calls) == (Capital, None)
+
+
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [({"regex": "(Rome|Paris)!"}, "Paris!"), ({"ebnf": 'root ::= "It is " ("Rome" | "Paris")'}, "It is Paris")],
@@ -110,6 +120,12 @@ def test_reasoning_is_separated_unless_asked_otherwise(thinking):
     assert message(separate_reasoning=False)["content"].startswith(" green blue black</think>")
     off = message(chat_template_kwargs={"enable_thinking": False}, regex="yes")
     assert (off["reasoning_content"], off["content"]) == (None, "yes")
+
+
+def test_a_constrained_reply_is_not_taken_for_reasoning(one_slot):
+    """This server expects reasoning first, but its model has no token that could end it."""
+    assert only(chat(one_slot, "Hi", max_tokens=2))["message"]["reasoning_content"]
+    assert only(chat(one_slot, "Hi", regex="yes"))["message"]["content"] == "yes"
 
 
 def test_chat_takes_its_defaults_from_the_model(thinking):

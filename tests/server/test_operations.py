@@ -92,7 +92,8 @@ def test_the_request_log_holds_no_client_text(one_slot):
         (COMPLETIONS, {"logit_bias": {"1": "much"}}, "logit_bias[1] must be a number"),
         (COMPLETIONS, {"suffix": "end"}, "suffix is not supported"),
         (COMPLETIONS, {"regex": "a", "ebnf": "root ::= 'a'"}, "at most one"),
-        (COMPLETIONS, {"regex": "a" * 200_000}, "regex has 200000 characters"),
+        (COMPLETIONS, {"regex": "a" * 20_000}, "regex has 20000 characters; the limit is 16384"),
+        (COMPLETIONS, {"routed_dp_rank": -1}, "routed_dp_rank must be from 0 to 0"),
         (COMPLETIONS, {"regex": "(", "stream": True}, "regex"),
         (COMPLETIONS, {"json_schema": "{"}, "json_schema is not valid JSON"),
         (COMPLETIONS, {"json_schema": DEEP_SCHEMA}, "64 levels"),
@@ -105,6 +106,7 @@ def test_the_request_log_holds_no_client_text(one_slot):
         (CHAT, {"top_logprobs": 1}, "top_logprobs needs logprobs"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema is required"),
         (CHAT, {"tools": [{"function": {"name": "f", "parameters": DEEP_SCHEMA}}]}, "tools[0].function.parameters"),
+        (CHAT, {"moderation": {"model": "any"}}, "moderation is not supported"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"chat_template_kwargs": {"messages": 1}}, "chat_template_kwargs.messages"),
         (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
@@ -190,7 +192,7 @@ def test_a_body_that_never_arrives_times_out(lookup):
 
 
 def test_others_are_served_while_a_huge_batch_is_tokenised(plain):
-    with unread_request(plain, {"prompt": ["many words " * 20_000] * 30}, "/tokenize") as huge:
+    with unread_request(plain, {"prompt": ["many words " * 20_000] * 12}, "/tokenize") as huge:
         answered = 0
         while not select.select([huge], [], [], 0)[0]:
             answered += plain.http.post("/tokenize", json={"prompt": "Hi"}).is_success

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tercel.core.errors import LoadError, RequestError
+from tercel.core.request import GrammarSpec
 from tercel.sampling.grammar import GrammarCompiler
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.parsers import ChatFormat
@@ -15,6 +16,8 @@ PARAMETERS = {
 }
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}
 CLOCK = {"type": "function", "function": {"name": "clock"}}
+UNENFORCEABLE = {"properties": {"days": {"type": "array", "uniqueItems": True}}}
+LOOSE = {"type": "function", "function": {"name": "loose", "parameters": UNENFORCEABLE}}
 VALID = [("clock", {}), ("weather", {"city": "Paris"}), ("weather", {"city": "Rome"})]
 QWEN3_LIKE = r"{{ tools }} <tool_call>\n{\"name\": ... </think> {{ enable_thinking }}"
 VOCAB_SIZE, EOS = 49_216, 2
@@ -68,17 +71,41 @@ def test_strict_tools_allow_text_or_valid_calls(tokenizer_and_compiler, parser):
     tokenizer, compiler = tokenizer_and_compiler
     form = ChatFormat.detect(None, tokenizer, parser)
     assert form.tool_grammar([WEATHER], "auto") is None
-    spec = form.tool_grammar([{"type": "function", "function": {**WEATHER["function"], "strict": True}}], "auto")
+    strict = {"type": "function", "function": {**WEATHER["function"], "strict": True}}
+    spec, write = form.tool_grammar([strict, LOOSE], "auto"), form.tool_format.write
+    texts = {
+        "It is sunny.": True,
+        write([("weather", {"city": "Rome"})]): True,
+        write([("weather", {"city": "Oslo"})]): False,
+        write([("loose", {"days": [1, 2]})]): True,
+    }
+    assert {text: accepts(compiler, tokenizer, spec, text) for text in texts} == texts
 
-    def accept(text):
-        grammar = compiler.compile(spec)
+
+@pytest.mark.parametrize("parser", ["hermes", "llama3", "smollm2"])
+def test_a_response_format_leaves_room_for_calls(tokenizer_and_compiler, parser):
+    tokenizer, compiler = tokenizer_and_compiler
+    form = ChatFormat.detect(None, tokenizer, parser)
+    schema = GrammarSpec("json_schema", '{"type": "object", "additionalProperties": {"type": "string"}}')
+    call, answers = form.tool_format.write([("weather", {"city": "Rome"})]), ['{"a": "b"}', '{"name":"Ann", "b": ""}']
+    for choice, expected in (("auto", [call, *answers]), ("required", [call])):
+        spec = form.tool_grammar([WEATHER], choice, answer=schema)
+        texts = [call, *answers, '{"a": 1}', "It is sunny."]
+        assert [text for text in texts if accepts(compiler, tokenizer, spec, text)] == expected
+    assert form.tool_grammar([WEATHER], "none", answer=schema) is None
+    for answer in answers:
+        reader = form.parser("", [WEATHER])
+        assert reader.push(answer).content + reader.finish().content == answer
+
+
+def accepts(compiler, tokenizer, spec, text):
+    grammar = compiler.compile(spec)
+    try:
         for token in [*tokenizer.encode(text), EOS]:
             grammar.accept(token)
-
-    accept("It is sunny.")
-    accept(form.tool_format.write([("weather", {"city": "Rome"})]))
-    with pytest.raises(RequestError):
-        accept(form.tool_format.write([("weather", {"city": "Oslo"})]))
+    except RequestError:
+        return False
+    return True
 
 
 def test_smollm2_sees_tools_calls_and_results(smol_folder, byte_level):

@@ -47,6 +47,22 @@ def test_any_allowed_tokens_match_and_end(compiler, byte_level, kind, source, pa
             assert allowed(grammar) == sorted(EOS)
 
 
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ('root ::= line "."\nline ::= [^\\n]+', "It is so."),
+        ('  root ::= "a" "bd" | "ab" "c"  # root ::= either', "abd"),
+        ('root ::= "(" root ")" | "x"', "((x))"),
+    ],
+)
+def test_an_ebnf_rule_does_not_swallow_what_follows_it(compiler, byte_level, source, text):
+    grammar = compiler.compile(GrammarSpec("ebnf", source))
+    for token in byte_level.encode(text):
+        assert token in allowed(grammar)
+        grammar.accept(token)
+    assert EOS[0] in allowed(grammar)
+
+
 def test_forced_tokens_are_allowed_and_change_nothing(compiler, byte_level):
     spec = GrammarSpec("regex", "The final answer is: (yes|no), and that is all of it")
     asked, unasked, drafts = compiler.compile(spec), compiler.compile(spec), []
@@ -83,7 +99,7 @@ def test_a_long_chain_of_references_does_not_crash(compiler, byte_level):
         ("json_schema", "{", "not valid"),
         ("json_schema", "[]", "must be an object"),
         ("json_schema", '{"type": "text"}', "text"),
-        ("json_schema", '{"items":' * 70 + "{}" + "}" * 70, "more than 64 levels"),
+        ("json_schema", '{"items":' * 500 + "{}" + "}" * 500, "recursion"),
         ("json_schema", "[" * 100_000, "not valid"),
     ],
     ids=lambda value: value[:20],

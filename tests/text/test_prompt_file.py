@@ -39,6 +39,17 @@ def test_json_as_people_save_it(tmp_path, data, name):
     ]
 
 
+def test_messages_are_read_as_the_server_reads_them(tmp_path):
+    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+    (prompt,) = read(tmp_path, json.dumps({"messages": [{"role": "developer", "content": parts}]}))
+    assert prompt.messages == [{"role": "system", "content": "Be brief."}]
+
+
+def test_a_table_is_not_taken_for_plain_lines(tmp_path):
+    with pytest.raises(TercelError, match="is a table"):
+        read(tmp_path, 'id,prompt\n1,"Hi, you"\n', "prompts.CSV")
+
+
 def test_plain_lines_are_user_messages(tmp_path):
     prompts = read(tmp_path, "\ufeff[1] Why?\r\n\r\nHéllo\u2028there \r\n", "prompts.txt")
     assert prompts == [Prompt([{"role": "user", "content": "[1] Why?"}], line=1), Prompt(HELLO, line=3)]
@@ -54,6 +65,8 @@ def test_plain_lines_are_user_messages(tmp_path):
         (LINES[2] + '\n{"question": "Why?"}', "line 2 must be an object with one of the keys"),
         ('[{"prompt": "a"}, {"prompt": 5}]', "item 2: `prompt` must be a string"),
         ('{"messages": ["hi"]}', "each with a role"),
+        ('{"messages": [{"role": "human", "content": "Hi"}]}', r"line 1: messages\[0\].role must be one of"),
+        ('{"messages": [{"role": "user", "text": "Hi"}]}', r"messages\[0\].content is required"),
     ],
 )
 def test_errors_name_the_cause(tmp_path, data, cause):

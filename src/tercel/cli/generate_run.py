@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -16,12 +17,17 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.request import Request, SamplingParams
 from tercel.engine.api.requests import RequestReader
+from tercel.engine.api.sampling import SAMPLING_KEYS
 from tercel.engine.startup import start_engine
 from tercel.engine.thread import EngineThread, refuse_role
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.prompt_file import Prompt, read_prompts
 
+logger = logging.getLogger("tercel")
+
 FORMAT_VERSION = 1  # of the answers that --input writes
+# Keys of a record that look as if they steered its answer.
+_REQUEST_KEYS = SAMPLING_KEYS | {"max_tokens", "sampling_params", "seed", "response_format", "system", "tools"}
 
 
 class _Session:
@@ -70,6 +76,8 @@ def answer_file(config: EngineConfig, sampling: dict[str, Any], path: Path, outp
     prompts = read_prompts(path)
     if output is not None and output.exists() and output.samefile(path):
         raise TercelError("--output would overwrite --input")
+    if unused := sorted({key for prompt in prompts for key in prompt.fields} & _REQUEST_KEYS):
+        logger.warning("%s has keys that are copied to the answers, but not applied: %s", path, ", ".join(unused))
     with contextlib.closing(_Session(config, sampling)) as session:
         requests = []
         for index, prompt in enumerate(prompts):

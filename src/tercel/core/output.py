@@ -87,4 +87,4 @@ class Load:
     @classmethod
     def total(cls, parts: Sequence[Mapping[str, Any]]) -> "Load":
         names = [entry.name for entry in fields(cls) if entry.name != "ranks"]
-        return cls(**{name: sum(part.get(name, 0) for part in parts) for name in names})
+        return cls(**{name: sum(part.get(name, 0) for part in parts) for name in names}, ranks=[])

@@ -13,6 +13,8 @@ MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, `logit_bias` and `token_ids_logprob`
 MAX_TOP_LOGPROBS = 128
 GREEDY_BELOW = 1e-6
+# A regex may take quadratic time to compile, and GBNF is converted in Python, under the GIL.
+MAX_GRAMMAR_CHARACTERS = {"json_schema": 128 << 10, "lark": 256 << 10, "ebnf": 32 << 10, "regex": 16 << 10}
 
 _RANGES = {
     "temperature": (0.0, 1e6),
@@ -26,11 +28,16 @@ _RANGES = {
 
 @dataclass(slots=True)
 class GrammarSpec:
-    """A constraint on the output. A JSON schema is given as JSON text."""
+    """A constraint on the output. A JSON schema is given as JSON text, and Lark is what tools compile to."""
 
     kind: Literal["json_schema", "regex", "ebnf", "lark"]
     source: str
     after_token: int | None = None  # the constraint starts after this token, which ends a model's reasoning
+
+    def __post_init__(self) -> None:
+        if len(self.source) > (limit := MAX_GRAMMAR_CHARACTERS[self.kind]):
+            name = "grammar of the tools" if self.kind == "lark" else self.kind
+            raise RequestError(f"the {name} has {len(self.source)} characters; the limit is {limit}")
 
 
 @dataclass(slots=True)

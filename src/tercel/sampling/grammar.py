@@ -1,6 +1,7 @@
 """Constrained output on llguidance: which tokens a schema, a regex or a grammar allows next."""
 
 import json
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +16,6 @@ from tercel.core.request import GrammarSpec
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# A regex may take quadratic time to compile, and GBNF is converted in Python, under the GIL.
-MAX_GRAMMAR_CHARACTERS = {"json_schema": 128 << 10, "lark": 256 << 10, "ebnf": 32 << 10, "regex": 16 << 10}
-MAX_SCHEMA_DEPTH = 64  # of objects and arrays in the schema's own JSON
 _MAX_ERROR_CHARACTERS = 400
 _STACK_BYTES = 256 << 20  # address space only, until it is used
 _stack_size_lock = threading.Lock()
@@ -27,17 +25,11 @@ _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_sepa
 
 
 def prepare_schema(schema: Any) -> str:
-    """Hold a JSON schema to the limits, and return it as text for llguidance."""
+    """A JSON schema as text for llguidance."""
     if schema is True:
         schema = {}
     if not isinstance(schema, dict):
         raise RequestError("a JSON schema must be an object")
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
-        raise RequestError(f"the JSON schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
     return json.dumps({**schema, "x-guidance": _JSON_LAYOUT})
 
 
@@ -91,9 +83,6 @@ class GrammarCompiler:
     def compile(self, spec: GrammarSpec) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
-        limit = MAX_GRAMMAR_CHARACTERS[spec.kind]
-        if len(spec.source) > limit:
-            raise RequestError(f"the {spec.kind} has {len(spec.source)} characters; the limit is {limit}")
         try:
             definition = _definition(spec)
         except (ValueError, RecursionError) as error:
@@ -122,7 +111,15 @@ def _definition(spec: GrammarSpec) -> str:
         return grammar_from("json_schema", prepare_schema(json.loads(spec.source)))
     if spec.kind == "regex":  # \d and \w mean ASCII, as in a schema's `pattern`
         return grammar_from("lark", f"start: /{regex_to_lark(spec.source, 'dw')}/")
-    return grammar_from(spec.kind, spec.source)
+    return grammar_from(spec.kind, _below_new_root(spec.source) if spec.kind == "ebnf" else spec.source)
+
+
+def _below_new_root(gbnf: str) -> str:
+    """llguidance makes a greedy lexeme of each rule without recursion, the root excepted. `[a-z]+` then swallows the
+    "s" that the root wants next. Below a new root, a grammar without recursion is one lexeme, which is exact.
+    """
+    renamed, found = re.subn(r"(?m)^([ \t]*)root(?=[ \t]*::=)", r"\1root-as-given", gbnf)
+    return f"{renamed}\nroot ::= root-as-given\n" if found else gbnf
 
 
 def _on_deep_stack(build: "Callable[[], LLMatcher]") -> "LLMatcher":

@@ -32,5 +32,7 @@ class ServerConfig:
         check_flags(self)
         if self.api_key == "":  # most likely an unset shell variable, and the user expects a guarded server
             raise LoadError("--api-key is empty")
+        if self.api_key and not (self.api_key.isprintable() and self.api_key == self.api_key.strip()):
+            raise LoadError("--api-key has a line break or an outer space, so no header can carry it")
         if not self.host:
             raise LoadError("--host is empty")

@@ -17,6 +17,7 @@ from tercel.server.gate import Gate
 from tercel.server.link import EngineLink
 from tercel.server.routes import Routes
 from tercel.server.service import Service
+from tercel.text.parsers import named_parsers
 
 logger = logging.getLogger("tercel")
 
@@ -32,6 +33,7 @@ class _HttpServer(uvicorn.Server):
 
 
 def serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
+    named_parsers(config.tool_call_parser, config.reasoning_parser)  # a wrong name should not wait for a download
     asyncio.run(_serve(listener, process, config))
 
 

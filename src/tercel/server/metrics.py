@@ -9,10 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from tercel.core.info import EngineInfo
 from tercel.core.output import Delta, Load
 from tercel.core.request import Request
+from tercel.server.rates import Rates
 
 _SECONDS = [round(scale * 10.0**power, 3) for power in range(-3, 3) for scale in (1, 2, 4, 6, 8)]
 _TOKENS = [2**power for power in range(3, 19)]
-_WINDOW_SECONDS = 2.0  # of the gauges that are rates
 _REQUEST_TOTALS = ("prompt_tokens", "cached_tokens", "generation_tokens", "spec_verify_calls")  # without rank labels
 
 
@@ -22,9 +22,8 @@ class Metrics:
         self._info = info
         role = info.config.disaggregation_mode
         self._labels = {"model_name": model_name, "engine_type": "unified" if role == "null" else role}
-        self._load = self._window_start = load
-        self._window_time = time.monotonic()
-        self._throughput = self._accept_length = self._accept_rate = 0.0
+        self._whole = Rates(load)
+        self._ranks = [Rates(rank) for rank in load.ranks]
         self._prompt_total = self._cached_total = self._transferred_total = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -40,6 +39,11 @@ class Metrics:
         self._prompt_length = self._histogram("prompt_tokens_histogram", "Prompt lengths.", _TOKENS)
         self._output_length = self._histogram("generation_tokens_histogram", "Output lengths.", _TOKENS)
 
+    @property
+    def ranks(self) -> list[Rates]:
+        """One for each data-parallel rank."""
+        return self._ranks or [self._whole]
+
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
@@ -48,21 +52,9 @@ class Metrics:
         self._http_responses.labels(endpoint, method, status).inc()
 
     def observe_load(self, load: Load) -> None:
-        was_idle, now = not (self._load.running or self._load.waiting), time.monotonic()
-        if was_idle:
-            self._window_start, self._window_time = self._load, now
-        self._load = load
-        idle, start = not (load.running or load.waiting), self._window_start
-        if idle or now - self._window_time >= _WINDOW_SECONDS:
-            generated, accepted = (
-                load.generated_tokens - start.generated_tokens,
-                load.accepted_drafts - start.accepted_drafts,
-            )
-            self._throughput = 0.0 if idle else generated / (now - self._window_time)
-            if passes := load.verify_count - start.verify_count:
-                self._accept_length = 1 + accepted / passes
-                self._accept_rate = accepted / max(load.proposed_drafts - start.proposed_drafts, 1)
-            self._window_start, self._window_time = load, now
+        self._whole.observe(load)
+        for rates, rank in zip(self._ranks, load.ranks, strict=False):
+            rates.observe(rank)
 
     def observer(self, requests: list[Request]) -> Callable[[Delta], None]:
         """A function to call with each delta of these requests, which arrive now."""
@@ -86,14 +78,14 @@ class Metrics:
 
         return observe
 
-    def gauges(self, load: Load | None = None) -> dict[str, tuple[float, str]]:
-        """Of the whole engine, or of the one rank that has this `load`."""
-        info, load, config = self._info, load or self._load, self._info.config
+    def gauges(self, rates: Rates) -> dict[str, tuple[float, str]]:
+        """Of the whole engine, or of one rank."""
+        info, load, config = self._info, rates.load, self._info.config
         tokens = info.max_total_tokens * max(len(load.ranks), 1)
         return {
             "num_running_reqs": (load.running, "Requests that hold KV."),
             "num_queue_reqs": (load.waiting, "Requests that wait."),
-            "gen_throughput": (self._throughput, "Recent output tokens per second."),
+            "gen_throughput": (rates.throughput, "Recent output tokens per second."),
             "cache_hit_rate": (self._cached_total / max(self._prompt_total, 1), "Share of prompt tokens cached."),
             "token_usage": (load.held_tokens / tokens, "Share of the KV pool that requests hold."),
             "num_used_tokens": (load.held_tokens, "KV slots that requests hold."),
@@ -104,15 +96,15 @@ class Metrics:
             "page_size": (config.page_size, "Slots in a page."),
             "num_pages": (tokens // config.page_size, "Pages in the KV pool."),
             "context_len": (info.context_length, "The most tokens in one request."),
-            "spec_accept_length": (self._accept_length, "Recent tokens per target pass."),
-            "spec_accept_rate": (self._accept_rate, "Recent share of drafts accepted."),
+            "spec_accept_length": (rates.accept_length, "Recent tokens per target pass."),
+            "spec_accept_rate": (rates.accept_rate, "Recent share of drafts accepted."),
             "spec_num_steps": (config.speculative_num_steps or 0, "The most draft passes in a round."),
             "spec_num_draft_tokens": (config.speculative_num_draft_tokens or 0, "The most rows verified per request."),
             "http_requests_active": (self.http_active, "HTTP requests in progress."),
         }
 
     def collect(self) -> Iterator[Metric]:
-        load = self._load
+        load = self._whole.load
         totals = {
             "prompt_tokens": (self._prompt_total, "Prompt tokens of requests that ended."),
             "cached_tokens": (self._cached_total, "Those of them that were cached."),
@@ -125,7 +117,7 @@ class Metrics:
             "spec_accepted_drafts": (load.accepted_drafts, "Draft tokens accepted."),
         }
         scheduler_labels = self._labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
-        for family, values in ((GaugeMetricFamily, self.gauges()), (CounterMetricFamily, totals)):
+        for family, values in ((GaugeMetricFamily, self.gauges(self._whole)), (CounterMetricFamily, totals)):
             for name, (value, description) in values.items():
                 labels = self._labels if name in _REQUEST_TOTALS else scheduler_labels
                 metric = family(f"sglang:{name}", description, labels=list(labels))

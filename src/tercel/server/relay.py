@@ -9,7 +9,6 @@ from tercel.core.output import Delta
 from tercel.core.request import Request
 from tercel.engine.api.fields import Fields, Object
 from tercel.engine.api.requests import MAX_CHOICES, MAX_LABEL_LENGTH
-from tercel.engine.api.sampling import MAX_GRAMMAR_LENGTH
 from tercel.engine.switchboard import EngineUnavailable
 from tercel.server.service import Service
 
@@ -32,7 +31,6 @@ class RelayCall:
             ("choice", request.choice, MAX_CHOICES - 1),
             ("rid's length", len(request.rid), MAX_LABEL_LENGTH),
             ("cache_salt's length", len(request.cache_salt), 3 * MAX_LABEL_LENGTH),  # with extra_key joined to it
-            ("grammar's length", len(grammar.source) if grammar else 0, 8 * MAX_GRAMMAR_LENGTH),  # of several tools
             ("grammar's after_token", (grammar and grammar.after_token) or 0, service.info.vocab_size - 1),
         ):
             if not 0 <= value <= most:

@@ -1,10 +1,9 @@
-"""The table of routes, and those that do not generate."""
+"""The table of routes, and those that act on the engine without generating."""
 
 import asyncio
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -17,16 +16,15 @@ from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
 from tercel.core.request import Request as EngineRequest
 from tercel.core.request import SamplingParams
-from tercel.engine.api import status
 from tercel.engine.api.fields import Fields, Object
 from tercel.engine.api.replies import GenerateCall
-from tercel.engine.api.requests import as_batch
 from tercel.engine.switchboard import EngineUnavailable
+from tercel.server import reports, tokens
 from tercel.server.generation import Call, Generation
 from tercel.server.link import UNHEALTHY_AFTER_SECONDS
 from tercel.server.openai.chat import ChatCall
 from tercel.server.openai.completions import CompletionCall
-from tercel.server.relay import RELAY_VERSION, RelayCall
+from tercel.server.relay import RelayCall
 from tercel.server.service import Service
 from tercel.server.static import page
 from tercel.server.wire import json_response, read_body
@@ -133,73 +131,11 @@ async def _metrics(service: Service, _: Request) -> Response:
 async def _model(service: Service, request: Request) -> Response:
     if (name := request.scope["path"].removeprefix(_MODEL_PREFIX)) != service.model_name:
         raise HTTPException(404, f"there is no model {name[:200]!r}")
-    return json_response(_model_card(service))
+    return json_response(reports.model_card(service))
 
 
 async def _page(_: Service, __: Request) -> Response:
     return page()
-
-
-def _model_card(service: Service) -> Object:
-    name = service.model_name
-    card = {"id": name, "object": "model", "created": service.created, "owned_by": "tercel", "root": name}
-    return card | {"parent": None, "max_model_len": service.info.context_length}
-
-
-def _models(service: Service) -> Object:
-    return {"object": "list", "data": [_model_card(service)]}
-
-
-def _resolved_flags(service: Service) -> Object:
-    return {
-        "served_model_name": service.model_name,
-        "tool_call_parser": service.chat_format.tool_call_parser,
-        "reasoning_parser": service.chat_format.reasoning_parser,
-    }
-
-
-def _model_info(service: Service) -> Object:
-    return status.model_info(service.info) | _resolved_flags(service)
-
-
-def _server_info(service: Service) -> Object:
-    report = status.server_info(service.info, service.link.switchboard.load)
-    report["internal_states"][0]["last_gen_throughput"] = service.metrics.gauges()["gen_throughput"][0]
-    secret = {"api_key": service.config.api_key and "<redacted>"}
-    return report | asdict(service.config) | _resolved_flags(service) | secret | {"relay_version": RELAY_VERSION}
-
-
-def _loads(service: Service) -> Object:
-    total, loads = service.link.switchboard.load, []
-    for rank, load in enumerate(total.ranks or [total]):
-        gauges = {name: value for name, (value, _) in service.metrics.gauges(load).items()}
-        loads.append(gauges | {"dp_rank": rank, "num_waiting_reqs": load.waiting})
-    return {"timestamp": time.time(), "loads": loads}
-
-
-def _tokenize(service: Service, fields: Fields) -> Object:
-    prompt, special = fields.require("prompt", str | list[str]), fields.get("add_special_tokens", bool, True)
-    texts = [prompt] if isinstance(prompt, str) else prompt
-    service.reader.check_count(len(texts))
-    tokens = [service.reader.encode(text, add_special_tokens=special) for text in texts]
-    counts = [len(ids) for ids in tokens]
-    reply: Object = (
-        {"tokens": tokens[0], "count": counts[0]} if texts is not prompt else {"tokens": tokens, "count": counts}
-    )
-    return reply | {"max_model_len": service.info.context_length}
-
-
-def _detokenize(service: Service, fields: Fields) -> Object:
-    tokens, skip = fields.require("tokens", list[int] | list[list[int]]), fields.get("skip_special_tokens", bool, True)
-    batch, texts = as_batch(tokens), []
-    service.reader.check_count(len(batch))
-    for ids in batch:
-        if len(ids) > service.info.context_length:
-            raise RequestError(f"tokens is longer than the context length of {service.info.context_length}")
-        if not all(0 <= token < service.info.vocab_size for token in ids):
-            raise RequestError(f"tokens has an id outside the vocabulary of {service.info.vocab_size}")
-        texts.append(service.tokenizer.decode(ids, skip))
-    return {"text": texts if batch is tokens else texts[0]}
 
 
 _GET, _POST = ("GET", "HEAD"), ("POST",)
@@ -209,17 +145,17 @@ ROUTES: dict[str, tuple[tuple[str, ...], Handler]] = {
     "/v1/completions": (_POST, _generating(CompletionCall)),
     "/generate": (("POST", "PUT"), _generating(_generate)),
     "/relay": (_POST, _generating(RelayCall)),
-    "/v1/models": (_GET, _reporting(_models)),
+    "/v1/models": (_GET, _reporting(reports.models)),
     "/v1/models/{id}": (_GET, _model),
-    "/v1/loads": (_GET, _reporting(_loads)),
+    "/v1/loads": (_GET, _reporting(reports.loads)),
     "/health": (_GET, _health),
     "/ready": (_GET, _health),
     "/health_generate": (_GET, _health_generate),
     "/metrics": (_GET, _metrics),
     "/flush_cache": (("GET", "POST"), _flush_cache),
     "/abort_request": (_POST, _abort_request),
-    **dict.fromkeys(("/server_info", "/get_server_info"), (_GET, _reporting(_server_info))),
-    **dict.fromkeys(("/model_info", "/get_model_info"), (_GET, _reporting(_model_info))),
-    **dict.fromkeys(("/tokenize", "/v1/tokenize"), (_POST, _answering(_tokenize))),
-    **dict.fromkeys(("/detokenize", "/v1/detokenize"), (_POST, _answering(_detokenize))),
+    **dict.fromkeys(("/server_info", "/get_server_info"), (_GET, _reporting(reports.server_info))),
+    **dict.fromkeys(("/model_info", "/get_model_info"), (_GET, _reporting(reports.model_info))),
+    **dict.fromkeys(("/tokenize", "/v1/tokenize"), (_POST, _answering(tokens.tokenize))),
+    **dict.fromkeys(("/detokenize", "/v1/detokenize"), (_POST, _answering(tokens.detokenize))),
 }

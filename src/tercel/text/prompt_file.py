@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tercel.core.errors import TercelError
+from tercel.text.messages import plain_messages
 
 DEFAULT_CATEGORY = "default"
 _PROMPT_KEYS = ("messages", "turns", "prompt", "text")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _SPACE = re.compile(r"\s*")
 
@@ -32,6 +34,8 @@ def read_prompts(path: str | Path) -> list[Prompt]:
     An object has `messages`, `turns` (the first is a user's message), or raw text as `prompt` or `text`, and may have
     a `category`. A plain line is a user's message.
     """
+    if Path(path).suffix.lower() in _TABLE_SUFFIXES:  # as plain lines, its header and quotes would pass for prompts
+        raise TercelError(f"{path} is a table; save it as JSON lines, or as a .txt file with one prompt on each line")
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -88,8 +92,8 @@ def _from_record(record: Any, line: int, where: str) -> Prompt:
         line=line,
     )
     match keys[0], record[keys[0]]:
-        case "messages" | "prompt", [_, *_] as messages if all(map(_is_message, messages)):
-            result.messages = list(messages)
+        case "messages" | "prompt", [_, *_] as messages if isinstance(messages[0], dict):
+            result.messages = plain_messages(list(messages), f"{where}: {keys[0]}")
         case "turns", [str(first), *_]:
             result.messages = [{"role": "user", "content": first}]
         case "prompt" | "text", str(prompt) if prompt:
@@ -98,7 +102,3 @@ def _from_record(record: Any, line: int, where: str) -> Prompt:
             wanted = {"messages": "a list of objects, each with a role", "turns": "a list of strings"}
             raise ValueError(f"{where}: `{key}` must be {wanted.get(key, 'a string')}, and not empty")
     return result
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("role"), str)

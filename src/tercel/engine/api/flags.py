@@ -39,6 +39,7 @@ _REFUSED: dict[str, dict[str, Any]] = {
     },
     "the KV cache has one format and one tier": {
         **{"kv_cache_dtype": "auto", "speculative_draft_kv_cache_dtype": "auto", "enable_hierarchical_cache": False},
+        "disaggregation_decode_enable_offload_kvcache": False,
     },
     "requests are served in order of arrival": {"enable_priority_scheduling": False},
     "a prompt is never cut": {"allow_auto_truncate": False},
@@ -59,6 +60,10 @@ _IGNORED: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("speculative_attention_mode", "speculative_draft_attention_backend")),
         **dict.fromkeys(("disable_cuda_graph", "disable_decode_cuda_graph", "disable_prefill_cuda_graph"), False),
         **dict.fromkeys(("enable_torch_compile", "disable_overlap_schedule", "skip_server_warmup"), False),
+    },
+    "a decode worker has the same cache and scheduler as any other": {
+        **dict.fromkeys(("num_reserved_decode_tokens", "disaggregation_decode_polling_interval")),
+        "disaggregation_decode_enable_radix_cache": False,
     },
     "KV pages travel over TCP": dict.fromkeys(("disaggregation_transfer_backend", "disaggregation_ib_device")),
     "grammars always use llguidance": {"grammar_backend": "llguidance"},

@@ -96,7 +96,7 @@ class RequestReader:
             sampling=read_sampling(params, {}, {}),
             logprobs=_read_logprob_options(fields),
             cache_salt=read_cache_salt(fields),
-            dp_rank=fields.count("routed_dp_rank", 0, 1023),
+            dp_rank=fields.get("routed_dp_rank", int),
             speculate=fields.get("speculate", bool, True),
             prediction=self.encode(fields.get("prediction", str, ""), "prediction", add_special_tokens=False),
             prompt=self.encode(prompt) if isinstance(prompt, str) else list(prompt),

@@ -10,7 +10,6 @@ from tercel.core.errors import RequestError
 from tercel.core.request import GrammarSpec, SamplingParams
 from tercel.engine.api.fields import Fields, Object, checked
 
-MAX_GRAMMAR_LENGTH = 128 * 1024
 MAX_SCHEMA_DEPTH = 64
 
 _PLAIN_KINDS: dict[str, Any] = {
@@ -34,12 +33,11 @@ _UNSUPPORTED = {
     "stop_regex": None,
     "structural_tag": None,
     "beam_width": 1,
-    "stream_interval": 1,
     "custom_params": None,
     "watermark": False,
 }
 SAMPLING_KEYS = {*_PLAIN_KINDS, *_TEXT_GRAMMARS, *_UNSUPPORTED, "stop", "logit_bias", "json_schema", "n"}
-SAMPLING_KEYS.add("spaces_between_special_tokens")  # Tercel adds no spaces either way
+SAMPLING_KEYS |= {"spaces_between_special_tokens", "stream_interval"}  # no spaces are added, and every step is streamed
 
 
 def read_sampling(
@@ -68,26 +66,24 @@ def read_sampling(
 def only_grammar(*grammars: GrammarSpec | None) -> GrammarSpec | None:
     given = [grammar for grammar in grammars if grammar is not None]
     if len(given) > 1:
-        raise RequestError("give at most one of json_schema, regex, ebnf, response_format and a forced tool_choice")
+        raise RequestError("give at most one of json_schema, regex, ebnf, and response_format or enforced tools")
     return given[0] if given else None
 
 
 def schema_grammar(name: str, schema: str | Object) -> GrammarSpec:
     """A JSON schema, as text or as an object, held to the limits on size and depth."""
     try:
-        parsed = json.loads(_within_length(name, schema)) if isinstance(schema, str) else schema
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
         source = json.dumps(parsed, allow_nan=False)
-    except RequestError:
-        raise
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(f"{name} is not valid JSON: {error}") from None
-    _within_length(name, source)
+    grammar = GrammarSpec("json_schema", source)
     level = [parsed]
     for _ in range(MAX_SCHEMA_DEPTH):
         level = [child for node in level for child in _nested(node)]
     if level:
         raise RequestError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-    return GrammarSpec("json_schema", source)
+    return grammar
 
 
 def _nested(node: Any) -> list[Any]:
@@ -95,18 +91,8 @@ def _nested(node: Any) -> list[Any]:
     return [child for child in children if isinstance(child, dict | list)]
 
 
-def _within_length(name: str, source: str) -> str:
-    if len(source) > MAX_GRAMMAR_LENGTH:
-        raise RequestError(f"{name} has {len(source)} characters; the limit is {MAX_GRAMMAR_LENGTH}")
-    return source
-
-
 def _read_grammars(fields: Fields) -> list[GrammarSpec]:
-    grammars = [
-        GrammarSpec(kind, _within_length(fields.path(kind), source))
-        for kind in _TEXT_GRAMMARS
-        if (source := fields.get(kind, str))
-    ]
+    grammars = [GrammarSpec(kind, source) for kind in _TEXT_GRAMMARS if (source := fields.get(kind, str))]
     if (schema := fields.get("json_schema", str | Object, "")) != "":
         grammars.append(schema_grammar(fields.path("json_schema"), schema))
     return grammars

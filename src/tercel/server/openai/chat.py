@@ -9,21 +9,14 @@ from tercel.core.errors import RequestError
 from tercel.core.output import Delta, TokenLogprob
 from tercel.core.request import GrammarSpec, LogprobOptions, Request, SamplingParams
 from tercel.engine.api.fields import Fields, Object
-from tercel.engine.api.sampling import only_grammar, read_sampling, schema_grammar
-from tercel.server.openai.common import (
-    MAX_TOP_LOGPROBS,
-    SPELLING,
-    Choice,
-    OpenAICall,
-    read_response_format,
-    read_text,
-)
+from tercel.engine.api.sampling import read_sampling, schema_grammar
+from tercel.server.openai.common import MAX_TOP_LOGPROBS, SPELLING, Choice, OpenAICall, read_response_format
+from tercel.text.messages import plain_messages
 from tercel.text.parsers import Parsed, ReplyParser, ToolCall
 from tercel.text.tokenizer import Tokenizer
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _UNSUPPORTED = {
-    **dict.fromkeys(("functions", "function_call", "audio", "web_search_options", "input_ids")),
+    **dict.fromkeys(("functions", "function_call", "audio", "web_search_options", "moderation", "input_ids")),
     **{"modalities": ["text"], "return_meta_info": False, "stream_reasoning": True, "echo": False},
 }
 _RENDER_ARGUMENTS = ("messages", "tools", "continue_final_message")
@@ -45,13 +38,14 @@ class ChatCall(OpenAICall):
         text = self.service.template.render(messages, tools=offered, **_read_template_options(fields))
         prompt = self.service.reader.encode(text, add_special_tokens=False)
 
-        grammar = only_grammar(read_response_format(fields), form.tool_grammar(tools, tool_choice, parallel))
-        sampling = self._read_sampling(fields, grammar)
+        answer = read_response_format(fields)
+        sampling = self._read_sampling(fields, form.tool_grammar(tools, tool_choice, parallel, answer) or answer)
+        separate_reasoning = fields.get("separate_reasoning", bool, True)
         if sampling.grammar is not None:
             sampling.grammar = replace(sampling.grammar, after_token=form.reasoning_end_token(text))
+            separate_reasoning &= sampling.grammar.after_token is not None  # else all of the reply is the answer
         if form.needs_special_tokens:
             sampling.skip_special_tokens = False
-        separate_reasoning = fields.get("separate_reasoning", bool, True)
         self._new_parser = partial(form.parser, text, tools, tool_choice, parallel, separate_reasoning)
         return [Request("", prompt, sampling, logprobs=_read_logprob_options(fields))]
 
@@ -139,16 +133,9 @@ class _ChatChoice(Choice):
 
 
 def _read_messages(fields: Fields, context_length: int) -> list[Object]:
-    if len(fields.require("messages", list[Object])) > context_length:
+    if len(messages := fields.require("messages", list[Object])) > context_length:
         raise RequestError(f"there are more messages than the context length of {context_length} tokens")
-    messages = []
-    for message in fields.children("messages"):
-        role, content = message.choose("role", _ROLES), read_text(message, "content")
-        if content is None and role != "assistant":
-            raise RequestError(f"{message.path('content')} is required")
-        message.get("tool_calls", list[Object])
-        messages.append(message.values | {"role": "system" if role == "developer" else role, "content": content or ""})
-    return messages
+    return plain_messages(messages)
 
 
 def _read_tools(fields: Fields) -> list[Object]:

@@ -14,6 +14,7 @@ from tercel.engine.api.replies import speculation_figures
 from tercel.engine.api.requests import UNSUPPORTED_FIELDS, read_cache_salt, read_choices
 from tercel.engine.api.sampling import schema_grammar
 from tercel.server.service import Service
+from tercel.text.messages import joined_text
 
 MAX_TOP_LOGPROBS = 20
 SPELLING = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
@@ -88,7 +89,7 @@ class OpenAICall(ABC):
         self.choices_per_prompt = read_choices(fields)
         shared = {
             "cache_salt": read_cache_salt(fields),
-            "dp_rank": fields.count("routed_dp_rank", 0, 1023),
+            "dp_rank": fields.get("routed_dp_rank", int),
             "speculate": fields.get("speculate", bool, True),
             "prediction": service.reader.encode(_read_prediction(fields), "prediction", add_special_tokens=False),
         }
@@ -156,15 +157,6 @@ class OpenAICall(ABC):
         return {"sglext": {"spec_tokens_details": details[0] if len(details) == 1 else details}}
 
 
-def read_text(fields: Fields, name: str) -> str | None:
-    """A field that holds a string, or a list of text parts."""
-    content: str | list[Object] | None = fields.get(name, str | list[Object])
-    if not isinstance(content, list):
-        return content
-    parts = fields.children(name)
-    return "".join(part.require(part.choose("type", ("text", "refusal")), str) for part in parts)
-
-
 def read_response_format(fields: Fields) -> GrammarSpec | None:
     form = fields.child("response_format")
     kind = form.choose("type", ("text", "json_object", "json_schema")) if form.values else "text"
@@ -177,4 +169,4 @@ def read_response_format(fields: Fields) -> GrammarSpec | None:
 def _read_prediction(fields: Fields) -> str:
     prediction = fields.child("prediction")
     prediction.choose("type", ("content",), "content")
-    return read_text(prediction, "content") or ""
+    return joined_text(prediction.values.get("content") or "", prediction.path("content"))

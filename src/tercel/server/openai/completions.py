@@ -74,8 +74,11 @@ class _CompletionChoice(Choice):
         return [max(0, start - added) for start in starts]
 
     def _entry(self, position: TokenLogprob, offset: int) -> Object:
-        top = None if position.logprob is None else {self._name(token): logprob for token, logprob in position.top}
-        return dict(zip(_COLUMNS, (self._name(position.token), position.logprob, top, offset), strict=True))
+        top: dict[str, float] = {}
+        for token, logprob in position.top:  # a letter and its fallback byte share a name, and the better one keeps it
+            top.setdefault(self._name(token), logprob)
+        values = self._name(position.token), position.logprob, None if position.logprob is None else top, offset
+        return dict(zip(_COLUMNS, values, strict=True))
 
     def _name(self, token: int) -> str:
         """Parts of a character are spelled as OpenAI spells them, so that they stay apart as keys."""

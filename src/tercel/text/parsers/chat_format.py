@@ -40,8 +40,7 @@ class ChatFormat:
     ) -> Self:
         """The parser names are SGLang's. None or "auto" goes by the chat template."""
         source = template_source or ""
-        tool_call_parser = _checked("--tool-call-parser", tool_call_parser, list(TOOL_CALL_PARSERS))
-        reasoning_parser = _checked("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
+        tool_call_parser, reasoning_parser = named_parsers(tool_call_parser, reasoning_parser)
         return cls(
             tokenizer,
             TOOL_CALL_PARSERS[tool_call_parser] if tool_call_parser else _detect_tool_format(source),
@@ -98,14 +97,20 @@ class ChatFormat:
             chat.insert(0, {"role": "system", "content": "\n\n".join(filter(None, system))})
         return chat
 
-    def tool_grammar(self, tools: Tools, tool_choice: ToolChoice = None, parallel: bool = True) -> GrammarSpec | None:
-        """The constraint for a required or named choice, or for `strict` tools. A named choice is one call."""
+    def tool_grammar(
+        self, tools: Tools, tool_choice: ToolChoice = None, parallel: bool = True, answer: GrammarSpec | None = None
+    ) -> GrammarSpec | None:
+        """The constraint for a required or named choice, or for `strict` tools. A named choice is one call.
+
+        `answer` is the JSON schema of a reply that calls nothing. On its own it would rule out every call.
+        """
         functions = [tool["function"] for tool in self.offered_tools(tools, tool_choice) or []]
         required = tool_choice not in (None, "auto", "none")
-        if not required and not any(function.get("strict") for function in functions):
+        if not functions or not (required or answer or any(function.get("strict") for function in functions)):
             return None
         parallel = parallel and not isinstance(tool_choice, Mapping)
-        source = calls_grammar(self._known_tool_format(), self.tokenizer, functions, required, parallel)
+        schema = json.loads(answer.source) if answer else None
+        source = calls_grammar(self._known_tool_format(), self.tokenizer, functions, required, parallel, schema)
         return GrammarSpec("lark", source)
 
     def reasoning_end_token(self, prompt_text: str) -> int | None:
@@ -139,6 +144,14 @@ class ChatFormat:
         if self.tool_format is None:
             raise RequestError("this model's format for tool calls is unknown; name it with --tool-call-parser")
         return self.tool_format
+
+
+def named_parsers(tool_call_parser: str | None, reasoning_parser: str | None) -> tuple[str | None, str | None]:
+    """The two flags, with None for "auto". Raises `LoadError` for a name that Tercel lacks."""
+    return (
+        _checked("--tool-call-parser", tool_call_parser, list(TOOL_CALL_PARSERS)),
+        _checked("--reasoning-parser", reasoning_parser, REASONING_PARSERS),
+    )
 
 
 def _checked(flag: str, name: str | None, names: Sequence[str]) -> str | None:

@@ -13,9 +13,16 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 def calls_grammar(
-    form: ToolFormat, tokenizer: Tokenizer, functions: Sequence[Mapping[str, Any]], required: bool, parallel: bool
+    form: ToolFormat,
+    tokenizer: Tokenizer,
+    functions: Sequence[Mapping[str, Any]],
+    required: bool,
+    parallel: bool,
+    answer_schema: Any = None,
 ) -> str:
-    """Unless a call is `required`, the reply may also be text, or text and then calls."""
+    """Unless a call is `required`, only `strict` tools are held to their parameters, and the reply may also be JSON
+    that fits `answer_schema`. Without that schema it may be text, or text and then calls.
+    """
 
     def literal(text: str) -> str:
         # llguidance matches an added token by its id alone, never by its text.
@@ -25,6 +32,8 @@ def calls_grammar(
     opening, newline = literal(form.open_tag), literal("\n")
     if required:
         rules = [f"start: {opening} calls"]
+    elif answer_schema is not None:
+        rules = [f"start: {opening} calls | answer", f"answer: %json {prepare_schema(answer_schema)}"]
     elif not form.open_tag:
         rules = [r"start: calls | /[^{\[\s](?s:.*)/"]
     elif tokenizer.token_id(form.open_tag) is None:
@@ -38,9 +47,12 @@ def calls_grammar(
     rules.append(f"block: {literal(form.lead)} call {more_in_block} {literal(form.trail)} {literal(form.close_tag)}")
     rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
     for index, function in enumerate(functions):
-        head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{form.arguments_key}": '
-        rules.append(f'call_{index}: {literal(head)} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: %json {prepare_schema(_parameters(function))}")
+        # Cut as JSON's own lexemes are. The lexer is greedy, and a longer one would shut out an answer that is JSON.
+        name, key = json.dumps(function["name"], ensure_ascii=False), json.dumps(form.arguments_key)
+        head = " ".join(map(literal, ("{", '"name"', ": ", name, ", ", key, ": ")))
+        schema = _parameters(function) if required or function.get("strict") else {"type": "object"}
+        rules.append(f'call_{index}: {head} arguments_{index} "}}"')
+        rules.append(f"arguments_{index}: %json {prepare_schema(schema)}")
     return "\n".join(rules)
 
 

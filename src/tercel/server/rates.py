@@ -1,0 +1,34 @@
+"""Recent speed and acceptance, from the totals in an engine's successive `Load`s."""
+
+import time
+
+from tercel.core.output import Load
+
+_WINDOW_SECONDS = 2.0
+
+
+class Rates:
+    """An idle engine has no throughput, and keeps the acceptance of its last work."""
+
+    def __init__(self, load: Load) -> None:
+        self.load = self._window_start = load
+        self.throughput = self.accept_length = self.accept_rate = 0.0
+        self._window_time = time.monotonic()
+
+    def observe(self, load: Load) -> None:
+        now = time.monotonic()
+        if _is_idle(self.load):
+            self._window_start, self._window_time = self.load, now
+        self.load, start, seconds = load, self._window_start, now - self._window_time
+        if not _is_idle(load) and seconds < _WINDOW_SECONDS:
+            return
+        self.throughput = 0.0 if _is_idle(load) else (load.generated_tokens - start.generated_tokens) / seconds
+        if passes := load.verify_count - start.verify_count:
+            accepted = load.accepted_drafts - start.accepted_drafts
+            self.accept_length = 1 + accepted / passes
+            self.accept_rate = accepted / max(load.proposed_drafts - start.proposed_drafts, 1)
+        self._window_start, self._window_time = load, now
+
+
+def _is_idle(load: Load) -> bool:
+    return not (load.running or load.waiting)

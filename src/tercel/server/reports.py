@@ -1,0 +1,48 @@
+"""What the routes that describe the server and its model say."""
+
+import time
+from dataclasses import asdict
+
+from tercel.engine.api import status
+from tercel.engine.api.fields import Object
+from tercel.server.relay import RELAY_VERSION
+from tercel.server.service import Service
+
+
+def model_card(service: Service) -> Object:
+    name = service.model_name
+    card = {"id": name, "object": "model", "created": service.created, "owned_by": "tercel", "root": name}
+    return card | {"parent": None, "max_model_len": service.info.context_length}
+
+
+def models(service: Service) -> Object:
+    return {"object": "list", "data": [model_card(service)]}
+
+
+def model_info(service: Service) -> Object:
+    return status.model_info(service.info) | _resolved_flags(service)
+
+
+def server_info(service: Service) -> Object:
+    report = status.server_info(service.info, service.link.switchboard.load)
+    for state, rates in zip(report["internal_states"], service.metrics.ranks, strict=True):
+        state["last_gen_throughput"] = rates.throughput
+    secret = {"api_key": service.config.api_key and "<redacted>"}
+    return report | asdict(service.config) | _resolved_flags(service) | secret | {"relay_version": RELAY_VERSION}
+
+
+def loads(service: Service) -> Object:
+    ranks = [
+        {name: value for name, (value, _) in service.metrics.gauges(rates).items()}
+        | {"dp_rank": rank, "num_waiting_reqs": rates.load.waiting}
+        for rank, rates in enumerate(service.metrics.ranks)
+    ]
+    return {"timestamp": time.time(), "loads": ranks}
+
+
+def _resolved_flags(service: Service) -> Object:
+    return {
+        "served_model_name": service.model_name,
+        "tool_call_parser": service.chat_format.tool_call_parser,
+        "reasoning_parser": service.chat_format.reasoning_parser,
+    }
