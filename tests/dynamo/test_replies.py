@@ -149,8 +149,8 @@ def test_a_bad_request_gets_its_cause(fleet, model, options, cause):
     assert (reply.status_code, cause in reply.json()["message"]) == (400, True), reply.text
 
 
-def test_the_worker_itself_refuses_bad_logprobs(fleet, text_worker):
-    """The frontend would stop these, but other Dynamo components call workers too."""
+def test_the_worker_itself_refuses_bad_logprobs_and_takes_an_unset_rank(fleet, text_worker):
+    """The frontend sends none of these, but other Dynamo components call workers too."""
     calls = [
         (namespace, request)
         for bad in ("", -1, 1.5, "2", True, [])
@@ -160,11 +160,13 @@ def test_the_worker_itself_refuses_bad_logprobs(fleet, text_worker):
             ("text", {"messages": MESSAGES, "logprobs": True, "top_logprobs": bad}),
         )
     ]
-    caller = fleet.spawn("-m", "tests.dynamo.call", json.dumps(calls))
+    any_rank = {"token_ids": [1], "stop_conditions": {"max_tokens": 1}, "routing": {"dp_rank": 2**32 - 1}}
+    caller = fleet.spawn("-m", "tests.dynamo.call", json.dumps([*calls, ("dynamo", any_rank)]))
     assert caller.process.wait(600) == 0, caller.log()
     errors = [line for line in caller.log().splitlines() if line.startswith("error:")]
     assert len(errors) == len(calls)
     assert all("logprobs must be" in error for error in errors)
+    assert "'finish_reason': 'length'" in caller.log()
 
 
 def test_a_thinking_model_gets_its_template_defaults_and_a_grammar_after_its_reasoning(fleet, small_flags, tmp_path):

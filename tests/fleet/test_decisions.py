@@ -12,8 +12,10 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 from tercel.cache.keys import BIGRAM, UNIGRAM, scheme_of
+from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.core.request import LogprobOptions, Request
+from tercel.fleet import replicas
 from tercel.fleet.card import EventSource, read_card
 from tercel.fleet.config import RouterConfig
 from tercel.fleet.index import Layout, chain, local_hashes
@@ -21,7 +23,9 @@ from tercel.fleet.members import Fleet
 from tercel.fleet.mirror import Mirror
 from tercel.fleet.policy import Policy, Rank
 from tercel.fleet.routes import FleetRoutes
+from tercel.fleet.service import _find_text_files
 from tercel.server.gate import Gate
+from tests.support.tiny import write_tokenizer
 
 VECTORS = Path(__file__).parents[3] / "shared/reference/dynamo-block-hashes.json"
 PROMPT = list(range(1000))
@@ -67,6 +71,45 @@ def test_a_card_has_a_source_for_each_rank_on_the_workers_host():
     assert read_card("http://localhost", info | {"kv_events": None}).sources == (None,)
     with pytest.raises(ValueError, match="max_req_len"):
         read_card("http://localhost", {"model_path": "m"})
+
+
+@pytest.mark.parametrize(
+    ("url", "bound", "reached"),
+    [
+        ("http://[::1]:80", "127.0.0.1", "127.0.0.1"),
+        ("http://127.0.0.1:80", "[::1]", "[::1]"),
+        ("http://worker:80", "127.0.0.1", "worker"),
+        ("http://worker:80", "::", "worker"),
+        ("http://worker:80", "fd00::2", "[fd00::2]"),
+    ],
+)
+def test_a_publishers_address_is_read_from_the_routers_side(url, bound, reached):
+    info = {"model_path": "m", "max_req_len": 99, "kv_events": {"endpoint_host": bound, "endpoint_port_base": 1}}
+    assert [source.endpoint for source in read_card(url, info).sources] == [f"tcp://{reached}:1"]
+
+
+def test_ranks_that_publish_no_events_count_as_one_with_the_room_of_all():
+    states = [{"effective_max_running_requests_per_dp": 5}] * 2
+    info = {"model_path": "m", "max_req_len": 99, "max_total_num_tokens": 100, "internal_states": states}
+    card = read_card("http://localhost", info)
+    assert (card.sources, card.max_running, card.pool_tokens) == ((None,), 10, 200)
+    events = {"endpoint_host": "*", "endpoint_port_base": 1, "dp_size": 2}
+    card = read_card("http://localhost", info | {"kv_events": events})
+    assert (len(card.sources), card.max_running, card.pool_tokens) == (2, 5, 200)
+
+
+def test_the_router_finds_the_tokenizer_in_a_workers_download_folder(tmp_path):
+    repository, commit = tmp_path / "models--nobody--nothing", "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    folder = write_tokenizer(repository / "snapshots" / commit, 4)
+    assert _find_text_files("nobody/nothing", None, str(tmp_path)) == folder
+
+
+def test_replicas_and_their_ranks_share_the_cores(monkeypatch):
+    monkeypatch.setattr(replicas, "thread_count", lambda _: 12)
+    started = replicas.Replicas(EngineConfig("model", dp_size=2, tp_size=3), RouterConfig(), "")
+    assert [engine.threads for engine in started._engines] == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +217,7 @@ def test_a_warm_worker_wins_until_its_load_outweighs_the_hit():
 def test_a_burst_follows_its_prefix_before_any_event_and_others_avoid_the_queue():
     policy, ranks = Policy(), [rank(), rank()]
     first, second, other = (policy.book(Request("", prompt), ranks) for prompt in (PROMPT, PROMPT, PROMPT[::-1]))
-    assert (second.rank, second.overlap) == (first.rank, 992)
+    assert (second.rank, second.overlap, second.held) == (first.rank, 992, 0)
     assert other.rank is not first.rank
 
 

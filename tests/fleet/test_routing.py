@@ -2,7 +2,6 @@
 
 import random
 import signal
-import socket
 
 import httpx
 import psutil
@@ -10,7 +9,17 @@ import pytest
 
 from tests.fleet.mock_sglang import letters
 from tests.server.client import CHAT, COMPLETIONS, complete, only, open_stream, post, unread_request
-from tests.support.fleet import EVENTS, cache_of, described, route, router_metric, serve_all, wait_until_followed
+from tests.support.fleet import (
+    EVENTS,
+    cache_of,
+    described,
+    free_port,
+    route,
+    router_metric,
+    serve_all,
+    wait_until_ended,
+    wait_until_followed,
+)
 from tests.support.heads import write_head
 from tests.support.server import serve, wait_for
 
@@ -161,8 +170,7 @@ def test_abort_by_id(router):
 
 
 def test_the_index_is_right_after_a_restart_on_either_side(tiny):
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        port = reserved.getsockname()[1]
+    port = free_port()
     url, tokens = f"http://127.0.0.1:{port}", prompt(0)
     no_history = '{"publisher": "zmq", "endpoint": "tcp://127.0.0.1:0", "buffer_steps": 1}'
     with route([url], *FAST, wait=False) as early:
@@ -233,11 +241,4 @@ def test_replicas_serve_as_one_are_replaced_and_end_with_their_router(tiny):
         descendants = family.children(recursive=True)
         assert len(descendants) == 4
         server.process.kill()
-
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_for(lambda: all(map(has_ended, descendants)), "the replicas to end")
+    wait_until_ended(descendants)

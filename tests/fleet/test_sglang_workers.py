@@ -138,7 +138,10 @@ def test_a_rank_is_pinned_on_a_worker_with_several(router, join):
     )
     for _ in range(4):
         ask(router).raise_for_status()
-    assert [sent["routed_dp_rank"] for sent in mock.requests] == [0, 1, 0, 1]
+    for _ in range(2):
+        ask(router, routed_dp_rank=1).raise_for_status()
+    assert [sent["routed_dp_rank"] for sent in mock.requests] == [0, 1, 0, 1, 1, 1]
+    assert "routed_dp_rank must be from 0 to 1" in ask(router, routed_dp_rank=2).json()["message"]
     assert f"{mock.url} publishes no KV events" in router.log()
 
 

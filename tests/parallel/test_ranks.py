@@ -3,12 +3,15 @@
 import contextlib
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import InvariantError, LoadError, RequestError
+from tercel.engine.ranks.launch import _start_rank
 from tercel.parallel.layout import RankCounts
 from tests.support.running import Answer, accepted, request, run, start
 from tests.support.tiny import write_model
@@ -106,6 +109,7 @@ def test_quantised_shards_give_the_same_answer_with_and_without_speculation(tmp_
 def test_requests_follow_the_cache_and_the_load_and_an_idle_group_sleeps(target):
     with ranks(target, attn_dp_size=2, speculative_draft_model_path=str(target), dist_timeout=8.0) as group:
         assert group.info.numerics_fingerprint == start(target).info.numerics_fingerprint
+        assert not Path(group._processes.address).parent.exists()  # a killed engine could not remove it
         spread = serve(group, [(0, ask(name, None, length=70)) for name in "ab"])
         assert {answer.last.dp_rank for answer in spread} == {0, 1}
         for name, first in zip("ab", spread, strict=True):
@@ -139,6 +143,20 @@ def test_granite_on_two_ranks():
     assert accepted(answers) > 0
     assert "Paris" in answers[1].text
     assert answers == on_one_rank(GRANITE, arrivals)
+
+
+@pytest.mark.parametrize("difference", ["--return-original-logprob", "draft's shape"])
+def test_machines_that_differ_refuse_to_run_together(target, drafts, tmp_path, difference):
+    ours = drafts["dense head"]
+    theirs = drafts["head with experts"] if difference == "draft's shape" else ours | {"return_original_logprob": True}
+
+    def start_rank(rank, flags):
+        config = EngineConfig(str(target), attn_dp_size=2, max_total_tokens=256, threads=1, **flags)
+        with pytest.raises(LoadError, match=f"ranks 0 and 1 differ in their {difference}"):
+            _start_rank(config, rank, str(tmp_path / "rendezvous"), lambda: None, progress=False)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(start_rank, (0, 1), (ours, theirs)))
 
 
 def test_counts_cannot_be_built_with_fewer_entries_than_ranks():

@@ -1,7 +1,7 @@
 """A group of ranks behind the real server."""
 
+import contextlib
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,20 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.dynamo import MODEL_NAME, dynamo_fleet
-from tests.support.fleet import EVENTS, cache_of, route
+from tests.support.dynamo import MODEL_NAME, dynamo_fleet, with_end_token
+from tests.support.fleet import EVENTS, cache_of, free_port, route, wait_until_ended
 from tests.support.server import serve, wait_for
 
 GENERATE = {"input_ids": list(range(40)), "sampling_params": {"temperature": 0, "max_new_tokens": 8}}
 
 
-def gone(processes):
-    return all(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in processes)
-
-
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
-def test_a_lost_rank_ends_the_group_with_errors_and_no_orphans(target, fault):
-    with serve("--attn-dp-size", 2, "--dist-timeout", 4, model=target) as server:
+@pytest.mark.parametrize(
+    ("fault", "timeout", "cause"),
+    [(signal.SIGKILL, 600, "has ended"), (signal.SIGSTOP, 4, "did not answer within --dist-timeout")],
+    ids=["dies", "hangs"],
+)
+def test_a_lost_rank_ends_the_group_with_errors_and_no_orphans(target, fault, timeout, cause):
+    with serve("--attn-dp-size", 2, "--dist-timeout", timeout, "--no-speculative-adaptive", model=target) as server:
         family = psutil.Process(server.process.pid).children(recursive=True)
         (rank,) = (process for process in family if "tercel.cli.rank" in process.cmdline())
         rank.send_signal(signal.SIGSTOP)  # so that the request below is still open when the fault comes
@@ -32,8 +32,26 @@ def test_a_lost_rank_ends_the_group_with_errors_and_no_orphans(target, fault):
             rank.send_signal(fault)
         assert reply.result().status_code == 503
         assert server.process.wait(60) != 0
-        assert "another rank" in server.log()
-        wait_for(lambda: gone(family), "every process to end")
+        assert f"another rank {cause}" in server.log()
+        wait_until_ended(family)
+
+
+def test_a_suspended_rank_ends_with_its_engine():
+    script = (
+        "from tercel.core.config import EngineConfig; from tercel.engine.ranks.processes import RankProcesses;"
+        "ranks = RankProcesses(EngineConfig('model', tp_size=2), [1]); ranks.forget_address();"
+        "print(ranks.children[1].pid, flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as engine:
+        rank = psutil.Process(int(engine.stdout.readline()))
+        rank.suspend()
+        wait_for(lambda: rank.status() == psutil.STATUS_STOPPED, "the rank to stop")
+        engine.kill()
+    try:
+        wait_until_ended([rank])
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            rank.kill()
 
 
 def check_the_router_sees_each_rank(server):
@@ -46,19 +64,8 @@ def check_the_router_sees_each_rank(server):
 
 
 def test_two_nodes_meet_at_an_address(target):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = [
-        "--attn-dp-size",
-        "2",
-        "--nnodes",
-        "2",
-        "--dist-init-addr",
-        address,
-        "--moe-a2a-backend",
-        "deepep",
-        *EVENTS,
-    ]
+    flags = ["--attn-dp-size", "2", "--nnodes", "2", "--dist-init-addr", f"127.0.0.1:{free_port()}"]
+    flags += ["--moe-a2a-backend", "deepep", *EVENTS]
     second = subprocess.Popen([sys.executable, "-m", "tercel", "serve", str(target), *flags, "--node-rank", "1"])
     try:
         with serve(*flags, model=target) as server:
@@ -77,8 +84,10 @@ def test_two_nodes_meet_at_an_address(target):
 
 
 @pytest.mark.dynamo
-def test_dynamo_sees_each_rank():
-    with dynamo_fleet("--attn-dp-size", 2, "--max-total-tokens", 1024, workers=1) as fleet:
+@pytest.mark.skipif(sys.platform != "linux", reason="Dynamo has wheels for Linux only")
+def test_dynamo_sees_each_rank(target, tmp_path):
+    model = with_end_token(target, tmp_path)
+    with dynamo_fleet("--attn-dp-size", 2, "--max-total-tokens", 1024, workers=1, model=model) as fleet:
 
         def ask(start, **pin):
             extensions = {"extra_fields": ["worker_id", "timing"], **pin}
@@ -88,7 +97,7 @@ def test_dynamo_sees_each_rank():
             return reply["nvext"]["worker_id"]["decode_dp_rank"], cached, reply["nvext"]["timing"].get("kv_hit_rate")
 
         for rank in (0, 1):
-            start, pin = 1000 * (rank + 1), {"backend_instance_id": fleet.workers[0].id, "dp_rank": rank}
+            start, pin = rank, {"backend_instance_id": fleet.workers[0].id, "dp_rank": rank}
             assert ask(start, **pin)[:2] == (rank, 0)
             wait_for(lambda: ask(start, **pin)[2], "the router to apply the events")  # noqa: B023 (called at once)
             assert [ask(start)[:2] for _ in range(4)] == [(rank, 64)] * 4

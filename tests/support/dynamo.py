@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-import socket
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +16,7 @@ import httpx
 import zmq
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from tests.support.fleet import free_port
 from tests.support.server import SMALL_MODEL, wait_for
 
 MODEL_NAME = "tercel"  # the frontend serves no other name
@@ -62,7 +63,7 @@ class Fleet:
             **env,
         }
         self.members, self.workers = [], []
-        port = _free_port()
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.http = stack.enter_context(httpx.Client(base_url=self.url, timeout=300, trust_env=False))
         address = ("--http-host", "127.0.0.1", "--http-port", port)
@@ -85,6 +86,7 @@ class Fleet:
 
     def wait_for_model(self, name=MODEL_NAME):
         def listed():
+            assert "materialization failed" not in (log := self.frontend.log()), log  # it would retry for ever
             with contextlib.suppress(httpx.TransportError):
                 return any(model["id"] == name for model in self.http.get("/v1/models").json()["data"])
 
@@ -103,6 +105,14 @@ class Fleet:
         import openai
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=300)
+
+
+def with_end_token(model, folder):
+    """A copy of a tiny model. The frontend loads none that lacks an end token."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 95}')
+    (folder / "tokenizer_config.json").write_text("{}")
+    return folder
 
 
 @contextlib.contextmanager
@@ -136,8 +146,3 @@ def _broker():
         yield "xsub=tcp://127.0.0.1:{},xpub=tcp://127.0.0.1:{}".format(*ports)
     finally:
         context.term()
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

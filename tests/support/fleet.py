@@ -1,8 +1,9 @@
-"""A real `tercel route` on a free loopback port."""
+"""A real `tercel route` on a free loopback port, and helpers for tests of several processes."""
 
 import contextlib
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import Server, serve, wait_for
@@ -50,6 +52,23 @@ def serve_all(*flag_lists, **options):
         with ThreadPoolExecutor(len(flag_lists)) as pool:
             servers = list(pool.map(lambda flags: stack.enter_context(serve(*flags, **options)), flag_lists))
         yield servers
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until_ended(processes):
+    """These are `psutil` processes, whose parent may be gone, so that nobody collects them."""
+
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(lambda: all(map(has_ended, processes)), "every process to end")
 
 
 def described(router, url):

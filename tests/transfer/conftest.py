@@ -4,14 +4,12 @@ import pytest
 
 from tests.support.heads import write_head
 from tests.support.running import start
-from tests.support.tiny import write_model, write_tokenizer
+from tests.support.tiny import write_model
 
 
 @pytest.fixture(scope="package")
 def target(tmp_path_factory):
-    folder = write_model(tmp_path_factory.mktemp("target"), num_hidden_layers=6)
-    (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')  # Dynamo wants one
-    return write_tokenizer(folder, 96, first_letter="一")
+    return write_model(tmp_path_factory.mktemp("target"), num_hidden_layers=6)
 
 
 @pytest.fixture(scope="package")

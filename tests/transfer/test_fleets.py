@@ -1,6 +1,7 @@
 """Real workers in their own processes, under `tercel route` and under the real Dynamo."""
 
 import contextlib
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,12 +12,13 @@ import pytest
 from tercel.core.hand_off import HandOff
 from tercel.engine.api.flags import as_option
 from tercel.server.relay import RELAY_VERSION
-from tests.support.dynamo import MODEL_NAME, dynamo_fleet
-from tests.support.fleet import EVENTS, described, route, serve_all
+from tests.support.dynamo import MODEL_NAME, dynamo_fleet, with_end_token
+from tests.support.fleet import EVENTS, described, route, router_metric, serve_all
 from tests.support.server import wait_for
-from tests.transfer.pair import DRAFTERS, PROMPT, ask, serve
+from tests.transfer.pair import PROMPT, ask, serve
 
 SMALL = ("--threads", 1, "--max-total-tokens", 1024)
+DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE3")  # no KV of its own, plain keys, bigram keys; test_hand_offs.py has all
 
 
 def flags_of(role, draft):
@@ -62,7 +64,8 @@ def alone(engine):
 @pytest.fixture(scope="module")
 def routed(target, drafts):
     """One router, and for each drafter a prefill and a decode worker that are not yet on its list."""
-    lists = [(*flags_of(role, drafts[name]), *EVENTS) for name in DRAFTERS for role in ("prefill", "decode")]
+    roles = {"prefill": EVENTS, "decode": (*EVENTS, "--context-length", 200)}
+    lists = [(*flags_of(role, drafts[name]), *own) for name in DRAFTERS for role, own in roles.items()]
     with serve_all(*lists, model=target) as servers, route([], "--health-check-interval-secs", 3, wait=False) as router:
         yield router, dict(zip(DRAFTERS, zip(servers[::2], servers[1::2], strict=True), strict=True))
 
@@ -85,10 +88,8 @@ def listed(router, *workers):
 def test_the_router_pairs_workers_by_their_cards(routed, alone, drafter):
     router, (prefill, decode) = routed[0], routed[1][drafter]
     with listed(router, prefill, decode):
-        assert [described(router, each.url)["disaggregation_mode"] for each in (prefill, decode)] == [
-            "prefill",
-            "decode",
-        ]
+        roles = [described(router, each.url)["disaggregation_mode"] for each in (prefill, decode)]
+        assert roles == ["prefill", "decode"]
         for prompt, expected in ((PROMPT, (0, 64)), (PROMPT + PROMPT, (64, 64)), (PROMPT, (64, 0)), ([1, 2], (0, 0))):
             reply = generate(router, prompt)
             assert (scored(reply), counts(reply)) == (alone(prompt), expected)
@@ -99,12 +100,12 @@ def test_the_router_pairs_workers_by_their_cards(routed, alone, drafter):
         assert [counts(reply) for reply in generate(router, PROMPT[::-1], n=2)] == [(0, 64), (64, 0)]
     wait_for(lambda: load(prefill)["held_tokens"] == load(decode)["held_tokens"] == 0, "the pages", timeout=30)
     assert load(prefill)["generated_tokens"] == 0
-    assert (load(decode)["proposed_drafts"] > 0) == (drafter != "NONE")
+    assert load(decode)["proposed_drafts"] > 0
     assert 'sglang:transferred_tokens_total{engine_type="decode"' in decode.http.get("/metrics").text
 
 
 def test_the_router_does_not_pair_workers_that_differ(routed, alone):
-    router, prefill, decode = routed[0], routed[1]["EAGLE"][0], routed[1]["NGRAM"][1]
+    router, prefill, decode = routed[0], routed[1]["EAGLE3"][0], routed[1]["NGRAM"][1]
     with listed(router, prefill):
         assert "no decode worker" in router.http.get("/health").text
     with listed(router, prefill, decode):
@@ -112,6 +113,28 @@ def test_the_router_does_not_pair_workers_that_differ(routed, alone):
         assert f"{prefill.url} gets no requests: the prefill and decode workers differ" in router.log()
         reply = generate(router, prompt := [90, *PROMPT])
         assert (scored(reply), counts(reply)) == (alone(prompt), (0, 0))
+
+
+def test_twins_both_wait_for_the_prefill_worker_and_outlive_the_removal_of_their_decode_worker(routed, alone):
+    router, (prefill, decode), prompt = routed[0], routed[1]["NGRAM"], [93, *PROMPT]
+    with listed(router, prefill, decode), ThreadPoolExecutor() as pool:
+        prefill.process.send_signal(signal.SIGSTOP)
+        try:
+            twins = [pool.submit(generate, router, prompt) for _ in range(2)]
+            wait_for(lambda: router_metric(router, "open_requests", worker=prefill.url) == 2, "both to be prefilled")
+            router.http.request("DELETE", "/workers", json={"url": decode.url}).raise_for_status()
+        finally:
+            prefill.process.send_signal(signal.SIGCONT)
+        replies = [twin.result() for twin in twins]
+    assert [scored(reply) for reply in replies] == [alone(prompt)] * 2
+    assert sorted(map(counts, replies)) == [(0, 64), (64, 0)]
+
+
+def test_the_limit_on_a_request_is_the_decode_workers(routed):
+    router = routed[0]
+    with listed(router, *routed[1]["NGRAM"]):
+        response = router.http.post("/v1/completions", json={"prompt": [1] * 200, "max_tokens": 1})
+    assert (response.status_code, "context length of 200" in response.text) == (400, True)
 
 
 def test_a_client_cannot_pass_a_hand_off_through_the_router(routed):
@@ -135,9 +158,10 @@ def test_decode_recomputes_when_the_prefill_worker_dies(routed, alone):
 
 @pytest.mark.dynamo
 @pytest.mark.skipif(sys.platform != "linux", reason="Dynamo has wheels for Linux only")
-def test_under_dynamo(target, drafts, alone):
+def test_under_dynamo(target, drafts, alone, tmp_path):
     def complete(prompt, **options):
         body = {"model": MODEL_NAME, "prompt": prompt, "max_tokens": 24, "temperature": 0.7, "seed": 5, "logprobs": 0}
+        body["ignore_eos"] = True
         body["nvext"] = {"extra_fields": ["worker_id", "engine_data", "completion_token_ids"]}
         return fleet.http.post("/v1/completions", json=body | options)
 
@@ -151,13 +175,15 @@ def test_under_dynamo(target, drafts, alone):
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
         return reply["nvext"]
 
+    model = with_end_token(target, tmp_path)
     with dynamo_fleet(workers=0) as fleet:
-        prefill, decode = (
-            fleet.start_worker(*flags_of(role, drafts["EAGLE3"]), model=target) for role in ("prefill", "decode")
+        prefill, decode, endless = (
+            fleet.start_worker(*flags_of(role, drafts["EAGLE3"]), model=folder)
+            for role, folder in (("prefill", model), ("decode", model), ("decode", target))
         )
         prefill.wait_until_ready()
         decode.wait_until_ready()
-        stranger = fleet.start_worker(*flags_of("decode", drafts["EAGLE"]), model=target)
+        stranger = fleet.start_worker(*flags_of("decode", drafts["EAGLE"]), model=model)
         fleet.wait_for_model()
         salts = iter(range(10**6))
         wait_for(
@@ -170,11 +196,14 @@ def test_under_dynamo(target, drafts, alone):
         check(PROMPT + first["completion_token_ids"] + PROMPT[:40], 80, 48)  # a second turn
         check(PROMPT, 64, 0)
         check([1, 2], 0, 0)
-        assert len(complete(PROMPT[::-1], n=2).json()["choices"]) == 2
+        several = complete(PROMPT[::-1], n=2, min_tokens=3, nvext={"extra_fields": ["engine_data"]})
+        assert several.status_code == 200, several.text
+        assert (len(several.json()["choices"]), several.json()["nvext"]["engine_data"]["transferred_tokens"]) == (2, 64)
         wait_for(lambda: fleet.metric("sglang:num_used_tokens", prefill) == 0, "the pages", timeout=30)
         assert fleet.metric("sglang:generation_tokens_total", prefill) == 0
         assert stranger.process.wait(120) == 1
         assert "differ in draft" in stranger.log()
+        assert (endless.process.wait(120), "has no eos_token_id" in endless.log()) == (1, True)
 
         prefill.process.terminate()
         prefill.process.wait()

@@ -11,6 +11,7 @@ from tercel.fleet.index import Layout
 from tercel.server.relay import RELAY_VERSION
 
 _MOST = 2**31 - 1
+_LOCAL = (*LOOPBACK_HOSTS, "localhost")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class Card:
     model: str
     room: int  # the most tokens in one request
     pool_tokens: int
-    max_running: int  # per rank
+    max_running: int  # for each of `sources`
     layout: Layout
     sources: tuple[EventSource | None, ...]  # one for each data-parallel rank, which has a cache of its own
     fingerprint: str | None  # set if the worker speaks our /relay
@@ -50,6 +51,7 @@ def read_card(url: str, server_info: Object) -> Card:
     page_size = events.count("block_size", 1, 2**16) or info.count("page_size", 1, 2**16, 1)
     ranks = events.count("dp_size", 1, 1024, 1)
     publishes = events.values and not info.get("disable_radix_cache", bool, False)
+    pools = max(len(states), ranks)  # without events, a worker's ranks count as one, and it picks among them itself
     speaks_relay = server_info.get("relay_version") == RELAY_VERSION
     role = info.get("disaggregation_mode", str, "null")
     if role != "null" and not speaks_relay:
@@ -57,10 +59,10 @@ def read_card(url: str, server_info: Object) -> Card:
     return Card(
         model=info.get("served_model_name", str) or info.require("model_path", str),
         room=info.require("max_req_len", int),
-        pool_tokens=info.count("max_total_num_tokens", 0, _MOST, 0) * ranks,
-        max_running=states[0].count("effective_max_running_requests_per_dp", 1, _MOST, 48),
+        pool_tokens=info.count("max_total_num_tokens", 0, _MOST, 0) * pools,
+        max_running=states[0].count("effective_max_running_requests_per_dp", 1, _MOST, 48) * (pools // ranks),
         layout=Layout(scheme_of(server_info.get("speculative_algorithm")), page_size),
-        sources=tuple(_source(url, events, rank) if publishes else None for rank in range(ranks)),
+        sources=read_sources(str(urlsplit(url).hostname), events) if publishes else (None,) * ranks,
         fingerprint=info.get("numerics_fingerprint", str) if speaks_relay else None,
         original_logprobs=info.get("return_original_logprob", bool, False),
         incremental=info.get("incremental_streaming_output", bool, False),
@@ -69,13 +71,22 @@ def read_card(url: str, server_info: Object) -> Card:
     )
 
 
-def _source(url: str, events: Fields, rank: int) -> EventSource:
+def read_sources(worker_host: str, events: Fields) -> tuple[EventSource, ...]:
+    """Where each rank publishes, from the `kv_events` of a worker that we reach at `worker_host`."""
+    return tuple(_source(worker_host, events, rank) for rank in range(events.count("dp_size", 1, 1024, 1)))
+
+
+def _source(worker_host: str, events: Fields, rank: int) -> EventSource:
     if rank < len(listed := events.children("ranks") or []):  # Tercel describes each rank's own publisher
         events, rank = listed[rank], 0
-    host = events.require("endpoint_host", str)
-    if host in (*WILDCARD_HOSTS, *LOOPBACK_HOSTS, "::", "localhost"):  # these mean the worker's machine, not ours
-        host = str(urlsplit(url).hostname)
-    base = f"tcp://[{host.strip('[]')}]" if ":" in host else f"tcp://{host}"
+    host = _bracketed(events.require("endpoint_host", str))
+    worker_host = _bracketed(worker_host)
+    if host in WILDCARD_HOSTS or (host in _LOCAL and worker_host not in _LOCAL):  # the worker's machine, not ours
+        host = worker_host
     port, replay_port = events.require("endpoint_port_base", int), events.get("replay_endpoint_port_base", int)
-    replay = None if replay_port is None else f"{base}:{replay_port + rank}"
-    return EventSource(f"{base}:{port + rank}", replay, events.get("topic", str, ""), events.get("boot_id", str))
+    replay = None if replay_port is None else f"tcp://{host}:{replay_port + rank}"
+    return EventSource(f"tcp://{host}:{port + rank}", replay, events.get("topic", str, ""), events.get("boot_id", str))
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host.strip('[]')}]" if ":" in host else host

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from tercel.core.errors import RequestError
@@ -76,6 +76,7 @@ class Journey:
             if worker.url not in failures and (self._origin is None or card.can_continue(self._origin))
             if card.role != "prefill" and card.room >= length - (request.sampling.max_new_tokens == 0)
             for rank in worker.ranks
+            if request.dp_rank in (None, rank.number)
         ]
         followed = self._leader and self._leader.booking
         return [followed.rank] if followed and followed.rank in ranks else ranks
@@ -83,11 +84,8 @@ class Journey:
     async def _attempt(self, worker: Worker, booking: Booking, deliver: Callable[[Delta], None]) -> None:
         card, position, is_first = worker.card, 0, True
         assert card is not None
-        request, leader = self.request, self._leader and self._leader.booking
-        if card.role == "decode" and not (leader and leader.rank is booking.rank):
-            request = replace(request, hand_off=await prefill(self._fleet, card, request, booking.overlap))
-        stream = upstream.deltas(worker.http, card, booking.rank.number, request)
-        async with worker.guard(), contextlib.aclosing(stream):
+        # The guard spans the prefill too: a worker that is removed meanwhile must stay within reach.
+        async with worker.guard(), contextlib.aclosing(await self._open(worker, card, booking)) as stream:
             async for delta in stream:
                 if is_first and not (delta.finish and delta.finish.reason == "abort"):
                     booking.end_prefill()
@@ -102,12 +100,17 @@ class Journey:
                 if delta.token_ids or delta.text or delta.finish or delta.prompt_logprobs:
                     deliver(replace(delta, rid=self.request.rid, cached_tokens=self._cached_tokens))
 
+    async def _open(self, worker: Worker, card: Card, booking: Booking) -> AsyncGenerator[Delta, None]:
+        request, leader = self.request, self._leader and self._leader.booking
+        if card.role == "decode" and not (leader and leader.rank is booking.rank):
+            request = replace(request, hand_off=await prefill(self._fleet, card, request, booking.held))
+        return upstream.deltas(worker.http, card, booking.rank.number, request)
+
     def _begin(self, card: Card, first: Delta) -> None:
         self._origin, self._cached_tokens = card, first.cached_tokens
         self.prefilled.set()
-        if (
-            sampling := self.request.sampling
-        ).max_new_tokens is None:  # the end of this worker's context, and no other's
+        sampling = self.request.sampling
+        if sampling.max_new_tokens is None:  # the end of this worker's context, and no other's
             limit = max(card.room - len(self.request.prompt), sampling.min_new_tokens)
             self.request = replace(self.request, sampling=replace(sampling, max_new_tokens=limit))
 

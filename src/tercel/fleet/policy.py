@@ -32,8 +32,10 @@ class Rank:
 class Booking:
     """A request's weight on its rank, from the decision until `release`."""
 
-    def __init__(self, rank: Rank, prompt_tokens: int, overlap: int, hashes: Sequence[int]) -> None:
-        self.rank, self.overlap = rank, overlap
+    def __init__(self, rank: Rank, prompt_tokens: int, held: int, overlap: int, hashes: Sequence[int]) -> None:
+        self.rank = rank
+        self.held = held  # tokens of the prompt that its cache has now
+        self.overlap = overlap  # and with those that its open requests will bring
         self._prompt_tokens, self._prefill_tokens, self._hashes = prompt_tokens, prompt_tokens - overlap, hashes
         rank.requests += 1
         rank.prompt_tokens += prompt_tokens
@@ -77,8 +79,9 @@ class Policy:
             offers.append((_OWN_PREFILL_WEIGHT * (length - overlap) + _load(rank), rank.last_turn, overlap, rank))
         _, _, overlap, rank = min(offers, key=lambda offer: offer[:2])
         rank.last_turn = next(self._turns)
-        hashes = [] if rank.mirror.state == "no_events" else by_layout[rank.mirror.index.layout]
-        return Booking(rank, length, overlap, hashes)
+        index = rank.mirror.index
+        hashes = [] if rank.mirror.state == "no_events" else by_layout[index.layout]
+        return Booking(rank, length, blocks_held(index.hashes, hashes) * index.layout.page_size, overlap, hashes)
 
 
 def _load(rank: Rank) -> int:

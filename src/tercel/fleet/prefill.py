@@ -13,10 +13,10 @@ from tercel.fleet.members import Fleet
 logger = logging.getLogger("tercel")
 
 
-async def prefill(fleet: Fleet, decoder: Card, request: Request, overlap: int) -> HandOff | None:
-    """None leaves the prompt to the decode worker, which is expected to hold `overlap` tokens of it."""
+async def prefill(fleet: Fleet, decoder: Card, request: Request, held: int) -> HandOff | None:
+    """None leaves the prompt to the decode worker, whose cache is known to have `held` tokens of it."""
     request, layout = request.for_prefill(), decoder.layout
-    if layout.keys.whole_pages(len(request.prompt) - 1, layout.page_size) * layout.page_size <= overlap:
+    if layout.keys.whole_pages(len(request.prompt) - 1, layout.page_size) * layout.page_size <= held:
         return None
     partners = {
         worker.url: (worker, card)

@@ -36,7 +36,7 @@ class Replicas:
         shared = replace(
             engine,
             dp_size=1,
-            threads=engine.threads or max(thread_count(None) // self.count, 1),
+            threads=engine.threads or max(thread_count(None) // (self.count * engine.ranks), 1),
             mem_fraction_static=max(engine.mem_fraction_static / self.count, 0.01),
         )
         events = engine.kv_events_config or _ANY_PORT

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tercel.core.config import EngineConfig
@@ -20,12 +21,10 @@ def load_service(link: FleetLink, config: RouterConfig, server_info: Object) -> 
     """The name, template and parsers are those of the worker, unless the router has its own. This may download."""
     worker = Fields(server_info)
     name = config.tokenizer_path or worker.get("tokenizer_path", str) or worker.require("model_path", str)
-    folder = _find_text_files(name, worker.get("revision", str))
+    folder = _find_text_files(name, worker.get("revision", str), worker.get("download_dir", str))
     model = read_json(folder / "config.json")
-    text_model, (end_tokens, sampling_defaults) = (
-        Fields(model.get("text_config") or model),
-        read_generation_defaults(folder),
-    )
+    text_model = Fields(model.get("text_config") or model)
+    end_tokens, sampling_defaults = read_generation_defaults(folder)
     info = EngineInfo(
         EngineConfig(worker.get("model_path", str, name)),
         model_folder=str(folder),
@@ -55,33 +54,31 @@ def load_service(link: FleetLink, config: RouterConfig, server_info: Object) -> 
 
 
 def set_limits(service: Service, cards: list[Card]) -> None:
-    """A request is accepted if some worker can hold it."""
+    """A request is accepted if some worker can hold it. One that only prefills never holds a whole request."""
     info, link = service.info, service.link
+    cards = [card for card in cards if card.role != "prefill"] or cards
     info.context_length = max(card.room for card in cards)
     info.max_total_tokens = max(sum(card.pool_tokens for card in cards), info.context_length, 1)
     info.config.page_size = cards[0].layout.page_size
+    info.config.attn_dp_size = max(len(card.sources) for card in cards)
     link.capacity = sum(card.max_running * len(card.sources) for card in cards) + service.config.max_queued_requests
     service.reader.max_sequences = min(MAX_SEQUENCES_PER_CALL, link.capacity)
 
 
-def _find_text_files(name: str, revision: str | None) -> Path:
+def _find_text_files(name: str, revision: str | None, workers_cache: str | None) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path
 
     from huggingface_hub import snapshot_download
 
-    def fetch(offline: bool) -> Path:
-        wanted, nested = ["*.json", "*.jinja"], ["*/*"]
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=wanted, ignore_patterns=nested, local_files_only=offline
-            )
-        )
-
+    fetch = partial(
+        snapshot_download, name, revision=revision, allow_patterns=["*.json", "*.jinja"], ignore_patterns=["*/*"]
+    )
     try:
-        with contextlib.suppress(FileNotFoundError):
-            if ((folder := fetch(offline=True)) / "tokenizer.json").exists():
-                return folder
-        return fetch(offline=False)
+        for cache in (workers_cache, None):  # a worker on this machine has the files already
+            with contextlib.suppress(FileNotFoundError):
+                if ((folder := Path(fetch(cache_dir=cache, local_files_only=True))) / "tokenizer.json").exists():
+                    return folder
+        return Path(fetch())
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise LoadError(f"{name} is neither a folder here nor a model on the hub ({type(error).__name__})") from error

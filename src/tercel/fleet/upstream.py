@@ -33,11 +33,11 @@ def needs_relay(request: Request) -> bool:
 async def deltas(http: httpx.AsyncClient, card: Card, rank: int, request: Request) -> AsyncGenerator[Delta, None]:
     """Ends after a delta with `finish`. Closing it earlier drops the connection, which aborts the request."""
     request = replace(request, rid=uuid.uuid4().hex)  # the worker may have other clients, or an earlier attempt
-    request.dp_rank = rank if len(card.sources) > 1 else None
+    if len(card.sources) > 1:
+        request.dp_rank = rank
     read: Callable[[Object], Delta]
     if card.fingerprint is None:
         path, body, read = "/generate", _generate_body(request), _GenerateStream(card.incremental).read
-        body |= {"routed_dp_rank": rank} if len(card.sources) > 1 else {}
     else:
         path, body = "/relay", {"version": RELAY_VERSION, "numerics_fingerprint": card.fingerprint, "request": request}
         read = _read_relayed
@@ -95,6 +95,8 @@ def _generate_body(request: Request) -> Object:
     body = {"rid": request.rid, "input_ids": request.prompt, "sampling_params": sampling, "stream": True}
     if request.cache_salt:
         body["cache_salt"] = request.cache_salt
+    if request.dp_rank is not None:
+        body["routed_dp_rank"] = request.dp_rank
     if options := request.logprobs:
         body |= {
             "return_logprob": True,

@@ -57,6 +57,7 @@ class Worker:
 
     def retire(self) -> None:
         self._retired = True
+        self._check_now.set()
 
     @contextlib.asynccontextmanager
     async def guard(self) -> AsyncIterator[None]:

@@ -1,6 +1,5 @@
 """Starting the ranks: rank 0 in the engine's own process, and each other one in a process of its own."""
 
-import dataclasses
 import json
 import logging
 import os
@@ -8,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,8 +17,9 @@ from tercel.backends import create_backend
 from tercel.backends.threads import thread_count
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
+from tercel.engine.api.flags import as_option
 from tercel.engine.events_config import WILDCARD_HOSTS
-from tercel.engine.loading import load_models
+from tercel.engine.loading import Models, load_models
 from tercel.engine.ranks.group import RankGroup
 from tercel.engine.ranks.leader import Leader, Orders
 from tercel.engine.ranks.placement import RankPlacement
@@ -31,8 +32,12 @@ from tercel.parallel.rendezvous import Rendezvous
 
 logger = logging.getLogger("tercel")
 
-# Every other flag is local to a machine, or may differ without harm.
-_SHARED_FLAGS = ("tp_size", "attn_dp_size", "nnodes", "dtype", "quantization", "page_size", "context_length")
+# Every other flag must be the same on all machines. What the paths lead to is compared after loading.
+_LOCAL_FLAGS = {
+    *("node_rank", "dist_init_addr", "kv_events_config", "threads", "mem_fraction_static", "max_total_tokens"),
+    *("model_path", "revision", "download_dir", "disable_weight_cache"),
+    *("speculative_draft_model_path", "speculative_draft_model_revision", "speculative_token_map"),
+}
 
 
 def start_group(config: EngineConfig, progress: bool) -> RankGroup:
@@ -44,7 +49,9 @@ def start_group(config: EngineConfig, progress: bool) -> RankGroup:
     try:
         leader = _start_rank(config, 0, processes.address, processes.check_alive, progress)
         assert isinstance(leader, Leader)
-        return RankGroup(leader, processes)
+        group = RankGroup(leader, processes)
+        processes.forget_address()
+        return group
     except BaseException:
         processes.close()
         raise
@@ -82,14 +89,14 @@ def _start_rank(
 ) -> Leader | Lockstep:
     layout, neighbours = RankLayout(rank, config.ranks, config.attn_dp_size), config.ranks // config.nnodes
     rendezvous = Rendezvous(layout, address, config.dist_timeout, check_alive)
-    config = dataclasses.replace(config, threads=config.threads or max(thread_count(None) // neighbours, 1))
+    config = replace(config, threads=config.threads or max(thread_count(None) // neighbours, 1))
     try:
-        _agree(rendezvous, "flags", {name: getattr(config, name) for name in _SHARED_FLAGS} | {"version": __version__})
+        flags = {as_option(name): value for name, value in asdict(config).items() if name not in _LOCAL_FLAGS}
+        _agree(rendezvous, "flags", {"version": __version__} | flags)
         placement = RankPlacement(create_backend(config.device, config.threads), rendezvous, neighbours)
         models = load_models(config, placement, progress)
         info = models.info
-        shared = {"algorithm": info.config.speculative_algorithm, "instruction set": info.instruction_set}
-        _agree(rendezvous, "models", shared | {"model configuration": info.numerics_fingerprint})
+        _agree(rendezvous, "models", _traits(models))
 
         parties = {Phase.TARGET: Party(models.target, placement.target_experts)}
         if draft := models.draft:
@@ -112,6 +119,17 @@ def _start_rank(
     streams = placement.leaders.share(info.kv_events, dict[str, Any] | None)
     info.kv_events = _describe_streams([stream for stream in streams if stream]) if all(streams) else None
     return Leader(loop, placement.leaders, lockstep)
+
+
+def _traits(models: Models) -> dict[str, Any]:
+    """A draft's weights cannot change the answer, but its layers and experts decide which collectives a pass enters."""
+    info, draft = models.info, models.draft
+    return {
+        "algorithm": info.config.speculative_algorithm,
+        "instruction set": info.instruction_set,
+        "model configuration": info.numerics_fingerprint,
+        "draft's shape": draft and [draft.model.kv_bytes_per_token, draft.model.active_share, draft.state_width],
+    }
 
 
 def _agree(rendezvous: Rendezvous, stage: str, values: dict[str, Any]) -> None:

@@ -19,16 +19,20 @@ class RankProcesses:
         self._folder = tempfile.TemporaryDirectory(prefix="tercel-")
         self.address = config.dist_init_addr or str(Path(self._folder.name, "rendezvous"))
         command = [sys.executable, "-P", "-m", _ENTRY_MODULE, json.dumps(asdict(config)), self.address]
-        # In their own sessions, so that a signal to the server leaves it time to drain.
+        # In their own process groups, so that a signal to the server leaves it time to drain. Not in their own
+        # sessions: the system then would not end a rank that is suspended when this process dies.
         self.children = {
-            rank: subprocess.Popen([*command, str(rank)], stdin=subprocess.PIPE, start_new_session=True)
-            for rank in ranks
+            rank: subprocess.Popen([*command, str(rank)], stdin=subprocess.PIPE, process_group=0) for rank in ranks
         }
 
     def check_alive(self) -> None:
         for rank, child in self.children.items():
             if child.poll() is not None:
                 raise LoadError(f"rank {rank} ended with status {child.returncode}")
+
+    def forget_address(self) -> None:
+        """Once all have met. Later there may be no chance: a server ends its engine process by killing it."""
+        self._folder.cleanup()
 
     def close(self) -> None:
         """Ranks keep nothing that is worth saving, and a hung one would not listen."""

@@ -51,6 +51,8 @@ class Card:
 
     async def register(self, service: Service, publishes_events: bool, folder: Path) -> None:
         """The card may be left registered after an error."""
+        if not (self._text_mode or service.info.eos_token_ids):  # the frontend would say so only in its own log
+            raise LoadError("the model has no eos_token_id, without which Dynamo's frontend does not load it")
         self._check_others(service)
         worker_type, needs = _ROLES[role := service.info.config.disaggregation_mode]
         routes = ModelType.Chat | ModelType.Completions if service.template.source else ModelType.Completions

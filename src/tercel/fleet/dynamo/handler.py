@@ -55,13 +55,15 @@ class Handler:
                 logger.info("Request %r %s after %.3f s", context.id(), outcome, time.monotonic() - started)
 
     def _read(self, request: Object, request_id: str) -> TokenCall | PrefillCall | OpenAICall:
-        fields = Fields(request)
-        if self._text_mode and not fields.get("_HEALTH_CHECK", bool):
-            return read_text_call(self._service, fields)
-        call = TokenCall(self._service, fields, request_id)
-        if self._service.info.config.disaggregation_mode == "prefill" and not fields.get("_HEALTH_CHECK", bool):
-            return PrefillCall(call.requests[0])
-        return call
+        service, fields = self._service, Fields(request)
+        is_probe = fields.get("_HEALTH_CHECK", bool)
+        if self._text_mode and not is_probe:
+            return read_text_call(service, fields)
+        if service.info.config.disaggregation_mode == "prefill" and not is_probe:
+            # Dynamo has cut `max_tokens` to 1 and left `min_tokens`, so only the decode worker can check the two.
+            stops = fields.child("stop_conditions").values | {"min_tokens": None}
+            return PrefillCall(TokenCall(service, Fields(request | {"stop_conditions": stops}), request_id).requests[0])
+        return TokenCall(service, fields, request_id)
 
     async def _run(self, call: TokenCall | PrefillCall | OpenAICall, context: Context) -> AsyncGenerator[Object, None]:
         link, observe = self._service.link, self._service.metrics.observer(call.requests)

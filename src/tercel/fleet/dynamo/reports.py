@@ -7,7 +7,9 @@ from dynamo.runtime import Endpoint
 
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
-from tercel.engine.events_config import WILDCARD_HOSTS, read_events_config
+from tercel.engine.api.fields import Fields
+from tercel.engine.events_config import read_events_config
+from tercel.fleet.card import read_sources
 from tercel.server.service import Service
 
 
@@ -15,11 +17,10 @@ def relay_events(endpoint: Endpoint, info: EngineInfo) -> list[KvEventPublisher]
     """A relay tells bigram blocks by their shape. Its local indexer lets a frontend that restarts catch up."""
     if not (events := read_events_config(info.config.kv_events_config or "")):
         return []
-    sources = [events.for_rank(rank).endpoint for rank in range(info.config.attn_dp_size)]
     if info.kv_events:  # over TCP, where the ports may have been chosen at start-up
-        for rank, bound in enumerate(info.kv_events.get("ranks", [info.kv_events])):
-            host = "127.0.0.1" if bound["endpoint_host"] in WILDCARD_HOSTS else bound["endpoint_host"]
-            sources[rank] = f"tcp://{host}:{bound['endpoint_port_base']}"
+        sources = [source.endpoint for source in read_sources("127.0.0.1", Fields(info.kv_events))]
+    else:
+        sources = [events.for_rank(rank).endpoint for rank in range(info.config.attn_dp_size)]
     return [
         KvEventPublisher(
             endpoint,

@@ -22,6 +22,7 @@ from tercel.text.parsers.reply import THINK_OPEN
 
 _UNSUPPORTED = dict.fromkeys(("prompt_embeds", "multi_modal_data", "bootstrap_info"))
 _STOP_TOKEN_LISTS = ("stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible")
+_ANY_RANK = 2**32 - 1  # how Dynamo's C and Go routers say that they chose none
 _TAIL_TOKENS = 64  # more than any template puts after the last message
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 
@@ -39,7 +40,8 @@ class TokenCall:
         prompt = _read_prompt(fields)
         request = Request("", prompt, _read_sampling(service, fields, request_id))
         request.cache_salt = routing.get("cache_salt", str, "")  # unchanged, because the router hashes with it
-        request.dp_rank = routing.count("dp_rank", 0, 1023)
+        if routing.values.get("dp_rank") != _ANY_RANK:
+            request.dp_rank = routing.count("dp_rank", 0, 1023)
         if self._top is not None or self._prompt_top is not None:
             start = None if self._prompt_top is None else 0
             request.logprobs = LogprobOptions(max(self._top or 0, self._prompt_top or 0), prompt_start=start)
