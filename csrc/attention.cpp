@@ -12,15 +12,17 @@ namespace tercel {
 constexpr int64_t kSlotLimit = int64_t(1) << 30;
 constexpr size_t kPartialsLimit = 16 << 20;
 
-KVStore::KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size)
+KVStore::KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size, bool latent)
     : layers(bounded(layers, 1, 1024, "the layer count")), kv_heads(bounded(kv_heads, 1, 1024, "the KV head count")),
       head_dim(bounded(head_dim, 2, kMaxHeadDim + 1, "the head dimension")), padded_dim(int(round_up(head_dim, 16))),
       page_size(bounded(page_size, 1, kSizeLimit, "the page size")),
-      pages(bounded(pages, 1, kSlotLimit / page_size, "the page count")), head_size_(2 * kKeyBlock * padded_dim),
+      pages(bounded(pages, 1, kSlotLimit / page_size, "the page count")), latent(latent),
+      keys_size_(latent ? 0 : kKeyBlock * padded_dim), head_size_(keys_size_ + kKeyBlock * padded_dim),
       // An odd number of heads, so that the blocks of one head do not all fall in the same cache sets.
       block_stride((layers * kv_heads | 1) * head_size_),
       memory_(ceil_div(pages * page_size, kKeyBlock) * block_stride * sizeof(uint16_t)) {
     require(head_dim % 2 == 0, "the head dimension must be even");
+    require(!latent || kv_heads == 1, "a latent store has one head");
 }
 
 void KVStore::move(Machine& machine, std::span<const int64_t> sources, std::span<const int64_t> targets) {
@@ -28,13 +30,13 @@ void KVStore::move(Machine& machine, std::span<const int64_t> sources, std::span
     for (auto slots : {sources, targets})
         for (int64_t slot : slots) bounded(slot, 0, int64_t(pages) * page_size, "slot");
     machine.pool.run(sources.empty() ? 0 : layers * kv_heads, [&](int head, int) {
-        uint16_t *keys = layer(0) + head * head_size_, *values = keys + head_size_ / 2;
+        uint16_t *keys = layer(0) + head * head_size_, *values = keys + keys_size_;
         auto key = [&](int64_t slot) { return keys + slot / kKeyBlock * block_stride + slot % kKeyBlock; };
         for (size_t pair = 0; pair < sources.size(); pair++) {
             int source = int(sources[pair]), target = int(targets[pair]);
             if (source == target) continue;
             uint16_t *from = key(source), *to = key(target);
-            for (int i = 0; i < head_dim * kKeyBlock; i += kKeyBlock) to[i] = from[i];
+            for (int i = 0; !latent && i < head_dim * kKeyBlock; i += kKeyBlock) to[i] = from[i];
             std::memcpy(values + value_offset(target), values + value_offset(source), padded_dim * sizeof(uint16_t));
         }
     });
@@ -43,17 +45,18 @@ void KVStore::move(Machine& machine, std::span<const int64_t> sources, std::span
 // Calls copy(key, value, the key's offset outside, the value's offset outside) for every slot, layer and head.
 template <class Copy>
 void KVStore::for_each_head(std::span<const int64_t> numbers, size_t size, Copy copy) const {
-    const int64_t width = int64_t(kv_heads) * head_dim, slot_size = 2 * layers * width;
+    const int64_t width = int64_t(kv_heads) * head_dim, value_at = latent ? 0 : width;
+    const int64_t layer_size = value_at + width, slot_size = layers * layer_size;
     require_equal(size, numbers.size() * page_size * slot_size, "the size of the pages' data");
     for (int64_t page : numbers) bounded(page, 0, pages, "page");
     for (size_t index = 0; index < numbers.size(); index++) {
         for (int head = 0; head < layers * kv_heads; head++) {
-            uint16_t *keys = layer(0) + head * head_size_, *values = keys + head_size_ / 2;
-            int64_t outside = index * page_size * slot_size + head / kv_heads * 2 * width + head % kv_heads * head_dim;
+            uint16_t *keys = layer(0) + head * head_size_, *values = keys + keys_size_;
+            int64_t outside = index * page_size * slot_size + head / kv_heads * layer_size + head % kv_heads * head_dim;
             for (int slot = int(numbers[index]) * page_size, end = slot + page_size; slot < end;
                  slot++, outside += slot_size)
                 copy(keys + slot / kKeyBlock * block_stride + slot % kKeyBlock, values + value_offset(slot), outside,
-                     outside + width);
+                     outside + value_at);
         }
     }
 }
@@ -61,14 +64,14 @@ void KVStore::for_each_head(std::span<const int64_t> numbers, size_t size, Copy 
 void KVStore::export_pages(std::span<const int64_t> numbers, std::span<uint16_t> out) const {
     for_each_head(numbers, out.size(),
                   [&](const uint16_t* key, const uint16_t* value, int64_t key_at, int64_t value_at) {
-                      for (int i = 0; i < head_dim; i++) out[key_at + i] = key[i * kKeyBlock];
+                      for (int i = 0; !latent && i < head_dim; i++) out[key_at + i] = key[i * kKeyBlock];
                       std::copy_n(value, head_dim, &out[value_at]);
                   });
 }
 
 void KVStore::import_pages(std::span<const int64_t> numbers, std::span<const uint16_t> data) {
     for_each_head(numbers, data.size(), [&](uint16_t* key, uint16_t* value, int64_t key_at, int64_t value_at) {
-        for (int i = 0; i < head_dim; i++) key[i * kKeyBlock] = data[key_at + i];
+        for (int i = 0; !latent && i < head_dim; i++) key[i * kKeyBlock] = data[key_at + i];
         std::copy_n(&data[value_at], head_dim, value);
     });
 }
@@ -93,7 +96,7 @@ void Batch::add(const Span& span) {
         ancestry[node] = (parent < 0 ? 0 : ancestry[parent]) | uint64_t(1) << node;
     }
 
-    SpanTables& tables = spans_.emplace_back(SpanTables{{}, {}, int(rows_.size()), rows});
+    SpanTables& tables = spans_.emplace_back(SpanTables{{}, {}, int(rows_.size()), rows, start});
     tables.slots.resize(end + kLookahead);
     tables.value_offsets.resize(end + kLookahead);
     for (int page = 0, index = 0; index < end; page++) {
@@ -113,6 +116,16 @@ void Batch::add(const Span& span) {
             {slots, offsets, shared + node, shared + std::popcount(ancestry[node]) - 1, shared, ancestry[node]});
     longest_ = std::max(longest_, end);
     visible_pairs_ += int64_t(rows) * end;
+}
+
+// Every row in the place of its prefix's last token. Without a prefix it reads index 0, and its result is dropped.
+std::vector<AttentionRow> Batch::rows_over_prefixes() const {
+    std::vector<AttentionRow> rows;
+    for (const SpanTables& span : spans_) {
+        const int last = std::max(span.start - 1, 0);
+        rows.insert(rows.end(), span.rows, {span.slots.data(), span.value_offsets.data(), last, last, last + 1, 0});
+    }
+    return rows;
 }
 
 void Batch::plan_rotations(const Attention& attention) {
@@ -172,22 +185,31 @@ void Batch::run_tasks(Machine& machine, const AttentionJob& job) {
     });
 }
 
+void Batch::check(const Tensor& qkv, const Attention& attention, int row_heads) const {
+    const KVStore& store = *store_;
+    bounded(attention.layer, 0, store.layers, "layer");
+    require_equal(attention.kv_heads, store.kv_heads, "the KV head count");
+    require_equal(attention.head_dim, store.head_dim, "the head dimension");
+    bounded(attention.frequencies.size(), 1, store.head_dim / 2 + 1, "the number of frequencies");
+    require(attention.heads % store.kv_heads == 0, "the head count must be a multiple of the KV head count");
+    require(attention.window.value_or(1) > 0, "the window must be positive");
+    require(!(attention.prefix_only && attention.writes), "a layer that sees only the prefix writes no KV");
+    require(!(store.latent && attention.value_norm), "a latent store has no values of their own to normalise");
+    require_equal(qkv.rows, rows_.size(), "the row count");
+    require_equal(qkv.width, row_heads * store.head_dim, "the width of qkv");
+    bounded(qkv.rows * attention.heads, 0, kSlotLimit, "the query count");
+}
+
 Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& attention) {
     const KVStore& store = *store_;
     const int heads = bounded(attention.heads, 1, 1024, "the head count"), kv_heads = store.kv_heads,
               dim = store.head_dim;
-    const int rows = int(rows_.size()), layer = bounded(attention.layer, 0, store.layers, "layer");
-    require_equal(attention.kv_heads, kv_heads, "the KV head count");
-    require_equal(attention.head_dim, dim, "the head dimension");
-    require_equal(attention.frequencies.size(), dim / 2, "the number of frequencies");
-    require(heads % kv_heads == 0, "the head count must be a multiple of the KV head count");
-    require(attention.window.value_or(1) > 0, "the window must be positive");
-    require_equal(qkv.rows, rows, "the row count");
-    require_equal(qkv.width, (heads + 2 * kv_heads) * dim, "the width of qkv");
-    bounded(int64_t(rows) * heads, 0, kSlotLimit, "the query count");
+    const int rows = int(rows_.size()), row_heads = heads + (!attention.writes ? 0 : store.latent ? 1 : 2 * kv_heads);
+    check(qkv, attention, row_heads);
 
     if (attention.frequencies != frequencies_ || attention.rotary_scale != rotary_scale_) plan_rotations(attention);
     if (heads / kv_heads != group_) plan_tasks(heads / kv_heads);
+    const auto prefix_rows = attention.prefix_only ? rows_over_prefixes() : std::vector<AttentionRow>();
     auto view = [&](const std::optional<Norm>& norm) { return view_of(norm ? &*norm : nullptr, dim); };
     Tensor out(rows, heads * dim);
     const AttentionJob job{
@@ -196,24 +218,33 @@ Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& atten
         .dim = dim,
         .padded_dim = store.padded_dim,
         .window = int(std::min(attention.window.value_or(kSlotLimit), kSlotLimit)),
+        .row_heads = row_heads,
+        .rotated = 2 * int(frequencies_.size()),
+        .scale = attention.score_scale.value_or(1 / std::sqrt(float(dim))),
+        .latent = store.latent,
         .query_norm = view(attention.query_norm),
         .key_norm = view(attention.key_norm),
-        .rows = rows_.data(),
+        .value_norm = view(attention.value_norm),
+        .rows = (attention.prefix_only ? prefix_rows : rows_).data(),
         .rotations = rotations_.data(),
         .qkv = qkv.row(0),
         .out = out.row(0),
-        .cache = store.layer(layer),
+        .cache = store.layer(int(attention.layer)),
         .block_stride = store.block_stride,
     };
 
     // Every row is stored before any attends, because spans may share pages.
     const Kernels& kernels = machine.kernels;
-    const int chunks = int(ceil_div(rows, kKeyBlock));
+    const int chunks = attention.writes ? int(ceil_div(rows, kKeyBlock)) : 0;
     machine.pool.run(kv_heads * chunks, [&](int task, int) {
         for (int row = task % chunks * kKeyBlock, end = std::min(rows, row + kKeyBlock); row < end; row++)
             kernels.store_row(job, row, task / chunks);
     });
     run_tasks(machine, job);
+    if (attention.prefix_only) {
+        for (const SpanTables& span : spans_)
+            if (span.start == 0) std::fill(out.row(span.first_row), out.row(span.first_row + span.rows), 0.f);
+    }
     return out;
 }
 

@@ -8,9 +8,10 @@
 namespace tercel {
 
 // Blocks of 16 slots, each holding all layers and heads, so that memory is touched in the order of the slots.
+// A latent store has one head and no keys: its values serve as both.
 class KVStore {
 public:
-    KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size);
+    KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size, bool latent = false);
 
     uint16_t* layer(int index) const {
         return reinterpret_cast<uint16_t*>(memory_.data()) + index * kv_heads * head_size_;
@@ -22,9 +23,10 @@ public:
     void import_pages(std::span<const int64_t> numbers, std::span<const uint16_t> data);
 
     const int layers, kv_heads, head_dim, padded_dim, page_size, pages;
+    const bool latent;
 
 private:
-    const int64_t head_size_;
+    const int64_t keys_size_, head_size_;
 
 public:
     const int64_t block_stride;
@@ -46,7 +48,9 @@ struct Attention {
     std::vector<float> frequencies;
     float rotary_scale;
     std::optional<int64_t> window;
-    std::optional<Norm> query_norm, key_norm;
+    std::optional<Norm> query_norm, key_norm, value_norm = {};
+    std::optional<float> score_scale = {};
+    bool writes = true, prefix_only = false;
 };
 
 // The slots, positions and ancestry of a step's rows, all checked against the store.
@@ -61,10 +65,12 @@ private:
     struct SpanTables {
         std::vector<int32_t> slots;
         std::vector<int64_t> value_offsets;
-        int first_row, rows;
+        int first_row, rows, start;
     };
 
     void add(const Span&);
+    void check(const Tensor& qkv, const Attention&, int row_heads) const;
+    std::vector<AttentionRow> rows_over_prefixes() const;
     void plan_rotations(const Attention&);
     void plan_tasks(int group);
     void run_tasks(Machine&, const AttentionJob&);

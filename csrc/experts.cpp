@@ -28,6 +28,24 @@ std::pair<std::vector<int>, std::vector<int>> sort_by_member(std::span<const int
     return {std::move(order), std::move(starts)};
 }
 
+enum class Mark : char { open, chosen, barred };
+
+// Marks the `count` best of the open scores, of which there are enough. Unlike a sort, this survives a NaN.
+void choose_best(const float* scores, std::span<Mark> marks, int count) {
+    while (count--) {
+        int best = -1;
+        for (int i = 0; i < int(marks.size()); i++)
+            if (marks[i] == Mark::open && (best < 0 || scores[i] > scores[best])) best = i;
+        marks[best] = Mark::chosen;
+    }
+}
+
+float sum_of_best_two(std::span<const float> scores) {
+    float first = -INFINITY, second = -INFINITY;
+    for (float score : scores) second = std::max(second, std::min(first, score)), first = std::max(first, score);
+    return first + second;
+}
+
 }  // namespace
 
 MatrixGroup::MatrixGroup(std::vector<Matrix> matrices) : members(std::move(matrices)) {
@@ -42,25 +60,52 @@ MatrixGroup::MatrixGroup(std::vector<Matrix> matrices) : members(std::move(matri
 Routes route(const Tensor& logits, int64_t k, bool renormalise) {
     const int columns = logits.width, active = bounded(k, 1, columns + 1, "the number of choices");
     Routes routes{{}, Tensor(logits.rows, active)};
-    std::vector<char> chosen(columns);
+    std::vector<Mark> marks(columns);
     for (int row = 0; row < logits.rows; row++) {
         const float* scores = logits.row(row);
-        std::ranges::fill(chosen, false);
-        for (int place = 0; place < active; place++) {  // unlike a sort, this survives a NaN
-            int best = -1;
-            for (int column = 0; column < columns; column++)
-                if (!chosen[column] && (best < 0 || scores[column] > scores[best])) best = column;
-            chosen[best] = true;
-        }
+        std::ranges::fill(marks, Mark::open);
+        choose_best(scores, marks, active);
         const float peak = *std::max_element(scores, scores + columns);
         float total = 0, *shares = routes.shares.row(row);
         for (int column = 0, place = 0; column < columns; column++) {
-            if (renormalise && !chosen[column]) continue;
+            const bool chosen = marks[column] == Mark::chosen;
+            if (renormalise && !chosen) continue;
             const float odds = std::exp(scores[column] - peak);
             total += odds;
-            if (chosen[column]) shares[place++] = odds, routes.choices.push_back(column);
+            if (chosen) shares[place++] = odds, routes.choices.push_back(column);
         }
         for (int place = 0; place < active; place++) shares[place] /= total;
+    }
+    return routes;
+}
+
+Routes route_sigmoid(const Tensor& logits, int64_t k, bool renormalise, const SigmoidRouting& routing) {
+    const int columns = logits.width, groups = bounded(routing.groups, 1, columns + 1, "the number of groups");
+    const int size = columns / groups, best_groups = bounded(routing.best_groups, 1, groups + 1, "the best groups");
+    require(columns % groups == 0 && (size > 1 || best_groups == groups), "groups need equal sizes of 2 or more");
+    require_equal(routing.bias.size(), columns, "the length of the bias");
+    const int active = bounded(k, 1, best_groups * size + 1, "the number of choices");
+
+    Routes routes{{}, Tensor(logits.rows, active)};
+    std::vector<float> scores(columns), biased(columns), group_scores(groups);
+    std::vector<Mark> marks(columns), group_marks(groups);
+    for (int row = 0; row < logits.rows; row++) {
+        for (int column = 0; column < columns; column++) {
+            scores[column] = 1 / (1 + std::exp(-logits.row(row)[column]));
+            biased[column] = scores[column] + routing.bias[column];
+        }
+        for (int group = 0; group < groups; group++)
+            group_scores[group] = sum_of_best_two(std::span(biased).subspan(group * size, size));
+        std::ranges::fill(group_marks, Mark::open);
+        choose_best(group_scores.data(), group_marks, best_groups);
+        for (int column = 0; column < columns; column++)
+            marks[column] = group_marks[column / size] == Mark::chosen ? Mark::open : Mark::barred;
+        choose_best(biased.data(), marks, active);
+
+        float total = 1e-20f, *shares = routes.shares.row(row);
+        for (int column = 0, place = 0; column < columns; column++)
+            if (marks[column] == Mark::chosen) total += shares[place++] = scores[column], routes.choices.push_back(column);
+        for (int place = 0; place < active; place++) shares[place] = shares[place] / (renormalise ? total : 1) * routing.scale;
     }
     return routes;
 }
@@ -137,12 +182,6 @@ Tensor mix(Machine& machine, const Tensor& results, const Tensor& shares, const 
         for (int i = 0; i < width; i++) sums[i] += base[i];
     };
     machine.pool.run(out.rows, one, int64_t(results.rows) * width >= kSharedFloats);
-    return out;
-}
-
-Tensor scale(const Tensor& x, float factor) {
-    Tensor out(x.rows, x.width);
-    std::transform(x.row(0), x.row(x.rows), out.row(0), [factor](float value) { return value * factor; });
     return out;
 }
 

@@ -15,12 +15,12 @@ constexpr int kPanel = 32;     // outputs that are packed together; in a gated m
 constexpr int kGroup = 64;     // inputs that share a scale
 constexpr int kRowBlock = 96;  // the most rows that meet a panel in one task
 constexpr int kKeyBlock = 16;  // slots whose keys are stored transposed
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 576;
 constexpr int kMaxQueries = 36;  // in one attention task
 constexpr int kMaxTreeNodes = 64;
 constexpr int kSegment = 256;                // positions with a softmax of their own
 constexpr int kPartialExtra = 16;            // a segment's result has padded_dim + this many floats per query
-constexpr int kAttentionScratch = 48 << 10;  // floats per thread
+constexpr int kAttentionScratch = 76 << 10;  // floats per thread
 constexpr int kLookahead = 128;              // entries past the end of a span's tables, which prefetching may read
 
 // One group of one panel, by format. Integer formats have a bf16 scale for each output besides.
@@ -69,9 +69,13 @@ struct AttentionRow {
 
 struct AttentionJob {
     int heads, kv_heads, dim, padded_dim, window;
-    NormView query_norm, key_norm;
+    int row_heads;  // in a row of qkv: the queries, then the keys and the values if it has them
+    int rotated;    // the first dimensions of a query or key
+    float scale;    // of the scores
+    bool latent;    // a key is its own value, and a head in the cache is only the values
+    NormView query_norm, key_norm, value_norm;
     const AttentionRow* rows;
-    const float* rotations;  // per row: dim / 2 cosines, then dim / 2 sines
+    const float* rotations;  // per row: rotated / 2 cosines, then as many sines
     const float* qkv;
     float* out;
     uint16_t* cache;  // this layer in the first block. A head is keys [padded_dim][16], then values [16][padded_dim]
@@ -107,6 +111,9 @@ struct Kernels {
     // The same bits in two phases, for when there are too few tasks. Partial results lie `stride` apart, by segment.
     void (*attend_segment)(const AttentionJob&, AttentionTask, int segment, float* partial, float* scratch);
     void (*merge_segments)(const AttentionJob&, AttentionTask, const float* partials, size_t stride, float* scratch);
+
+    void (*geglu)(const float* gates, const float* partners, int n, float* out);
+    void (*soft_cap)(const float* x, int n, float cap, float* out);
 
     float (*maximum)(const float* x, int n);                                 // NaN if any is
     int (*find_at_least)(const float* x, int from, int n, float threshold);  // n if there is none

@@ -8,12 +8,12 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "attention.h"
 #include "check.h"
 #include "experts.h"
 #include "sampling.h"
+#include "tensors.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -100,38 +100,18 @@ Attention make_attention(Machine&, nb::handle spec) {
             nb::cast<float>(spec.attr("rotary_scale")),
             nb::cast<std::optional<int64_t>>(spec.attr("window")),
             norm("query_norm"),
-            norm("key_norm")};
+            norm("key_norm"),
+            norm("value_norm"),
+            nb::cast<std::optional<float>>(spec.attr("score_scale")),
+            nb::cast<bool>(spec.attr("writes")),
+            nb::cast<bool>(spec.attr("prefix_only"))};
 }
 
-Tensor new_tensor(int64_t rows, int64_t width) {
-    return Tensor(bounded(rows, 0, kSizeLimit, "the row count"), bounded(width, 0, kSizeLimit, "the width"));
-}
-
-Tensor take(Machine&, const Tensor& x, const Indices& rows) {
-    Tensor out = new_tensor(rows.size(), x.width);
-    for (int i = 0; i < out.rows; i++)
-        std::memcpy(out.row(i), x.row(bounded(rows[i], 0, x.rows, "row")), x.width * sizeof(float));
-    return out;
-}
-
-Tensor concat(Machine&, const std::vector<const Tensor*>& parts, int64_t axis) {
-    const bool stacked = bounded(axis, 0, 2, "axis") == 0;
-    require(!parts.empty(), "there is nothing to concatenate");
-    int64_t total = 0;
-    for (const Tensor* part : parts) {
-        require(part, "None is not a tensor");
-        if (stacked) require_equal(part->width, parts[0]->width, "a part's width");
-        else require_equal(part->rows, parts[0]->rows, "a part's row count");
-        total += stacked ? part->rows : part->width;
-    }
-    Tensor out = stacked ? new_tensor(total, parts[0]->width) : new_tensor(parts[0]->rows, total);
-    float* corner = out.row(0);
-    for (const Tensor* part : parts) {
-        for (int row = 0; row < part->rows; row++)
-            std::memcpy(corner + size_t(row) * out.width, part->row(row), part->width * sizeof(float));
-        corner += size_t(part->width) * (stacked ? part->rows : 1);
-    }
-    return out;
+auto to_python(Routes routes) {
+    routes.choices.reserve(1);  // an empty array needs an address too
+    const Tensor& shares = routes.shares;
+    nb::ndarray<nb::numpy, int32_t> view(routes.choices.data(), {size_t(shares.rows), size_t(shares.width)});
+    return std::pair(view.cast(nb::rv_policy::copy), std::move(routes.shares));
 }
 
 Tensor from_numpy(Machine&, Array<float, 2> x) {
@@ -207,13 +187,15 @@ void bind_experts(nb::class_<Machine>& backend) {
             "matrices"_a)
         .def(
             "route",
-            [](Machine&, const Tensor& logits, int64_t k, bool renormalise) {
-                Routes routes = route(logits, k, renormalise);
-                routes.choices.reserve(1);  // an empty array needs an address too
-                nb::ndarray<nb::numpy, int32_t> view(routes.choices.data(), {size_t(logits.rows), size_t(k)});
-                return std::pair(view.cast(nb::rv_policy::copy), std::move(routes.shares));
-            },
+            [](Machine&, const Tensor& logits, int64_t k, bool renormalise) { return to_python(route(logits, k, renormalise)); },
             "logits"_a, "k"_a, "renormalise"_a)
+        .def(
+            "route_sigmoid",
+            [](Machine&, const Tensor& logits, int64_t k, bool renormalise, Array<float, 1> bias, int64_t groups,
+               int64_t best_groups, float scale) {
+                return to_python(route_sigmoid(logits, k, renormalise, {span_of(bias), groups, best_groups, scale}));
+            },
+            "logits"_a, "k"_a, "renormalise"_a, "bias"_a, "groups"_a, "best_groups"_a, "scale"_a)
         .def(
             "grouped_linear",
             [](Machine& machine, const Tensor& x, const MatrixGroup& group, Array<int32_t, 1> members,
@@ -232,8 +214,7 @@ void bind_experts(nb::class_<Machine>& backend) {
                 int64_t work = int64_t(results.rows) * results.width;
                 return exclusively(machine, work, [&] { return mix(machine, results, shares, residual); });
             },
-            "results"_a, "shares"_a, "residual"_a)
-        .def("scale", [](Machine&, const Tensor& x, float factor) { return scale(x, factor); }, "x"_a, "factor"_a);
+            "results"_a, "shares"_a, "residual"_a);
 }
 
 void bind_attention(nb::class_<Machine>& backend) {
@@ -244,6 +225,12 @@ void bind_attention(nb::class_<Machine>& backend) {
                 return std::make_shared<KVStore>(layers, kv_heads, head_dim, pages, page_size);
             },
             "layers"_a, "kv_heads"_a, "head_dim"_a, "pages"_a, "page_size"_a)
+        .def(
+            "make_latent_store",
+            [](Machine&, int64_t layers, int64_t head_dim, int64_t pages, int64_t page_size) {
+                return std::make_shared<KVStore>(layers, 1, head_dim, pages, page_size, true);
+            },
+            "layers"_a, "head_dim"_a, "pages"_a, "page_size"_a)
         .def("prepare", prepare, "step"_a, "store"_a)
         .def(
             "attend",
@@ -276,8 +263,23 @@ void bind_attention(nb::class_<Machine>& backend) {
 }
 
 void bind_tensors(nb::class_<Machine>& backend) {
-    backend.def("take", take, "x"_a, "rows"_a)
-        .def("concat", concat, "parts"_a, "axis"_a)
+    using Parts = std::vector<const Tensor*>;
+    backend.def("take", [](Machine&, const Tensor& x, const Indices& rows) { return take(x, rows); }, "x"_a, "rows"_a)
+        .def("concat", [](Machine&, const Parts& parts, int64_t axis) { return concat(parts, axis); }, "parts"_a, "axis"_a)
+        .def("split", [](Machine&, const Tensor& x, const Indices& widths) { return split(x, widths); }, "x"_a, "widths"_a)
+        .def("reshape", [](Machine&, const Tensor& x, int64_t width) { return reshape(x, width); }, "x"_a, "width"_a)
+        .def("scale", [](Machine&, const Tensor& x, float factor) { return scale(x, factor); }, "x"_a, "factor"_a)
+        .def("add", [](Machine&, const Tensor& a, const Tensor& b) { return add(a, b); }, "a"_a, "b"_a)
+        .def(
+            "geglu",
+            [](Machine& machine, const Tensor& x) { return exclusively(machine, 0, [&] { return geglu(machine, x); }); },
+            "x"_a)
+        .def(
+            "soft_cap",
+            [](Machine& machine, const Tensor& x, float cap) {
+                return exclusively(machine, 0, [&] { return soft_cap(machine, x, cap); });
+            },
+            "x"_a, "cap"_a)
         .def("from_numpy", from_numpy, "x"_a)
         .def(
             "to_numpy",

@@ -8,6 +8,7 @@
 
 #include "attention.h"
 #include "sampling.h"
+#include "tensors.h"
 
 namespace tercel {
 namespace {
@@ -60,19 +61,26 @@ Values embeddings(Machine& machine, int chunk, Format format) {
 }
 
 // A causal run, then a binary tree. The page size changes with the chunk.
-Values attention(Machine& machine, int chunk, int dim, std::optional<int64_t> window) {
-    constexpr int kRun = 253, kRows = kRun + 20, kHeads = 6, kKvHeads = 2;
-    const int width = (kHeads + 2 * kKvHeads) * dim;
+Values attention(Machine& machine, int chunk, int dim, std::optional<int64_t> window, bool latent) {
+    constexpr int kRun = 253, kRows = kRun + 20, kHeads = 6;
+    const int kv_heads = latent ? 1 : 2, width = (kHeads + (latent ? 1 : 2 * kv_heads)) * dim;
     const Values qkv = normal(kRows * width, 6);
     const Norm norm{normal(dim, 7), 1e-6f};
-    const Attention layer{0, kHeads, kKvHeads, dim, normal(dim / 2, 8), 1, window, norm, norm};
-    auto store = std::make_shared<KVStore>(1, kKvHeads, dim, kRows, chunk > 16 ? 16 : chunk);
+    const Attention layer{0, kHeads, kv_heads, dim, normal(latent ? 3 : dim / 2, 8), 1, window, norm, norm};
+    auto store = std::make_shared<KVStore>(1, kv_heads, dim, kRows, chunk > 16 ? 16 : chunk, latent);
     return in_chunks(kRows, chunk, [&](int first, int count) {
         const int start = std::min(first, kRun), shared = std::min(first + count, kRun);
         Span span{{}, {}, kRows, start, shared - start, count};
         for (int page = kRows; page--;) span.pages.push_back(page);
         for (int node = 0; node < first + count - kRun; node++) span.parents.push_back(node / 2 - 1);
         return Batch(store, {&span, 1}).attend(machine, tensor_of(&qkv[first * width], count, width), layer);
+    });
+}
+
+Values activations(Machine& machine, int chunk) {
+    const Values x = normal(20 * 74, 9);
+    return in_chunks(20, chunk, [&](int first, int count) {
+        return soft_cap(machine, geglu(machine, tensor_of(&x[first * 74], count, 74)), 1.5f);
     });
 }
 
@@ -110,8 +118,10 @@ bool check_path(const std::string& path) {
         for (bool gated : {false, true}) check("linear", tolerance, products, format, gated);
         check("embed", tolerance, embeddings, format);
     }
-    check("attention", 1e-4, attention, 64, std::nullopt);
-    check("windowed attention", 1e-4, attention, 22, 19);
+    check("attention", 1e-4, attention, 64, std::nullopt, false);
+    check("windowed attention", 1e-4, attention, 22, 19, false);
+    check("latent attention", 1e-4, attention, 38, std::nullopt, true);
+    check("activations", 1e-6, activations);
     check("sampling", 1e-6, choices);
     if (passed) std::printf("%s agrees\n", path.c_str());
     return passed;

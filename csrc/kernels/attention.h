@@ -14,7 +14,7 @@ INLINE uint16_t* head_keys(const AttentionJob& job, int kv_head) {
 }
 
 INLINE uint16_t* head_values(const AttentionJob& job, int kv_head) {
-    return head_keys(job, kv_head) + kKeyBlock * job.padded_dim;
+    return head_keys(job, kv_head) + (job.latent ? 0 : kKeyBlock * job.padded_dim);
 }
 
 INLINE int64_t key_offset(const AttentionJob& job, int slot) {
@@ -22,33 +22,36 @@ INLINE int64_t key_offset(const AttentionJob& job, int slot) {
 }
 
 INLINE const float* qkv_head(const AttentionJob& job, int row, int head) {
-    return job.qkv + (size_t(row) * (job.heads + 2 * job.kv_heads) + head) * job.dim;
+    return job.qkv + (size_t(row) * job.row_heads + head) * job.dim;
 }
 
 void rotate(const AttentionJob& job, int row, int head, NormView norm, float scale, float* __restrict out) {
     const float* x = qkv_head(job, row, head);
     float normed[kMaxHeadDim];
     if (norm.weight) normalise(x, job.dim, norm, normed), x = normed;
-    const int half = job.dim / 2;
-    const float *cosines = job.rotations + size_t(row) * job.dim, *sines = cosines + half;
+    const int half = job.rotated / 2;
+    const float *cosines = job.rotations + size_t(row) * job.rotated, *sines = cosines + half;
     for (int i = 0; i < half; i += kLanes) {
         Floats a = load_some(x + i, half - i), b = load_some(x + half + i, half - i);
         Floats cosine = load_some(cosines + i, half - i), sine = load_some(sines + i, half - i);
         store_some(out + i, half - i, (a * cosine - b * sine) * scale);
         store_some(out + half + i, half - i, (b * cosine + a * sine) * scale);
     }
+    for (int i = job.rotated; i < job.dim; i += kLanes) store_some(out + i, job.dim - i, load_some(x + i, job.dim - i) * scale);
 }
 
 void store_row(const AttentionJob& job, int row, int kv_head) {
     const AttentionRow& place = job.rows[row];
-    float key[kMaxHeadDim];
+    float key[kMaxHeadDim], normed[kMaxHeadDim];
     rotate(job, row, job.heads + kv_head, job.key_norm, 1, key);
-    const float* value = qkv_head(job, row, job.heads + job.kv_heads + kv_head);
+    const float* value = job.latent ? key : qkv_head(job, row, job.heads + job.kv_heads + kv_head);
+    if (job.value_norm.weight) normalise(value, job.dim, job.value_norm, normed), value = normed;
     uint16_t* keys = head_keys(job, kv_head) + key_offset(job, place.slots[place.index]);
     uint16_t* values = head_values(job, kv_head) + place.value_offsets[place.index];
     for (int i = 0; i < job.padded_dim; i += kLanes) {
         auto rounded = [&](const float* x) { return to_f16(clamp(load_some(x + i, job.dim - i), -65504, 65504)); };
         store(values + i, rounded(value));
+        if (job.latent) continue;
         uint16_t halves[kLanes];
         store(halves, rounded(key));
     UNROLL for (int j = 0; j < kLanes; j++) keys[(i + j) * kKeyBlock] = halves[j];
@@ -68,6 +71,19 @@ INLINE const uint16_t* key_block(const AttentionJob& job, const uint16_t* keys, 
     for (int lane = 0; lane < kKeyBlock; lane++) {
         const uint16_t* key = keys + key_offset(job, slots[lane]);
         for (int i = 0; i < job.dim; i++) spare[i * kKeyBlock + lane] = key[i * kKeyBlock];
+    }
+    return spare;
+}
+
+// The same from a latent store, which has no transposed copy. The many queries of its one head share the cost.
+const uint16_t* latent_block(const AttentionJob& job, const int64_t* offsets, uint16_t* spare) {
+    for (int first = 0; first < kKeyBlock; first += kLanes) {
+        for (int i = 0; i < job.padded_dim; i += kLanes) {
+            Floats square[kLanes];
+            UNROLL for (int j = 0; j < kLanes; j++) square[j] = from_f16(load<Halves>(job.cache + offsets[first + j] + i));
+            transpose(square);
+            UNROLL for (int j = 0; j < kLanes; j++) store(spare + (i + j) * kKeyBlock + first, to_f16(square[j]));
+        }
     }
     return spare;
 }
@@ -218,9 +234,8 @@ private:
     void start(int first) {
         for (int i = first; i < min(first + kKeysAhead, index_end_); i += kKeyBlock)
             for (int at = 0; at < job_.dim * kKeyBlock; at += 32) __builtin_prefetch(block_of(i) + at);
-        const float scale = 1 / __builtin_sqrtf(float(job_.dim));
         for (int q = 0; q < count_; q++)
-            rotate(job_, views_[q].row, views_[q].head, job_.query_norm, scale, queries_ + q * kQueryStride);
+            rotate(job_, views_[q].row, views_[q].head, job_.query_norm, job_.scale, queries_ + q * kQueryStride);
         for (int i = first; i < min(first + kValuesAhead, index_end_); i++) {
             const uint16_t* value = head_values(job_, kv_head_) + views_[0].place->value_offsets[i];
             for (int at = 0; at < job_.dim; at += 32) __builtin_prefetch(value + at);
@@ -252,10 +267,12 @@ private:
     // Scores every query against the indices [first, end).
     void score(int first, int end) {
         alignas(64) uint16_t spare[kScoreBlocks][kMaxHeadDim * kKeyBlock];
+        const AttentionRow& place = *views_[0].place;
         for (int i = first; i < end; i += kScoreKeys) {
             KeyTile tile;
             for (int b = 0, at = i; b < kScoreBlocks; b++, at += kKeyBlock) {
-                tile.blocks[b] = key_block(job_, head_keys(job_, kv_head_), views_[0].place->slots + at, end - at, spare[b]);
+                tile.blocks[b] = job_.latent ? latent_block(job_, place.value_offsets + at, spare[b])
+                                             : key_block(job_, head_keys(job_, kv_head_), place.slots + at, end - at, spare[b]);
                 tile.upcoming[b] = block_of(at + kKeysAhead);
                 __builtin_prefetch(block_of(at + kPagesAhead), 0, 2);  // starts the walk of the page table early
             }

@@ -6,6 +6,7 @@
 #include "pack.h"
 #include "linear.h"
 #include "attention.h"
+#include "activations.h"
 #include "logits.h"
 // clang-format on
 
@@ -39,6 +40,8 @@ consteval Kernels table(const char* name) {
         .attend = attend,
         .attend_segment = attend_segment,
         .merge_segments = merge_segments,
+        .geglu = geglu,
+        .soft_cap = soft_cap,
         .maximum = maximum,
         .find_at_least = find_at_least,
         .exp_sum = exp_sum,

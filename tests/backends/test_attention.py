@@ -1,15 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from tercel.backends.base import AttentionSpec
+from tercel.backends.base import MAX_HEAD_DIM, AttentionSpec
 from tercel.backends.cpu import CpuBackend
 from tercel.core.errors import InvariantError
 from tercel.core.step import ROOT, Span, Step
 
 SLOTS = 768  # three segments
-# Heads, KV heads, head dimension, window.
+# Heads, KV heads, head dimension, window, and optionally a variant.
 SHAPES = [(9, 3, 64, None), (2, 2, 16, 5), (4, 1, 22, 37), (2, 1, 256, None), (40, 1, 80, 1), (2, 1, 8, 260)]
+SHAPES += [(3, 1, 576, None, "latent"), (40, 1, 22, None, "latent"), (4, 2, 42, 9, "partial")]
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
@@ -17,16 +20,20 @@ class Layer:
     """The second layer of a store whose pages are shuffled, and start out full of NaN."""
 
     def __init__(self, backend, shape, page_size=16, normed=False):
-        heads, kv_heads, dim, window = shape
-        self.backend, self.page_size, self.width = backend, page_size, (heads + 2 * kv_heads) * dim
+        heads, kv_heads, dim, window, *variant = shape
+        latent = variant == ["latent"]
+        self.backend, self.page_size, self.width = backend, page_size, (heads + (2 - latent) * kv_heads) * dim
         rng = np.random.default_rng(1)
         norms = [backend.make_norm(rng.standard_normal(dim, np.float32), 1e-6) if normed else None for _ in "qk"]
         frequencies = (1e4 ** (-np.arange(0, dim, 2) / dim)).astype(np.float32)
-        self.attention = backend.make_attention(
-            AttentionSpec(1, heads, kv_heads, dim, frequencies, 1.1, window, *norms)
-        )
+        self.spec = AttentionSpec(1, heads, kv_heads, dim, frequencies, 1.1, window, *norms)
+        if variant:
+            value_norm = None if latent else norms[0]
+            self.spec = replace(self.spec, frequencies=frequencies[:5], score_scale=0.07, value_norm=value_norm)
+        self.attention = backend.make_attention(self.spec)
         self.pages = rng.permutation(SLOTS // page_size).tolist()
-        self.store = backend.make_kv_store(2, kv_heads, dim, len(self.pages), page_size)
+        sizes = dim, len(self.pages), page_size
+        self.store = backend.make_latent_store(2, *sizes) if latent else backend.make_kv_store(2, kv_heads, *sizes)
         everything = len(self.pages) * page_size
         self.run(np.full((everything, self.width), np.nan, np.float32), self.span(0, everything))
 
@@ -37,9 +44,10 @@ class Layer:
     def slot(self, index):
         return self.pages[index // self.page_size] * self.page_size + index % self.page_size
 
-    def run(self, qkv, *spans):
+    def run(self, qkv, *spans, **changes):
+        attention = self.backend.make_attention(replace(self.spec, **changes)) if changes else self.attention
         batch = self.backend.prepare(Step(spans, []), self.store)
-        return self.backend.to_numpy(self.backend.attend(self.backend.from_numpy(qkv), self.attention, batch))
+        return self.backend.to_numpy(self.backend.attend(self.backend.from_numpy(qkv), attention, batch))
 
 
 def random_tree(nodes, seed):
@@ -96,15 +104,52 @@ def test_a_tree_node_has_the_bits_of_its_path_at_every_offset(cpu, normal, shape
 
 
 @pytest.mark.parametrize("page_size", [16, 3])
-def test_moved_slots_continue_as_if_decoded(cpu, twin, normal, page_size):
+@pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[-2]], ids=str)
+def test_moved_slots_continue_as_if_decoded(cpu, twin, normal, shape, page_size):
     for backend, tolerance in [(cpu, 0), (twin, 1e-5)]:
-        layer, tree = Layer(backend, SHAPES[0], page_size), random_tree(20, 4)
+        layer, tree = Layer(backend, shape, page_size), random_tree(20, 4)
         qkv, path = normal(51, layer.width), [30 + node for node in path_to(19, tree)]
         layer.run(qkv[:50], layer.span(0, 30, tree))
         backend.move_slots(layer.store, [layer.slot(i) for i in path], [layer.slot(30 + i) for i in range(len(path))])
         moved = layer.run(qkv[50:], layer.span(30 + len(path), 1))
         plain = layer.run(qkv[[*range(30), *path, 50]], layer.span(0, 31 + len(path)))
         assert np.abs(moved - plain[-1]).max() <= tolerance
+
+
+def test_a_layer_that_only_reads_gets_the_bits_of_the_one_that_wrote(cpu, twin, normal):
+    for backend in (cpu, twin):
+        layer = Layer(backend, (4, 2, 16, 40))
+        qkv, span = normal(280, layer.width), layer.span(0, 260, random_tree(20, 5))
+        written = layer.run(qkv, span)
+        assert layer.run(qkv[:, :64].copy(), span, writes=False).tobytes() == written.tobytes()
+
+
+@pytest.mark.parametrize("window", [None, 7])
+@pytest.mark.parametrize("length", [0, 1, 256, 257])
+def test_rows_that_see_only_the_prefix_ignore_the_stale_slots_after_it(cpu, twin, normal, window, length):
+    prefix, queries = normal(length, 128), normal(5, 64)
+
+    def run(backend, rows=slice(None)):
+        layer = Layer(backend, (4, 2, 16, window))
+        layer.run(prefix, layer.span(0, length))
+        span = layer.span(length, 0, [ROOT] * len(queries[rows]))
+        return layer.run(queries[rows], span, writes=False, prefix_only=True)
+
+    together = run(cpu)
+    np.testing.assert_allclose(together, run(twin), atol=3e-3, equal_nan=False)
+    assert together.any() == (length > 0)
+    assert run(cpu, slice(3, 4)).tobytes() == together[3].tobytes()
+
+
+def test_latent_pages_hold_each_key_once_and_mean_the_same_to_both_backends(cpu, twin, normal):
+    source, copy = (Layer(backend, SHAPES[-2], page_size=5) for backend in (cpu, twin))
+    qkv, data = normal(11, source.width), np.empty(10 * 2 * 22, np.uint16)
+    expected = source.run(qkv, source.span(0, 11))[10:]
+    cpu.export_pages(source.store, source.pages[:2], data)
+    assert np.array_equal(data.view(np.float16).reshape(10, 2, 22)[:, 1, 10:], qkv[:10, -12:].astype(np.float16))
+    for layer in (copy, Layer(cpu, SHAPES[-2], page_size=5)):
+        layer.backend.import_pages(layer.store, layer.pages[:2], data)
+        np.testing.assert_allclose(layer.run(qkv[10:], layer.span(10, 1)), expected, atol=3e-3, equal_nan=False)
 
 
 def test_a_span_sees_what_a_later_span_of_its_step_writes(cpu, normal):
@@ -156,7 +201,7 @@ def test_a_layer_that_does_not_fit_its_store_raises(cpu, normal):
         return cpu.attend(cpu.from_numpy(normal(rows, width)), attention, batch)
 
     assert attend().shape == (1, 32)
-    wrong = {"layer": 1, "heads": 3, "kv_heads": 1, "dim": 32, "frequencies": 7, "rows": 2, "width": 95}
+    wrong = {"layer": 1, "heads": 3, "kv_heads": 1, "dim": 32, "frequencies": 9, "rows": 2, "width": 95}
     for name, value in wrong.items():
         with pytest.raises(InvariantError):
             attend(**{name: value})
@@ -164,3 +209,14 @@ def test_a_layer_that_does_not_fit_its_store_raises(cpu, normal):
         cpu.move_slots(store, [0], [64])
     with pytest.raises(InvariantError, match="even"):
         cpu.make_kv_store(1, 1, 15, 1, 16)
+    with pytest.raises(InvariantError, match="the head dimension"):
+        cpu.make_latent_store(1, MAX_HEAD_DIM + 2, 1, 16)
+    layer = Layer(cpu, (1, 1, 16, None, "latent"))
+    for cause, width, changes in [
+        ("the width of qkv", 48, {}),
+        ("the width of qkv", 32, {"writes": False}),
+        ("writes no KV", 32, {"prefix_only": True}),
+        ("no values", 32, {"value_norm": cpu.make_norm(normal(16), 1e-6)}),
+    ]:
+        with pytest.raises(InvariantError, match=cause):
+            layer.run(normal(1, width), layer.span(0, 1), **changes)

@@ -54,6 +54,29 @@ def test_a_row_of_nans_still_chooses_real_experts_and_stays_nan(cpu):
     np.testing.assert_array_equal(shares, [[np.nan, np.nan], [0.5, 0.5]])
 
 
+def routed_by_sigmoid(backend, logits, bias, k=3, groups=4, best_groups=2, renormalise=True):
+    choices, shares = backend.route_sigmoid(backend.from_numpy(logits), k, renormalise, bias, groups, best_groups, 2.5)
+    return choices, backend.to_numpy(shares)
+
+
+@pytest.mark.parametrize("renormalise", [False, True])
+@pytest.mark.parametrize(("rows", "k", "groups", "best"), [(0, 3, 4, 2), (40, 5, 6, 2), (9, 8, 12, 4), (9, 24, 1, 1)])
+def test_sigmoid_routing_matches_the_twin(cpu, twin, normal, renormalise, rows, k, groups, best):
+    arguments = normal(rows, 24), normal(24) - 1, k, groups, best, renormalise  # many biased scores are negative
+    (choices, shares), expected = (routed_by_sigmoid(backend, *arguments) for backend in (cpu, twin))
+    np.testing.assert_array_equal(choices, expected[0], strict=True)
+    np.testing.assert_allclose(shares, expected[1], rtol=1e-5, strict=True)
+
+
+def test_sigmoid_routing_survives_nans_and_checks_its_groups(cpu, normal):
+    choices, shares = routed_by_sigmoid(cpu, np.full((1, 8), np.nan, np.float32), normal(8))
+    assert choices.tolist() == [[0, 1, 2]]
+    assert np.isnan(shares).all()
+    for wrong in ({"k": 5}, {"groups": 3}, {"groups": 0}, {"groups": 8}, {"best_groups": 5}, {"bias": normal(7)}):
+        with pytest.raises(InvariantError):
+            routed_by_sigmoid(cpu, normal(1, 8), **{"bias": normal(8)} | wrong)
+
+
 @pytest.mark.parametrize("rows", [0, 1, 70])
 def test_mixing_adds_in_the_order_of_the_choices(cpu, twin, normal, rows):
     arrays = results, shares, residual = normal(rows * 3, 101), normal(rows, 3), normal(rows, 101)

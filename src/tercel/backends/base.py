@@ -19,7 +19,7 @@ Ints: TypeAlias = NDArray[np.int32]
 WeightFormat: TypeAlias = Literal["bf16", "f16", "f32", "int8", "int4"]
 
 # Handles that only the backend that made them can read.
-Tensor: TypeAlias = Any  # float32 activations, [rows, width]
+Tensor: TypeAlias = Any  # float32 activations, whose `shape` is (rows, width)
 Matrix: TypeAlias = Any
 MatrixGroup: TypeAlias = Any
 Norm: TypeAlias = Any
@@ -28,21 +28,26 @@ KVStore: TypeAlias = Any
 Batch: TypeAlias = Any
 
 KV_BYTES = 2  # keys and values are kept as float16, clamped to its range
+MAX_HEAD_DIM = 576
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
-    """One attention layer. Dimension i of a head rotates with i + head_dim / 2, by float32(position) * frequency i."""
+    """One attention layer. Of n frequencies, dimension i < n rotates with i + n, by float32(position) * frequency i."""
 
     layer: int  # in the KV store
     heads: int
     kv_heads: int
     head_dim: int
-    frequencies: Floats  # [head_dim / 2]
+    frequencies: Floats  # at most head_dim / 2; the dimensions that they leave do not rotate
     rotary_scale: float = 1.0  # multiplies the cosines and sines
     window: int | None = None  # a row sees this many positions, its own included
     query_norm: Norm | None = None  # per head, before the rotation
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    score_scale: float | None = None  # by default 1 / sqrt(head_dim)
+    writes: bool = True  # if not, rows bring only queries, and read the KV that another layer wrote
+    prefix_only: bool = False  # rows write nothing and see just their span's prefix, or its last `window` positions
 
 
 class Backend(Protocol):
@@ -71,6 +76,9 @@ class Backend(Protocol):
     def make_kv_store(self, layers: int, kv_heads: int, head_dim: int, pages: int, page_size: int) -> KVStore:
         """Memory is touched only as pages are written, and low page numbers lie together."""
 
+    def make_latent_store(self, layers: int, head_dim: int, pages: int, page_size: int) -> KVStore:
+        """A store with one head, whose keys serve as their own values. Its rows and pages have no separate values."""
+
     def prepare(self, step: Step, store: KVStore) -> Batch:
         """Work out slots, positions and ancestry once for all layers. An index out of range raises."""
 
@@ -88,6 +96,14 @@ class Backend(Protocol):
         A share is the softmax over all columns, or with `renormalise` over the k. Ties go to the lowest column.
         """
 
+    def route_sigmoid(
+        self, logits: Tensor, k: int, renormalise: bool, bias: Floats, groups: int, best_groups: int, scale: float
+    ) -> tuple[Ints, Tensor]:
+        """As `route`, but the best by sigmoid + bias, and only from the groups of columns whose best two sum highest.
+
+        A share is `scale` times the sigmoid, which `renormalise` first divides by the sum of the k.
+        """
+
     def grouped_linear(self, x: Tensor, group: MatrixGroup, members: Ints, rows: Ints | None = None) -> Tensor:
         """Row i of the result is what `linear` gives for matrix members[i] and row rows[i] of `x`, by default row i."""
 
@@ -96,8 +112,19 @@ class Backend(Protocol):
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
+    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def geglu(self, x: Tensor) -> Tensor:
+        """gelu(first half of a row) * second half, with GELU's tanh form."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap)."""
+
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
-        """Rotate queries and keys, store the keys and values, and attend. A row of `qkv` is [q | k | v]."""
+        """Rotate queries and keys, store the keys and values, and attend. A row of `qkv` is [q | k | v].
+
+        It is [q | k] for a latent store, and [q] for a layer that does not write. A row that sees nothing gives zeros.
+        """
 
     def move_slots(self, store: KVStore, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy slots in every layer, one pair after another."""
@@ -113,6 +140,12 @@ class Backend(Protocol):
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor: ...
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor: ...
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        """Cut every row into parts."""
+
+    def reshape(self, x: Tensor, width: int) -> Tensor:
+        """The same values in the same order, in rows of another width."""
 
     def to_numpy(self, x: Tensor) -> Floats:
         """May share memory with `x`."""

@@ -35,7 +35,7 @@ class Norm:
 
 @dataclass(slots=True)
 class KVStore:
-    slots: Tensor  # float16 [slot, layer, key or value, head, dimension]
+    slots: Tensor  # float16 [slot, layer, key or value, head, dimension]; a latent store has only keys
     page_size: int
 
 
@@ -48,6 +48,7 @@ class SpanView:
     positions: Tensor  # by index
     written: Tensor
     visible: Tensor  # [row, index]
+    start: int
 
 
 @dataclass(slots=True)
@@ -89,6 +90,9 @@ class TorchBackend:
         untouched = np.zeros((pages * page_size, layers, 2, kv_heads, head_dim), np.float16)
         return KVStore(torch.from_numpy(untouched), page_size)
 
+    def make_latent_store(self, layers: int, head_dim: int, pages: int, page_size: int) -> KVStore:
+        return KVStore(torch.from_numpy(np.zeros((pages * page_size, layers, 1, 1, head_dim), np.float16)), page_size)
+
     def prepare(self, step: Step, store: KVStore) -> Batch:
         views: list[SpanView] = []
         for span in step.spans:
@@ -110,9 +114,22 @@ class TorchBackend:
         return y if residual is None else residual + y
 
     def route(self, logits: Tensor, k: int, renormalise: bool) -> tuple[Ints, Tensor]:
-        choices = logits.argsort(dim=-1, descending=True, stable=True)[:, :k].sort().values
+        choices = _best(logits, k)
         shares = logits.gather(1, choices).softmax(-1) if renormalise else logits.softmax(-1).gather(1, choices)
         return choices.int().cpu().numpy(), shares
+
+    def route_sigmoid(
+        self, logits: Tensor, k: int, renormalise: bool, bias: Floats, groups: int, best_groups: int, scale: float
+    ) -> tuple[Ints, Tensor]:
+        scores = logits.sigmoid()
+        biased = (scores + self.from_numpy(bias)).unflatten(1, (groups, -1))
+        best = _best(biased.sort(descending=True).values[..., :2].sum(-1), best_groups)
+        barred = biased.new_ones(biased.shape[:2], dtype=torch.bool).scatter(1, best, False)
+        choices = _best(biased.masked_fill(barred[..., None], -math.inf).flatten(1), k)
+        shares = scores.gather(1, choices)
+        if renormalise:
+            shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+        return choices.int().cpu().numpy(), shares * scale
 
     def grouped_linear(self, x: Tensor, group: list[Matrix], members: Ints, rows: Ints | None = None) -> Tensor:
         x = x if rows is None else self.take(x, rows.tolist())
@@ -130,38 +147,57 @@ class TorchBackend:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def geglu(self, x: Tensor) -> Tensor:
+        gates, partners = x.chunk(2, -1)
+        return functional.gelu(gates, approximate="tanh") * partners
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
+
     def rotate(self, qkv: Tensor, attention: AttentionSpec, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values as [..., head, dimension], ready to attend. Rounding passes gradients through."""
+        """Queries, keys and values as [..., head, dimension], ready to attend. Rounding passes gradients through.
+
+        Keys or values that `qkv` lacks have no heads.
+        """
         heads = qkv.unflatten(-1, (-1, attention.head_dim))
-        queries, keys, values = heads.split([attention.heads, attention.kv_heads, attention.kv_heads], -2)
+        queries, keys, values = heads.tensor_split([attention.heads, attention.heads + attention.kv_heads], -2)
         angles = positions.float()[..., None, None] * torch.tensor(attention.frequencies, device=qkv.device)
         cos, sin = angles.cos() * attention.rotary_scale, angles.sin() * attention.rotary_scale
+        half = len(attention.frequencies)
+
+        def normed(x: Tensor, norm: Norm | None) -> Tensor:
+            return x if norm is None else self.norm(x, norm)
 
         def rotated(x: Tensor, norm: Norm | None) -> Tensor:
-            first, second = (x if norm is None else self.norm(x, norm)).chunk(2, -1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+            first, second, rest = normed(x, norm).split([half, half, attention.head_dim - 2 * half], -1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
         def rounded(x: Tensor) -> Tensor:
             return x.detach().clamp(-F16_MAX, F16_MAX).half().float() + (x - x.detach())
 
-        return rotated(queries, attention.query_norm), rounded(rotated(keys, attention.key_norm)), rounded(values)
+        keys, values = rounded(rotated(keys, attention.key_norm)), rounded(normed(values, attention.value_norm))
+        return rotated(queries, attention.query_norm), keys, values
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: Batch) -> Tensor:
         """Gradients reach the keys and values of a span's own rows, but not those in the store."""
         queries, keys, values = self.rotate(qkv, attention, batch.positions)
-        fresh, stored = torch.stack([keys, values], 1), batch.store.slots[:, attention.layer]
-        for span in batch.spans:
+        stored = batch.store.slots[:, attention.layer]
+        fresh = torch.stack([keys, values][: stored.shape[1]], 1)
+        for span in batch.spans if attention.writes else ():
             stored[span.slots[span.written]] = fresh[span.rows].detach().half()
 
         outputs = [queries[:0]]
         for span in batch.spans:
-            visible = span.visible
-            if attention.window is not None:
-                visible = visible & (span.positions > batch.positions[span.rows, None] - attention.window)
+            visible, entries = _visible(span, attention), stored[span.slots].float()
+            if attention.writes:
+                entries = entries.index_copy(0, span.written, fresh[span.rows])
             seen = visible.any(0)
-            keys, values = stored[span.slots].float().index_copy(0, span.written, fresh[span.rows])[seen].unbind(1)
-            grouped = queries[span.rows].unflatten(1, (attention.kv_heads, -1))
-            scores = torch.einsum("rhgd,ihd->hgri", grouped, keys) / math.sqrt(attention.head_dim)
+            keys, values = entries[seen, 0], entries[seen, -1]
+            scores = torch.einsum("rhgd,ihd->hgri", queries[span.rows].unflatten(1, (attention.kv_heads, -1)), keys)
+            scores = scores * attention.score_scale if attention.score_scale else scores / math.sqrt(attention.head_dim)
             weights = scores.masked_fill(~visible[:, seen], -math.inf).softmax(-1)
             outputs.append(torch.einsum("hgri,ihd->rhgd", weights, values).flatten(1, 2))
         return torch.cat(outputs).flatten(1)
@@ -184,6 +220,12 @@ class TorchBackend:
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        return list(x.split(list(widths), 1))
+
+    def reshape(self, x: Tensor, width: int) -> Tensor:
+        return x.reshape(-1, width)
 
     def to_numpy(self, x: Tensor) -> Floats:
         return x.detach().cpu().numpy()
@@ -240,6 +282,18 @@ def _indices(values: Sequence[int], limit: int, what: str) -> Tensor:
     return torch.tensor(values, dtype=torch.long)
 
 
+def _best(scores: Tensor, k: int) -> Tensor:
+    """Each row's k best columns, in ascending order."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :k].sort().values
+
+
+def _visible(span: SpanView, attention: AttentionSpec) -> Tensor:
+    visible, latest = span.visible, span.positions[span.written, None]
+    if attention.prefix_only:
+        visible, latest = visible & (span.positions < span.start), torch.full_like(latest, span.start - 1)
+    return visible if attention.window is None else visible & (span.positions > latest - attention.window)
+
+
 def _paged(store: KVStore, pages: Sequence[int], size: int) -> tuple[Tensor, Tensor]:
     """The store with one row for each page, and the rows that `size` values fill."""
     paged = store.slots.view(len(store.slots) // store.page_size, -1)
@@ -270,4 +324,4 @@ def _view(span: Span, store: KVStore, first_row: int) -> SpanView:
     visible[span.run :, shared:] = ancestry[first_new_node:]
     positions = torch.cat([indices[:shared], shared + ancestry.sum(1) - 1])
     slots = pages[indices // size] * size + indices % size
-    return SpanView(slice(first_row, first_row + rows), slots, positions, written, visible)
+    return SpanView(slice(first_row, first_row + rows), slots, positions, written, visible, span.start)

@@ -1,0 +1,23 @@
+// Operations on activations alone: moving values about, and arithmetic on single values.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "machine.h"
+
+namespace tercel {
+
+Tensor new_tensor(int64_t rows, int64_t width);
+
+Tensor take(const Tensor& x, std::span<const int64_t> rows);
+Tensor concat(std::span<const Tensor* const> parts, int64_t axis);
+std::vector<Tensor> split(const Tensor& x, std::span<const int64_t> widths);
+Tensor reshape(const Tensor& x, int64_t width);
+
+Tensor scale(const Tensor& x, float factor);
+Tensor add(const Tensor& a, const Tensor& b);
+Tensor geglu(Machine&, const Tensor& x);
+Tensor soft_cap(Machine&, const Tensor& x, float cap);
+
+}  // namespace tercel
