@@ -19,6 +19,7 @@ from tercel.models.base import Model
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config, read_generation_defaults
 from tercel.models.hub import find_model
+from tercel.models.nextn import split_nextn
 from tercel.models.weights import CheckpointWeights, packed_size, stored_format
 from tercel.text.tokenizer import Tokenizer
 
@@ -49,12 +50,13 @@ def load_models(config: EngineConfig, placement: Placement, progress: bool) -> M
     if context_length > model_config.context_length:
         raise LoadError(f"--context-length {context_length} exceeds the model's {model_config.context_length}")
     checkpoint, tokenizer = Checkpoint(folder), Tokenizer(folder)
+    own_layer = split_nextn(checkpoint)
     end_tokens, sampling_defaults = read_generation_defaults(folder)
     backend = placement.backend
     placement.cut(checkpoint, model_config)
     fmt = _FORMATS.get(config.quantization or config.dtype) or stored_format(checkpoint)
     weight_bytes = packed_size(checkpoint, backend, fmt, placement.target_experts)
-    source = find_draft(config, placement, model_config, progress)
+    source = find_draft(config, placement, model_config, own_layer, progress)
     if source:
         source.check_tokenizer(folder, tokenizer)
     pages = pool_pages(
@@ -74,7 +76,8 @@ def load_models(config: EngineConfig, placement: Placement, progress: bool) -> M
     draft = None
     if source:
         with _progress_bar(f"the {source.algorithm} draft", source.checkpoint, progress) as on_read:
-            draft = source.load(model, checkpoint, pages, on_read)
+            draft = source.load(model, checkpoint, on_read)
+        draft.model.allocate_kv(pages, config.page_size)
 
     numerics = (weights_digest, model_config, config.device, backend.instruction_set, __version__)
     info = EngineInfo(
@@ -84,6 +87,7 @@ def load_models(config: EngineConfig, placement: Placement, progress: bool) -> M
             context_length=context_length,
             max_total_tokens=pages * config.page_size,
             speculative_algorithm=source.algorithm if source else config.speculative_algorithm or "NGRAM",
+            speculative_draft_model_path=config.speculative_draft_model_path or (config.model_path if source else None),
         ),
         model_folder=str(folder),
         architecture=model_config.architecture,

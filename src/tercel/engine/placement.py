@@ -1,6 +1,7 @@
 """Where an engine's models live. This one keeps them whole; `ranks.placement` spreads them over several ranks."""
 
 from tercel.backends.base import Backend
+from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
@@ -24,7 +25,7 @@ class Placement:
         return pages
 
     def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:
-        model = CausalLM(weights, config)
+        model = build_model(weights, config)
         model.allocate_kv(pages, page_size)
         return model
 

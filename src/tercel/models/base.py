@@ -45,3 +45,12 @@ class FeatureHead(Model, Protocol):
 
     def fuse(self, target_features: Tensor) -> Tensor:
         """Turn the target's tapped features into states."""
+
+
+class FrozenHead(Model, Protocol):
+    """A draft head with no KV. A row reads a token, the state before it, and the target's KV of its span's prefix.
+
+    The first state is the target's at `taps`. The next one is the `features` output, for each of `Step.output_rows`.
+    """
+
+    taps: tuple[int, ...]  # of the target

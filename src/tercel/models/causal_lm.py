@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3, and the mixtures of experts: GraniteMoe, Mixtral and Qwen3-MoE."""
+"""A language model: an embedding, decoder layers and an LM head. Only Gemma needs more."""
 
 from dataclasses import replace
 
@@ -25,12 +25,16 @@ class CausalLM(PagedDecoder):
         self.head = self.embedding
         if not config.tied_embeddings or token_ids is not None:
             self.head = weights.matrix({self.head_name: config.vocab_size}, hidden, rows=token_ids)
+        self._load_layers(weights, config)
+        self.norm = weights.norm("model.norm", hidden, eps)
+
+    def _load_layers(self, weights: Weights, config: ModelConfig) -> None:
+        hidden, eps = config.hidden_size, config.norm_eps
         names = [f"model.layers.{index}" for index in range(config.layers)]
         self.layers = [
             (weights.norm(f"{name}.input_layernorm", hidden, eps), DecoderLayer(weights, config, name, index))
             for index, name in enumerate(names)
         ]
-        self.norm = weights.norm("model.norm", hidden, eps)
 
     def forward(self, step: Step) -> StepOutput:
         ops, depth = self.backend, len(self.layers)

@@ -1,5 +1,6 @@
 """The tensors of a checkpoint, read one at a time."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,16 +15,22 @@ from safetensors import SafetensorError, safe_open
 
 from tercel.core.errors import LoadError
 from tercel.models.expert_layouts import in_common_layout
-from tercel.models.hub import weight_files
+from tercel.models.fp8 import FP8, SCALES, CodeReader, block_size, widen
+from tercel.models.hub import read_json, weight_files
 
 _TORCH_DTYPES = {"torch.bfloat16": "BF16", "torch.float16": "F16", "torch.float32": "F32"}
+# A multimodal checkpoint is read as its text model alone.
+_TEXT_MODEL = "model.language_model."
+_OTHER_MODALITIES = tuple(
+    f"model.{part}." for part in ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
+)
 
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
-    read: Callable[[], NDArray[Any]]
+    read: Callable[[], NDArray[Any]]  # a checkpoint's FP8 matrices come as float32
     read_slice: Callable[[Any], NDArray[Any]] | None = None
 
     def part(self, index: int, first_row: int, rows: int) -> "StoredTensor":
@@ -39,13 +46,16 @@ class Checkpoint:
         self.files = weight_files(folder)
         if not self.files:
             raise LoadError(f"{folder} has no weights: model.safetensors is missing")
-        self.tensors: dict[str, StoredTensor] = {}
+        stored: dict[str, StoredTensor] = {}
         for file in self.files:
             if not file.exists():
                 raise LoadError(f"the weight file {file} is missing")
-            stored = _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
-            for name, tensor in stored.items():
-                self.tensors.update(in_common_layout(name, tensor))
+            stored |= _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+        stored = {name: tensor for name, tensor in stored.items() if not name.startswith(_OTHER_MODALITIES)}
+        _apply_scales(stored, folder)
+        self.tensors: dict[str, StoredTensor] = {}
+        for name, tensor in stored.items():
+            self.tensors.update(in_common_layout(name.replace(_TEXT_MODEL, "model."), tensor))
 
     @property
     def elements(self) -> int:
@@ -57,6 +67,12 @@ class Checkpoint:
         if len(renamed) < len(self.tensors):
             raise LoadError(f"{self.folder} holds the same tensor under two names")
         self.tensors = renamed
+
+    def split_off(self, belongs: Callable[[str], bool]) -> "Checkpoint":
+        """Move some tensors into a checkpoint of their own, over the same files."""
+        part = copy.copy(self)
+        part.tensors = {name: self.tensors.pop(name) for name in list(self.tensors) if belongs(name)}
+        return part
 
     def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         tensor = self.tensors.get(name)
@@ -79,6 +95,26 @@ def load_pickled(file: Path) -> Any:
         raise LoadError(f"{file} is truncated, damaged, or holds more than tensors ({type(error).__name__})") from error
 
 
+def _apply_scales(tensors: dict[str, StoredTensor], folder: Path) -> None:
+    """Join each FP8 matrix with its scales."""
+    names, path = [name for name, tensor in tensors.items() if tensor.dtype == FP8], folder / "config.json"
+    block = block_size(read_json(path), path) if names else None
+    for name in names:
+        codes, scales = tensors[name], tensors.pop(name + SCALES, None)
+        if block is None:
+            raise LoadError(f"the tensor {name} is FP8, but {path} has no quantization_config")
+        if len(codes.shape) != 2:
+            raise LoadError(f"the tensor {name} in {folder} is FP8, which is supported only for single matrices")
+        grid = [-(-size // step) for size, step in zip(codes.shape, block, strict=True)]
+        if scales is None or list(scales.shape) != grid or scales.dtype not in _TORCH_DTYPES.values():
+            raise LoadError(f"{folder} needs the tensor {name}{SCALES}, with shape {grid}, in fp32, bf16 or fp16")
+        tensors[name] = StoredTensor(codes.shape, FP8, partial(_read_scaled, codes, scales, block))
+
+
+def _read_scaled(codes: StoredTensor, scales: StoredTensor, block: tuple[int, int]) -> NDArray[Any]:
+    return widen(codes.read(), scales.read(), block)
+
+
 def _list_safetensors(file: Path) -> dict[str, StoredTensor]:
     try:
         # Pages of a mapped file would count as our memory, on top of the packed copy.
@@ -86,11 +122,12 @@ def _list_safetensors(file: Path) -> dict[str, StoredTensor]:
     except (SafetensorError, OSError) as error:
         raise LoadError(f"{file} is truncated or damaged: {error}") from error
     slices = {name: handle.get_slice(name) for name in handle.keys()}  # noqa: SIM118 (not a dict)
+    codes = CodeReader(file) if any(part.get_dtype() == FP8 for part in slices.values()) else None
     return {
         name: StoredTensor(
             tuple(part.get_shape()),
             part.get_dtype(),
-            partial(handle.get_tensor, name),
+            partial(codes.read if codes and part.get_dtype() == FP8 else handle.get_tensor, name),
             partial(_read_slice, file, name),
         )
         for name, part in slices.items()

@@ -1,4 +1,4 @@
-"""The decoder layer that every family shares."""
+"""The decoder layer that every family but Gemma shares."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,14 @@ import numpy as np
 from tercel.backends.base import AttentionSpec, Batch, Halves, KVStore, Norm, Tensor
 from tercel.models.config import ModelConfig
 from tercel.models.experts import ExpertMLP, ExpertWeights
-from tercel.models.weights import Weights
+from tercel.models.latent import LatentAttention
+from tercel.models.weights import CheckpointWeights, Weights
 
 
 class DenseMLP:
-    def __init__(self, weights: Weights, config: ModelConfig, layer: str) -> None:
+    def __init__(self, weights: Weights, config: ModelConfig, mlp: str, size: int) -> None:
         self.backend = weights.backend
-        mlp, hidden, size, bias = f"{layer}.mlp", config.hidden_size, config.mlp_size, config.mlp_bias
+        hidden, bias = config.hidden_size, config.mlp_bias
         self.gate_up = weights.matrix({f"{mlp}.gate_proj": size, f"{mlp}.up_proj": size}, hidden, bias=bias, gated=True)
         self.down = weights.matrix({f"{mlp}.down_proj": hidden}, size, bias=bias)
 
@@ -30,6 +31,17 @@ class DecoderLayer:
     def __init__(self, weights: Weights, config: ModelConfig, name: str, index: int, inputs: int | None = None) -> None:
         self.backend = weights.backend
         attention, hidden = f"{name}.self_attn", config.hidden_size
+        self.latent = None
+        if config.latent:
+            self.latent = LatentAttention(cast(CheckpointWeights, weights), config, config.latent, attention, index)
+        else:
+            self._load_attention(weights, config, attention, index, inputs or hidden)
+        attended = config.heads * (config.latent.value_dim if config.latent else config.head_dim)
+        self.output = weights.matrix({f"{attention}.o_proj": hidden}, attended, bias=config.output_bias)
+        self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, config.norm_eps)
+        self.mlp = _load_mlp(weights, config, name, index)
+
+    def _load_attention(self, weights: Weights, config: ModelConfig, attention: str, index: int, inputs: int) -> None:
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
         def head_norm(part: str) -> Norm | None:
@@ -37,7 +49,7 @@ class DecoderLayer:
 
         self.qkv = weights.matrix(
             {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys},
-            inputs or hidden,
+            inputs,
             bias=config.qkv_bias,
         )
         self.attention = self.backend.make_attention(
@@ -54,23 +66,29 @@ class DecoderLayer:
                 key_norm=head_norm("k_norm"),
             )
         )
-        self.output = weights.matrix({f"{attention}.o_proj": hidden}, queries, bias=config.output_bias)
-        self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, config.norm_eps)
-        self.mlp = (
-            ExpertMLP(cast(ExpertWeights, weights), config.experts, name, hidden)
-            if config.experts and index in config.experts.layers
-            else DenseMLP(weights, config, name)
-        )
 
     def __call__(
         self, x: Tensor, norm: Norm | None, residual: Tensor, batch: Batch, keep: Sequence[int] | None = None
     ) -> Tensor:
         """Every row writes its KV, but only the rows in `keep` go on, which spares a last layer most of a prefill."""
         ops = self.backend
-        attended = ops.attend(ops.linear(x, self.qkv, norm), self.attention, batch)
+        if self.latent:
+            attended = self.latent(x, norm, batch)
+        else:
+            attended = ops.attend(ops.linear(x, self.qkv, norm), self.attention, batch)
         if keep is not None:
             attended, residual = ops.take(attended, keep), ops.take(residual, keep)
         return self.mlp(ops.linear(attended, self.output, None, residual), self.mlp_norm)
+
+
+def _load_mlp(weights: Weights, config: ModelConfig, name: str, index: int) -> DenseMLP | ExpertMLP:
+    experts = config.experts
+    if not (experts and index in experts.layers):
+        return DenseMLP(weights, config, f"{name}.mlp", config.mlp_size)
+    shared = (
+        DenseMLP(weights, config, f"{name}.mlp.shared_experts", experts.shared_size) if experts.shared_size else None
+    )
+    return ExpertMLP(cast(ExpertWeights, weights), experts, name, config.hidden_size, shared)
 
 
 class PagedDecoder:
@@ -86,7 +104,10 @@ class PagedDecoder:
 
     def allocate_kv(self, pages: int, page_size: int) -> None:
         config = self.config
-        self.store = self.backend.make_kv_store(config.layers, config.kv_heads, config.head_dim, pages, page_size)
+        if config.latent:
+            self.store = self.backend.make_latent_store(config.layers, config.head_dim, pages, page_size)
+        else:
+            self.store = self.backend.make_kv_store(config.layers, config.kv_heads, config.head_dim, pages, page_size)
 
     def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.backend.move_slots(self.store, sources, targets)

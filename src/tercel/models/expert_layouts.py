@@ -21,6 +21,7 @@ _SPELLINGS = {
 }
 # Tensors of [experts, outputs, inputs], and the matrices that share each expert's outputs.
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_GEMMA_STACK = re.compile(r"(layers\.\d+)\.experts\.")
 _EXPERT = re.compile(r"(.+)\.mlp\.experts\.(\d+)\.")
 
 
@@ -43,6 +44,7 @@ def in_common_layout(name: str, tensor: "StoredTensor") -> Iterator[tuple[str, "
     if ".block_sparse_moe." in name:
         for spelling, common in _SPELLINGS.items():
             name = name.replace(spelling, common)
+    name = _GEMMA_STACK.sub(r"\1.mlp.experts.", name).replace(".router.proj.", ".mlp.gate.")
     layer, _, stack = name.rpartition(".mlp.experts.")
     parts = _STACKS.get(stack)
     if not parts or len(tensor.shape) != 3 or tensor.shape[1] % len(parts):

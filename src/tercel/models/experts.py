@@ -6,12 +6,14 @@ routed expert exactly when its name contains ".experts.", and reading it reads n
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tercel.backends.base import Backend, Ints, Matrix, Norm, Tensor
+from tercel.backends.base import Backend, Ints, Matrix, Norm, Tensor, WeightFormat
 from tercel.models.config import ExpertConfig
+from tercel.models.expert_layouts import router_name
 
 
 class Dispatcher(Protocol):
@@ -43,16 +45,32 @@ class ExpertWeights(Protocol):
     backend: Backend
     dispatcher: Dispatcher
 
-    def router(self, layer: str, experts: int, hidden: int) -> Matrix: ...
+    def router(self, layer: str, experts: int, hidden: int, fmt: WeightFormat | None = None) -> Matrix: ...
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]: ...
 
     def experts(self, layer: str, total: int, hidden: int, size: int) -> list[tuple[Matrix, Matrix]]:
         """The gated matrix and the down matrix of each expert that the dispatcher owns."""
 
 
 class ExpertMLP:
-    def __init__(self, weights: ExpertWeights, config: ExpertConfig, layer: str, hidden: int) -> None:
+    """`shared` is an MLP that every row goes through, on its own rank."""
+
+    def __init__(
+        self,
+        weights: ExpertWeights,
+        config: ExpertConfig,
+        layer: str,
+        hidden: int,
+        shared: Callable[[Tensor, Norm], Tensor] | None = None,
+    ) -> None:
         self.backend, self.dispatcher, self.config = weights.backend, weights.dispatcher, config
-        self.router = weights.router(layer, config.total, hidden)
+        self.shared = shared
+        # The families with sigmoid routing were trained with a router in float32.
+        self.router = weights.router(layer, config.total, hidden, "f32" if config.sigmoid else None)
+        if config.sigmoid:
+            bias = weights.floats(f"{router_name(layer)}.e_score_correction_bias", (config.total,))
+            self.bias = bias.astype(np.float32)
         experts = weights.experts(layer, config.total, hidden, config.size)
         self.gate_up = self.backend.make_group([gate_up for gate_up, _ in experts])
         self.down = self.backend.make_group([down for _, down in experts])
@@ -60,7 +78,15 @@ class ExpertMLP:
     def __call__(self, residual: Tensor, norm: Norm) -> Tensor:
         ops, config = self.backend, self.config
         x = ops.norm(residual, norm)
-        choices, shares = ops.route(ops.linear(x, self.router), config.active, config.renormalise)
+        logits = ops.linear(x, self.router)
+        if routing := config.sigmoid:
+            choices, shares = ops.route_sigmoid(
+                logits, config.active, config.renormalise, self.bias, routing.groups, routing.best_groups, routing.scale
+            )
+        else:
+            choices, shares = ops.route(logits, config.active, config.renormalise)
+        if self.shared:
+            residual = self.shared(residual, norm)
         return ops.mix(self.dispatcher.run(x, choices, config.total, self._compute), shares, residual)
 
     def _compute(self, x: Tensor, rows: Ints, experts: Ints) -> Tensor:

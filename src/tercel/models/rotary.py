@@ -17,14 +17,28 @@ class Rotary:
     stretched_context: int = 0  # the context length that scaling gives, where configs do not state it
 
 
-def read_rotary(config: dict[str, Any], head_dim: int, context_length: int) -> Rotary:
+def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)) not in (1.0, None):
-        raise LoadError("partial_rotary_factor is not supported")
-    theta = float(rope.get("rope_theta") or config.get("rope_theta") or 10000.0)
-    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    return rope | {
+        "rope_type": rope.get("rope_type") or rope.get("type") or "default",
+        "rope_theta": float(rope.get("rope_theta") or config.get("rope_theta") or 10000.0),
+        "partial_rotary_factor": rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) or 1.0,
+    }
+
+
+def read_rotary(config: dict[str, Any], head_dim: int, context_length: int, partial: bool = False) -> Rotary:
+    """With `partial`, the family may rotate only the first dimensions of a head."""
+    rope = rope_settings(config)
+    theta, share, proportional = rope["rope_theta"], rope["partial_rotary_factor"], rope["rope_type"] == "proportional"
+    rotated = head_dim if proportional else int(head_dim * share)
+    if not (share == 1 or (0 < share < 1 and (partial or proportional) and rotated and rotated % 2 == 0)):
+        raise LoadError(f"partial_rotary_factor {share} is not supported")
+    frequencies = theta ** -(np.arange(0, rotated, 2) / rotated)
     trained_context = rope.get("original_max_position_embeddings") or context_length
-    match rope.get("rope_type") or rope.get("type") or "default":
+    match rope["rope_type"]:
+        case "proportional":  # the slow pairs stand still
+            frequencies[int(share * head_dim // 2) :] = 0
+            return Rotary(tuple(frequencies / rope.get("factor", 1.0)))
         case "default":
             return Rotary(tuple(frequencies))
         case "linear":
@@ -36,7 +50,13 @@ def read_rotary(config: dict[str, Any], head_dim: int, context_length: int) -> R
         case "yarn":
             return _yarn(frequencies, rope, theta, trained_context)
         case kind:
-            raise LoadError(f"RoPE scaling of type {kind!r} is not supported; linear, llama3 and yarn are")
+            raise LoadError(
+                f"RoPE scaling of type {kind!r} is not supported; linear, llama3, proportional and yarn are"
+            )
+
+
+def yarn_magnitude(factor: float, weight: float) -> float:
+    return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
 
 
 def _yarn(frequencies: NDArray[np.float64], rope: dict[str, Any], theta: float, trained_context: int) -> Rotary:
@@ -45,17 +65,14 @@ def _yarn(frequencies: NDArray[np.float64], rope: dict[str, Any], theta: float, 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(trained_context / (2 * math.pi * times)) / math.log(theta)
 
-    def magnitude(weight: float) -> float:
-        return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
-
     first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     kept = 1 - (np.arange(pairs) - first) / max(last - first, 1e-3)
-    scale = magnitude(1.0)
+    scale = yarn_magnitude(factor, 1.0)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        scale = magnitude(rope["mscale"]) / magnitude(rope["mscale_all_dim"])
+        scale = yarn_magnitude(factor, rope["mscale"]) / yarn_magnitude(factor, rope["mscale_all_dim"])
     return Rotary(
         _blend(frequencies, kept, factor), rope.get("attention_factor") or scale, int(factor * trained_context)
     )

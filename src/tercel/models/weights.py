@@ -13,6 +13,7 @@ from tercel.core.errors import LoadError
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.expert_layouts import expert_name, expert_of, router_name
 from tercel.models.experts import Dispatcher, LocalDispatcher
+from tercel.models.fp8 import FP8
 from tercel.models.packed_cache import PackedCache
 
 _FLOAT_FORMATS: dict[str, WeightFormat] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
@@ -33,7 +34,7 @@ class Weights(Protocol):
         gated: bool = False,
         rows: Ints | None = None,
     ) -> Matrix:
-        """Stack the named projections, each with its number of outputs. `rows` keeps only those outputs."""
+        """Stack the named projections, each with its number of outputs. `rows` picks outputs, in its order."""
 
     def norm(self, name: str, size: int, eps: float) -> Norm: ...
 
@@ -98,12 +99,14 @@ class CheckpointWeights:
         self._digest.update(digest)
         return matrix
 
-    def router(self, layer: str, experts: int, hidden: int) -> Matrix:
+    def router(self, layer: str, experts: int, hidden: int, fmt: WeightFormat | None = None) -> Matrix:
         name = f"{router_name(layer)}.weight"
         array = self.floats(name, (experts, hidden))
-        return self.backend.make_matrix([array], _format_of(name, self.checkpoint, self.format))
+        return self.backend.make_matrix([array], fmt or _format_of(name, self.checkpoint, self.format))
 
-    def experts(self, layer: str, total: int, hidden: int, size: int) -> list[tuple[Matrix, Matrix]]:
+    def experts(
+        self, layer: str, total: int, hidden: int, size: int, gated: bool = True
+    ) -> list[tuple[Matrix, Matrix]]:
         own, loaded = self.dispatcher.own_experts(total), []
         if not own:
             raise LoadError(f"{self.checkpoint.folder} has {total} experts in a layer, which leaves none for this rank")
@@ -111,7 +114,7 @@ class CheckpointWeights:
             name = expert_name(layer, index)
             first, second = {f"{name}.gate_proj": size, f"{name}.up_proj": size}, {f"{name}.down_proj": hidden}
             if index in own:
-                gate_up, first_digest = self._load(first, hidden, gated=True)
+                gate_up, first_digest = self._load(first, hidden, gated=gated)
                 down, second_digest = self._load(second, size)
                 self.expert_digests[layer, index] = first_digest + second_digest
                 loaded.append((gate_up, down))
@@ -132,6 +135,7 @@ class CheckpointWeights:
         """The matrix, and the digest of the tensors in it."""
         shapes = self._use_matrices(outputs, inputs)
         biases = [self.floats(f"{name}.bias", (size,)) for name, size in outputs.items() if bias]
+        biases = [part if rows is None else part[rows] for part in biases]
         options: dict[str, Any] = {"bias": np.concatenate(biases).astype(np.float32) if bias else None, "gated": gated}
         count = sum(outputs.values()) if rows is None else len(rows) * len(outputs)
         cache = self._cache if count * inputs >= _WORTH_CACHING else None
@@ -163,6 +167,10 @@ class CheckpointWeights:
         self._use(name, shape)
         return self.checkpoint.tensors[name].read()
 
+    def skip(self, *prefixes: str) -> None:
+        """These tensors may be there, and are not needed."""
+        self._unused = {name: None for name in self._unused if not name.startswith(prefixes)}
+
     def finish(self, *ignored_suffixes: str) -> str:
         """Return a digest of the weights. A tensor that nobody asked for means that we compute something else."""
         ignored = (*ignored_suffixes, "rotary_emb.inv_freq")
@@ -187,6 +195,6 @@ class CheckpointWeights:
 
     def _read_floats(self, name: str) -> NDArray[Any]:
         tensor = self.checkpoint.tensors[name]
-        if tensor.dtype not in _FLOAT_FORMATS:
-            raise LoadError(f"the tensor {name} is {tensor.dtype}; only bf16, fp16 and fp32 checkpoints are supported")
+        if tensor.dtype not in (*_FLOAT_FORMATS, FP8):
+            raise LoadError(f"the tensor {name} is {tensor.dtype}; only bf16, fp16, fp32 and block FP8 are supported")
         return tensor.read()

@@ -32,6 +32,10 @@ class Shard(NamedTuple):
 
 def shard_checkpoint(checkpoint: Checkpoint, config: ModelConfig, group: Collective) -> None:
     """Leave only this rank's share of the dense layers. The new names keep the ranks apart in the weight cache."""
+    if config.latent or config.gemma:
+        raise LoadError(
+            f"tensor parallelism is not supported for {config.architecture}: set --attn-dp-size to --tp-size"
+        )
     if config.kv_heads % group.size:
         raise LoadError(f"{group.size} ranks in an attention group cannot share {config.kv_heads} KV heads evenly")
     for name, tensor in list(checkpoint.tensors.items()):

@@ -50,7 +50,7 @@ def load_head(
     columns = token_ids if draft_tokens is None else draft_tokens
     tied = config.decoder.tied_embeddings and hidden == target.config.hidden_size
     if config.draft_vocab_size is None or (tied and "lm_head.weight" not in checkpoint.tensors):
-        head, scale = _borrow_head(target, target_checkpoint, fmt, columns), target.multipliers.logits
+        head, scale = borrow_head(target, target_checkpoint, fmt, columns), target.multipliers.logits
     else:
         head, scale = weights.matrix({"lm_head": config.draft_vocab_size}, hidden, rows=token_ids), 1.0
     vocabulary = Vocabulary(embedding, head, columns, scale)
@@ -78,7 +78,7 @@ def _draft_tokens(weights: CheckpointWeights, config: HeadConfig) -> Ints | None
     return tokens.astype(np.int32)
 
 
-def _borrow_head(target: CausalLM, checkpoint: Checkpoint, fmt: WeightFormat, rows: Ints | None) -> Matrix:
+def borrow_head(target: CausalLM, checkpoint: Checkpoint, fmt: WeightFormat, rows: Ints | None) -> Matrix:
     """The LM head is most of what a draft pass reads, so a smaller copy is worth its memory."""
     backend, shape = target.backend, (target.vocab_size, target.config.hidden_size)
     if rows is None and backend.matrix_bytes(*shape, fmt) >= backend.matrix_bytes(*shape, stored_format(checkpoint)):

@@ -10,7 +10,8 @@ from tercel.core.errors import LoadError
 from tercel.models.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
-_WITNESS = "model.layers.0.self_attn.k_proj.weight"  # small, and changed by any fine-tuning
+# Small, and changed by any fine-tuning. A model has one of them.
+_WITNESSES = "model.layers.0.self_attn.k_proj.weight", "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
 
 
 def make_stamp(name: str, target: Checkpoint) -> dict[str, Any]:
@@ -30,6 +31,7 @@ def check_stamp(stamp: Any, target: Checkpoint, path: Path) -> None:
 
 def _digest(target: Checkpoint) -> str:
     """Rounded, so that the same weights saved in a wider format have the same digest."""
-    if _WITNESS not in target.tensors:
-        raise LoadError(f"the tensor {_WITNESS} is missing from {target.folder}")
-    return xxhash.xxh3_64_hexdigest(target.tensors[_WITNESS].read().astype(ml_dtypes.bfloat16).tobytes())
+    witness = next((target.tensors[name] for name in _WITNESSES if name in target.tensors), None)
+    if witness is None:
+        raise LoadError(f"the tensor {_WITNESSES[0]} is missing from {target.folder}")
+    return xxhash.xxh3_64_hexdigest(witness.read().astype(ml_dtypes.bfloat16).tobytes())

@@ -1,0 +1,11 @@
+"""Which class runs a config."""
+
+from tercel.backends.base import Ints
+from tercel.models.causal_lm import CausalLM
+from tercel.models.config import ModelConfig
+from tercel.models.gemma.model import GemmaLM
+from tercel.models.weights import Weights
+
+
+def build_model(weights: Weights, config: ModelConfig, token_ids: Ints | None = None) -> CausalLM:
+    return (GemmaLM if config.gemma else CausalLM)(weights, config, token_ids)

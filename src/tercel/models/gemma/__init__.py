@@ -1,0 +1,1 @@
+"""Gemma 4's text models, and their assistant."""

@@ -1,0 +1,141 @@
+"""Gemma 4's assistant: a few small layers that attend to the target's KV, and have none of their own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tercel.backends.base import Floats, Halves, Ints, Tensor
+from tercel.core.errors import LoadError
+from tercel.core.step import Step
+from tercel.models.base import StepOutput
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.config.reading import naming, parse_config
+from tercel.models.config.shape import ModelConfig
+from tercel.models.config.values import only, size
+from tercel.models.gemma.layer import GemmaLayer
+from tercel.models.gemma.model import GemmaLM
+from tercel.models.hub import read_json
+from tercel.models.weights import CheckpointWeights
+
+
+@dataclass(frozen=True, slots=True)
+class AssistantConfig:
+    decoder: ModelConfig
+    clusters: tuple[int, int] | None  # of tokens: how many there are, and how many a row scores
+
+
+def is_assistant(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.tensors.keys() & {"pre_projection.weight", "post_projection.weight"})
+
+
+def read_assistant_config(folder: Path, target: ModelConfig) -> AssistantConfig:
+    path, clusters = folder / "config.json", None
+    config = read_json(path)
+    with naming(path):
+        text = config["text_config"]
+        only(text, "hidden_size_per_layer_input", 0)
+        only(text, "enable_moe_block", False)
+        only(text, "num_kv_shared_layers", text["num_hidden_layers"], 0, None)
+        text = text | {"num_kv_shared_layers": text["num_hidden_layers"], "hidden_size_per_layer_input": 0}
+        backbone_size = size(config, "backbone_hidden_size")
+        if config.get("use_ordered_embeddings"):
+            clusters = size(config, "num_centroids", 2048), size(config, "centroid_intermediate_top_k", 32)
+            if text["vocab_size"] % clusters[0] or clusters[1] > clusters[0]:
+                raise LoadError("num_centroids must divide vocab_size, and be at least centroid_intermediate_top_k")
+    decoder = parse_config(config | {"text_config": text}, "gemma4_text", path)
+    assert decoder.gemma
+    if target.gemma is None:
+        raise LoadError(f"{folder} is an assistant for Gemma 4, not for {target.architecture}")
+    theirs = {kind.name: (kind.kv_heads, kind.head_dim) for kind in target.gemma.kinds}
+    for what, needed, found in (
+        ("a hidden size", backbone_size, target.hidden_size),
+        ("a vocabulary", decoder.vocab_size, target.vocab_size),
+        *((f"{k.name} KV heads and size", (k.kv_heads, k.head_dim), theirs.get(k.name)) for k in decoder.gemma.kinds),
+    ):
+        if needed != found:
+            raise LoadError(
+                f"the assistant in {folder} was made for another target: it needs {what} of {needed}, not {found}"
+            )
+    return AssistantConfig(decoder, clusters)
+
+
+class Assistant:
+    """A row reads a token, the state before it (`Step.features`), and the target's KV of its span's prefix.
+
+    `hidden` is for `logits`, and `features` is the state that a row's children read.
+    """
+
+    kv_bytes_per_token = 0
+    active_share = 1.0
+
+    def __init__(
+        self, weights: CheckpointWeights, config: AssistantConfig, target: GemmaLM, token_ids: Ints | None
+    ) -> None:
+        self.backend, self.target, self.token_ids = weights.backend, target, token_ids
+        decoder, backbone = config.decoder, target.config.hidden_size
+        assert decoder.gemma
+        self.vocab_size, self.taps = target.vocab_size, (target.config.layers,)
+        self.project_in = weights.matrix({"pre_projection": decoder.hidden_size}, 2 * backbone)
+        last_written = {kind.name: layers - 1 for kind, layers in target.gemma.stored.items()}
+        self.layers = [
+            GemmaLayer(weights, decoder, index, last_written[kind.name], frozen=True)
+            for index, kind in enumerate(decoder.gemma.kinds)
+        ]
+        self.norm = weights.norm("model.norm", decoder.hidden_size, decoder.norm_eps)
+        self.project_out = weights.matrix({"post_projection": backbone}, decoder.hidden_size)
+        head = "model.embed_tokens" if decoder.tied_embeddings else "lm_head"
+        self.clusters = None
+        if config.clusters is None:
+            self.head = weights.matrix({head: decoder.vocab_size}, decoder.hidden_size, rows=token_ids)
+        elif token_ids is None:
+            self.clusters = _Clusters(weights, decoder, head, *config.clusters)
+        else:
+            raise LoadError(f"--speculative-token-map does not apply: {weights.checkpoint.folder} clusters its tokens")
+        weights.finish("lm_head.weight", "embed_tokens.weight")
+
+    def forward(self, step: Step) -> StepOutput:
+        ops = self.backend
+        batches = {name: ops.prepare(step, store) for name, store in self.target.stores.items()}
+        x = ops.linear(ops.concat([self.target.embed(step.token_ids()), step.features], 1), self.project_in)
+        for layer in self.layers:
+            x = layer(x, batches[layer.kind.name])
+        x = ops.norm(ops.take(x, step.output_rows), self.norm)
+        return StepOutput(x, ops.linear(x, self.project_out))
+
+    def logits(self, hidden: Tensor) -> Floats:
+        return self.clusters(hidden) if self.clusters else self.backend.to_numpy(self.backend.linear(hidden, self.head))
+
+    def allocate_kv(self, pages: int, page_size: int) -> None:
+        """It has no KV to allocate, move or transfer."""
+
+    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
+
+    def export_kv(self, pages: Sequence[int], out: Halves) -> None: ...
+
+    def import_kv(self, pages: Sequence[int], data: Halves) -> None: ...
+
+
+class _Clusters:
+    """An LM head that scores only the tokens of a row's best clusters, much as a row chooses experts."""
+
+    def __init__(self, weights: CheckpointWeights, config: ModelConfig, head: str, count: int, scored: int) -> None:
+        self.backend = ops = weights.backend
+        ordering = weights.array("masked_embedding.token_ordering", (config.vocab_size,))
+        if ordering.dtype.kind not in "iu" or not np.array_equal(np.sort(ordering), np.arange(config.vocab_size)):
+            raise LoadError(f"the tensor token_ordering in {weights.checkpoint.folder} must name every token once")
+        self.tokens, self.scored = ordering.reshape(count, -1), scored
+        self.centroids = weights.matrix({"masked_embedding.centroids": count}, config.hidden_size)
+        rows = weights.floats(f"{head}.weight", (config.vocab_size, config.hidden_size))
+        self.heads = ops.make_group([ops.make_matrix([rows[tokens]], weights.format) for tokens in self.tokens])
+
+    def __call__(self, hidden: Tensor) -> Floats:
+        ops = self.backend
+        choices, _ = ops.route(ops.linear(hidden, self.centroids), self.scored, True)
+        clusters, rows = choices.ravel(), np.arange(len(choices), dtype=np.int32).repeat(self.scored)
+        logits = np.full((len(choices), self.tokens.size), -np.inf, np.float32)
+        logits[rows[:, None], self.tokens[clusters]] = ops.to_numpy(
+            ops.grouped_linear(hidden, self.heads, clusters, rows)
+        )
+        return logits

@@ -1,0 +1,94 @@
+"""Gemma 4's text model. Sliding and full layers have heads of different shapes, so each kind has a KV store."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tercel.backends.base import KV_BYTES, Floats, Halves, KVStore, Tensor
+from tercel.core.errors import LoadError
+from tercel.core.step import Step
+from tercel.models.base import StepOutput
+from tercel.models.causal_lm import CausalLM
+from tercel.models.config.shape import ModelConfig
+from tercel.models.gemma.layer import GemmaLayer
+from tercel.models.weights import CheckpointWeights, Weights
+
+
+class GemmaLM(CausalLM):
+    def _load_layers(self, weights: Weights, config: ModelConfig) -> None:
+        assert config.gemma
+        assert isinstance(weights, CheckpointWeights)
+        self.gemma = config.gemma
+        if not self.gemma.writers:
+            raise LoadError(f"num_kv_shared_layers in {weights.checkpoint.folder} leaves no layer that writes KV")
+        self.own_inputs = (
+            _PerLayerInputs(weights, config, self.gemma.per_layer_size) if self.gemma.per_layer_size else None
+        )
+        self.stack = [
+            GemmaLayer(weights, config, index, self.gemma.stored_layer(index)) for index in range(config.layers)
+        ]
+
+    def forward(self, step: Step) -> StepOutput:
+        ops, depth, tokens = self.backend, len(self.stack), step.token_ids()
+        batches = {name: ops.prepare(step, store) for name, store in self.stores.items()}
+        x = self.embed(tokens)
+        own_inputs = self.own_inputs(tokens, x) if self.own_inputs else [None] * depth
+        taps_final = depth in step.taps
+        tapped = {}
+        for index, layer in enumerate(self.stack):
+            if index in step.taps:
+                tapped[index] = x
+            keep = step.output_rows if index == depth - 1 and not taps_final else None
+            x = layer(x, batches[layer.kind.name], own_inputs[index], keep)
+        x = tapped[depth] = ops.norm(x, self.norm)
+        features = ops.concat([tapped[index] for index in step.taps], 1) if step.taps else None
+        return StepOutput(ops.take(x, step.output_rows) if taps_final else x, features)
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        return self.backend.scale(self.backend.embed(self.embedding, tokens), self.multipliers.embedding)
+
+    def logits(self, hidden: Tensor) -> Floats:
+        ops, cap = self.backend, self.gemma.soft_cap
+        logits = ops.linear(hidden, self.head)
+        return ops.to_numpy(ops.soft_cap(logits, cap) if cap else logits)
+
+    def allocate_kv(self, pages: int, page_size: int) -> None:
+        self._page_size = page_size
+        self.stores: dict[str, KVStore] = {
+            kind.name: self.backend.make_kv_store(layers, kind.kv_heads, kind.head_dim, pages, page_size)
+            for kind, layers in self.gemma.stored.items()
+        }
+
+    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for store in self.stores.values():
+            self.backend.move_slots(store, sources, targets)
+
+    def export_kv(self, pages: Sequence[int], out: Halves) -> None:
+        for store, part in self._parts(len(pages), out):
+            self.backend.export_pages(store, pages, part)
+
+    def import_kv(self, pages: Sequence[int], data: Halves) -> None:
+        for store, part in self._parts(len(pages), data):
+            self.backend.import_pages(store, pages, part)
+
+    def _parts(self, pages: int, data: Halves) -> Iterator[tuple[KVStore, Halves]]:
+        for kind, layers in self.gemma.stored.items():
+            size = pages * self._page_size * layers * kind.kv_bytes // KV_BYTES
+            yield self.stores[kind.name], data[:size]
+            data = data[size:]
+
+
+class _PerLayerInputs:
+    """The small models give each layer an embedding of its own, mixed with a projection of the common one."""
+
+    def __init__(self, weights: CheckpointWeights, config: ModelConfig, size: int) -> None:
+        self.backend, self.widths, self.hidden = weights.backend, [size] * config.layers, config.hidden_size
+        self.embedding = weights.matrix({"model.embed_tokens_per_layer": config.vocab_size}, sum(self.widths))
+        self.projection = weights.matrix({"model.per_layer_model_projection": sum(self.widths)}, self.hidden)
+        self.norm = weights.norm("model.per_layer_projection_norm", size, config.norm_eps)
+
+    def __call__(self, tokens: Sequence[int], embedded: Tensor) -> list[Tensor]:
+        ops, size = self.backend, self.widths[0]
+        projected = ops.scale(ops.linear(embedded, self.projection), 1 / math.sqrt(self.hidden))
+        projected = ops.reshape(ops.norm(ops.reshape(projected, size), self.norm), sum(self.widths))
+        own = ops.scale(ops.embed(self.embedding, tokens), math.sqrt(size))
+        return ops.split(ops.scale(ops.add(projected, own), math.sqrt(0.5)), self.widths)
