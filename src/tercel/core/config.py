@@ -7,7 +7,7 @@ from tercel.core.errors import LoadError
 from tercel.core.hand_off import is_host_address
 from tercel.core.step import MAX_TREE_NODES
 
-ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3")
+ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP")
 _DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 
 
@@ -66,9 +66,9 @@ class EngineConfig:
     kv_events_config: str | None = flag(None, 'Publish the changes of the cache for routers: {"publisher": "zmq"}.')
     return_original_logprob: bool = flag(False, "Report logprobs before temperature, penalties, bias and grammar.")
     speculative_algorithm: str | None = flag(
-        None, "Default: what the draft checkpoint is, or NGRAM without one.", choices=ALGORITHMS
+        None, "Default: what the draft checkpoint is; without one, NEXTN or else NGRAM.", choices=ALGORITHMS
     )
-    speculative_draft_model_path: str | None = flag(None, "A smaller model or an EAGLE head: a name or a folder.")
+    speculative_draft_model_path: str | None = flag(None, "A smaller model, head or assistant: a name or a folder.")
     speculative_draft_model_revision: str | None = flag(None, "The draft's branch, tag or commit on the hub.")
     speculative_draft_model_quantization: str = flag(
         "int8", "The draft's weight format.", choices=("int8", "int4", "unquant")

@@ -6,6 +6,7 @@ from typing import cast
 from tercel.backends.base import Backend
 from tercel.core.errors import LoadError
 from tercel.engine.placement import Placement
+from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
@@ -39,7 +40,9 @@ class RankPlacement(Placement):
         return min(map(int, self._rendezvous.meet("pages", str(pages))))
 
     def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:
-        model = CausalLM(cast(Weights, ShardedWeights(weights, self.group)) if self.group.size > 1 else weights, config)
+        model = build_model(
+            cast(Weights, ShardedWeights(weights, self.group)) if self.group.size > 1 else weights, config
+        )
         model.allocate_kv(pages, page_size)
         model.backend = weights.backend  # only its layers and its KV are sharded, and a draft head builds on the rest
         return model
