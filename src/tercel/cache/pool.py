@@ -82,7 +82,7 @@ class PagePool:
 
     def extend(self, lengths: Sequence[tuple[Lease, int]]) -> bool:
         """Grow every lease to its length, evicting as needed, or change nothing. This is the only way to get slots."""
-        missing = [self.pages_for(length) - len(lease.pages) for lease, length in lengths]
+        missing = [max(self.pages_for(length) - len(lease.pages), 0) for lease, length in lengths]
         if sum(missing) > self.available:
             return False
         for (lease, length), count in zip(lengths, missing, strict=True):
@@ -90,12 +90,13 @@ class PagePool:
             lease.length = length
         return True
 
-    def commit(self, lease: Lease, tokens: Sequence[int], length: int) -> None:
-        """Keep the first `length` slots, free the rest, and share the pages that are now whole."""
-        kept = self.pages_for(length)
-        self._returned += reversed(lease.pages[kept:])
-        del lease.pages[kept:]
-        lease.length = length
+    def commit(self, lease: Lease, tokens: Sequence[int], length: int, trim: bool = True) -> None:
+        """Share the pages that the first `length` slots fill, and free the slots after those, unless a step has them."""
+        if trim:
+            kept = self.pages_for(length)
+            self._returned += reversed(lease.pages[kept:])
+            del lease.pages[kept:]
+            lease.length = length
         if self.reuse:
             for index in range(len(lease.shared), self.keys.whole_pages(length, self.page_size)):
                 self._share(lease, tokens, index)

@@ -38,7 +38,19 @@ class EngineConfig:
     model_path: str = field(metadata={"help": "A Hugging Face model name, or a folder."})
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub.")
     download_dir: str | None = flag(None, "Where downloads are kept. Default: the Hugging Face cache.")
-    device: str = flag("cpu", "cpu: the native kernels. torch: their slow twin in PyTorch.", choices=("cpu", "torch"))
+    load_format: str = flag("auto", "dummy: random weights, to measure costs on a GPU.", choices=("auto", "dummy"))
+    device: str = flag(
+        "auto",
+        "cpu: the native kernels. cuda: an NVIDIA GPU. auto: cuda if it can run. torch: their slow twin in PyTorch.",
+        choices=("auto", "cpu", "cuda", "torch"),
+    )
+    cuda_matmul: str = flag(
+        "same-answer",
+        "fastest: allow cuBLAS, whose last bits depend on the batch and the tree.",
+        choices=("same-answer", "fastest"),
+    )
+    disable_cuda_graph: bool = flag(False, "On a GPU, launch each kernel from Python.")
+    disable_overlap_schedule: bool = flag(False, "On a GPU, wait for each step before planning the next.")
     threads: int | None = flag(None, "Compute threads. Default: the cores this process may use.", least=1, most=1024)
     dp_size: int = flag(1, "Whole replicas behind a router, for `tercel serve`.", least=1, most=256)
     tp_size: int | None = flag(None, "Ranks in all. Default: --attn-dp-size.", least=1, most=1024)
@@ -93,6 +105,16 @@ class EngineConfig:
             raise LoadError("--chunked-prefill-size must be positive, or -1 for no limit")
         self._settle_ranks()
         self._check_disaggregation()
+        self._check_device()
+
+    def _check_device(self) -> None:
+        if self.device == "cuda" and self.dp_size > 1:
+            raise LoadError("--device cuda takes one GPU, so --dp-size must be 1: put `tercel route` before several")
+        if self.dp_size > 1 and self.device == "auto":
+            self.device = "cpu"
+        for name, usual in (("load_format", "auto"), ("cuda_matmul", "same-answer")):
+            if (value := getattr(self, name)) != usual and self.device != "cuda":
+                raise LoadError(f"--{name.replace('_', '-')} {value} needs --device cuda")
 
     def _check_disaggregation(self) -> None:
         mode, address = self.disaggregation_mode, (self.disaggregation_host, self.disaggregation_bootstrap_port)

@@ -1,5 +1,6 @@
 """The upper bounds of a draft, and the buffers that are sized from them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,13 @@ def buffer_capacity(shape: DraftShape) -> tuple[int, int]:
     return shape.requests, shape.width * shape.passes
 
 
+def check_capacity(name: str, held: Sequence[int], requests: int, entries: int) -> None:
+    if requests > held[0] or entries > held[1]:
+        raise InvariantError(
+            f"the draft buffer '{name}' needs {requests} x {entries} entries, but its capacity is {held[0]} x {held[1]}"
+        )
+
+
 class DraftBuffer:
     """One entry for each node that a round may expand, allocated once."""
 
@@ -65,9 +73,4 @@ class DraftBuffer:
         return entries
 
     def _check(self, requests: int, entries: int) -> None:
-        held_requests, held_entries = self._array.shape[:2]
-        if requests > held_requests or entries > held_entries:
-            raise InvariantError(
-                f"the draft buffer '{self.name}' needs {requests} x {entries} entries, "
-                f"but its capacity is {held_requests} x {held_entries}"
-            )
+        check_capacity(self.name, self._array.shape, requests, entries)

@@ -21,8 +21,8 @@ class Completion:
         self.stats = SpeculationStats()
         # A complete grammar allows nothing but an end token, so that one cannot be ignored.
         ends = info.eos_token_ids if params.grammar or not params.ignore_eos else ()
-        self._end_tokens = {*ends, *params.stop_token_ids}
-        self.sampler = Sampler(backend, request, job.seed, self._end_tokens, info.config.return_original_logprob)
+        self.end_tokens = {*ends, *params.stop_token_ids}
+        self.sampler = Sampler(backend, request, job.seed, self.end_tokens, info.config.return_original_logprob)
         self._backend = backend
         self._text = TextStream(tokenizer, params, request.prompt)
         self._delta = Delta(request.rid)
@@ -42,16 +42,26 @@ class Completion:
         first, options = self.job.score_from, self.job.request.logprobs
         assert first is not None
         assert options is not None
-        for index, row in enumerate(logits, first + 1):
-            self._delta.prompt_logprobs.append(describe(self._backend, row, self.job.tokens[index], options))
-        self._score_from(first + len(logits))
+        tokens = self.job.tokens
+        self.add_prompt_logprobs(
+            [describe(self._backend, row, tokens[index], options) for index, row in enumerate(logits, first + 1)]
+        )
+
+    def add_prompt_logprobs(self, entries: list[TokenLogprob]) -> None:
+        assert self.job.score_from is not None
+        self._delta.prompt_logprobs += entries
+        self._score_from(self.job.score_from + len(entries))
 
     def emit(self, logits: Floats) -> int:
-        """Sample the next token, and see whether it ends the request."""
+        token, logprob = self.sampler.sample(logits, len(self.job.tokens))
+        self.append(token, logprob)
+        return token
+
+    def append(self, token: int, logprob: TokenLogprob | None) -> None:
+        """Take the next token, and see whether it ends the request."""
         job, delta = self.job, self._delta
-        token, logprob = self.sampler.sample(logits, len(job.tokens))
         job.tokens.append(token)
-        is_end = token in self._end_tokens
+        is_end = token in self.end_tokens
         piece = "" if is_end and not job.request.sampling.no_stop_trim else self._text.push(token)
         if self._text.matched is not None:
             self.finish = Finish("stop", self._text.matched)
@@ -64,7 +74,6 @@ class Completion:
         delta.drafted.append(False)
         if logprob:
             delta.logprobs.append(logprob)
-        return token
 
     def mark_drafted(self) -> None:
         self._delta.drafted[-1] = True

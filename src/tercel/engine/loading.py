@@ -13,6 +13,7 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.core.info import EngineInfo
 from tercel.engine.draft_source import Draft, find_draft
+from tercel.engine.dummy import DummyCheckpoint
 from tercel.engine.memory import pool_pages
 from tercel.engine.placement import Placement
 from tercel.models.base import Model
@@ -49,7 +50,8 @@ def load_models(config: EngineConfig, placement: Placement, progress: bool) -> M
     context_length = config.context_length or model_config.context_length
     if context_length > model_config.context_length:
         raise LoadError(f"--context-length {context_length} exceeds the model's {model_config.context_length}")
-    checkpoint, tokenizer = Checkpoint(folder), Tokenizer(folder)
+    reader = DummyCheckpoint if config.load_format == "dummy" else Checkpoint
+    checkpoint, tokenizer = reader(folder), Tokenizer(folder)
     own_layer = split_nextn(checkpoint)
     end_tokens, sampling_defaults = read_generation_defaults(folder)
     backend = placement.backend

@@ -1,18 +1,20 @@
 """The engine loop: take requests, plan a step, launch it, settle it."""
 
 import secrets
+from collections import deque
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tercel.core.errors import RequestError
 from tercel.core.info import EngineInfo
-from tercel.core.output import Delta, Finish, Load
+from tercel.core.output import Delta, Finish, Load, SpeculationStats
 from tercel.core.request import GrammarSpec, Request
 from tercel.engine.completion import Completion
-from tercel.engine.runner import Runner
+from tercel.models.base import Model
 from tercel.sampling.grammar import Grammar, GrammarCompiler
-from tercel.scheduling.job import Job
+from tercel.scheduling.job import Job, Work
 from tercel.scheduling.scheduler import Scheduler
 from tercel.text.tokenizer import Tokenizer
 
@@ -24,10 +26,22 @@ _GRAMMAR_WAIT = 0.01  # seconds that a step with nothing else to do waits for a 
 _TRANSFER_WAIT = 0.005  # or for a transfer
 
 
+class Launcher(Protocol):
+    """A runner. What `launch` returns has a `depth`: how many steps may be unsettled while the next is planned."""
+
+    totals: SpeculationStats
+
+    @property
+    def model(self) -> Model: ...
+    def launch(self, plan: Sequence[Work], completions: Mapping[Job, Completion]) -> Any: ...
+    def settle(self, launch: Any, completions: Mapping[Job, Completion], /) -> None: ...
+    def release(self, job: Job) -> None: ...
+
+
 class EngineLoop:
     """Not thread-safe: one caller at a time."""
 
-    def __init__(self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, runner: Launcher) -> None:
         self.info, self.tokenizer, self.scheduler, self.runner = info, tokenizer, scheduler, runner
         self.publisher: EventPublisher | None = None
         self.hand_offs: HandOffs | None = None  # in a prefill or decode worker
@@ -35,12 +49,13 @@ class EngineLoop:
         self._completions: dict[Job, Completion] = {}
         self._compiling: dict[Job, Future[Grammar]] = {}
         self._grammar_thread = ThreadPoolExecutor(1, "grammar")
+        self._launched: deque[tuple[list[Work], Any]] = deque()
         self._deltas: list[Delta] = []
         self._generated = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs or self._deltas or self.scheduler.parked)
+        return bool(self._jobs or self._launched or self._deltas or self.scheduler.parked)
 
     def add(self, request: Request) -> None:
         self.info.check(request)
@@ -72,9 +87,11 @@ class EngineLoop:
         if plan := self.scheduler.plan():
             for work in plan:
                 self._completions[work.job].note_scheduled()
-            self.runner.settle(self.runner.launch(plan), self._completions)
-            for work in plan:
-                self._report(work.job)
+            launch = self.runner.launch(plan, self._completions)
+            self._launched.append((plan, launch))
+            self._settle(leave=launch.depth)
+        elif self._launched:
+            self._settle(leave=0)
         elif self._compiling:
             wait(self._compiling.values(), _GRAMMAR_WAIT, FIRST_COMPLETED)
         elif self.hand_offs and self.hand_offs.busy and not self._deltas:
@@ -115,6 +132,14 @@ class EngineLoop:
             accepted_drafts=totals.accepted,
         )
 
+    def _settle(self, leave: int) -> None:
+        while len(self._launched) > leave:
+            plan, launch = self._launched.popleft()
+            self.runner.settle(launch, self._completions)
+            for work in plan:
+                if work.job in self._completions:  # else it ended after this step was launched
+                    self._report(work.job)
+
     def _report(self, job: Job) -> None:
         completion = self._completions[job]
         if delta := completion.take_delta():
@@ -128,7 +153,7 @@ class EngineLoop:
                 compiling.cancel()
             else:
                 self.scheduler.remove(job)
-            self.runner.speculator.release(job)
+            self.runner.release(job)
 
     def _collect_grammars(self) -> None:
         for job, future in [entry for entry in self._compiling.items() if entry[1].done()]:

@@ -23,7 +23,15 @@ def pool_pages(
     config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int, neighbours: int = 1
 ) -> int:
     """Call this before the weights are loaded. `neighbours` counts the ranks on this machine."""
-    available = available_memory() // neighbours
+    if config.device == "cuda":
+        return 1  # for now: a GPU's pool takes what its graphs leave
+    return pages_that_fit(config, context_length, available_memory() // neighbours, weight_bytes, kv_bytes_per_token)
+
+
+def pages_that_fit(
+    config: EngineConfig, context_length: int, available: int, weight_bytes: int, kv_bytes_per_token: int
+) -> int:
+    """`weight_bytes` have yet to be taken from what is `available`."""
     left = available - weight_bytes
     tokens = config.max_total_tokens
     if tokens is None:
@@ -34,8 +42,9 @@ def pool_pages(
         raise LoadError(f"--max-total-tokens {tokens} is less than one page of {config.page_size}")
     if tokens * kv_bytes_per_token > left:
         advice = "lower --max-total-tokens" if left > 0 and config.max_total_tokens else "try --quantization"
+        weights = f"the weights need {_gb(weight_bytes)} and " if weight_bytes else ""
         raise LoadError(
-            f"too little memory: the weights need {_gb(weight_bytes)} and {tokens} tokens of KV need "
+            f"too little memory: {weights}{tokens} tokens of KV need "
             f"{_gb(tokens * kv_bytes_per_token)}, but {_gb(available)} is available; {advice}"
         )
     return tokens // config.page_size

@@ -37,6 +37,7 @@ class Pass:
     hidden: Tensor
     features: Tensor | None
     seconds: float
+    depth: int = 0  # the kernels take every core, so there is no gain in planning ahead
 
 
 class Runner:
@@ -45,7 +46,7 @@ class Runner:
         self.totals = SpeculationStats()
         self._pool, self._clock = pool, clock
 
-    def launch(self, plan: Sequence[Work]) -> Pass:
+    def launch(self, plan: Sequence[Work], completions: Mapping[Job, Completion]) -> Pass:
         trees = self.speculator.draft(plan)
         started = self._clock()
         entries, spans, output_rows, row = [], [], list[int](), 0
@@ -90,6 +91,9 @@ class Runner:
         self.speculator.observe(outcomes, result.features, result.seconds)
         for outcome in outcomes:
             self._pool.commit(outcome.job.lease, outcome.job.tokens, outcome.job.computed)
+
+    def release(self, job: Job) -> None:
+        self.speculator.release(job)
 
     def _verify(self, logits: Floats, entry: Entry, completion: Completion, accepted: list[int]) -> None:
         """Verification is sampling: sample as plain decoding would, and go on while the token is a verified child."""

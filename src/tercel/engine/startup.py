@@ -1,10 +1,12 @@
 """From flags to a running engine loop."""
 
+import logging
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
-from tercel.backends import create_backend
+from tercel.backends import Unsupported, create_backend, cuda_installed, gpu_likely
 from tercel.cache.pool import PagePool
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
@@ -16,7 +18,7 @@ from tercel.drafting.planner import Planner
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.speculator import Speculator
 from tercel.engine.loading import Models, load_models
-from tercel.engine.loop import EngineLoop
+from tercel.engine.loop import EngineLoop, Launcher
 from tercel.engine.placement import Placement
 from tercel.engine.runner import Runner
 from tercel.engine.worker import Loop
@@ -33,6 +35,15 @@ def start_engine(config: EngineConfig, progress: bool = False) -> Loop:
         from tercel.engine.events_config import read_events_config
 
         read_events_config(config.kv_events_config)
+    if config.device == "cuda":
+        return _start_cuda(config, progress)
+    if config.device == "auto":
+        if gpu_likely():
+            try:
+                return _start_cuda(replace(config, device="cuda"), progress)
+            except Unsupported as error:
+                logging.getLogger("tercel").warning("Running on the CPU, because %s", error)
+        config = replace(config, device="cpu")
     if config.ranks == 1:
         placement = Placement(create_backend(config.device, config.threads))
         return start_loop(load_models(config, placement, progress))
@@ -41,6 +52,14 @@ def start_engine(config: EngineConfig, progress: bool = False) -> Loop:
     except ModuleNotFoundError as error:
         raise LoadError("several ranks need PyTorch: install Tercel with its `torch` extra") from error
     return start_group(config, progress)
+
+
+def _start_cuda(config: EngineConfig, progress: bool) -> Loop:
+    if not cuda_installed():
+        raise LoadError("--device cuda needs PyTorch and Triton: install Tercel with its `cuda` extra")
+    from tercel.engine.cuda.startup import start_cuda
+
+    return start_cuda(config, progress)
 
 
 def start_loop(models: Models, observer: Drafter | None = None, dp_rank: int = 0) -> EngineLoop:
@@ -74,15 +93,27 @@ def assemble(
     speculator = Speculator(drafters, shape, planner, clock)
     pages = info.max_total_tokens // config.page_size
     pool = PagePool(pages, config.page_size, speculator.needs.keys, reuse=not config.disable_radix_cache)
-    info.key_lookahead = pool.keys.lookahead
+    window = 0 if config.speculative_algorithm == "NONE" else speculator.window
+    loop = make_loop(info, tokenizer, pool, Runner(model, speculator, pool, clock), window, dp_rank)
+    if config.disaggregation_mode != "null":
+        from tercel.engine.transfer.hand_offs import HandOffs
+
+        loop.hand_offs = HandOffs(info, loop.scheduler, model, drafter)
+    return loop
+
+
+def make_loop(
+    info: EngineInfo, tokenizer: Tokenizer, pool: PagePool, runner: Launcher, draft_window: int, dp_rank: int = 0
+) -> EngineLoop:
+    config, info.key_lookahead = info.config, pool.keys.lookahead
     scheduler = Scheduler(
         pool,
         config.max_running_requests,
         chunk_size=config.chunked_prefill_size if config.chunked_prefill_size > 0 else sys.maxsize,
         conservativeness=config.schedule_conservativeness,
-        draft_window=0 if config.speculative_algorithm == "NONE" else speculator.window,
+        draft_window=draft_window,
     )
-    loop = EngineLoop(info, tokenizer, scheduler, Runner(model, speculator, pool, clock))
+    loop = EngineLoop(info, tokenizer, scheduler, runner)
     if config.kv_events_config is not None:
         from tercel.engine.events import EventPublisher
         from tercel.engine.events_config import read_events_config
@@ -90,8 +121,4 @@ def assemble(
         if events := read_events_config(config.kv_events_config):
             loop.publisher = EventPublisher(events.for_rank(dp_rank), pool, dp_rank)
             info.kv_events = loop.publisher.describe()
-    if config.disaggregation_mode != "null":
-        from tercel.engine.transfer.hand_offs import HandOffs
-
-        loop.hand_offs = HandOffs(info, scheduler, model, drafter)
     return loop

@@ -52,7 +52,11 @@ class CausalLM(PagedDecoder):
         return StepOutput(ops.take(x, step.output_rows) if taps_final else x, features)
 
     def logits(self, hidden: Tensor) -> Floats:
-        return self.backend.to_numpy(self.backend.linear(self._scaled(hidden, self.multipliers.logits), self.head))
+        return self.backend.to_numpy(self.project(hidden))
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """The logits, left with the backend."""
+        return self.backend.linear(self._scaled(hidden, self.multipliers.logits), self.head)
 
     def _scaled(self, x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else self.backend.scale(x, factor)

@@ -1,5 +1,6 @@
 """Constrained output on llguidance: which tokens a schema, a regex or a grammar allows next."""
 
+import copy
 import json
 import re
 import threading
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tercel.backends.base import Floats
 from tercel.core.errors import RequestError
@@ -51,6 +53,20 @@ class Grammar:
         self._check()
         forbidden = np.unpackbits(~allowed, count=len(logits), bitorder="little")
         np.copyto(logits, -np.inf, where=forbidden.view(np.bool_))
+
+    def allowed(self, words: int) -> NDArray[np.uint32]:
+        """What `mask` would leave, as that many words with a bit for each token."""
+        if self._awaited is not None:
+            bits = ~np.isin(np.arange(32 * words), self._eos_token_ids)
+            return np.packbits(bits, bitorder="little").view(np.uint32)
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        self._check()
+        return allowed[:words]
+
+    def fork(self) -> "Grammar":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def accept(self, token: int) -> None:
         if self._awaited is not None:

@@ -13,6 +13,8 @@ from tercel.sampling.grammar import Grammar
 from tercel.sampling.logprobs import describe
 from tercel.sampling.noise import noise_key
 
+NO_TOKEN = "no token can be sampled: the logits are not finite, or every token is forbidden"
+
 
 class Sampler:
     def __init__(
@@ -36,7 +38,7 @@ class Sampler:
         key = noise_key(self._seed, request.choice, position) if params.temperature else 0
         token = self._backend.sample(logits, params.temperature, params.top_k, params.top_p, params.min_p, key)
         if token < 0:
-            raise RequestError("no token can be sampled: the logits are not finite, or every token is forbidden")
+            raise RequestError(NO_TOKEN)
         if self._penalised:
             self._counts[token] += 1
         if self.grammar:

@@ -23,6 +23,7 @@ class Job:
     score_from: int | None = None  # the first row whose logits a prompt logprob still needs
     lease: Lease = field(init=False)  # while it runs
     computed: int = 0  # tokens with committed target KV
+    ahead: int = 0  # the most that a step may add which has been launched but not settled
     cached_tokens: int | None = None  # at its first admission
     fetch: Fetch | None = None  # while another worker's KV is arriving in its lease, it has no part in a plan
     transferred_tokens: int = 0
@@ -61,3 +62,7 @@ class Work:
     job: Job
     run: int  # pending tokens to compute
     window: int = 0  # slots after the run, for draft scratch and for the nodes to verify
+
+    @property
+    def end(self) -> int:
+        return self.job.computed + self.job.ahead + self.run + self.window

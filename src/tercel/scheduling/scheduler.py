@@ -29,10 +29,12 @@ class Scheduler:
         self._draft_window = draft_window
 
     def plan(self) -> list[Work]:
+        """An empty plan may only mean that the step in flight has to be settled first."""
         plan, budget = [], self._chunk_size
         for job in self.running:
             if job.decoding:
-                plan.append(Work(job, run=1))
+                if job.remaining > 1 or not job.ahead:  # else the step in flight ends it
+                    plan.append(Work(job, run=1))
             elif budget and not job.fetch:
                 plan.append(Work(job, run=min(job.pending, budget)))
                 budget -= plan[-1].run
@@ -41,6 +43,8 @@ class Scheduler:
                 plan.append(Work(admitted, run=min(admitted.pending, budget)))
                 budget -= plan[-1].run
         while not self._lease(plan):
+            if any(job.ahead for job in self.running):
+                return []
             victim = self._retract()
             plan = [work for work in plan if work.job is not victim]
         return plan
@@ -73,7 +77,7 @@ class Scheduler:
         while True:
             for work in plan:
                 work.window = self._window_of(work.job, window)
-            if self.pool.extend([(work.job.lease, work.job.computed + work.run + work.window) for work in plan]):
+            if self.pool.extend([(work.job.lease, work.end) for work in plan]):
                 return True
             if window == 0:
                 return False

@@ -30,12 +30,12 @@ ALIASES = {
 # Reason -> flag -> the value that means "off", which is accepted in silence. False marks a flag that takes no value.
 _REFUSED: dict[str, dict[str, Any]] = {
     "ranks share layers, not a pipeline": {"pp_size": 1},
-    "there is no GPU backend": {"base_gpu_id": 0},
+    "choose the GPU with CUDA_VISIBLE_DEVICES": {"base_gpu_id": 0},
     "LoRA adapters are not supported": {"enable_lora": False, "lora_paths": None},
     "only text generation is supported": {"is_embedding": False, "enable_multimodal": False},
     "the model's own files are used as they are": {
         **{"tokenizer_path": None, "skip_tokenizer_init": False, "json_model_override_args": "{}"},
-        **{"load_format": "auto", "speculative_draft_load_format": "auto", "preferred_sampling_params": None},
+        **{"speculative_draft_load_format": "auto", "preferred_sampling_params": None},
     },
     "the KV cache has one format and one tier": {
         **{"kv_cache_dtype": "auto", "speculative_draft_kv_cache_dtype": "auto", "enable_hierarchical_cache": False},
@@ -58,8 +58,8 @@ _IGNORED: dict[str, dict[str, Any]] = {
     "Tercel has its own kernels": {
         **dict.fromkeys(("attention_backend", "sampling_backend", "cuda_graph_max_bs", "cuda_graph_max_bs_decode")),
         **dict.fromkeys(("speculative_attention_mode", "speculative_draft_attention_backend")),
-        **dict.fromkeys(("disable_cuda_graph", "disable_decode_cuda_graph", "disable_prefill_cuda_graph"), False),
-        **dict.fromkeys(("enable_torch_compile", "disable_overlap_schedule", "skip_server_warmup"), False),
+        **dict.fromkeys(("disable_decode_cuda_graph", "disable_prefill_cuda_graph"), False),
+        **dict.fromkeys(("enable_torch_compile", "skip_server_warmup"), False),
     },
     "a decode worker has the same cache and scheduler as any other": {
         **dict.fromkeys(("num_reserved_decode_tokens", "disaggregation_decode_polling_interval")),

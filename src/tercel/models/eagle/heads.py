@@ -51,9 +51,13 @@ class Head(PagedDecoder):
         return self._normed(x, self.state_norm)
 
     def logits(self, hidden: Tensor) -> Floats:
+        return self.backend.to_numpy(self.project(hidden))
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """The logits, left with the backend."""
         ops = self.backend
         logits = ops.linear(hidden, self.head, self.logits_norm)
-        return ops.to_numpy(logits if self.logit_scale == 1 else ops.scale(logits, self.logit_scale))
+        return logits if self.logit_scale == 1 else ops.scale(logits, self.logit_scale)
 
     def _first_input(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Norm | None, Tensor]:
         """What the first layer's attention reads, the norm for that, and the residual."""

@@ -1,0 +1,90 @@
+"""All that needs a real GPU: copies, clocks and graphs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import triton
+import triton.testing
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tercel.backends import Unsupported
+
+Region: TypeAlias = Callable[[], object]  # launches kernels, and reads and writes only tensors that outlive it
+Download: TypeAlias = Callable[[], NDArray[Any]]  # waits for a copy that is under way
+
+
+class Gpu:
+    """Everything runs in order on one stream, so work that is launched later cannot disturb work launched before."""
+
+    place = torch.device("cuda")
+    interpreted = False  # tests put a stand-in here, which runs the kernels in Triton's interpreter
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise Unsupported("PyTorch finds no GPU")
+        chip = torch.cuda.get_device_properties(self.place)
+        if chip.major < 8:
+            raise Unsupported(f"the {chip.name} is older than Ampere (compute capability 8.0)")
+        self.name = f"sm_{chip.major}{chip.minor} triton {triton.__version__}"
+        self.shared_memory: int = chip.shared_memory_per_block_optin  # bytes
+
+    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """Does not wait. PyTorch keeps the pinned copy from being reused until the device has read it."""
+        pinned = torch.from_numpy(array).pin_memory()
+        return (torch.empty_like(pinned, device=self.place) if into is None else into).copy_(pinned, non_blocking=True)
+
+    def download(self, x: Tensor) -> Download:
+        pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
+        arrived = torch.cuda.Event()
+        arrived.record()
+
+        def wait() -> NDArray[Any]:
+            arrived.synchronize()
+            return pinned.numpy()
+
+        return wait
+
+    def timed(self, region: Region) -> Callable[[], float]:
+        """Launch the region. The result waits for it, and gives its seconds on the device."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        region()
+        end.record()
+
+        def wait() -> float:
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1e3
+
+        return wait
+
+    def cold_seconds(self, region: Region) -> float:
+        """What the region takes when nothing that it reads is in the L2 cache."""
+        return float(triton.testing.do_bench(region, warmup=1, rep=5, return_mode="median")) / 1e3
+
+    def capture(self, regions: Sequence[Region]) -> list[Region]:
+        """The graphs share their scratch memory, so pass the largest first."""
+        pool, stream, replays = torch.cuda.graph_pool_handle(), torch.cuda.Stream(), list[Region]()
+        for region in regions:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                region()  # compiles and tunes, which cannot happen inside a capture
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                region()
+            replays.append(graph.replay)
+        return replays
+
+    def release_cache(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def free_memory(self) -> int:
+        torch.cuda.synchronize()
+        return int(torch.cuda.mem_get_info()[0])
+
+
+def upload_ints(device: Gpu, values: Any) -> Tensor:
+    return device.upload(np.array(values, np.int32))

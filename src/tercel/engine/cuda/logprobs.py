@@ -1,0 +1,46 @@
+"""Logprobs of rows on the device. Only what a request asked for is read back."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tercel.backends.cuda.device import Gpu
+from tercel.backends.cuda.sampling import rank
+from tercel.core.errors import RequestError
+from tercel.core.output import LOWEST_LOGPROB, TokenLogprob
+from tercel.core.request import MAX_TOP_LOGPROBS, LogprobOptions
+
+
+class Logprobs:
+    """Making one only launches the work. `options` and `temperatures` have an entry for each row."""
+
+    def __init__(
+        self,
+        device: Gpu,
+        logits: Tensor,
+        tokens: Tensor,
+        options: Sequence[LogprobOptions],
+        temperatures: Sequence[float],
+    ) -> None:
+        self._options, self._vocabulary = options, logits.shape[1]
+        scores = logits / device.upload(np.array(temperatures, np.float32))[:, None]
+        best = rank(scores, max(option.top for option in options), MAX_TOP_LOGPROBS)
+        listed = np.zeros((len(options), 1 + max(len(option.token_ids) for option in options)), np.int64)
+        for row, option in zip(listed, options, strict=True):
+            row[1 : 1 + len(option.token_ids)] = option.token_ids
+        asked = device.upload(listed)
+        asked[:, 0] = tokens.clamp(min=0)
+        values = scores.gather(1, asked) - best.totals[:, :1] - best.totals[:, 1:]
+        self._ranks = best.columns.shape[1]
+        self._download = device.download(torch.cat([best.columns.float(), best.logprobs, values], 1))
+
+    def entry(self, row: int, token: int) -> TokenLogprob:
+        options, ranks, values = self._options[row], self._ranks, self._download()[row]
+        if np.isnan(values[2 * ranks]):
+            raise RequestError("the model's logits are not finite")
+        logprobs = values[ranks:].clip(LOWEST_LOGPROB, 0.0).tolist()
+        best = values[: min(options.top, self._vocabulary)].astype(int).tolist()
+        top = list(zip(best, logprobs, strict=False))
+        return TokenLogprob(token, logprobs[ranks], top, list(zip(options.token_ids, logprobs[ranks + 1 :], strict=False)))

@@ -1,0 +1,134 @@
+"""A decoding step as the device runs it: draft, verify, sample, accept, commit and draft-extend.
+
+`Round.run` is what a graph captures. It reads the inbox and writes the outbox, and never waits for a value.
+"""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from tercel.backends.cuda import attention, rowwise, sampling, trees
+from tercel.backends.cuda.attention import Layout
+from tercel.backends.cuda.backend import CudaBackend, DeviceStep
+from tercel.backends.cuda.device import upload_ints
+from tercel.backends.cuda.inbox import RECORD
+from tercel.cache.keys import BIGRAM, UNIGRAM
+from tercel.core.step import MAX_TREE_NODES
+from tercel.drafting.base import DraftNeeds
+from tercel.drafting.buckets import Bucket, TreeSize
+from tercel.drafting.shape import DraftShape, buffer_capacity, check_capacity
+from tercel.engine.loading import Models
+from tercel.models.causal_lm import CausalLM
+from tercel.models.eagle.heads import Eagle3Head, Head
+
+_SHARPNESS = 1.5  # the target takes its best token, so a draft's favourite is right more often than it says
+
+
+class Round:
+    """Owns the static buffers. A *lane* is one running request's row in those that outlast a step."""
+
+    def __init__(self, models: Models, shape: DraftShape, buckets: Sequence[Bucket]) -> None:
+        config, draft = models.info.config, models.draft
+        self.target, self.backend = cast(CausalLM, models.target), cast(CudaBackend, models.target.backend)
+        self.draft = cast(CausalLM | Head, draft.model) if draft else None
+        self.head = self.draft if isinstance(self.draft, Head) else None
+        self.needs = DraftNeeds(taps=self.head.taps if self.head else (), keys=BIGRAM if self.head else UNIGRAM)
+        self.page_size = config.page_size
+
+        def zeros(*size: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(size, dtype=dtype, device=self.backend.device.place)
+
+        lanes, rows, vocabulary = shape.requests, max(bucket.rows for bucket in buckets), self.target.vocab_size
+        # A lease may reach past the context by a step in flight, a root and a window.
+        pages = -(-(models.info.context_length + 3 * MAX_TREE_NODES) // config.page_size)
+        self.inbox = zeros(lanes * (RECORD.value + pages) + rows * (2 + -(-vocabulary // 32)))
+        self._outbox = zeros(lanes * (1 + 2 * (MAX_TREE_NODES + 1)))
+        self._latest = zeros(lanes, 2)
+        kinds = (torch.int32, torch.float32, torch.int8)
+        self.adjustments = sampling.Adjustments(*(zeros(lanes, vocabulary, dtype=kind) for kind in kinds))
+        self._adjusted = zeros(rows, vocabulary, dtype=torch.float32)
+        self.reported = torch.zeros_like(self._adjusted) if config.return_original_logprob else self._adjusted
+        if draft:
+            ids = draft.model.token_ids
+            self._token_ids = None if ids is None else upload_ints(self.backend.device, ids)
+            self._root_states = zeros(lanes, draft.state_width or 0, dtype=torch.float32)
+            held = buffer_capacity(shape)
+            self._growth = trees.Growth(
+                zeros(*held), zeros(*held), zeros(*held, shape.width), zeros(*held, shape.width, dtype=torch.float32)
+            )
+            self._check_growth(lanes, shape.passes * shape.width)  # the worst round, before any can happen
+
+    def outbox(self, bucket: Bucket) -> Tensor:
+        """For each request: the drafts in its tree, then the accepted path's tokens and its nodes, padded with -1."""
+        width = 1 + 2 * (bucket.size.depth + 1)
+        return self._outbox[: bucket.requests * width].view(bucket.requests, width)
+
+    def run(self, bucket: Bucket) -> None:
+        size, inbox = bucket.size, self.inbox
+        planted = trees.plant(inbox, self._latest, bucket.requests, size.rows)
+        if size.passes:
+            self._grow(planted, size)
+        layout = self._lay_out(planted, planted.parents, range(size.rows), chain=size.rows <= 2)
+        hidden, features = self.target.forward(DeviceStep(layout, planted.tokens, taps=self.needs.taps))
+        logits = self.target.project(hidden)
+        if self.reported is not self._adjusted:
+            self.reported[: len(logits)].copy_(logits)
+        sampled = sampling.sample(
+            logits, inbox, planted.tokens, planted.parents, layout.positions, self.adjustments, self._adjusted
+        )
+        counts = self.adjustments.counts
+        path = trees.accept(inbox, planted, sampled, layout.slots, self._latest, counts, self.outbox(bucket))
+        if size.rows > 2:
+            attention.move_slots(self.target.store, path.sources, path.targets)
+        self._extend(planted, path, features)
+
+    def fuse(self, features: Tensor) -> Any:
+        """As `FeatureHead.fuse`, which would split the features on the host."""
+        head = self.head
+        assert head
+        if isinstance(head, Eagle3Head) and head.feature_norms:
+            features = self.backend.norm(features, head.joined_norm) if head.joined_norm else features
+            return head.fuse_separate(features.chunk(len(head.taps), 1))
+        return cast(Eagle3Head, head).fuse(features)
+
+    def _grow(self, planted: trees.Trees, size: TreeSize) -> None:
+        """Each pass expands the likeliest children of the pass before. The likeliest of all candidates get the rows."""
+        draft, ops, inbox, requests = self.draft, self.backend, self.inbox, len(planted.lanes)
+        assert draft
+        self._check_growth(requests, size.passes * size.width)
+        if self.head:  # it read the root in the last step's draft-extend
+            states = ops.take(self._root_states, planted.lanes)
+        else:
+            root = self._lay_out(planted, planted.parents, range(1), chain=True)
+            states = draft.forward(DeviceStep(root, planted.tokens[:, 0].contiguous())).hidden
+        for level in range(size.passes):
+            # Ranking under the target's own noise keeps acceptance high at any temperature.
+            noise, most = (inbox, planted.starts, level + 1), trees.MOST_WIDTH.value
+            children = sampling.rank(draft.project(states), size.width, most, _SHARPNESS, noise, self._token_ids)
+            tokens, parent_rows = trees.grow(inbox, self._growth, children, self._token_ids, level, requests)
+            if level + 1 < size.passes:
+                nodes = range(level * size.width, (level + 1) * size.width)
+                layout = self._lay_out(planted, self._growth.parents, nodes, size.width == 1, shift=int(not self.head))
+                features = ops.take(states, parent_rows) if self.head else None
+                states = draft.forward(DeviceStep(layout, tokens, features=features)).hidden
+        trees.select(inbox, self._growth, planted, size.passes, size.width)
+
+    def _extend(self, planted: trees.Trees, path: trees.Path, features: Any) -> None:
+        """Write the draft's KV for every committed row, so that it never has to catch up."""
+        if self.draft:
+            layout = self._lay_out(planted, path.parents, range(path.parents.shape[1]), chain=True)
+            if self.head:
+                states = self.fuse(self.backend.take(features, path.rows))
+                hidden = self.head.forward(DeviceStep(layout, path.following, path.last, features=states)).hidden
+                rowwise.scatter(hidden, self._root_states, planted.lanes)
+            else:
+                self.draft.forward(DeviceStep(layout, path.tokens, output_rows=path.last[:0]))
+
+    def _lay_out(self, planted: trees.Trees, parents: Tensor, nodes: range, chain: bool, shift: int = 0) -> Layout:
+        return trees.lay_out(self.inbox, planted.starts, parents, nodes, self.page_size, chain, shift)
+
+    def _check_growth(self, requests: int, entries: int) -> None:
+        for name, buffer in self._growth._asdict().items():
+            check_capacity(name, buffer.shape, requests, entries)

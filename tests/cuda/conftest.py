@@ -1,0 +1,41 @@
+"""Most tests here run in one of two ways: on a GPU, marked `gpu`, or else in Triton's interpreter, marked `triton`."""
+
+import os
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    assert "triton" not in sys.modules or os.environ.get("TRITON_INTERPRET"), "Triton reads this as it is imported"
+    os.environ["TRITON_INTERPRET"] = "1"
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
+
+
+def pytest_runtest_setup(item):
+    if INTERPRETED and item.get_closest_marker("gpu"):
+        pytest.skip("needs an NVIDIA GPU")
+    if not INTERPRETED and item.get_closest_marker("triton"):
+        pytest.skip("needs TRITON_INTERPRET=1")
+
+
+@pytest.fixture(scope="module", params=[pytest.param(way, marks=getattr(pytest.mark, way)) for way in ("triton", "gpu")])
+def device():
+    if INTERPRETED:
+        from tests.support.interpreter import interpreting
+
+        with interpreting() as stand_in:
+            yield stand_in
+    else:
+        from tercel.backends.cuda.device import Gpu
+
+        yield Gpu()
+
+
+@pytest.fixture
+def normal():
+    rng = np.random.default_rng(0)
+    return lambda *shape: rng.standard_normal(shape, np.float32)

@@ -1,0 +1,165 @@
+"""The models' kernels against their twins in the `torch` backend."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from tercel.backends.base import AttentionSpec
+from tercel.backends.cuda import products
+from tercel.backends.cuda.backend import OPERANDS, CudaBackend
+from tercel.backends.torch import TorchBackend
+from tercel.core.errors import InvariantError
+from tercel.core.step import ROOT, Span, Step
+
+TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 8e-2, "int8": 0.12}  # for results of about 1
+
+
+def backends(device, fmt="f32"):
+    cuda = CudaBackend(device, 1)
+    cuda.operand = OPERANDS[fmt]
+    return cuda, TorchBackend(1)
+
+
+def assert_twins(device, fmt, compute, tolerance=None):
+    """`compute(backend, format)` gives a tensor."""
+    cuda, twin = backends(device, fmt)
+    found, expected = cuda.to_numpy(compute(cuda, fmt)), twin.to_numpy(compute(twin, fmt.replace("int8", "f32")))
+    tolerance = tolerance or TOLERANCES[fmt]
+    np.testing.assert_allclose(found, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("fmt", TOLERANCES)
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear(device, normal, fmt, gated):
+    x, residual, bias, gains = normal(35, 150), normal(35, 37 if gated else 74), normal(74), 1 + normal(150) / 4
+    parts = [(normal(37, 150) / 12).astype(ml_dtypes.bfloat16), (normal(37, 150) / 12).astype(ml_dtypes.bfloat16)]
+
+    def compute(ops, fmt):
+        full, bare = (ops.make_matrix(parts, fmt, bias=given, gated=gated) for given in (bias, None))
+        rows, norm = ops.from_numpy(x), ops.make_norm(gains, 1e-2)
+        results = [ops.linear(rows, full, norm, ops.from_numpy(residual)), ops.linear(ops.take(rows, [7, 0]), bare)]
+        return ops.concat([*results, ops.linear(ops.take(rows, []), full, norm)], 0)
+
+    assert_twins(device, fmt, compute)
+
+
+@pytest.mark.parametrize("fmt", ["bf16", "int8"])
+def test_embed_and_norm(device, normal, fmt):
+    table, gains = normal(9, 1100), normal(1100)
+    assert_twins(
+        device, fmt, lambda ops, fmt: ops.norm(ops.embed(ops.make_matrix([table], fmt), [8, 0, 8]), ops.make_norm(gains, 0.1))
+    )
+
+
+@pytest.mark.parametrize(("fmt", "rows", "renormalise"), [("f32", 40, True), ("int8", 2, False)])
+def test_experts(device, normal, fmt, rows, renormalise):
+    """Forty rows give one expert more than a tile, and two give fewer pairs than experts."""
+    x, logits, weights = normal(rows, 40), normal(rows, 5).round(), normal(5, 3, 40, 40) / 6
+    logits[:, 3] += 4
+
+    def compute(ops, fmt):
+        first = ops.make_group([ops.make_matrix(list(expert[:2]), fmt, gated=True) for expert in weights])
+        second = ops.make_group([ops.make_matrix([expert[2]], fmt) for expert in weights])
+        choices, shares = ops.route(ops.from_numpy(logits), 2, renormalise)
+        hidden = ops.grouped_linear(ops.from_numpy(x), first, choices.ravel(), np.arange(rows).repeat(2))
+        return ops.mix(ops.grouped_linear(hidden, second, choices.ravel()), shares, ops.from_numpy(x))
+
+    assert_twins(device, fmt, compute)
+
+
+def test_a_row_of_nan_still_routes_to_real_experts(device):
+    cuda = backends(device)[0]
+    assert cuda.route(cuda.from_numpy(np.full((1, 5), np.nan)), 3, True)[0].tolist() == [[0, 1, 2]]
+
+
+def attention_layer(ops, history, heads, kv_heads, dim, page_size, window=None, gains=None):
+    """A layer over a store that already holds `history`, as [slot, key or value, head, dimension]."""
+    norms = [ops.make_norm(gain, 1e-3) for gain in gains] if gains is not None else []
+    spec = AttentionSpec(1, heads, kv_heads, dim, np.geomspace(1, 1e-3, dim // 2, dtype=np.float32), 1.1, window, *norms)
+    store = ops.make_kv_store(2, kv_heads, dim, len(history) // page_size, page_size)
+    if isinstance(ops, CudaBackend):
+        store.slots[1] = ops.from_numpy(history).permute(2, 0, 1, 3)
+    else:
+        store.slots[:, 1] = ops.from_numpy(history)
+    layer = ops.make_attention(spec)
+    return store, lambda qkv, *spans: ops.attend(ops.from_numpy(qkv), layer, ops.prepare(Step(spans, ()), store))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "page_size", "window"), [(6, 2, 24, 3, None), (1, 1, 16, 16, 70)], ids=["all", "window"]
+)
+def test_attention(device, normal, heads, kv_heads, dim, page_size, window):
+    history, gains = normal(960, 2, kv_heads, dim), 1 + normal(2, dim) / 4 if window else None
+    pages = np.random.default_rng(0).permutation(960 // page_size).tolist()
+    long, short = pages[: 624 // page_size], pages[624 // page_size :]
+    # A tree whose nodes cross a tile's edge, after more tiles than splits, beside a run of two pieces.
+    first = [Span(long, 624, 572, 2, [0] * 5, [ROOT, ROOT, 1]), Span(short, 300, 3, 66, [0] * 66)]
+    second = [Span(long, 624, 574, 0, [0] * 2, [ROOT, ROOT, 1, 2, 0])]
+    third = [Span(long, 624, 577, 1, [0]), Span(short, 300, 5, 0, [])]
+    qkv = normal(74, (heads + 2 * kv_heads) * dim)
+
+    def compute(ops, fmt):
+        store, attend = attention_layer(ops, history, heads, kv_heads, dim, page_size, window, gains)
+        results = [attend(qkv[:71], *first), attend(qkv[71:73], *second), attend(qkv[:0])]
+        slots = [long[index // page_size] * page_size + index % page_size for index in range(574, 578)]
+        ops.move_slots(store, slots[1:], slots[:3])
+        return ops.concat([*results, attend(qkv[73:], *third)], 0)
+
+    assert_twins(device, "f32", compute, tolerance=5e-3)
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_a_row_has_the_same_bits_as_a_decode_a_node_and_in_a_prefill(device, normal, window):
+    cuda = backends(device)[0]
+    # The interpreter is too slow for a real size, or for every offset in a tile.
+    heads, kv_heads, dim, starts = (2, 1, 16, [575]) if device.interpreted else (32, 8, 128, range(500, 640))
+    _, attend = attention_layer(cuda, normal(1024, 2, kv_heads, dim), heads, kv_heads, dim, 16, window)
+    pages, qkv = range(64), normal(25, (heads + 2 * kv_heads) * dim)
+    for start in starts:
+        prefill = attend(qkv[:23], Span(pages, 1024, start - 20, 23, [0] * 23))[20:]
+        decodes = [attend(qkv[20 + row : 21 + row], Span(pages, 1024, start + row, 1, [0])) for row in range(3)]
+        tree = attend(qkv[[23, 20, 24, 21, 22]], Span(pages, 1024, start, 0, [0] * 5, [ROOT, ROOT, 1, 1, 3]))
+        assert torch.equal(prefill, torch.cat(decodes))
+        assert torch.equal(prefill, tree[[1, 3, 4]])
+
+
+def test_a_page_outside_the_store_is_an_error(device, normal):
+    _, attend = attention_layer(backends(device)[0], normal(32, 2, 1, 16), 1, 1, 16, 16)
+    with pytest.raises(InvariantError, match=r"page 2 is outside \[0, 2\)"):
+        attend(normal(1, 48), Span([2], 16, 0, 1, [0]))
+
+
+def test_a_tile_with_other_bits_is_never_chosen_unless_speed_alone_decides(device, normal, monkeypatch):
+    cuda = backends(device, "bf16")[0]
+    matrix, odd, seconds = cuda.make_matrix([normal(16, 16)], "bf16"), products.CANDIDATES[16][2], []
+
+    def multiply(x, matrix, residual, tile):
+        seconds.append({None: 1, odd: 2, products.REFERENCE: 3}.get(tile, 4))
+        return x + (tile == odd)
+
+    monkeypatch.setattr(products, "multiply", multiply)
+    monkeypatch.setattr(device, "cold_seconds", lambda region: (region(), seconds[-1])[1])
+    assert products.Products(device).tune(matrix, 16, torch.bfloat16) == products.REFERENCE
+    assert products.Products(device, cublas=True).tune(matrix, 16, torch.bfloat16) is None
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_cublas_computes_the_same_product(device, normal, gated):
+    cuda = backends(device, "f16")[0]
+    matrix = cuda.make_matrix(list(normal(2, 16, 32) / 6), "f16", bias=normal(32), gated=gated)
+    x, residual = cuda.from_numpy(normal(3, 32)).half(), None if gated else cuda.from_numpy(normal(3, 32))
+    found, expected = (products.multiply(x, matrix, residual, tile) for tile in (None, products.REFERENCE))
+    torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("fmt", "gated"), [("bf16", False), ("bf16", True), ("int8", False)])
+def test_a_products_bits_do_not_depend_on_the_row_count(normal, fmt, gated):
+    from tercel.backends.cuda.device import Gpu
+
+    cuda = backends(Gpu(), fmt)[0]
+    matrix, x = cuda.make_matrix(list(normal(2, 2048, 4096) / 64), fmt, gated=gated), cuda.from_numpy(normal(3000, 4096))
+    whole = cuda.linear(x, matrix)
+    for rows in (1, 2, 16, 17, 33, 100, 200, 512):
+        assert torch.equal(cuda.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])

@@ -1,0 +1,158 @@
+"""Stands in for a GPU and its graphs, while the kernels run in Triton's interpreter."""
+
+import warnings
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import triton.language as tl
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime import interpreter
+
+from tercel.backends.cuda.device import Gpu
+from tercel.engine.cuda import startup
+
+_READS_BACK = {"numpy", "tolist", "item", "cpu", "__array__", "__bool__", "__int__", "__float__", "__index__"}
+# These wait for a value, or for a shape that depends on one, or bring one from the host.
+_WAITING_OPS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh", "index"}
+
+
+class CaptureError(AssertionError):
+    """On a GPU this would have failed to capture, or have replayed something else."""
+
+
+class Interpreter(Gpu):
+    place, interpreted = torch.device("cpu"), True
+
+    def __init__(self):
+        self.name, self.shared_memory = "interpreter", 227 << 10
+
+    def upload(self, array, into=None):
+        return torch.tensor(array) if into is None else into.copy_(torch.from_numpy(array))
+
+    def download(self, x):
+        return x.clone().numpy
+
+    def timed(self, region):
+        """Every graph takes the same time, so that the planner's choices repeat from run to run."""
+        region()
+        return lambda: 1e-3
+
+    def cold_seconds(self, region):
+        return self.timed(region)()
+
+    def capture(self, regions):
+        return list(map(Rehearsal, regions))
+
+    def release_cache(self):
+        pass
+
+    def free_memory(self):
+        return 1 << 28
+
+
+def no_kernels():
+    """For what only warms up, and would take minutes in the interpreter."""
+    return mock.patch.object(interpreter.GridExecutor, "__call__", lambda *args, **options: None)
+
+
+@contextmanager
+def interpreting():
+    """Engines get an `Interpreter` for a GPU. This also mends two faults of Triton's interpreter, and speeds it up."""
+    patch_language, splat, patched = interpreter._patch_lang, interpreter.InterpreterBuilder.create_splat, set()
+
+    def patch_once(function):  # it would do so at every call of a function
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch_language(function)
+            tl.tensor.__index__ = lambda self: self.handle.data.item()  # Triton 3.6's fails under NumPy 2.4
+        return interpreter._LangPatchScope()
+
+    def splat_booleans(builder, kind, value):  # it takes a comparison to have its operands' type
+        return splat(builder, kind, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
+
+    def start(config, progress):
+        with no_kernels():
+            return start_cuda(config, progress)
+
+    start_cuda = startup.start_cuda
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_booleans),
+        mock.patch.multiple(startup, Gpu=Interpreter, start_cuda=start),
+    ):
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # infinities in masked lanes
+        yield Interpreter()
+
+
+class Rehearsal:
+    """A graph replays the launches that it saw, with their numbers and addresses. So a region must repeat exactly."""
+
+    def __init__(self, region):
+        self._region, self.replays = region, 0
+        with no_kernels():
+            self._captured = _Trace().of(region)
+
+    def __call__(self):
+        self.replays += 1
+        for captured, now in zip(self._captured, _Trace().of(self._region), strict=True):
+            if captured != now:
+                raise CaptureError(f"the graph holds {captured}, but the region now does {now}")
+
+
+class _Trace(TorchDispatchMode):
+    def of(self, region):
+        self._calls, self._scratch = [], {}
+        launch = interpreter.GridExecutor.__call__
+
+        def watched(executor, *args, **options):
+            self._note((executor.fn.__name__, executor.grid), args, options)
+            with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+                launch(executor, *args, **options)
+
+        def refuse(*args):
+            raise CaptureError("a copy between the host and the device")
+
+        with (
+            mock.patch.object(interpreter.GridExecutor, "__call__", watched),
+            mock.patch.multiple(Interpreter, upload=refuse, download=refuse),
+            _NoReadingBack(),
+            self,
+        ):
+            region()
+        return [*self._calls, "the end"]
+
+    def __torch_dispatch__(self, op, types, args=(), options=None):
+        if op.overloadpacket.__name__ in _WAITING_OPS:
+            raise CaptureError(f"{op} waits for the host or the device")
+        inputs = self._note(str(op), args, options or {})
+        result = op(*args, **options or {})
+        for tensor in tree_leaves(result):
+            if (address := tensor.untyped_storage().data_ptr()) not in inputs:
+                self._scratch[address] = len(self._scratch), tensor  # kept, so that its address is not used again
+                if "empty" in str(op):  # as on a GPU, new memory holds whatever was there
+                    tensor.fill_(torch.nan if tensor.is_floating_point() else 0x7F7F7F7F)
+        return result
+
+    def _note(self, name, args, options):
+        leaves, addresses = [], set()
+        with torch._C.DisableTorchFunction():
+            for leaf in tree_leaves((args, options)):
+                if isinstance(leaf, torch.Tensor):
+                    address = leaf.untyped_storage().data_ptr()
+                    addresses.add(address)
+                    where = f"scratch {self._scratch[address][0]}" if address in self._scratch else hex(address)
+                    leaf = (where, leaf.storage_offset(), tuple(leaf.shape), leaf.stride(), leaf.dtype)
+                leaves.append(leaf)
+        self._calls.append((name, leaves))
+        return addresses
+
+
+class _NoReadingBack(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), options=None):
+        if function.__name__ in _READS_BACK:
+            raise CaptureError(f"{function.__name__} waits for the device")
+        return function(*args, **options or {})
