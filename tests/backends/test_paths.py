@@ -65,10 +65,11 @@ def test_neon_agrees_with_the_portable_path_under_emulation(tmp_path):
     ],
 )
 def test_cgroup_quotas_are_read(tmp_path, membership, files, quotas):
-    for name, text in {"cgroup": membership, **files}.items():
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(threads.cpu_quotas(tmp_path / "cgroup", tmp_path)) == quotas
+    assert list(threads.cpu_quotas(tmp_path)) == quotas
 
 
 @pytest.mark.parametrize(("allowed", "quotas", "count"), [(64, [], 8), (3, [], 3), (64, [2.5], 2), (64, [0.5], 1)])

@@ -22,7 +22,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs TRITON_INTERPRET=1")
 
 
-@pytest.fixture(scope="module", params=[pytest.param(way, marks=getattr(pytest.mark, way)) for way in ("triton", "gpu")])
+@pytest.fixture(
+    scope="module", params=[pytest.param(way, marks=getattr(pytest.mark, way)) for way in ("triton", "gpu")]
+)
 def device():
     if INTERPRETED:
         from tests.support.interpreter import interpreting

@@ -48,7 +48,9 @@ def test_linear(device, normal, fmt, gated):
 def test_embed_and_norm(device, normal, fmt):
     table, gains = normal(9, 1100), normal(1100)
     assert_twins(
-        device, fmt, lambda ops, fmt: ops.norm(ops.embed(ops.make_matrix([table], fmt), [8, 0, 8]), ops.make_norm(gains, 0.1))
+        device,
+        fmt,
+        lambda ops, fmt: ops.norm(ops.embed(ops.make_matrix([table], fmt), [8, 0, 8]), ops.make_norm(gains, 0.1)),
     )
 
 
@@ -76,7 +78,9 @@ def test_a_row_of_nan_still_routes_to_real_experts(device):
 def attention_layer(ops, history, heads, kv_heads, dim, page_size, window=None, gains=None):
     """A layer over a store that already holds `history`, as [slot, key or value, head, dimension]."""
     norms = [ops.make_norm(gain, 1e-3) for gain in gains] if gains is not None else []
-    spec = AttentionSpec(1, heads, kv_heads, dim, np.geomspace(1, 1e-3, dim // 2, dtype=np.float32), 1.1, window, *norms)
+    spec = AttentionSpec(
+        1, heads, kv_heads, dim, np.geomspace(1, 1e-3, dim // 2, dtype=np.float32), 1.1, window, *norms
+    )
     store = ops.make_kv_store(2, kv_heads, dim, len(history) // page_size, page_size)
     if isinstance(ops, CudaBackend):
         store.slots[1] = ops.from_numpy(history).permute(2, 0, 1, 3)
@@ -87,7 +91,9 @@ def attention_layer(ops, history, heads, kv_heads, dim, page_size, window=None, 
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "page_size", "window"), [(6, 2, 24, 3, None), (1, 1, 16, 16, 70)], ids=["all", "window"]
+    ("heads", "kv_heads", "dim", "page_size", "window"),
+    [(6, 2, 24, 3, None), (1, 1, 16, 16, 70)],
+    ids=["all", "window"],
 )
 def test_attention(device, normal, heads, kv_heads, dim, page_size, window):
     history, gains = normal(960, 2, kv_heads, dim), 1 + normal(2, dim) / 4 if window else None
@@ -159,7 +165,10 @@ def test_a_products_bits_do_not_depend_on_the_row_count(normal, fmt, gated):
     from tercel.backends.cuda.device import Gpu
 
     cuda = backends(Gpu(), fmt)[0]
-    matrix, x = cuda.make_matrix(list(normal(2, 2048, 4096) / 64), fmt, gated=gated), cuda.from_numpy(normal(3000, 4096))
+    matrix, x = (
+        cuda.make_matrix(list(normal(2, 2048, 4096) / 64), fmt, gated=gated),
+        cuda.from_numpy(normal(3000, 4096)),
+    )
     whole = cuda.linear(x, matrix)
     for rows in (1, 2, 16, 17, 33, 100, 200, 512):
         assert torch.equal(cuda.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])

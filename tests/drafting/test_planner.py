@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tercel.drafting.costs import CostCurve
 from tests.support.fake import fake_engine
 from tests.support.running import accepted, request, run
 
@@ -43,6 +44,20 @@ def test_shared_noise_keeps_the_gain_at_a_high_temperature():
 @pytest.mark.parametrize("drafter", [USELESS | {"draft_cost": 0.3}, {"draft_cost": 2.0}, {"draft_cost": 0.1}])
 def test_no_drafter_makes_it_slower(drafter, count, knee):
     assert speedup(workload(count, length=max(1000 // count, 100)), knee=knee, **drafter) > 0.97
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_a_useless_head_costs_only_the_writing_of_its_kv(count):
+    options = USELESS | {"draft_cost": 0.02}
+    assert speedup(workload(count, length=max(1000 // count, 100)), "EAGLE", **options) > 0.99 / 1.02
+
+
+def test_noise_does_not_bend_the_cost_curve():
+    curve, rng = CostCurve({1: 1.0, 8: 1.2, 16: 2.0}), random.Random(0)
+    for _ in range(20_000):
+        curve.observe(1, 0, 0, rng.lognormvariate(0, 0.2))
+    assert curve.seconds(16) / curve.seconds(1) == pytest.approx(2.0, rel=0.1)
+    assert curve.seconds(16) == pytest.approx(2.0, rel=0.2)
 
 
 def test_a_resting_draft_reads_no_prompts_and_comes_back_when_the_load_drops():

@@ -73,6 +73,21 @@ def test_the_old_spelling_of_a_config_gives_the_same_model(tmp_path, case, old_k
     assert np.array_equal(our_logprobs(folder), expected)
 
 
+@pytest.mark.parametrize(
+    ("family", "changed"),
+    [
+        ("llama", {"rope_scaling": {"type": "yarn", **YARN}}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}, "original_max_position_embeddings": 32}),
+        ("llama", {"tie_word_embeddings": True}),
+        ("mistral", {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}),
+    ],
+    ids=["yarn added", "trained context at the top", "tied but different", "some layers slide"],
+)
+def test_a_config_edited_by_hand_means_what_it_does_to_transformers(tmp_path, family, changed):
+    edit_config(write_model(tmp_path, family), **changed)
+    np.testing.assert_allclose(our_logprobs(tmp_path), their_logprobs(tmp_path), atol=0.01)
+
+
 def test_smollm2_is_close_to_float32():
     text = (
         "The kestrel hovers over the field, head still, until a vole moves in the grass below. Falconers call the "

@@ -2,12 +2,18 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from functools import partial
 
+import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from tercel.core.errors import LoadError
+from tercel.models.hub import find_model
+from tests.support.heads import write_head
 from tests.support.running import accepted, request, run, start
 from tests.support.tiny import edit_config, write_model, write_tokenizer
 
@@ -39,6 +45,9 @@ DAMAGE = {
     "'longrope' is not supported": lambda f: edit_config(f, rope_parameters={"rope_type": "longrope"}),
     "already quantised": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
     r"has shape \[80, 48\], not \[81, 48\]": lambda f: edit_config(f, intermediate_size=81),
+    "sliding_window must be a positive": lambda f: edit_config(
+        f, architectures=["MistralForCausalLM"], sliding_window=0
+    ),
     "cannot read .*config.json": lambda f: (f / "config.json").unlink(),
     "config.json is not valid JSON": lambda f: truncate(f / "config.json"),
     "tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),
@@ -82,6 +91,54 @@ def test_a_draft_with_another_tokenizer_is_refused(original, folder):
     write_tokenizer(folder, 96, first_letter="b")
     with pytest.raises(LoadError, match="another tokenizer"):
         start(original, speculative_draft_model_path=str(folder))
+
+
+def test_a_draft_with_no_tokenizer_must_have_the_targets_vocabulary(original, folder, tmp_path):
+    other = write_model(tmp_path / "other", vocab_size=64)
+    for draft in (folder, other):
+        (draft / "tokenizer.json").unlink()
+    assert start(original, speculative_draft_model_path=str(folder)).info.config.speculative_algorithm == "STANDALONE"
+    with pytest.raises(LoadError, match="another tokenizer"):
+        start(original, speculative_draft_model_path=str(other))
+
+
+def test_a_head_given_as_the_model_is_named(original, tmp_path):
+    with pytest.raises(LoadError, match="is an EAGLE head"):
+        start(write_head(tmp_path, original))
+
+
+def test_a_tied_model_may_store_either_tensor_or_both(tmp_path):
+    folder = write_model(tmp_path, tie_word_embeddings=True)
+    expected = start(folder).info.numerics_fingerprint
+    edit_tensors(folder, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"]}))
+    assert start(folder).info.numerics_fingerprint == expected
+    edit_tensors(folder, lambda tensors: tensors.pop("model.embed_tokens.weight"))
+    assert start(folder).info.numerics_fingerprint == expected
+
+
+def test_a_limit_on_the_address_space_is_named(original):
+    command = f"ulimit -v 2000000; {sys.executable} -m tercel generate {original} a --max-total-tokens 4000000"
+    assert subprocess.run(command, shell=True, capture_output=True, text=True).stderr.endswith("try --quantization\n")
+
+
+def test_a_cached_model_needs_no_network_unless_a_file_that_we_read_is_missing(original, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--nobody--nothing", "0" * 40
+    folder = shutil.copytree(original, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    download = huggingface_hub.snapshot_download
+
+    def without_network(name, local_files_only, **options):
+        assert local_files_only, "the hub was asked"
+        return download(name, local_files_only=True, **options)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", without_network)
+    find = partial(find_model, "nobody/nothing", None, str(tmp_path), progress=False)
+    assert find() == folder
+    (folder / "tokenizer.json").unlink()
+    assert find(is_draft=True) == folder
+    with pytest.raises(LoadError, match="the hub was asked"):
+        find()
 
 
 def test_the_algorithm_must_match_the_draft(original):

@@ -65,8 +65,7 @@ def test_every_variant_answers_as_plain_decoding_when_quantised(any_pair):
 
 
 def test_the_torch_backend_drafts_too(trained):
-    flags = trained.flags and trained.flags | {"speculative_draft_model_quantization": "unquant"}
-    (answer,) = run(start(trained.folder, device="torch", threads=1, **flags, **ALONE), asked()[:1])
+    (answer,) = run(start(trained.folder, device="torch", threads=1, **trained.flags, **ALONE), asked()[:1])
     assert answer.tokens == plain(trained.folder)[0].tokens
     assert accepted([answer]) > 20
 

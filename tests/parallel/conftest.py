@@ -1,5 +1,7 @@
 import pytest
 
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.eagle.stamp import make_stamp
 from tests.support.heads import write_head
 from tests.support.tiny import write_model
 
@@ -15,7 +17,7 @@ def drafts(target, tmp_path_factory):
     wide = {"speculative_adaptive": False, "speculative_num_draft_tokens": 40, "speculative_eagle_topk": 8}
     folders = {
         "model with experts": target,
-        "dense head": write_head(tmp_path_factory.mktemp("dense"), target),
+        "dense head": write_head(tmp_path_factory.mktemp("dense"), target, tercel=make_stamp("", Checkpoint(target))),
         "head with experts": write_head(tmp_path_factory.mktemp("sparse"), target, num_experts=4),
     }
     drafts = {name: wide | {"speculative_draft_model_path": str(folder)} for name, folder in folders.items()}

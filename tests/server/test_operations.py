@@ -80,6 +80,7 @@ def test_the_request_log_holds_no_client_text(one_slot):
         (COMPLETIONS, {"prompt": "word " * 9000}, "context length"),
         (COMPLETIONS, {"prompt": "word " * 500_000}, "characters"),
         (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "1024"),
+        (COMPLETIONS, {"prompt": [1] * 999, "n": 128, "echo": True, "logprobs": 20}, "one call is 2000000"),
         (COMPLETIONS, {"max_tokens": -1}, "max_tokens must be"),
         (COMPLETIONS, {"max_tokens": True}, "max_tokens must be an integer"),
         (COMPLETIONS, {"min_tokens": 2}, "min_tokens (2) exceeds max_tokens (1)"),

@@ -53,9 +53,13 @@ class Interpreter(Gpu):
         return 1 << 28
 
 
+def _skip(*args, **options):
+    pass
+
+
 def no_kernels():
     """For what only warms up, and would take minutes in the interpreter."""
-    return mock.patch.object(interpreter.GridExecutor, "__call__", lambda *args, **options: None)
+    return mock.patch.object(interpreter.GridExecutor, "__call__", _skip)
 
 
 @contextmanager
@@ -71,7 +75,9 @@ def interpreting():
         return interpreter._LangPatchScope()
 
     def splat_booleans(builder, kind, value):  # it takes a comparison to have its operands' type
-        return splat(builder, kind, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
+        return splat(
+            builder, kind, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value
+        )
 
     def start(config, progress):
         with no_kernels():

@@ -95,6 +95,7 @@ def test_a_long_chain_of_references_does_not_crash(compiler, byte_level):
         ("regex", "(", "unclosed group"),
         ("regex", "a" * 20_000, "the limit is 16384"),
         ("regex", r"[^\s\S]", "allows no token"),
+        ("regex", "((a{1000}){1000}){1000}", "too many expressions"),
         ("ebnf", 'other ::= "a"', "root"),
         ("json_schema", "{", "not valid"),
         ("json_schema", "[]", "must be an object"),
@@ -106,7 +107,7 @@ def test_a_long_chain_of_references_does_not_crash(compiler, byte_level):
 )
 def test_bad_grammars_name_the_cause(compiler, kind, source, cause):
     with pytest.raises(RequestError, match=cause):
-        allowed(compiler.compile(GrammarSpec(kind, source)))
+        compiler.compile(GrammarSpec(kind, source))
 
 
 def test_a_forbidden_token_is_a_request_error(compiler, byte_level):

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import psutil
 
+from tercel.core.cgroups import cgroup_folders
+from tercel.core.config import MAX_THREADS
 from tercel.core.errors import LoadError
 
-MAX_THREADS = 4096
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def thread_count(requested: int | None) -> int:
@@ -23,18 +25,11 @@ def thread_count(requested: int | None) -> int:
     return requested
 
 
-def cpu_quotas(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[float]:
-    """The limits, in cores, of this process's cgroups and their ancestors, version 1 or 2."""
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        group = Path(path.lstrip("/"))
-        for folder in [group, *group.parents]:
-            try:
-                quota, period = " ".join((root / controllers / folder / name).read_text() for name in names).split()
-            except OSError:
-                continue
+def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """The limits, in cores, of this process's cgroups."""
+    for folder, version in cgroup_folders("cpu", root):
+        files = [folder / name for name in _QUOTA_FILES[version]]
+        if files[0].exists():
+            quota, period = " ".join(file.read_text() for file in files).split()
             if quota not in ("max", "-1"):
                 yield int(quota) / int(period)

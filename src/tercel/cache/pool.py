@@ -91,7 +91,7 @@ class PagePool:
         return True
 
     def commit(self, lease: Lease, tokens: Sequence[int], length: int, trim: bool = True) -> None:
-        """Share the pages that the first `length` slots fill, and free the slots after those, unless a step has them."""
+        """Share the pages that the first `length` slots fill, and with `trim` free the slots after those."""
         if trim:
             kept = self.pages_for(length)
             self._returned += reversed(lease.pages[kept:])

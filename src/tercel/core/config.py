@@ -8,6 +8,7 @@ from tercel.core.hand_off import is_host_address
 from tercel.core.step import MAX_TREE_NODES
 
 ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP")
+MAX_THREADS = 1024
 _DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 
 
@@ -51,7 +52,9 @@ class EngineConfig:
     )
     disable_cuda_graph: bool = flag(False, "On a GPU, launch each kernel from Python.")
     disable_overlap_schedule: bool = flag(False, "On a GPU, wait for each step before planning the next.")
-    threads: int | None = flag(None, "Compute threads. Default: the cores this process may use.", least=1, most=1024)
+    threads: int | None = flag(
+        None, "Compute threads. Default: the cores this process may use.", least=1, most=MAX_THREADS
+    )
     dp_size: int = flag(1, "Whole replicas behind a router, for `tercel serve`.", least=1, most=256)
     tp_size: int | None = flag(None, "Ranks in all. Default: --attn-dp-size.", least=1, most=1024)
     attn_dp_size: int = flag(1, "Groups of ranks that each serve their own requests.", least=1, most=1024)

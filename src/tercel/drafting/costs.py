@@ -51,11 +51,12 @@ class CostCurve:
 
     def observe(self, rows: int, context: int, pairs: float, seconds: float) -> None:
         # One slow pass is usually another process, so surprises are capped.
-        surprise = min(max(seconds / self.seconds(rows, context, pairs) - 1, -0.25), 0.25)
-        self._load *= 1 + 0.25 * surprise
+        # They are ratios, so that noise which cancels out moves nothing from the load into the table.
+        surprise = min(max(seconds / self.seconds(rows, context, pairs), 0.8), 1.25)
+        self._load *= surprise**0.25
         if rows <= _TABLE_ROWS:
             near = rows // 16
-            self._learned[rows - near : rows + near + 1] *= 1 + 0.1 * surprise
+            self._learned[rows - near : rows + near + 1] *= surprise**0.1
             self._table = _monotonic(self._learned)
 
 

@@ -44,8 +44,10 @@ class Speculator:
         return {tree.job: tree for tree in trees}
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None, pass_seconds: float) -> None:
+        extending = self._clock()
         for drafter in self.drafters:
             drafter.observe(outcomes, features)
+        draft_seconds = self._drafted - self._started + self._clock() - extending
         for outcome in outcomes:
             if outcome.tree:
                 outcome.tree.learn(outcome.job.tokens[outcome.start + 1 :])
@@ -55,7 +57,7 @@ class Speculator:
             pairs = sum(count * outcome.start for count, outcome in zip(rows, outcomes, strict=True))
             self._planner.costs.observe(sum(rows), context, pairs, pass_seconds)
             tokens = sum(len(outcome.rows) for outcome in outcomes)
-            self._planner.observe(len(outcomes), context, tokens, self._drafted - self._started + pass_seconds)
+            self._planner.observe(len(outcomes), context, tokens, draft_seconds + pass_seconds)
 
     def release(self, job: Job) -> None:
         for drafter in self.drafters:

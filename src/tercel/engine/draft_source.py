@@ -30,6 +30,7 @@ from tercel.models.gemma.assistant import Assistant, is_assistant, read_assistan
 from tercel.models.gemma.model import GemmaLM
 from tercel.models.hub import find_model, read_json
 from tercel.models.nextn import load_nextn, nextn_config, split_nextn
+from tercel.models.tying import settle_tying
 from tercel.models.weights import CheckpointWeights, packed_size, stored_format
 from tercel.text.tokenizer import Tokenizer
 
@@ -88,6 +89,10 @@ class DraftSource(ABC):
     def _inspect(self, target: ModelConfig) -> None:
         """Check what can be checked without the weights, and work out `kv_bytes_per_token`."""
 
+    def _count_borrowed_head(self, target: ModelConfig) -> None:
+        outputs = target.vocab_size if self._token_ids is None else len(self._token_ids)
+        self.weight_bytes += self._backend.matrix_bytes(outputs, target.hidden_size, self._format)
+
     def _weights(self, on_read: OnRead) -> CheckpointWeights:
         use_cache = not self._config.disable_weight_cache
         weights = CheckpointWeights(self.checkpoint, self._backend, self._format, on_read, use_cache)
@@ -96,21 +101,26 @@ class DraftSource(ABC):
 
     def _weight_format(self) -> WeightFormat:
         formats: dict[str, WeightFormat] = {"int8": "int8", "int4": "int4"}
+        if self._config.device == "torch":  # it has only floats, and the default must not stop it
+            del formats["int8"]
         return formats.get(self._config.speculative_draft_model_quantization) or stored_format(self.checkpoint)
 
 
 class _Standalone(DraftSource):
     def _inspect(self, target: ModelConfig) -> None:
-        self._model_config = read_config(self.checkpoint.folder)
+        self._model_config = settle_tying(self.checkpoint, read_config(self.checkpoint.folder))
+        self._target_vocab_size = target.vocab_size
         self.kv_bytes_per_token = self._model_config.kv_bytes_per_token
 
     def check_tokenizer(self, target_folder: Path, tokenizer: Tokenizer) -> None:
-        """A model without a tokenizer cannot be checked."""
+        """Of a model without a tokenizer, only the size of its vocabulary tells."""
         theirs, ours = self.checkpoint.folder / "tokenizer.json", target_folder / "tokenizer.json"
-        if not theirs.exists() or theirs.read_bytes() == ours.read_bytes():
+        if theirs.exists() and theirs.read_bytes() == ours.read_bytes():
             return
-        wanted, found = tokenizer.vocabulary(), Tokenizer(self.checkpoint.folder).vocabulary()
-        differing = sum(found.get(token) != index for token, index in wanted.items())
+        wanted, differing = tokenizer.vocabulary(), abs(self._model_config.vocab_size - self._target_vocab_size)
+        if theirs.exists():
+            found = Tokenizer(self.checkpoint.folder).vocabulary()
+            differing = sum(found.get(token) != index for token, index in wanted.items())
         if differing > _DIFFERING_TOKENS * len(wanted):
             raise LoadError(
                 f"the draft {self._config.speculative_draft_model_path} has another tokenizer than the target: "
@@ -125,7 +135,7 @@ class _Standalone(DraftSource):
             token_ids = np.arange(target.vocab_size, dtype=np.int32)
         weights = self._weights(on_read)
         model = build_model(weights, self._model_config, token_ids)
-        weights.finish("lm_head.weight")
+        weights.finish()
         return Draft(model, self.weight_bytes)
 
 
@@ -133,6 +143,8 @@ class _Eagle(DraftSource):
     def _inspect(self, target: ModelConfig) -> None:
         keys = [tensor.shape[0] for key, tensor in self.checkpoint.tensors.items() if key.endswith("k_proj.weight")]
         self.kv_bytes_per_token = 2 * sum(keys) * KV_BYTES
+        if not any(key.endswith("lm_head.weight") for key in self.checkpoint.tensors):
+            self._count_borrowed_head(target)
 
     def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
         head = load_head(self.checkpoint, self._format, target, checkpoint, self._token_ids, self._dispatcher)
@@ -144,17 +156,11 @@ class _Eagle(DraftSource):
 class _Nextn(DraftSource):
     def _inspect(self, target: ModelConfig) -> None:
         self.kv_bytes_per_token = nextn_config(target).kv_bytes_per_token
-        self.weight_bytes += self._backend.matrix_bytes(target.vocab_size, target.hidden_size, self._format)
+        self._count_borrowed_head(target)
 
     def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
         head = load_nextn(self._weights(on_read), target, checkpoint, self._token_ids)
         return Draft(head, self.weight_bytes, target.config.hidden_size)
-
-    def _weight_format(self) -> WeightFormat:
-        """It drafts unasked, so its default format must not stop a backend that has only floats."""
-        if self._config.device == "torch" and self._config.speculative_draft_model_quantization == "int8":
-            return stored_format(self.checkpoint)
-        return super()._weight_format()
 
 
 class _Assistant(DraftSource):
@@ -183,7 +189,7 @@ def find_draft(
     if asked == "NONE":
         return None
     if name is not None:
-        folder = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress)
+        folder = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)
         algorithm, checkpoint = _identify(Checkpoint(folder), asked)
         if not _answers_to(algorithm, asked):
             raise LoadError(f"--speculative-algorithm is {asked}, but {name} is a draft for {algorithm}")

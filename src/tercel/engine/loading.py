@@ -19,8 +19,10 @@ from tercel.engine.placement import Placement
 from tercel.models.base import Model
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config, read_generation_defaults
+from tercel.models.eagle import head_algorithm
 from tercel.models.hub import find_model
 from tercel.models.nextn import split_nextn
+from tercel.models.tying import settle_tying
 from tercel.models.weights import CheckpointWeights, packed_size, stored_format
 from tercel.text.tokenizer import Tokenizer
 
@@ -45,17 +47,29 @@ class Models:
 
 
 def load_models(config: EngineConfig, placement: Placement, progress: bool) -> Models:
+    try:
+        return _load(config, placement, progress)
+    except MemoryError:  # under a limit that `available_memory` does not see, such as `ulimit -v`
+        raise LoadError(
+            "too little memory: the system gave no more; lower --max-total-tokens, or try --quantization"
+        ) from None
+
+
+def _load(config: EngineConfig, placement: Placement, progress: bool) -> Models:
     folder = find_model(config.model_path, config.revision, config.download_dir, progress)
     model_config = read_config(folder)
     context_length = config.context_length or model_config.context_length
     if context_length > model_config.context_length:
         raise LoadError(f"--context-length {context_length} exceeds the model's {model_config.context_length}")
     reader = DummyCheckpoint if config.load_format == "dummy" else Checkpoint
-    checkpoint, tokenizer = reader(folder), Tokenizer(folder)
-    own_layer = split_nextn(checkpoint)
+    whole = reader(folder)
+    if head_algorithm(whole):
+        raise LoadError(f"{config.model_path} is an EAGLE head: give it as --speculative-draft-model-path")
+    tokenizer, own_layer = Tokenizer(folder), split_nextn(whole)
+    model_config = settle_tying(whole, model_config)
     end_tokens, sampling_defaults = read_generation_defaults(folder)
     backend = placement.backend
-    placement.cut(checkpoint, model_config)
+    checkpoint = placement.cut(whole, model_config)
     fmt = _FORMATS.get(config.quantization or config.dtype) or stored_format(checkpoint)
     weight_bytes = packed_size(checkpoint, backend, fmt, placement.target_experts)
     source = find_draft(config, placement, model_config, own_layer, progress)
@@ -78,7 +92,7 @@ def load_models(config: EngineConfig, placement: Placement, progress: bool) -> M
     draft = None
     if source:
         with _progress_bar(f"the {source.algorithm} draft", source.checkpoint, progress) as on_read:
-            draft = source.load(model, checkpoint, on_read)
+            draft = source.load(model, whole, on_read)
         draft.model.allocate_kv(pages, config.page_size)
 
     numerics = (weights_digest, model_config, config.device, backend.instruction_set, __version__)

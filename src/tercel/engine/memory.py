@@ -5,13 +5,16 @@ from pathlib import Path
 
 import psutil
 
+from tercel.core.cgroups import cgroup_folders
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 
 _LEAST_TOKENS = 512  # an automatic pool below this would serve almost nothing
 # By cgroup version: the limit's file, the usage's file, and the prefix of the page cache's lines in memory.stat.
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-_V2 = ("memory.max", "memory.current", "")
+_CGROUP_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -51,19 +54,12 @@ def pages_that_fit(
 
 
 def _cgroup_headroom(root: Path) -> Iterator[int]:
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        limit_file, usage_file, prefix = _V1 if controllers else _V2
-        relative = Path(group.lstrip("/"))
-        for folder in (mount / path for path in (relative, *relative.parents)):
-            if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
-                stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-                reclaimable = sum(int(stats.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
-                yield int(limit) - int((folder / usage_file).read_text()) + reclaimable
+    for folder, version in cgroup_folders("memory", root):
+        limit_file, usage_file, prefix = _CGROUP_FILES[version]
+        if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
+            stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+            reclaimable = sum(int(stats.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+            yield int(limit) - int((folder / usage_file).read_text()) + reclaimable
 
 
 def _gb(size: int) -> str:

@@ -18,8 +18,9 @@ class Placement:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        """Drop the parts of the target's dense layers that other ranks will hold."""
+    def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
+        """The target without the parts of its dense layers that other ranks will hold."""
+        return checkpoint
 
     def agree_on_pages(self, pages: int) -> int:
         return pages
@@ -31,4 +32,4 @@ class Placement:
 
     def digest(self, weights: CheckpointWeights) -> str:
         """Of the whole target."""
-        return weights.finish("lm_head.weight")
+        return weights.finish()

@@ -45,8 +45,7 @@ def start_engine(config: EngineConfig, progress: bool = False) -> Loop:
                 logging.getLogger("tercel").warning("Running on the CPU, because %s", error)
         config = replace(config, device="cpu")
     if config.ranks == 1:
-        placement = Placement(create_backend(config.device, config.threads))
-        return start_loop(load_models(config, placement, progress))
+        return start_loop(load_models(config, Placement(create_backend(config.device, config.threads)), progress))
     try:
         from tercel.engine.ranks.launch import start_group
     except ModuleNotFoundError as error:

@@ -18,7 +18,7 @@ class CausalLM(PagedDecoder):
         self.multipliers = config.multipliers
         config = replace(config, norm_eps=config.norm_eps / self.multipliers.residual**2)
         hidden, eps = config.hidden_size, config.norm_eps
-        self.token_ids = token_ids
+        self.token_ids, self.format = token_ids, weights.format
         self.head_name = "model.embed_tokens" if config.tied_embeddings else "lm_head"
         # The largest tensors load first, while their unpacked copies add nothing to the peak.
         self.embedding = weights.matrix({"model.embed_tokens": config.vocab_size}, hidden)

@@ -1,13 +1,15 @@
 """From a model's name to a folder that holds its files."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tercel.core.errors import LoadError
 
 SAFETENSORS, PICKLED = "model.safetensors", "pytorch_model.bin"
+_SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", "*.index.json"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,7 +38,9 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors"))
 
 
-def find_model(name: str, revision: str | None, download_dir: str | None, progress: bool) -> Path:
+def find_model(
+    name: str, revision: str | None, download_dir: str | None, progress: bool, is_draft: bool = False
+) -> Path:
     """A folder is taken as it is. A hub model is downloaded once, and then starts without the network."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -65,22 +69,20 @@ def find_model(name: str, revision: str | None, download_dir: str | None, progre
         )
 
     try:
-        return _fetch_once(fetch)
+        return _fetch_once(fetch, ["config.json"] if is_draft else ["config.json", "tokenizer.json"])
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise LoadError(f"{name} is not a folder, and could not be downloaded from the hub: {reason}") from error
 
 
-def _fetch_once(fetch: Callable[..., Path]) -> Path:
-    small, weights = ["*.json", "*.jinja"], ["model*.safetensors"]
-    try:
-        folder = fetch(small + weights, offline=True)
-        if _has_weights(folder) and (folder / "config.json").exists():
+def _fetch_once(fetch: Callable[..., Path], needed: Sequence[str]) -> Path:
+    weights = ["model*.safetensors"]
+    with suppress(FileNotFoundError):
+        folder = fetch(_SMALL_FILES + weights, offline=True)
+        if _has_weights(folder) and all((folder / name).exists() for name in needed):
             return folder
-    except FileNotFoundError:
-        pass
     # The weights come last, so that a cache which has them has everything.
-    fetch(small)
+    fetch(_SMALL_FILES)
     folder = fetch(weights)
     return folder if _has_weights(folder) else fetch(["pytorch_model*.bin"])
 

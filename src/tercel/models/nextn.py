@@ -30,9 +30,6 @@ class NextnHead(Head):
             for name in ("enorm", "hnorm", "input_layernorm", "shared_head.norm")
         )
 
-    def fuse(self, target_features: Tensor) -> Tensor:
-        return target_features
-
     def _first_input(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Norm | None, Tensor]:
         ops = self.backend
         joined = ops.concat([ops.norm(embedded, self.embedding_norm), ops.norm(states, self.hidden_norm)], 1)

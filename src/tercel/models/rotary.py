@@ -18,9 +18,13 @@ class Rotary:
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    """Users add the old `rope_scaling` to new configs, as model cards tell them to, so it has the last word."""
+    rope: dict[str, Any] = {"rope_type": "default"}
+    for given in (config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
+        rope |= given | {"rope_type": given.get("rope_type") or given.get("type") or rope["rope_type"]}
+    if trained_context := config.get("original_max_position_embeddings"):
+        rope["original_max_position_embeddings"] = trained_context
     return rope | {
-        "rope_type": rope.get("rope_type") or rope.get("type") or "default",
         "rope_theta": float(rope.get("rope_theta") or config.get("rope_theta") or 10000.0),
         "partial_rotary_factor": rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) or 1.0,
     }

@@ -24,6 +24,7 @@ class Weights(Protocol):
     """Names leave out the final `.weight` or `.bias`."""
 
     backend: Backend
+    format: WeightFormat
 
     def matrix(
         self,

@@ -5,6 +5,7 @@ summing partial results would take two, but no sum changes its order, so float w
 of a single rank. Quantised ones do not, because each share is quantised by itself.
 """
 
+import copy
 import dataclasses
 import re
 from collections.abc import Mapping
@@ -30,22 +31,25 @@ class Shard(NamedTuple):
     outputs: int | None  # of the whole; None for queries, keys and values, which stay on the rank of their heads
 
 
-def shard_checkpoint(checkpoint: Checkpoint, config: ModelConfig, group: Collective) -> None:
-    """Leave only this rank's share of the dense layers. The new names keep the ranks apart in the weight cache."""
+def shard_checkpoint(checkpoint: Checkpoint, config: ModelConfig, group: Collective) -> Checkpoint:
+    """With only this rank's share of the dense layers. The new names keep the ranks apart in the weight cache."""
     if config.latent or config.gemma:
         raise LoadError(
             f"tensor parallelism is not supported for {config.architecture}: set --attn-dp-size to --tp-size"
         )
     if config.kv_heads % group.size:
         raise LoadError(f"{group.size} ranks in an attention group cannot share {config.kv_heads} KV heads evenly")
-    for name, tensor in list(checkpoint.tensors.items()):
+    share = copy.copy(checkpoint)
+    share.tensors = dict(checkpoint.tensors)
+    for name, tensor in checkpoint.tensors.items():
         module, _, kind = name.rpartition(".")
         if _SHARDED.fullmatch(module):
             rows = share_of(tensor.shape[0], group.rank, group.size)
-            del checkpoint.tensors[name]
-            checkpoint.tensors[f"{_shard_name(module, group)}.{kind}"] = StoredTensor(
+            del share.tensors[name]
+            share.tensors[f"{_shard_name(module, group)}.{kind}"] = StoredTensor(
                 (len(rows), *tensor.shape[1:]), tensor.dtype, partial(_read_rows, tensor, rows)
             )
+    return share
 
 
 class ShardedWeights:

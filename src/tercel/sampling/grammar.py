@@ -105,8 +105,13 @@ class GrammarCompiler:
             raise RequestError(f"the {spec.kind} is not valid: {str(error)[:_MAX_ERROR_CHARACTERS]}") from None
         limits = LLParserLimits(verbose_errors=False)
         index = self._token_index()
-        matcher = _on_deep_stack(lambda: LLMatcher(index, definition, log_level=0, limits=limits))
-        return Grammar(matcher, self._eos_token_ids, spec.after_token)
+
+        def build() -> LLMatcher:
+            matcher = LLMatcher(index, definition, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # the lexer is built lazily, and this thread is the one that may be slow
+            return matcher
+
+        return Grammar(_on_deep_stack(build), self._eos_token_ids, spec.after_token)
 
     def _token_index(self) -> "LLTokenizer":
         from llguidance import LLTokenizer

@@ -18,6 +18,7 @@ from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config
 from tercel.models.eagle.config import parse_head_config
 from tercel.models.eagle.stamp import FORMAT_VERSION, make_stamp
+from tercel.models.tying import settle_tying
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.tokenizer import Tokenizer
 from tercel.training.batches import ROWS, as_rows, pack, training_batches
@@ -51,7 +52,8 @@ class Run:
         if settings.device == "cuda" and not torch.cuda.is_available():
             raise TercelError("--device cuda needs a GPU and a CUDA build of PyTorch")
         self.settings, self.interrupted = settings, threading.Event()
-        self._target, self._checkpoint = read_config(folder), Checkpoint(folder)
+        self._checkpoint = Checkpoint(folder)
+        self._target = settle_tying(self._checkpoint, read_config(folder))
         self._stamp, self._config = make_stamp(name, self._checkpoint), head_config(self._target)
         self._head = parse_head_config(self._config, "EAGLE3", (), self._target, out / "config.json")
         self._total = 60 * settings.minutes
@@ -89,6 +91,7 @@ class Run:
     def _generate(self, corpus: Corpus) -> None:
         config = EngineConfig(
             str(self._checkpoint.folder),
+            device="cpu",
             threads=self._threads,
             context_length=self._room,
             max_total_tokens=self.budget.pool_tokens,

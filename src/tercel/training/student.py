@@ -54,7 +54,7 @@ class Student:
         tokens = torch.cat([rows.tokens[:-1][rows.before[1:] > 0] for rows in sample])
         initialise(self.weights.tensors, self.config.decoder, self._embedding, self._lm_head.cpu(), features, tokens)
 
-    def backward(self, rows: Rows, frequencies: Tensor, steps: int = len(_CHAINS)) -> float:
+    def backward(self, rows: Rows, frequencies: Tensor) -> float:
         """Fill the gradients. Returns the first step's cross-entropy with the tokens that really came."""
         tokens, offsets, labels = (part.to(self.device) for part in _sample_tokens(rows.labels, frequencies))
         rows = rows.to(self.device)
@@ -64,7 +64,7 @@ class Student:
         )
         reach = torch.ones(ROWS, device=self.device)  # of each chain: the chance that the head gave to the real tokens
         outputs, gradients, loss = [], [], 0.0
-        for step, (origins, output) in enumerate(self.unroll(rows, _CHAINS[:steps], reach)):
+        for step, (origins, output) in enumerate(self.unroll(rows, _CHAINS, reach)):
             at = (origins + step).clamp(max=ROWS - 1)
             counted = (rows.after[origins] >= step) & (rows.sources[at] != GIVEN)
             with torch.no_grad():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercel.backends.base import AttentionSpec, Ints
+from tercel.backends.base import AttentionSpec, Ints, WeightFormat
 
 _TILE = 128  # rows. Attention runs on whole tiles, so that it has few distinct shapes
 
@@ -101,6 +101,7 @@ class TrainableWeights:
 
     def __init__(self, backend: UnrolledBackend) -> None:
         self.backend: Any = backend
+        self.format: WeightFormat = "f32"
         self.parameters: dict[str, Tensor] = {}  # a stack goes by its parts' names, joined by +
         self.tensors: dict[str, Tensor] = {}  # views of the parameters, under their names in a checkpoint
 

@@ -1,9 +1,9 @@
 """Paged tree attention whose bits depend only on a row's query and on the keys that it sees.
 
-Keys form tiles by position, from 0, and tile t belongs to split t mod SPLITS. A split is summed in order, and the splits
-are folded in order. Up to 64 rows of one request, a *piece*, read a split together. But a tile that holds tree nodes
-differs from row to row, since each row must find its own ancestors in the lanes of their positions. So each row of a
-tree reads the one or two splits with such tiles alone. Prefill, decode and verify all run the same compiled kernel.
+Keys form tiles by position, from 0, and tile t belongs to split t mod SPLITS. A split is summed in order, and the
+splits are folded in order. Up to 64 rows of one request, a *piece*, read a split together. But a tile that holds tree
+nodes differs from row to row, since each row must find its own ancestors in the lanes of their positions. So each row
+of a tree reads the one or two splits with such tiles alone. Prefill, decode and verify run the same compiled kernel.
 """
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
@@ -84,7 +84,7 @@ def attend(
 
 
 def move_slots(store: KVStore, sources: Tensor, targets: Tensor) -> None:
-    """Both are [lists, pairs]. A list's pairs are copied in turn, and lists must not meet. A source of -1 is skipped."""
+    """Both are [lists, pairs]. A list's pairs are copied in turn, and lists must not meet. Source -1 is skipped."""
     layers, heads, slots, _, dim = store.slots.shape
     if sources.numel():
         _move_slots[len(sources), triton.cdiv(layers * heads, _MOVED_HEADS)](

@@ -83,6 +83,8 @@ class CudaBackend(TorchBackend):
         if spec.head_dim > attention.MOST_HEAD_DIM or spec.heads > attention.MOST_GROUP * spec.kv_heads:
             limits = f"{attention.MOST_HEAD_DIM} dimensions, and {attention.MOST_GROUP} of them share a KV head"
             raise Unsupported(f"its attention heads have at most {limits}")
+        if spec.value_norm or spec.score_scale or not spec.writes or 2 * len(spec.frequencies) < spec.head_dim:
+            raise Unsupported("it has no latent, read-only or partly rotated attention")
         return spec, self.from_numpy(spec.frequencies)
 
     def make_kv_store(self, layers: int, kv_heads: int, head_dim: int, pages: int, page_size: int) -> Any:

@@ -12,8 +12,21 @@ import triton.language as tl
 from torch import Tensor
 
 from tercel.backends.cuda.inbox import (
-    ADJUSTS, CHOICE, FREQUENCY_PENALTY, LANE, LEAST_LENGTH, MASKS, MIN_P, PRESENCE_PENALTY, RECORD, REPETITION_PENALTY,
-    SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P,
+    ADJUSTS,
+    CHOICE,
+    FREQUENCY_PENALTY,
+    LANE,
+    LEAST_LENGTH,
+    MASKS,
+    MIN_P,
+    PRESENCE_PENALTY,
+    RECORD,
+    REPETITION_PENALTY,
+    SEED_HIGH,
+    SEED_LOW,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
 )  # fmt: skip
 
 _CHUNK = tl.constexpr(2048)

@@ -218,7 +218,10 @@ def _accept(
     request, index = tl.program_id(0), tl.arange(0, PIECE)
     root, record = request * nodes, inbox + request * RECORD
     lane = tl.load(record + LANE)
-    token, parent = tl.load(tokens + root + index, index < nodes), tl.load(parents + root + index, index < nodes, ABSENT)
+    token, parent = (
+        tl.load(tokens + root + index, index < nodes),
+        tl.load(parents + root + index, index < nodes, ABSENT),
+    )
     picks = tl.load(sampled + root + index, index < nodes, -1)
     path, node = tl.full((PIECE,), -1, tl.int32), tl.where(lane < 0, -1, 0)
     length, pick = tl.zeros_like(node), tl.zeros_like(node)
@@ -241,4 +244,6 @@ def _accept(
     tl.store(last + request, tl.where(lane < 0, -1, request * longest + length - 1))
     tl.store(latest + 2 * lane, tl.load(starts + request) + length, lane >= 0)
     tl.store(latest + 2 * lane + 1, pick, lane >= 0)
-    tl.atomic_add(counts + lane.to(tl.int64) * vocabulary + emitted, 1, (emitted >= 0) & (tl.load(record + ADJUSTS) != 0))
+    tl.atomic_add(
+        counts + lane.to(tl.int64) * vocabulary + emitted, 1, (emitted >= 0) & (tl.load(record + ADJUSTS) != 0)
+    )

@@ -13,6 +13,9 @@ from tercel.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
 MAX_LABEL_LENGTH = 256
+MAX_PROMPT_LOGPROBS = (
+    2_000_000  # in one call to a server, alternatives included; each is about 100 bytes, in two processes
+)
 MAX_CHARACTERS_PER_TOKEN = 32  # lets a hopeless prompt be refused without the time and memory of tokenising it
 
 Prompt = str | list[int]
@@ -67,6 +70,10 @@ class RequestReader:
             ]
         if len({request.rid for request in requests}) < len(requests):
             raise RequestError("rid has duplicates")
+        if self.max_sequences is not None and (values := sum(map(_prompt_logprobs, requests))) > MAX_PROMPT_LOGPROBS:
+            raise RequestError(
+                f"the prompts would have {values} logprobs; the limit for one call is {MAX_PROMPT_LOGPROBS}"
+            )
         return requests
 
     def check_count(self, sequences: int) -> None:
@@ -117,6 +124,12 @@ def read_cache_salt(fields: Fields) -> str:
     salt, key = (_label(name, fields.get(name, str, "")) for name in ("cache_salt", "extra_key"))
     # A salt alone stays as it is, because KV events carry it and routers hash with it.
     return f"\0{len(salt)}:{salt}{key}" if key or salt.startswith("\0") else salt
+
+
+def _prompt_logprobs(request: Request) -> int:
+    if not (options := request.logprobs) or options.prompt_start is None:
+        return 0
+    return (len(request.prompt) - options.prompt_start) * (1 + options.top + len(options.token_ids))
 
 
 def _label(name: str, value: str) -> str:

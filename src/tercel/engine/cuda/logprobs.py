@@ -43,4 +43,6 @@ class Logprobs:
         logprobs = values[ranks:].clip(LOWEST_LOGPROB, 0.0).tolist()
         best = values[: min(options.top, self._vocabulary)].astype(int).tolist()
         top = list(zip(best, logprobs, strict=False))
-        return TokenLogprob(token, logprobs[ranks], top, list(zip(options.token_ids, logprobs[ranks + 1 :], strict=False)))
+        return TokenLogprob(
+            token, logprobs[ranks], top, list(zip(options.token_ids, logprobs[ranks + 1 :], strict=False))
+        )

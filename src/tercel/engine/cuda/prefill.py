@@ -1,4 +1,4 @@
-"""Prompts, in a ragged pass of their own outside the graphs. A prompt's last token is left to the round, which samples."""
+"""Prompts, in a ragged pass of their own outside the graphs. The round takes a prompt's last token, and samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -50,7 +50,7 @@ def run_prefill(round_: Round, step: Step, following: Sequence[list[int]]) -> Te
             spans.append(replace(span, run=len(tokens), tokens=tokens))
             rows += range(first, first + len(tokens))
             first += span.run
-        round_.head.forward(Step(spans, (), features=round_.fuse(round_.backend.take(features, rows))))
+        round_.head.forward(Step(spans, (), features=round_.head.fuse(round_.backend.take(features, rows))))
     elif round_.draft:
         size = round_.draft.vocab_size  # the target's may be padded further
         spans = [replace(span, tokens=[token if token < size else 0 for token in span.tokens]) for span in step.spans]

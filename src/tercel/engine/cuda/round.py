@@ -21,7 +21,7 @@ from tercel.drafting.buckets import Bucket, TreeSize
 from tercel.drafting.shape import DraftShape, buffer_capacity, check_capacity
 from tercel.engine.loading import Models
 from tercel.models.causal_lm import CausalLM
-from tercel.models.eagle.heads import Eagle3Head, Head
+from tercel.models.eagle.heads import Head
 
 _SHARPNESS = 1.5  # the target takes its best token, so a draft's favourite is right more often than it says
 
@@ -84,15 +84,6 @@ class Round:
             attention.move_slots(self.target.store, path.sources, path.targets)
         self._extend(planted, path, features)
 
-    def fuse(self, features: Tensor) -> Any:
-        """As `FeatureHead.fuse`, which would split the features on the host."""
-        head = self.head
-        assert head
-        if isinstance(head, Eagle3Head) and head.feature_norms:
-            features = self.backend.norm(features, head.joined_norm) if head.joined_norm else features
-            return head.fuse_separate(features.chunk(len(head.taps), 1))
-        return cast(Eagle3Head, head).fuse(features)
-
     def _grow(self, planted: trees.Trees, size: TreeSize) -> None:
         """Each pass expands the likeliest children of the pass before. The likeliest of all candidates get the rows."""
         draft, ops, inbox, requests = self.draft, self.backend, self.inbox, len(planted.lanes)
@@ -120,7 +111,7 @@ class Round:
         if self.draft:
             layout = self._lay_out(planted, path.parents, range(path.parents.shape[1]), chain=True)
             if self.head:
-                states = self.fuse(self.backend.take(features, path.rows))
+                states = self.head.fuse(self.backend.take(features, path.rows))
                 hidden = self.head.forward(DeviceStep(layout, path.following, path.last, features=states)).hidden
                 rowwise.scatter(hidden, self._root_states, planted.lanes)
             else:

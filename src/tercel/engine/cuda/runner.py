@@ -1,8 +1,8 @@
 """Turns a plan into one upload, one graph and one read-back, and what comes back into tokens.
 
-While a round runs, the host may launch the next. The device then takes each request's length and root from its lane, and
-the lease has room for the longest path (`Job.ahead`). A request that has ended meanwhile runs one round in vain. That
-round writes only past its committed KV, and before any later owner of those pages does, since all work is on one stream.
+While a round runs, the host may launch the next. The device then takes each request's length and root from its lane,
+and the lease has room for the longest path (`Job.ahead`). A request that has ended meanwhile runs one round in vain.
+That round writes only past its committed KV, and before any later owner of those pages does: there is one stream.
 """
 
 from collections.abc import Callable, Mapping, Sequence

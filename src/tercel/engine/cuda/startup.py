@@ -1,4 +1,4 @@
-"""From flags to a loop on a GPU: refuse what it lacks, load, capture the graphs, and size the pool from what is left."""
+"""From flags to a loop on a GPU: refuse what it lacks, load, capture the graphs, and give the pool what is left."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -85,7 +85,7 @@ def _check_flags(config: EngineConfig) -> None:
 def _check_models(config: EngineConfig, progress: bool) -> None:
     folders: list[Path] = [find_model(config.model_path, config.revision, config.download_dir, progress)]
     if (name := config.speculative_draft_model_path) and config.speculative_algorithm != "NONE":
-        draft = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress)
+        draft = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)
         folders += [] if head_algorithm(Checkpoint(draft)) else [draft]
     for model in map(read_config, folders):
         if model.family not in FAMILIES:
@@ -119,7 +119,8 @@ def _start(models: Models) -> EngineLoop:
 
 
 def _capture(round_: Round, buckets: Sequence[Bucket], config: EngineConfig) -> dict[Bucket, Region]:
-    Inbox(config.max_running_requests).send(round_.backend.device, round_.inbox)  # all padding, so that warming up writes nothing
+    padding = Inbox(config.max_running_requests)  # so that warming up writes nothing
+    padding.send(round_.backend.device, round_.inbox)
     regions: list[Region] = [partial(round_.run, bucket) for bucket in buckets]
     replays = regions if config.disable_cuda_graph else round_.backend.device.capture(regions)
     return dict(zip(buckets, replays, strict=True))

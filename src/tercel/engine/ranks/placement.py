@@ -31,9 +31,8 @@ class RankPlacement(Placement):
         self.target_experts = SharedExperts(backend, world, twins=self.group)
         self.draft_experts = SharedExperts(backend, world)
 
-    def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        if self.group.size > 1:
-            shard_checkpoint(checkpoint, config, self.group)
+    def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
+        return shard_checkpoint(checkpoint, config, self.group) if self.group.size > 1 else checkpoint
 
     def agree_on_pages(self, pages: int) -> int:
         """Any rank can then serve any request that was accepted."""

@@ -4,7 +4,7 @@ import math
 
 from tercel.core.errors import LoadError
 from tercel.models.config.shape import ExpertConfig, ModelConfig, Multipliers
-from tercel.models.config.values import Settings, check_heads, number, size
+from tercel.models.config.values import Settings, check_heads, count, number, size
 from tercel.models.rotary import read_rotary
 
 
@@ -73,15 +73,16 @@ def _multipliers(config: Settings, head_dim: int) -> Multipliers:
 
 
 def _windows(config: Settings, family: str, layers: int) -> tuple[int | None, ...]:
-    window = config.get("sliding_window", None if family == "mixtral" else 4096)
-    if family in ("mistral", "mixtral"):
-        return (window,) * layers
-    if not family.startswith("qwen") or not config.get("use_sliding_window"):
+    slides = family in ("mistral", "mixtral") or (family.startswith("qwen") and config.get("use_sliding_window"))
+    config = {"sliding_window": None if family == "mixtral" else 4096} | config
+    if not slides or config["sliding_window"] is None:
         return (None,) * layers
-    if family == "qwen3_moe":
+    window = size(config, "sliding_window")
+    if family in ("mixtral", "qwen3_moe"):
         return (window,) * layers
     if kinds := config.get("layer_types"):
         if len(kinds) != layers:
             raise LoadError(f"layer_types has {len(kinds)} entries for {layers} layers")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    return tuple(window if layer >= config.get("max_window_layers", 28) else None for layer in range(layers))
+    first = 0 if family == "mistral" else count(config, "max_window_layers", 28)
+    return tuple(window if layer >= first else None for layer in range(layers))

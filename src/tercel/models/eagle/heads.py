@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tercel.backends.base import Batch, Floats, Ints, Matrix, Norm, Tensor
 from tercel.core.step import Step
 from tercel.models.base import StepOutput
@@ -41,6 +39,9 @@ class Head(PagedDecoder):
     def forward(self, step: Step) -> StepOutput:
         batch = self.backend.prepare(step, self.store)
         return StepOutput(self.advance(step.token_ids(), step.features, batch, step.output_rows))
+
+    def fuse(self, target_features: Tensor) -> Tensor:
+        return target_features
 
     def advance(self, tokens: Sequence[int], states: Tensor, batch: Batch, keep: Sequence[int] | None = None) -> Tensor:
         """The next states of the rows in `keep`, or of all rows."""
@@ -82,9 +83,6 @@ class EagleHead(Head):
             for name in ("embedding_layernorm", "layers.0.input_layernorm", "norm")
         )
 
-    def fuse(self, target_features: Tensor) -> Tensor:
-        return target_features
-
     def _first_input(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Norm | None, Tensor]:
         ops = self.backend
         x = ops.linear(ops.concat([self._normed(embedded, self.embedding_norm), states], 1), self.fc)
@@ -112,8 +110,7 @@ class Eagle3Head(Head):
         x = self._normed(target_features, self.joined_norm)
         if not self.feature_norms:
             return ops.linear(x, self.fc)
-        parts = np.split(ops.to_numpy(x), len(self.taps), axis=1)
-        return self.fuse_separate([ops.from_numpy(np.ascontiguousarray(part)) for part in parts])
+        return self.fuse_separate(ops.split(x, [self.options.target_hidden_size] * len(self.taps)))
 
     def fuse_separate(self, features: Sequence[Tensor]) -> Tensor:
         """For a head with a norm for each tap."""
