@@ -15,6 +15,12 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
 
 
+def pytest_itemcollected(item):
+    item.add_marker(
+        pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
+    )  # infinities in masked lanes
+
+
 def pytest_runtest_setup(item):
     if INTERPRETED and item.get_closest_marker("gpu"):
         pytest.skip("needs an NVIDIA GPU")

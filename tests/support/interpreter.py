@@ -1,6 +1,5 @@
 """Stands in for a GPU and its graphs, while the kernels run in Triton's interpreter."""
 
-import warnings
 from contextlib import contextmanager
 from unittest import mock
 
@@ -85,12 +84,10 @@ def interpreting():
 
     start_cuda = startup.start_cuda
     with (
-        warnings.catch_warnings(),
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_booleans),
         mock.patch.multiple(startup, Gpu=Interpreter, start_cuda=start),
     ):
-        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # infinities in masked lanes
         yield Interpreter()
 
 

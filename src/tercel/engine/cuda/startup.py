@@ -63,7 +63,7 @@ def start_cuda(config: EngineConfig, progress: bool) -> EngineLoop:
     backend = CudaBackend(Gpu(), config.threads, cublas=config.cuda_matmul == "fastest")
     _check_models(config, progress)
     try:
-        return _start(load_models(config, _DevicePlacement(backend), progress))
+        return _start(load_models(config, _DevicePlacement(backend), progress), config.max_total_tokens)
     except torch.OutOfMemoryError as error:
         advice = "try --quantization int8, or lower --max-running-requests or --chunked-prefill-size"
         raise LoadError(f"too little GPU memory; {advice}. {str(error).splitlines()[0]}") from None
@@ -92,8 +92,8 @@ def _check_models(config: EngineConfig, progress: bool) -> None:
             raise Unsupported(f"it does not support {model.architecture}; its families are {', '.join(FAMILIES)}")
 
 
-def _start(models: Models) -> EngineLoop:
-    info, config = models.info, models.info.config
+def _start(models: Models, asked_tokens: int | None) -> EngineLoop:
+    info, config = models.info, replace(models.info.config, max_total_tokens=asked_tokens)
     shape = DraftShape.from_config(config)
     buckets = list_buckets(shape, config.speculative_algorithm, config.speculative_adaptive)
     round_ = Round(models, shape, buckets)

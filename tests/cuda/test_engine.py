@@ -1,0 +1,189 @@
+"""Whole tiny models through the kernels, the padded graphs and the overlapped loop.
+
+In the interpreter, a graph is a `Rehearsal`: it fails on any wait for the host, and on any changed launch or address.
+"""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders
+
+from tercel.core.errors import InvariantError, LoadError
+from tercel.core.request import GrammarSpec
+from tercel.debug.registry import REVERTS
+from tercel.debug.reverts import apply
+from tercel.drafting import shape
+from tests.support.fake import watch_drafts
+from tests.support.heads import write_head
+from tests.support.running import accepted, request, run, start, step
+from tests.support.tiny import edit_config, write_model
+
+SIZES = {"vocab_size": 12, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+TREE = {
+    "speculative_adaptive": False,
+    "speculative_num_steps": 3,
+    "speculative_eagle_topk": 2,
+    "speculative_num_draft_tokens": 5,
+}
+PENALTIES = {"frequency_penalty": 0.5, "repetition_penalty": 1.3, "logit_bias": {4: 1.0}}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("target"), num_key_value_heads=1, **SIZES)
+
+
+@pytest.fixture(scope="module")
+def on_device(device, target):
+    def on_device(draft=None, model=target, **flags):
+        flags = {"page_size": 4, "max_running_requests": 4, "chunked_prefill_size": 16, **flags}
+        return start(model, device="cuda", speculative_draft_model_path=draft and str(draft), **flags)
+
+    return on_device
+
+
+@pytest.fixture(scope="module")
+def plain(on_device):
+    return run(on_device(speculative_algorithm="NONE", disable_overlap_schedule=True), asked())
+
+
+def asked():
+    """Three requests are padded to four."""
+    return [
+        request([1, 2, 3] * 7, "chunked", max_new_tokens=9, prompt_start=14),
+        request([5], "penalised", max_new_tokens=10, temperature=0.7, sampling_seed=1, top_k=8, **PENALTIES),
+        request([7, 8], "stopped", max_new_tokens=9, temperature=30.0, sampling_seed=2, stop_token_ids=[0, 1, 2]),
+    ]
+
+
+def assert_near_twin(answers, twins):
+    for answer, twin in zip(answers, twins, strict=True):
+        assert (answer.tokens, answer.finish) == (twin.tokens, twin.finish)
+        ours, theirs = ([entry.logprob for entry in one.prompt_logprobs[1:] + one.logprobs] for one in (answer, twin))
+        np.testing.assert_allclose(ours, theirs, atol=0.01)
+
+
+def on_twin(folder, requests):
+    return run(start(folder, device="torch", speculative_algorithm="NONE"), requests)
+
+
+def test_plain_decoding_matches_the_torch_backend(plain, target):
+    assert_near_twin(plain, on_twin(target, asked()))
+    assert {answer.finish.reason for answer in plain} == {"length", "stop"}
+
+
+def test_eagle3_gives_the_same_bits(on_device, plain, target, tmp_path):
+    answers = run(on_device(write_head(tmp_path, target, draft_vocab_size=10, seed=1), **TREE), asked())
+    assert answers == plain
+    assert accepted(answers) > 1
+
+
+@pytest.mark.parametrize("algorithm", ["EAGLE", "EAGLE3", "STANDALONE"])
+def test_the_drafts_logits_are_those_of_the_torch_backend(on_device, target, tmp_path, algorithm):
+    """A wrong draft never shows in the answer."""
+    draft = target if algorithm == "STANDALONE" else write_head(tmp_path, target, algorithm)
+    flags = TREE | {"speculative_draft_model_quantization": "unquant", "chunked_prefill_size": 4}
+    entry, ours, theirs = request([5, 2, 3, 1, 7, 7], max_new_tokens=6), [], []
+    loop = on_device(draft, disable_cuda_graph=True, **flags)
+    project = loop.runner.round.draft.project
+    loop.runner.round.draft.project = lambda hidden: ours.append(project(hidden)) or ours[-1]
+    twin = start(target, device="torch", speculative_draft_model_path=str(draft), **flags)
+    watch_drafts(twin.runner.speculator.drafters[-1], lambda text, row: theirs.append(row))
+    assert_near_twin(run(loop, [entry]), run(twin, [entry]))
+    gaps = np.abs(torch.cat(ours).cpu().numpy()[:, None] - theirs).max(2).min(0)
+    assert len(gaps) > 5
+    assert gaps.max() < 0.01
+
+
+def test_a_draft_model_gives_the_same_bits_under_pressure(on_device, plain, target):
+    loop = on_device(target, max_total_tokens=32, schedule_conservativeness=0.0, **TREE)
+    answers = run(loop, asked()[1::-1])
+    assert answers == plain[1::-1]
+    assert accepted(answers) > 0
+    assert loop.load().retractions > 0
+
+
+def test_the_next_step_is_launched_before_this_one_is_read_and_an_abort_harms_nobody(on_device, plain):
+    loop, answers = on_device(speculative_algorithm="NONE"), {}
+    for entry in (asked()[1], request([3], "aborted", max_new_tokens=50)):
+        loop.add(entry)
+    for _ in range(3):
+        step(loop, answers)
+    assert all(job.ahead for job in loop.scheduler.running)
+    loop.abort("aborted")
+    while loop.busy:
+        step(loop, answers)
+    assert (answers["penalised"], answers["aborted"].finish.reason) == (plain[1], "abort")
+    assert loop.load().held_tokens == 0
+
+
+def test_lookup_drafts_a_prediction_from_the_cache(on_device, plain):
+    loop, entry = on_device(), replace(asked()[0], prediction=plain[0].tokens)
+    run(loop, [request(entry.prompt[:14], max_new_tokens=0)])
+    (answer,) = run(loop, [entry])
+    assert answer == plain[0]
+    assert (answer.last.cached_tokens, accepted([answer]) > 3) == (12, True)
+
+
+@pytest.mark.skipif(not find_spec("llguidance"), reason="needs llguidance")
+def test_a_grammar_masks_every_node(on_device, tmp_path):
+    folder = write_model(tmp_path, num_key_value_heads=1, eos_token_id=11, **SIZES)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    entry = request([1], max_new_tokens=12, grammar=GrammarSpec("regex", "[ab]cdef[gh]ij"))
+    answers = run(on_device(model=folder), [entry])
+    assert_near_twin(answers, on_twin(folder, [entry]))
+    assert (len(answers[0].text), accepted(answers) > 2) == (8, True)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3"])
+def test_other_families(on_device, tmp_path, family):
+    folder, entry = write_model(tmp_path, family, **SIZES), request([1, 2, 3], max_new_tokens=2, prompt_start=0)
+    assert_near_twin(run(on_device(model=folder, speculative_algorithm="NONE"), [entry]), on_twin(folder, [entry]))
+
+
+def test_dummy_weights_need_no_checkpoint(on_device, tmp_path):
+    (write_model(tmp_path, **SIZES) / "model.safetensors").unlink()
+    loop = on_device(model=tmp_path, load_format="dummy", speculative_algorithm="NONE", max_total_tokens=None)
+    (answer,) = run(loop, [request([1], max_new_tokens=2)])
+    assert (len(answer.tokens), -3 < answer.logprobs[1].logprob < 0) == (2, True)
+
+
+def test_draft_buffers_without_the_top_k_factor_trip_at_start_up(on_device, target, tmp_path, monkeypatch):
+    function = shape.buffer_capacity
+    monkeypatch.setattr(function, "__code__", function.__code__)
+    monkeypatch.setattr(function, "reverted", None, raising=False)
+    apply(next(revert for revert in REVERTS if revert.name == "draft-buffer-topk"))
+    with pytest.raises(InvariantError, match="'expanded' needs 4 x 6 entries, but its capacity is 4 x 3"):
+        on_device(write_head(tmp_path, target), **TREE)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"tp_size": 2}, "--tp-size"),
+        ({"quantization": "int4"}, "--quantization int4"),
+        ({"disaggregation_mode": "decode"}, "--disaggregation-mode"),
+        ({"speculative_algorithm": "NEXTN"}, "--speculative-algorithm NEXTN"),
+        ({"speculative_algorithm": "FROZEN_KV_MTP"}, "--speculative-algorithm FROZEN_KV_MTP"),
+    ],
+)
+def test_what_it_lacks_is_refused_by_name(on_device, flags, cause):
+    with pytest.raises(LoadError, match=f"--device cuda cannot be used: .*{cause}"):
+        on_device(**flags)
+
+
+def test_auto_takes_the_gpu_unless_it_cannot_run_the_model(device, target, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("tercel.engine.startup.gpu_likely", lambda: True)
+    assert start(target, speculative_algorithm="NONE", max_running_requests=1).info.config.device == "cuda"
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "first_k_dense_replace": 2}
+    edit_config(write_model(tmp_path, **SIZES), architectures=["Glm4MoeForCausalLM"], **experts)
+    with pytest.raises(LoadError, match="does not support Glm4MoeForCausalLM"):
+        start(tmp_path, device="cuda")
+    if find_spec("tercel.backends._native"):
+        assert start(tmp_path).info.config.device == "cpu"
+        assert "Running on the CPU, because" in caplog.text
