@@ -12,7 +12,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from tercel.backends.cuda import products
+from tercel.backends.cuda import device, products
 from tercel.engine.cuda import startup
 from tests.support.interpreter import Interpreter
 from tests.support.running import start
@@ -32,7 +32,11 @@ def main(capability, target, head):
     def compile_only(kernel, *arguments, **options):
         needs.append((kernel.fn.__name__, launch(kernel, *arguments, **options | {"warmup": True}).metadata.shared))
 
-    with mock.patch.object(JITFunction, "run", compile_only), mock.patch.object(startup, "Gpu", Absent):
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(startup, "Gpu", Absent),
+        mock.patch.object(device, "Gpu", Absent),
+    ):
         flags = {"speculative_draft_model_path": head, "speculative_adaptive": False, "max_running_requests": 1}
         start(target, device="cuda", chunked_prefill_size=16, **flags)
         kernels, tiles = sorted(set(needs)), []

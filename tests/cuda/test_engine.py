@@ -3,6 +3,8 @@
 In the interpreter, a graph is a `Rehearsal`: it fails on any wait for the host, and on any changed launch or address.
 """
 
+import os
+from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -11,6 +13,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer, decoders
 
+from tercel.backends import gpu_environment
 from tercel.core.errors import InvariantError, LoadError
 from tercel.core.request import GrammarSpec
 from tercel.debug.registry import REVERTS
@@ -20,6 +23,7 @@ from tests.support.fake import watch_drafts
 from tests.support.heads import write_head
 from tests.support.running import accepted, request, run, start, step
 from tests.support.tiny import edit_config, write_model
+from tests.transfer import pair
 
 SIZES = {"vocab_size": 12, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 TREE = {
@@ -140,6 +144,46 @@ def test_a_grammar_masks_every_node(on_device, tmp_path):
     assert (len(answers[0].text), accepted(answers) > 2) == (8, True)
 
 
+@pytest.mark.skipif(not find_spec("msgspec"), reason="needs msgspec")
+@pytest.mark.parametrize("attn_dp_size", [1, 2])
+def test_two_ranks(device, on_device, tmp_path, attn_dp_size):
+    """In the interpreter, the tensors travel by gloo."""
+    if device.count < 2:
+        pytest.skip("needs two GPUs")
+    from tests.parallel.test_ranks import serve
+
+    folder = write_model(tmp_path / "target", "qwen3_moe", mlp_only_layers=[0], **SIZES)
+    head = write_head(tmp_path / "head", folder, num_experts=2)
+    drafted = request([1, 2, 3], "drafted", max_new_tokens=3, prompt_start=0)
+    plain = replace(drafted, rid="plain", speculate=False, dp_rank=attn_dp_size - 1)
+    with closing(on_device(head, folder, tp_size=2, attn_dp_size=attn_dp_size, threads=1, **TREE)) as group:
+        answers = serve(group, [(0, drafted), (1, plain)])
+    assert answers[0] == answers[1]
+    assert answers[0].last.speculation.proposed > 0
+    assert_near_twin(answers[:1], on_twin(folder, [drafted]))
+
+
+def test_kv_is_handed_from_a_prefill_worker_to_a_decode_worker(on_device, plain):
+    entry = replace(asked()[0], sampling=replace(asked()[0].sampling, max_new_tokens=2))
+    with (
+        closing(on_device(speculative_algorithm="NONE", disaggregation_mode="prefill")) as prefill,
+        closing(on_device(speculative_algorithm="NONE", disaggregation_mode="decode")) as decode,
+    ):
+        answer = pair.serve(decode, pair.handed_off(prefill, entry))
+        pair.settle(prefill, decode)
+    assert answer.last.transferred_tokens == 12
+    assert (answer.prompt_logprobs, answer.logprobs) == (plain[0].prompt_logprobs, plain[0].logprobs[:2])
+
+
+@pytest.mark.parametrize(
+    ("visible", "share", "seen"),
+    [(None, (0, 3, 1), "1,2,0"), (None, (2, 2), "2,3"), ("5,7,9", (1, 1), "7"), ("5", (1, 1), "")],
+)
+def test_each_process_has_its_own_gpu_first(monkeypatch, visible, share, seen):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    assert gpu_environment(*share) == {"CUDA_VISIBLE_DEVICES": seen}
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3"])
 def test_other_families(on_device, tmp_path, family):
     folder, entry = write_model(tmp_path, family, **SIZES), request([1, 2, 3], max_new_tokens=2, prompt_start=0)
@@ -165,9 +209,8 @@ def test_draft_buffers_without_the_top_k_factor_trip_at_start_up(on_device, targ
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ({"tp_size": 2}, "--tp-size"),
+        ({"tp_size": 64}, "64 ranks need a GPU each"),
         ({"quantization": "int4"}, "--quantization int4"),
-        ({"disaggregation_mode": "decode"}, "--disaggregation-mode"),
         ({"speculative_algorithm": "NEXTN"}, "--speculative-algorithm NEXTN"),
         ({"speculative_algorithm": "FROZEN_KV_MTP"}, "--speculative-algorithm FROZEN_KV_MTP"),
     ],

@@ -130,6 +130,17 @@ def test_a_row_has_the_same_bits_as_a_decode_a_node_and_in_a_prefill(device, nor
         assert torch.equal(prefill, tree[[1, 3, 4]])
 
 
+def test_pages_have_the_twins_layout_on_the_wire(device, normal):
+    data, results = normal(2 * 4 * 2 * 2 * 3 * 16).astype(np.float16).view(np.uint16), []
+    for ops in backends(device):
+        store, out = ops.make_kv_store(2, 3, 16, 5, 4), np.empty_like(data)
+        ops.import_pages(store, [3, 1], data)
+        ops.move_slots(store, [13], [4])
+        ops.export_pages(store, [1, 3], out)
+        results.append(out)
+    assert np.array_equal(*results)
+
+
 def test_a_page_outside_the_store_is_an_error(device, normal):
     _, attend = attention_layer(backends(device)[0], normal(32, 2, 1, 16), 1, 1, 16, 16)
     with pytest.raises(InvariantError, match=r"page 2 is outside \[0, 2\)"):

@@ -35,10 +35,12 @@ def test_a_cgroup_v1_limit_counts_where_a_container_mounts_its_own_group_as_the_
     assert memory.available_memory(write(tmp_path, files)) == 40 * MB
 
 
-def test_the_pool_takes_its_share_of_what_the_weights_leave(monkeypatch):
-    monkeypatch.setattr(memory, "available_memory", lambda: 1000 * MB)
-    assert memory.pool_pages(EngineConfig("m", mem_fraction_static=0.5), 8192, 200 * MB, MB // 16) == 400
+def test_the_pool_takes_its_share_of_what_the_weights_leave():
+    def pages(weight_bytes, **flags):
+        return memory.pool_pages(EngineConfig("m", **flags), 8192, 1000 * MB, weight_bytes, MB // 16)
+
+    assert pages(200 * MB, mem_fraction_static=0.5) == 400
     with pytest.raises(LoadError, match=r"too little memory: the weights need 2\.10 GB"):
-        memory.pool_pages(EngineConfig("m"), 8192, 2000 * MB, MB // 16)
+        pages(2000 * MB)
     with pytest.raises(LoadError, match="lower --max-total-tokens"):
-        memory.pool_pages(EngineConfig("m", max_total_tokens=20_000), 8192, 200 * MB, MB // 16)
+        pages(200 * MB, max_total_tokens=20_000)

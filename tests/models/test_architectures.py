@@ -35,10 +35,10 @@ def our_logprobs(model, tokens=TOKENS, **flags):
     return np.array([entry.logprob for entry in answer.prompt_logprobs[1:]])
 
 
-def their_logprobs(model, tokens=TOKENS):
+def their_logprobs(model, tokens=TOKENS, **options):
     ids = torch.tensor([tokens])
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(ids).logits[0, :-1]
+        logits = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(ids, **options).logits[0, :-1]
     return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].numpy()
 
 

@@ -21,6 +21,7 @@ from tercel.models.experts import LocalDispatcher
 from tercel.models.weights import CheckpointWeights, packed_size
 from tests.models.test_architectures import TOKENS, our_logprobs, their_logprobs
 from tests.support.heads import draft_logits, write_head
+from tests.support.oracle import half_cache
 from tests.support.running import accepted, request, run, start
 from tests.support.tiny import EXPERT_FAMILIES, edit_config, write_model
 
@@ -71,7 +72,7 @@ def causal_step(tokens, **options):
 def test_logprobs_match_transformers(tmp_path, case):
     family, options = CASES[case]
     folder = write_model(tmp_path, family, **options)
-    expected = their_logprobs(folder)
+    expected = their_logprobs(folder, cache=half_cache())
     for device in ("cpu", "torch"):
         np.testing.assert_allclose(our_logprobs(folder, device=device), expected, atol=0.01)
 

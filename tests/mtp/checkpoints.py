@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
+from tests.support.oracle import half_cache
 from tests.support.tiny import write_tokenizer
 
 VOCABULARY, HIDDEN = 96, 48
@@ -108,16 +109,6 @@ class Pair:
             state = _nextn(self, ids[:, 1:end], states, half_cache(MtpCache))[:, -1:]
             states = torch.cat([states, state], 1)
         return self.target.lm_head(state)[0, 0].numpy()
-
-
-def half_cache(kind=DynamicCache):
-    """Rounds the KV to float16, as Tercel does. Without that, a near tie between two experts could go either way."""
-
-    class Rounding(kind):
-        def update(self, keys, values, *others, **options):
-            return super().update(keys.half().float(), values.half().float(), *others, **options)
-
-    return Rounding()
 
 
 def _assist(pair, tokens, states, position, kv):

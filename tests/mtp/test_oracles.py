@@ -9,8 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.modeling_layers import MtpModel
 
 from tercel.core.step import Span, Step
-from tests.mtp.checkpoints import TOKENS, VOCABULARY, YARN, edit_tensors, half_cache, randomise, text_config
+from tests.mtp.checkpoints import TOKENS, VOCABULARY, YARN, edit_tensors, randomise, text_config
 from tests.support.fake import watch_drafts
+from tests.support.oracle import half_cache
 from tests.support.running import request, run, start
 from tests.support.tiny import edit_config, write_tokenizer
 

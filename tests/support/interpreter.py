@@ -1,6 +1,8 @@
 """Stands in for a GPU and its graphs, while the kernels run in Triton's interpreter."""
 
+import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -11,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from tercel.backends.cuda.device import Gpu
+from tercel.drafting.costs import CostCurve
 from tercel.engine.cuda import startup
 
 _READS_BACK = {"numpy", "tolist", "item", "cpu", "__array__", "__bool__", "__int__", "__float__", "__index__"}
@@ -26,7 +29,7 @@ class Interpreter(Gpu):
     place, interpreted = torch.device("cpu"), True
 
     def __init__(self):
-        self.name, self.shared_memory = "interpreter", 227 << 10
+        self.name, self.shared_memory, self.count = "interpreter", 227 << 10, 2
 
     def upload(self, array, into=None):
         return torch.tensor(array) if into is None else into.copy_(torch.from_numpy(array))
@@ -87,6 +90,10 @@ def interpreting():
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_booleans),
         mock.patch.multiple(startup, Gpu=Interpreter, start_cuda=start),
+        mock.patch("tercel.backends.cuda.device.Gpu", Interpreter),
+        mock.patch("tercel.engine.ranks.processes._ENTRY_MODULE", __name__),
+        mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[2])),
+        mock.patch("tercel.engine.draft_source.measure_costs", return_value=CostCurve({1: 1.0})),
     ):
         yield Interpreter()
 
@@ -159,3 +166,10 @@ class _NoReadingBack(TorchFunctionMode):
         if function.__name__ in _READS_BACK:
             raise CaptureError(f"{function.__name__} waits for the device")
         return function(*args, **options or {})
+
+
+if __name__ == "__main__":  # the process of a further rank
+    from tercel.engine.ranks.launch import run_rank
+
+    with interpreting():
+        run_rank()

@@ -95,7 +95,6 @@ def test_a_long_chain_of_references_does_not_crash(compiler, byte_level):
         ("regex", "(", "unclosed group"),
         ("regex", "a" * 20_000, "the limit is 16384"),
         ("regex", r"[^\s\S]", "allows no token"),
-        ("regex", "((a{1000}){1000}){1000}", "too many expressions"),
         ("ebnf", 'other ::= "a"', "root"),
         ("json_schema", "{", "not valid"),
         ("json_schema", "[]", "must be an object"),

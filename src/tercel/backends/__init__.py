@@ -25,12 +25,24 @@ def gpu_likely() -> bool:
     return any(map(os.path.exists, _NVIDIA_DRIVER)) and cuda_installed()
 
 
-def create_backend(device: str, threads: int | None = None) -> Backend:
-    """Import only the chosen backend, so that `cpu` never loads torch. `engine.cuda` makes its own."""
+def gpu_environment(first: int, count: int, turn: int = 0) -> dict[str, str]:
+    """For a child process that sees `count` of our GPUs, starting at `first`. It runs on the one at `turn`."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(first + count))))
+    own = visible.split(",")[first : first + count]
+    return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(own[turn:] + own[:turn])}
+
+
+def create_backend(device: str, threads: int | None = None, cublas: bool = False) -> Backend:
+    """For the ordinary runner. Only the chosen backend is imported, so that `cpu` never loads torch."""
     if device in ("auto", "cpu"):
         from tercel.backends.cpu import CpuBackend
 
         return CpuBackend(threads)
+    if device == "cuda":
+        from tercel.backends.cuda.device import Gpu
+        from tercel.backends.cuda.host_driven import HostDrivenBackend
+
+        return HostDrivenBackend(Gpu(), threads, cublas)
     try:
         from tercel.backends.torch import TorchBackend
     except ModuleNotFoundError as error:

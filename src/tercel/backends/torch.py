@@ -142,7 +142,7 @@ class TorchBackend:
         return out
 
     def mix(self, results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
-        return residual + (results.unflatten(0, shares.shape) * shares[..., None]).sum(1)
+        return residual + (torch.unflatten(results, 0, shares.shape) * shares[..., None]).sum(1)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor

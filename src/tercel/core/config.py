@@ -111,13 +111,11 @@ class EngineConfig:
         self._check_device()
 
     def _check_device(self) -> None:
-        if self.device == "cuda" and self.dp_size > 1:
-            raise LoadError("--device cuda takes one GPU, so --dp-size must be 1: put `tercel route` before several")
-        if self.dp_size > 1 and self.device == "auto":
-            self.device = "cpu"
         for name, usual in (("load_format", "auto"), ("cuda_matmul", "same-answer")):
             if (value := getattr(self, name)) != usual and self.device != "cuda":
                 raise LoadError(f"--{name.replace('_', '-')} {value} needs --device cuda")
+        if self.ranks > 1 and self.load_format == "dummy":
+            raise LoadError("--load-format dummy takes one rank")
 
     def _check_disaggregation(self) -> None:
         mode, address = self.disaggregation_mode, (self.disaggregation_host, self.disaggregation_bootstrap_port)

@@ -17,7 +17,7 @@ _MEMORY = 100  # expansions
 class Forecast:
     def __init__(self, costs: CostCurve) -> None:
         self.costs = costs
-        self.idle_seconds = 0.0  # of decoding, since this drafter last ran
+        self.idle_seconds = 0.0  # of decoding, while this drafter rested, that no probe has used up
         self._children = np.zeros(_BINS)  # a histogram of the calibrated chances of recent children
         self._expansions = 0.0
         self._gains: list[float] = []

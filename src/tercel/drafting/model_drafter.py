@@ -53,7 +53,6 @@ class ModelDrafter(ABC):
                 frontier.setdefault(tree, []).append(node)
             if not frontier:
                 return
-            self._forecast.idle_seconds = 0.0
             self._catch_up(list(frontier))
             self._run_pass(frontier)
 

@@ -83,6 +83,7 @@ class PricedRound(Round):
             seconds = forecast.costs.extra_seconds(1, len(worthy) - 1, self._context)
             profits = np.cumsum(gains) - self._rate * (seconds + forecast.costs.seconds(1, context))
             if profits.max() > 0:
+                forecast.idle_seconds = 0.0
                 return worthy[: int(profits.argmax()) + 1]
         return self._probe(offers, forecast)
 
@@ -121,8 +122,9 @@ class PricedRound(Round):
         if not roots:
             return []
         cheapest = min(roots, key=lambda offer: offer.backlog)
-        if forecast.costs.seconds(cheapest.backlog + 1) > _PROBE_SHARE * forecast.idle_seconds:
+        if (price := forecast.costs.seconds(cheapest.backlog + 1) / _PROBE_SHARE) > forecast.idle_seconds:
             return []
+        forecast.idle_seconds -= price  # the rest buys more probes now, while the draft has nothing to catch up on
         forecast.doubt()
         return [cheapest]
 

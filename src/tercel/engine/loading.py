@@ -14,7 +14,6 @@ from tercel.core.errors import LoadError
 from tercel.core.info import EngineInfo
 from tercel.engine.draft_source import Draft, find_draft
 from tercel.engine.dummy import DummyCheckpoint
-from tercel.engine.memory import pool_pages
 from tercel.engine.placement import Placement
 from tercel.models.base import Model
 from tercel.models.checkpoint import Checkpoint
@@ -75,14 +74,12 @@ def _load(config: EngineConfig, placement: Placement, progress: bool) -> Models:
     source = find_draft(config, placement, model_config, own_layer, progress)
     if source:
         source.check_tokenizer(folder, tokenizer)
-    pages = pool_pages(
+    pages = placement.pool_pages(
         config,
         context_length,
         weight_bytes + (source.weight_bytes if source else 0),
         model_config.kv_bytes_per_token // placement.kv_shards + (source.kv_bytes_per_token if source else 0),
-        placement.neighbours,
     )
-    pages = placement.agree_on_pages(pages)
 
     with _progress_bar(config.model_path, checkpoint, progress) as on_read:
         weights = CheckpointWeights(checkpoint, backend, fmt, on_read, not config.disable_weight_cache)

@@ -23,15 +23,6 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def pool_pages(
-    config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int, neighbours: int = 1
-) -> int:
-    """Call this before the weights are loaded. `neighbours` counts the ranks on this machine."""
-    if config.device == "cuda":
-        return 1  # for now: a GPU's pool takes what its graphs leave
-    return pages_that_fit(config, context_length, available_memory() // neighbours, weight_bytes, kv_bytes_per_token)
-
-
-def pages_that_fit(
     config: EngineConfig, context_length: int, available: int, weight_bytes: int, kv_bytes_per_token: int
 ) -> int:
     """`weight_bytes` have yet to be taken from what is `available`."""

@@ -1,6 +1,8 @@
 """Where an engine's models live. This one keeps them whole; `ranks.placement` spreads them over several ranks."""
 
 from tercel.backends.base import Backend
+from tercel.core.config import EngineConfig
+from tercel.engine.memory import available_memory, pool_pages
 from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint
@@ -10,7 +12,6 @@ from tercel.models.weights import CheckpointWeights
 
 
 class Placement:
-    neighbours = 1  # ranks that share this machine's memory
     kv_shards = 1  # ranks that share the target's KV heads
     target_experts: Dispatcher = LocalDispatcher()
     draft_experts: Dispatcher = LocalDispatcher()
@@ -22,8 +23,9 @@ class Placement:
         """The target without the parts of its dense layers that other ranks will hold."""
         return checkpoint
 
-    def agree_on_pages(self, pages: int) -> int:
-        return pages
+    def pool_pages(self, config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int) -> int:
+        """Called before the weights are loaded."""
+        return pool_pages(config, context_length, available_memory(), weight_bytes, kv_bytes_per_token)
 
     def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:
         model = build_model(weights, config)

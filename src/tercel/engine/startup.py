@@ -14,6 +14,7 @@ from tercel.core.info import EngineInfo
 from tercel.drafting.base import Drafter
 from tercel.drafting.costs import Clock, measure_costs
 from tercel.drafting.lookup import GrammarDrafter, LookupDrafter
+from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.planner import Planner
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.speculator import Speculator
@@ -35,15 +36,11 @@ def start_engine(config: EngineConfig, progress: bool = False) -> Loop:
         from tercel.engine.events_config import read_events_config
 
         read_events_config(config.kv_events_config)
-    if config.device == "cuda":
-        return _start_cuda(config, progress)
-    if config.device == "auto":
-        if gpu_likely():
-            try:
-                return _start_cuda(replace(config, device="cuda"), progress)
-            except Unsupported as error:
-                logging.getLogger("tercel").warning("Running on the CPU, because %s", error)
-        config = replace(config, device="cpu")
+    config = choose_device(config, progress)
+    if config.ranks == 1 and config.device == "cuda":
+        from tercel.engine.cuda.startup import start_cuda
+
+        return start_cuda(config, progress)
     if config.ranks == 1:
         return start_loop(load_models(config, Placement(create_backend(config.device, config.threads)), progress))
     try:
@@ -53,12 +50,20 @@ def start_engine(config: EngineConfig, progress: bool = False) -> Loop:
     return start_group(config, progress)
 
 
-def _start_cuda(config: EngineConfig, progress: bool) -> Loop:
-    if not cuda_installed():
-        raise LoadError("--device cuda needs PyTorch and Triton: install Tercel with its `cuda` extra")
-    from tercel.engine.cuda.startup import start_cuda
+def choose_device(config: EngineConfig, progress: bool) -> EngineConfig:
+    if config.device == "cuda" or (config.device == "auto" and gpu_likely()):
+        if not cuda_installed():
+            raise LoadError("--device cuda needs PyTorch and Triton: install Tercel with its `cuda` extra")
+        from tercel.engine.cuda.support import check_support
 
-    return start_cuda(config, progress)
+        try:
+            check_support(config, progress)
+            return replace(config, device="cuda")
+        except Unsupported as error:
+            if config.device == "cuda":
+                raise
+            logging.getLogger("tercel").warning("Running on the CPU, because %s", error)
+    return replace(config, device="cpu") if config.device == "auto" else config
 
 
 def start_loop(models: Models, observer: Drafter | None = None, dp_rank: int = 0) -> EngineLoop:
@@ -93,17 +98,22 @@ def assemble(
     pages = info.max_total_tokens // config.page_size
     pool = PagePool(pages, config.page_size, speculator.needs.keys, reuse=not config.disable_radix_cache)
     window = 0 if config.speculative_algorithm == "NONE" else speculator.window
-    loop = make_loop(info, tokenizer, pool, Runner(model, speculator, pool, clock), window, dp_rank)
-    if config.disaggregation_mode != "null":
-        from tercel.engine.transfer.hand_offs import HandOffs
-
-        loop.hand_offs = HandOffs(info, loop.scheduler, model, drafter)
-    return loop
+    runner, modelled = Runner(model, speculator, pool, clock), drafter if isinstance(drafter, ModelDrafter) else None
+    models = [model, modelled.model] if modelled else [model]
+    return make_loop(info, tokenizer, pool, runner, window, models, modelled, dp_rank)
 
 
 def make_loop(
-    info: EngineInfo, tokenizer: Tokenizer, pool: PagePool, runner: Launcher, draft_window: int, dp_rank: int = 0
+    info: EngineInfo,
+    tokenizer: Tokenizer,
+    pool: PagePool,
+    runner: Launcher,
+    draft_window: int,
+    models: Sequence[Model],
+    drafter: ModelDrafter | None = None,
+    dp_rank: int = 0,
 ) -> EngineLoop:
+    """`models` have KV in the pool's pages. A `drafter` may have fallen behind in writing its part."""
     config, info.key_lookahead = info.config, pool.keys.lookahead
     scheduler = Scheduler(
         pool,
@@ -120,4 +130,8 @@ def make_loop(
         if events := read_events_config(config.kv_events_config):
             loop.publisher = EventPublisher(events.for_rank(dp_rank), pool, dp_rank)
             info.kv_events = loop.publisher.describe()
+    if config.disaggregation_mode != "null":
+        from tercel.engine.transfer.hand_offs import HandOffs
+
+        loop.hand_offs = HandOffs(info, scheduler, models, drafter)
     return loop

@@ -14,6 +14,7 @@ from dataclasses import asdict, replace
 
 import msgspec
 
+from tercel.backends import gpu_environment, gpu_likely
 from tercel.backends.threads import thread_count
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
@@ -33,11 +34,12 @@ _POLL_SECONDS = 0.2
 class Replicas:
     def __init__(self, engine: EngineConfig, front: ServerConfig, module: str) -> None:
         self.count, self.api_key = engine.dp_size, secrets.token_hex(16)
+        on_gpus = engine.device == "cuda" or (engine.device == "auto" and gpu_likely())  # each has its own memory
         shared = replace(
             engine,
             dp_size=1,
             threads=engine.threads or max(thread_count(None) // (self.count * engine.ranks), 1),
-            mem_fraction_static=max(engine.mem_fraction_static / self.count, 0.01),
+            mem_fraction_static=max(engine.mem_fraction_static / (1 if on_gpus else self.count), 0.01),
         )
         events = engine.kv_events_config or _ANY_PORT
         self._engines = [replace(shared, kv_events_config=_for_rank(events, rank)) for rank in range(self.count)]
@@ -86,8 +88,10 @@ class Replicas:
         with listen(self._server) as listener:
             command = [sys.executable, "-P", "-m", self._module, str(listener.fileno())]
             # In its own session, so that Ctrl-C leaves the router time to drain.
+            gpus = self._engines[rank].ranks
+            environment = gpu_environment(rank * gpus, gpus)
             child = subprocess.Popen(
-                command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
+                command, env=environment, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
             )
             self._children[rank] = child
             assert child.stdin is not None

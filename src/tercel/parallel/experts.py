@@ -4,17 +4,18 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 
-from tercel.backends.base import Backend, Floats, Ints, Tensor
+from tercel.backends.base import Backend, Ints, Tensor
 from tercel.core.errors import InvariantError
-from tercel.parallel.collective import Collective
+from tercel.parallel.collective import Collective, Rows, as_rows, as_tensor
 from tercel.parallel.layout import RankCounts, share_of
 
 
 class Dispatched(NamedTuple):
     """The work that has come to this rank's experts."""
 
-    x: Floats
+    x: Rows
     rows: Ints  # of `x`, for each (row, expert) pair
     experts: Ints  # for each pair, numbered within this rank's
     pairs_from: RankCounts
@@ -24,10 +25,10 @@ class Dispatched(NamedTuple):
 class TokenExchange(Protocol):
     """What a library such as DeepEP would implement."""
 
-    def dispatch(self, x: Floats, choices: Ints, total: int, rows: RankCounts) -> Dispatched:
+    def dispatch(self, x: Rows, choices: Ints, total: int, rows: RankCounts) -> Dispatched:
         """`choices` has each row's experts, out of `total`. `rows` has the most rows that each rank brings."""
 
-    def combine(self, results: Floats, dispatched: Dispatched) -> Floats:
+    def combine(self, results: Rows, dispatched: Dispatched) -> Rows:
         """Take one result for each dispatched pair, and return one for each of this rank's `choices`, in order."""
 
 
@@ -35,7 +36,7 @@ class AllToAllExchange:
     def __init__(self, world: Collective) -> None:
         self._world = world
 
-    def dispatch(self, x: Floats, choices: Ints, total: int, rows: RankCounts) -> Dispatched:
+    def dispatch(self, x: Rows, choices: Ints, total: int, rows: RankCounts) -> Dispatched:
         """Knowing everyone's choices, each rank works out every count by itself. A row goes to a rank only once."""
         world = self._world
         # A last layer goes on with only some rows of its pass. The others choose no expert.
@@ -62,12 +63,10 @@ class AllToAllExchange:
             owners=owners.ravel(),
         )
 
-    def combine(self, results: Floats, dispatched: Dispatched) -> Floats:
+    def combine(self, results: Rows, dispatched: Dispatched) -> Rows:
         world, owners = self._world, dispatched.owners
         returned = world.all_to_all(results, dispatched.pairs_from, world.counts(np.bincount(owners, None, world.size)))
-        ordered = np.empty_like(returned)
-        ordered[np.argsort(owners, kind="stable")] = returned
-        return ordered
+        return returned[np.argsort(np.argsort(owners, kind="stable"))]
 
 
 class SharedExperts:
@@ -88,8 +87,9 @@ class SharedExperts:
         if self.rows is None:
             raise InvariantError("a pass with shared experts began before the ranks agreed on its rows")
         ops, sent = self._backend, 0 if self._twins and self._twins.rank else len(choices)
-        work = self._exchange.dispatch(ops.to_numpy(x)[:sent], choices[:sent], total, self.rows)
-        results = self._exchange.combine(ops.to_numpy(compute(ops.from_numpy(work.x), work.rows, work.experts)), work)
+        choices = choices.cpu().numpy() if isinstance(choices, torch.Tensor) else choices  # the host needs the counts
+        work = self._exchange.dispatch(as_rows(ops, x)[:sent], choices[:sent], total, self.rows)
+        results = self._exchange.combine(as_rows(ops, compute(as_tensor(ops, work.x), work.rows, work.experts)), work)
         if self._twins:
             results = self._twins.gather(results, self._twins.counts([choices.size] + [0] * (self._twins.size - 1)))
-        return ops.from_numpy(results)
+        return as_tensor(ops, results)

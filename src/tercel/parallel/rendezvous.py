@@ -53,13 +53,22 @@ class Rendezvous:
         except RuntimeError:
             return  # the store went with rank 0
 
-    def collective(self, name: str, rank: int, size: int) -> Collective:
+    def collective(self, name: str, rank: int, size: int, nccl: bool = False) -> Collective:
+        """With `nccl`, tensors on a GPU travel by that. Messages and counts always go by gloo."""
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
         interface = os.environ.get("GLOO_SOCKET_IFNAME")
         device = gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=self.own_host)
         options._devices, options._timeout, options._threads = [device], self._timeout, 1
-        return Collective(gloo(dist.PrefixStore(name, self._store), rank, size, options))
+        on_host = gloo(dist.PrefixStore(name, self._store), rank, size, options)
+        if not nccl or size == 1:
+            return Collective(on_host)
+        if not interface and self.own_host == "127.0.0.1":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = self._timeout
+        store = dist.PrefixStore(f"{name}/nccl", self._store)
+        return Collective(on_host, dist.ProcessGroupNCCL(store, rank, size, options))
 
 
 def _open_store(address: str, layout: RankLayout) -> tuple[Any, str]:

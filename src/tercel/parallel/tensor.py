@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tercel.backends.base import Attention, AttentionSpec, Backend, Batch, KVStore, Matrix, Norm, Tensor
@@ -20,7 +19,7 @@ from tercel.core.errors import LoadError
 from tercel.models.checkpoint import Checkpoint, StoredTensor
 from tercel.models.config import ModelConfig
 from tercel.models.weights import Weights
-from tercel.parallel.collective import Collective
+from tercel.parallel.collective import Collective, as_rows, as_tensor
 from tercel.parallel.layout import share_of
 
 _SHARDED = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
@@ -101,13 +100,13 @@ class ShardedBackend:
             return ops.linear(x, matrix.matrix, norm)
         if residual is not None:
             own = share_of(matrix.outputs, self._group.rank, self._group.size)
-            residual = ops.from_numpy(np.ascontiguousarray(ops.to_numpy(residual)[:, own.start : own.stop]))
+            residual = as_tensor(ops, as_rows(ops, residual)[:, own.start : own.stop])
         return self._join(ops.linear(x, matrix.matrix, norm, residual), matrix.outputs)
 
     def _join(self, part: Tensor, width: int) -> Tensor:
         group = self._group
         counts = group.counts(len(share_of(width, rank, group.size)) for rank in range(group.size))
-        return self._ops.from_numpy(np.ascontiguousarray(group.gather(self._ops.to_numpy(part).T, counts).T))
+        return as_tensor(self._ops, group.gather(as_rows(self._ops, part).T, counts).T)
 
 
 def _shard_name(module: str, group: Collective) -> str:

@@ -49,13 +49,14 @@ class CudaBackend(TorchBackend):
         super().__init__(threads)
         self.device, self.products = device, Products(device, cublas)
         self.instruction_set = device.name + " cublas" * cublas
-        self.operand = torch.bfloat16  # set this before making matrices: float weights are converted to it
+        self.operand: Any = None  # the first matrix decides, and later float weights are converted to it
 
     def make_matrix(
         self, parts: Sequence[NDArray[Any]], fmt: WeightFormat, *, bias: Floats | None = None, gated: bool = False
     ) -> Any:
         if fmt not in OPERANDS:
             raise Unsupported(f"it has no {fmt} weights")
+        self.operand = self.operand or OPERANDS[fmt]
 
         def join(tensors: Sequence[Tensor]) -> Tensor:
             return torch.stack(list(tensors), 1).flatten(0, 1) if gated else torch.cat(list(tensors))
@@ -125,10 +126,13 @@ class CudaBackend(TorchBackend):
         attention.move_slots(store, *pairs)
 
     def export_pages(self, store: Any, pages: Sequence[int], out: Halves) -> None:
-        raise Unsupported("its KV cannot be handed off")
+        stored = store.slots[:, :, self._slots_of(store, pages)]
+        out[:] = stored.permute(2, 0, 3, 1, 4).flatten().cpu().numpy().view(np.uint16)
 
     def import_pages(self, store: Any, pages: Sequence[int], data: Halves) -> None:
-        raise Unsupported("its KV cannot be handed off")
+        slots, (layers, heads, _, _, dim) = self._slots_of(store, pages), store.slots.shape
+        values = self._to_device(data.view(np.float16)).view(len(slots), layers, 2, heads, dim)
+        store.slots[:, :, slots] = values.permute(1, 3, 0, 2, 4)
 
     def take(self, x: Tensor, rows: Sequence[int] | Tensor | None) -> Tensor:
         return x if rows is None else rowwise.gather(x, self._indices(rows, len(x), "row"), x.dtype)
@@ -147,6 +151,11 @@ class CudaBackend(TorchBackend):
 
     def _indices(self, values: Any, limit: int, what: str) -> Tensor:
         return values if isinstance(values, Tensor) else upload_ints(self.device, _checked(values, limit, what))
+
+    def _slots_of(self, store: KVStore, pages: Sequence[int]) -> Tensor:
+        size = store.page_size
+        own = _checked(pages, store.slots.shape[2] // size, "page")
+        return self._to_device((own[:, None] * size + np.arange(size)).ravel())
 
     def _lay_out(self, spans: Sequence[Span], store: KVStore) -> Layout:
         size, most = store.page_size, PIECE.value

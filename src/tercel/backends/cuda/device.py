@@ -25,10 +25,11 @@ class Gpu:
     def __init__(self) -> None:
         if not torch.cuda.is_available():
             raise Unsupported("PyTorch finds no GPU")
-        chip = torch.cuda.get_device_properties(self.place)
+        chip: Any = torch.cuda.get_device_properties(self.place)
         if chip.major < 8:
             raise Unsupported(f"the {chip.name} is older than Ampere (compute capability 8.0)")
         self.name = f"sm_{chip.major}{chip.minor} triton {triton.__version__}"
+        self.count: int = torch.cuda.device_count()  # of which this is the first
         self.shared_memory: int = chip.shared_memory_per_block_optin  # bytes
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:

@@ -6,7 +6,6 @@ A tree is a row of tokens and a row of parents. A parent comes before its childr
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -103,7 +102,7 @@ def accept(
     A row of `outbox` gets the number of drafts in the tree, and then the path's following tokens and its nodes.
     """
     (requests, nodes), longest = trees.tokens.shape, outbox.shape[1] // 2
-    path = Path(*(inbox.new_empty(requests, longest) for _ in Path._fields[:-1]), torch.empty_like(trees.starts))
+    path = Path._make([*(inbox.new_empty(requests, longest) for _ in Path._fields[:-1]), inbox.new_empty(requests)])
     _accept[(requests,)](
         inbox, *trees[1:], sampled, slots, latest, counts, outbox, *path, nodes, longest, counts.shape[1], num_warps=1
     )

@@ -45,6 +45,7 @@ def run_prefill(round_: Round, step: Step, following: Sequence[list[int]]) -> Te
     """Write the target's KV and the draft's. `following` has, for each span, the known tokens after each of its own."""
     hidden, features = round_.target.forward(replace(step, taps=round_.needs.taps))
     if round_.head:
+        assert features is not None
         spans, rows, first = [], list[int](), 0
         for span, tokens in zip(step.spans, following, strict=True):
             spans.append(replace(span, run=len(tokens), tokens=tokens))

@@ -100,8 +100,8 @@ class CudaRunner:
                 chunk.completion.finish = Finish("length")
         if launch.verifying:
             self._settle_round(launch.roots, launch.verifying)
-        for part in (*launch.chunks, *launch.roots):
-            if (job := part.completion.job) in completions:
+        for job in [chunk.completion.job for chunk in launch.chunks] + [root.completion.job for root in launch.roots]:
+            if job in completions:
                 self._pool.commit(job.lease, job.tokens, job.computed, trim=not job.ahead)
 
     def release(self, job: Job) -> None:
@@ -148,7 +148,7 @@ class CudaRunner:
     def _launch_logprobs(self, roots: list[Root], verifying: Verifying) -> None:
         """For the accepted paths, before the next round overwrites the logits."""
         bucket, device = verifying.bucket, self.round.backend.device
-        longest, options, temperatures = bucket.size.depth + 1, [], []
+        longest, options, temperatures = bucket.size.depth + 1, [], list[float]()
         for index, root in enumerate(roots):
             request = root.completion.job.request
             if request.logprobs:

@@ -1,15 +1,13 @@
-"""From flags to a loop on a GPU: refuse what it lacks, load, capture the graphs, and give the pool what is left."""
+"""From flags to a loop on a GPU: load, capture the graphs, and give the pool what is left."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from tercel.backends import Unsupported
-from tercel.backends.cuda.backend import OPERANDS, CudaBackend
+from tercel.backends.cuda.backend import CudaBackend
 from tercel.backends.cuda.device import Gpu, Region, upload_ints
 from tercel.backends.cuda.inbox import DRAFTS, Record
 from tercel.backends.cuda.products import CANDIDATES
@@ -27,19 +25,10 @@ from tercel.engine.cuda.round import Round
 from tercel.engine.cuda.runner import CudaRunner
 from tercel.engine.loading import Models, load_models
 from tercel.engine.loop import EngineLoop
-from tercel.engine.memory import pages_that_fit
+from tercel.engine.memory import pool_pages
 from tercel.engine.placement import Placement
 from tercel.engine.startup import make_loop
-from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import ModelConfig, read_config
-from tercel.models.eagle import head_algorithm
 from tercel.models.experts import LocalDispatcher
-from tercel.models.hub import find_model
-from tercel.models.weights import CheckpointWeights
-
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granitemoe", "mixtral", "qwen3_moe")
-_ALGORITHMS = (None, "NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3")
 
 
 class _DeviceDispatcher(LocalDispatcher):
@@ -49,47 +38,19 @@ class _DeviceDispatcher(LocalDispatcher):
 
 
 class _DevicePlacement(Placement):
-    backend: CudaBackend
     target_experts = draft_experts = _DeviceDispatcher()
 
-    def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:
-        self.backend.operand = OPERANDS[weights.format]
-        return super().build_target(weights, config, pages, page_size)
+    def pool_pages(self, config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int) -> int:
+        return 1  # until the graphs have taken their memory
 
 
 def start_cuda(config: EngineConfig, progress: bool) -> EngineLoop:
-    """Raises `Unsupported` for what only the CPU can serve."""
-    _check_flags(config)
     backend = CudaBackend(Gpu(), config.threads, cublas=config.cuda_matmul == "fastest")
-    _check_models(config, progress)
     try:
         return _start(load_models(config, _DevicePlacement(backend), progress), config.max_total_tokens)
     except torch.OutOfMemoryError as error:
         advice = "try --quantization int8, or lower --max-running-requests or --chunked-prefill-size"
         raise LoadError(f"too little GPU memory; {advice}. {str(error).splitlines()[0]}") from None
-
-
-def _check_flags(config: EngineConfig) -> None:
-    for lacking, flag in (
-        (config.ranks > 1, "--tp-size or --attn-dp-size above 1"),
-        (config.disaggregation_mode != "null", "--disaggregation-mode"),
-        (config.quantization == "int4", "--quantization int4"),
-        (config.speculative_draft_model_quantization == "int4", "--speculative-draft-model-quantization int4"),
-        (config.speculative_algorithm not in _ALGORITHMS, f"--speculative-algorithm {config.speculative_algorithm}"),
-        (config.chunked_prefill_size < 0, "--chunked-prefill-size -1"),
-    ):
-        if lacking:
-            raise Unsupported(f"it does not support {flag}")
-
-
-def _check_models(config: EngineConfig, progress: bool) -> None:
-    folders: list[Path] = [find_model(config.model_path, config.revision, config.download_dir, progress)]
-    if (name := config.speculative_draft_model_path) and config.speculative_algorithm != "NONE":
-        draft = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)
-        folders += [] if head_algorithm(Checkpoint(draft)) else [draft]
-    for model in map(read_config, folders):
-        if model.family not in FAMILIES:
-            raise Unsupported(f"it does not support {model.architecture}; its families are {', '.join(FAMILIES)}")
 
 
 def _start(models: Models, asked_tokens: int | None) -> EngineLoop:
@@ -104,7 +65,7 @@ def _start(models: Models, asked_tokens: int | None) -> EngineLoop:
     seconds = {bucket: _time(round_, bucket, graphs[bucket]) for bucket in buckets}
     _warm_up_prefill(round_, config.chunked_prefill_size)
     kv_bytes = sum(model.kv_bytes_per_token for model in stores)
-    pages = pages_that_fit(config, info.context_length, device.free_memory(), 0, kv_bytes)
+    pages = pool_pages(config, info.context_length, device.free_memory(), 0, kv_bytes)
     del graphs
     device.release_cache()
     for model in stores:
@@ -115,7 +76,8 @@ def _start(models: Models, asked_tokens: int | None) -> EngineLoop:
     info.config = replace(config, max_total_tokens=info.max_total_tokens)
     pool = PagePool(pages, config.page_size, round_.needs.keys, reuse=not config.disable_radix_cache)
     window = max(bucket.size.window for bucket in buckets)
-    return make_loop(info, models.tokenizer, pool, CudaRunner(info.config, round_, graphs, seconds, pool), window)
+    runner = CudaRunner(info.config, round_, graphs, seconds, pool)
+    return make_loop(info, models.tokenizer, pool, runner, window, stores)
 
 
 def _capture(round_: Round, buckets: Sequence[Bucket], config: EngineConfig) -> dict[Bucket, Region]:

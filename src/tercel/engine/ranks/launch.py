@@ -24,7 +24,7 @@ from tercel.engine.ranks.group import RankGroup
 from tercel.engine.ranks.leader import Leader, Orders
 from tercel.engine.ranks.placement import RankPlacement
 from tercel.engine.ranks.processes import RankProcesses
-from tercel.engine.startup import start_loop
+from tercel.engine.startup import choose_device, start_loop
 from tercel.models.base import Model
 from tercel.parallel.layout import RankLayout
 from tercel.parallel.lockstep import DraftInLockstep, Lockstep, Party, Phase, TargetInLockstep
@@ -60,7 +60,9 @@ def start_group(config: EngineConfig, progress: bool) -> RankGroup:
 def run_node(config: EngineConfig) -> None:
     """A further machine's ranks. Returns only by raising, when they end."""
     count = config.ranks // config.nnodes
-    processes = RankProcesses(config, range(config.node_rank * count, (config.node_rank + 1) * count))
+    processes = RankProcesses(
+        choose_device(config, progress=True), range(config.node_rank * count, (config.node_rank + 1) * count)
+    )
     try:
         while True:
             processes.check_alive()
@@ -93,7 +95,8 @@ def _start_rank(
     try:
         flags = {as_option(name): value for name, value in asdict(config).items() if name not in _LOCAL_FLAGS}
         _agree(rendezvous, "flags", {"version": __version__} | flags)
-        placement = RankPlacement(create_backend(config.device, config.threads), rendezvous, neighbours)
+        backend = create_backend(config.device, config.threads, cublas=config.cuda_matmul == "fastest")
+        placement = RankPlacement(backend, rendezvous, neighbours)
         models = load_models(config, placement, progress)
         info = models.info
         _agree(rendezvous, "models", _traits(models))

@@ -1,10 +1,12 @@
 """One rank's share of the models, and its collectives."""
 
 import json
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from tercel.backends.base import Backend
+from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
+from tercel.engine.memory import available_memory, pool_pages
 from tercel.engine.placement import Placement
 from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
@@ -15,6 +17,9 @@ from tercel.parallel.experts import SharedExperts
 from tercel.parallel.rendezvous import Rendezvous
 from tercel.parallel.tensor import ShardedWeights, shard_checkpoint
 
+if TYPE_CHECKING:
+    from tercel.backends.cuda.device import Gpu
+
 
 class RankPlacement(Placement):
     target_experts: SharedExperts
@@ -23,10 +28,13 @@ class RankPlacement(Placement):
     def __init__(self, backend: Backend, rendezvous: Rendezvous, neighbours: int) -> None:
         super().__init__(backend)
         layout = rendezvous.layout
-        self.neighbours, self.kv_shards = neighbours, layout.group_size
+        self._neighbours, self.kv_shards = neighbours, layout.group_size
         self._rendezvous = rendezvous
-        world = rendezvous.collective("world", layout.rank, layout.ranks)
-        self.group = rendezvous.collective(f"group{layout.group}", layout.rank % layout.group_size, layout.group_size)
+        self._gpu: Gpu | None = getattr(backend, "device", None)
+        nccl = self._gpu is not None and self._gpu.place.type == "cuda"
+        world = rendezvous.collective("world", layout.rank, layout.ranks, nccl)
+        member = layout.rank % layout.group_size
+        self.group = rendezvous.collective(f"group{layout.group}", member, layout.group_size, nccl)
         self.leaders = rendezvous.collective("leaders", layout.group, layout.groups) if layout.leads else None
         self.target_experts = SharedExperts(backend, world, twins=self.group)
         self.draft_experts = SharedExperts(backend, world)
@@ -34,8 +42,10 @@ class RankPlacement(Placement):
     def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
         return shard_checkpoint(checkpoint, config, self.group) if self.group.size > 1 else checkpoint
 
-    def agree_on_pages(self, pages: int) -> int:
-        """Any rank can then serve any request that was accepted."""
+    def pool_pages(self, config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int) -> int:
+        """The least of all ranks, so that any of them can serve any request that was accepted."""
+        available = self._gpu.free_memory() if self._gpu else available_memory() // self._neighbours
+        pages = pool_pages(config, context_length, available, weight_bytes, kv_bytes_per_token)
         return min(map(int, self._rendezvous.meet("pages", str(pages))))
 
     def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:

@@ -6,8 +6,10 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
+from tercel.backends import gpu_environment
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 
@@ -21,8 +23,10 @@ class RankProcesses:
         command = [sys.executable, "-P", "-m", _ENTRY_MODULE, json.dumps(asdict(config)), self.address]
         # In their own process groups, so that a signal to the server leaves it time to drain. Not in their own
         # sessions: the system then would not end a rank that is suspended when this process dies.
+        start = partial(subprocess.Popen, stdin=subprocess.PIPE, process_group=0)
+        here = config.ranks // config.nnodes
         self.children = {
-            rank: subprocess.Popen([*command, str(rank)], stdin=subprocess.PIPE, process_group=0) for rank in ranks
+            rank: start([*command, str(rank)], env=gpu_environment(0, here, rank % here)) for rank in ranks
         }
 
     def check_alive(self) -> None:

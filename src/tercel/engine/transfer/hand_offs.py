@@ -12,7 +12,6 @@ from tercel.core.errors import LoadError
 from tercel.core.hand_off import HandOff
 from tercel.core.info import EngineInfo
 from tercel.core.request import Request
-from tercel.drafting.base import Drafter
 from tercel.drafting.model_drafter import ModelDrafter
 from tercel.engine.transfer.base import Pages, Transfer, Transport
 from tercel.engine.transfer.tcp import TcpTransport
@@ -41,12 +40,13 @@ class _Fetch:
 
 
 class HandOffs:
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, model: Model, drafter: Drafter | None) -> None:
+    def __init__(
+        self, info: EngineInfo, scheduler: Scheduler, models: Sequence[Model], drafter: ModelDrafter | None
+    ) -> None:
         config = info.config
         self._pairing, self._scheduler, self._pool = info.pairing, scheduler, scheduler.pool
-        self._drafter = drafter if isinstance(drafter, ModelDrafter) else None
-        pages = Pages([model, self._drafter.model] if self._drafter else [model], config.page_size)
-        self.transport: Transport = TcpTransport(pages, config.disaggregation_timeout)
+        self._drafter = drafter
+        self.transport: Transport = TcpTransport(Pages(models, config.page_size), config.disaggregation_timeout)
         self._offers: dict[Lease, Transfer] = {}
         self._fetches: list[_Fetch] = []
         scheduler.on_first_admission = self._fetch

@@ -1,0 +1,33 @@
+"""What the `cuda` backend can serve. This is checked before any weights are read."""
+
+from tercel.backends import Unsupported
+from tercel.backends.cuda import device
+from tercel.core.config import EngineConfig
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.config import read_config
+from tercel.models.eagle import head_algorithm
+from tercel.models.hub import find_model
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granitemoe", "mixtral", "qwen3_moe")
+_ALGORITHMS = (None, "NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3")
+
+
+def check_support(config: EngineConfig, progress: bool) -> None:
+    """Raises `Unsupported` for what only the CPU can serve."""
+    for lacking, flag in (
+        (config.quantization == "int4", "--quantization int4"),
+        (config.speculative_draft_model_quantization == "int4", "--speculative-draft-model-quantization int4"),
+        (config.speculative_algorithm not in _ALGORITHMS, f"--speculative-algorithm {config.speculative_algorithm}"),
+        (config.chunked_prefill_size < 0, "--chunked-prefill-size -1"),
+    ):
+        if lacking:
+            raise Unsupported(f"it does not support {flag}")
+    if (found := device.Gpu().count) < (ranks := config.ranks // config.nnodes):
+        raise Unsupported(f"{ranks} ranks need a GPU each, and this machine shows {found}")
+    folders = [find_model(config.model_path, config.revision, config.download_dir, progress)]
+    if (name := config.speculative_draft_model_path) and config.speculative_algorithm != "NONE":
+        draft = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)
+        folders += [] if head_algorithm(Checkpoint(draft)) else [draft]
+    for model in map(read_config, folders):
+        if model.family not in _FAMILIES:
+            raise Unsupported(f"it does not support {model.architecture}; its families are {', '.join(_FAMILIES)}")
