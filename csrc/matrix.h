@@ -8,7 +8,7 @@
 
 namespace tercel {
 
-constexpr const char* kPackedLayout = "panels-3";  // changes with the meaning of a packed matrix's bytes
+constexpr const char* kPackedLayout = "panels-4";  // changes with the meaning of a packed matrix's bytes
 
 struct Norm {
     std::vector<float> weight;

@@ -101,7 +101,7 @@ __attribute__((noinline)) void score_tile(KeyTile keys, int dim, const float* qu
     Floats sums[kQueries][kTileVectors] = {};
     for (int i = 0; i < dim; i++) {
         Floats k[kTileVectors];
-        UNROLL for (int b = 0; b < kScoreBlocks; b++) __builtin_prefetch(keys.upcoming[b] + i * kKeyBlock);
+        UNROLL for (int b = 0; b < kScoreBlocks; b++) prefetch_stream(keys.upcoming[b] + i * kKeyBlock);
         UNROLL for (int v = 0; v < kTileVectors; v++)
             k[v] = from_f16(load<Halves>(keys.blocks[v * kLanes / kKeyBlock] + i * kKeyBlock + v * kLanes % kKeyBlock));
         UNROLL for (int q = 0; q < kQueries; q++) {
@@ -151,7 +151,7 @@ __attribute__((noinline)) void value_tile(const ValueRun& run, int first) {
     for (int i = 0; i < run.count; i++) {
         Floats value[kVectors];
         UNROLL for (int at = 0; at < kVectors * kLanes; at += 32)
-            __builtin_prefetch(values + run.offsets[i + kValuesAhead] + at);
+            prefetch_stream(values + run.offsets[i + kValuesAhead] + at);
         UNROLL for (int v = 0; v < kVectors; v++) value[v] = from_f16(load<Halves>(values + run.offsets[i] + v * kLanes));
         UNROLL for (int q = 0; q < kQueries; q++) {
             Floats weight = splat(run.weights[q * kScoreStride + i]);

@@ -136,8 +136,8 @@ struct Cursor {
         }
         UNROLL for (int stream = 0; stream < kStreams; stream++) {
             const std::byte* ahead = next_weights + stream * stream_bytes;
-            __builtin_prefetch(ahead);
-            if constexpr (kVectors * kLanes == kPanel) __builtin_prefetch(ahead + prefetch_stride / 2);
+            prefetch_stream(ahead);
+            if constexpr (kVectors * kLanes == kPanel) prefetch_stream(ahead + prefetch_stride / 2);
             body(steps + stream * stream_bytes, stream);
         }
         steps += kStepBytes, next_weights += prefetch_stride;

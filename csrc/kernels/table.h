@@ -17,7 +17,7 @@ uint32_t read(const std::byte* data, size_t bytes, int streams, int prefetch_dis
     for (size_t i = 0; i < length; i += 128) {
         for (const std::byte* at = data + i; at < data + streams * length; at += length) {
             if (prefetch_distance)
-                __builtin_prefetch(at + prefetch_distance), __builtin_prefetch(at + prefetch_distance + 64);
+                prefetch_stream(at + prefetch_distance), prefetch_stream(at + prefetch_distance + 64);
             UNROLL for (size_t j = 0; j < 128; j += sizeof seen) seen |= load<Words>(at + j);
         }
     }

@@ -175,3 +175,6 @@ void normalise(const float* x, int width, NormView norm, float* out) {
     float scale = inverse_rms(x, width, norm.eps);
     for (int i = 0; i < width; i++) out[i] = x[i] * scale * norm.weight[i];
 }
+
+// For weights and KV, which come from memory. A locality of 3 means the L1 cache, and 2 the L2 cache.
+INLINE void prefetch_stream(const void* at) { __builtin_prefetch(at, 0, kStreamLocality); }

@@ -10,7 +10,7 @@ constexpr int kLanes = 8;
 #include "../kernels/types.h"
 
 // One stream gets only two thirds of a Zen 3 core's read rate.
-constexpr int kStreams = 4, kStreamAhead = 1024, kBlockBytes = 8192;
+constexpr int kStreams = 4, kStreamAhead = 1024, kBlockBytes = 8192, kStreamLocality = 3;
 
 // Register tiles, as rows by vectors.
 constexpr int kTileVectors = 2, kFloatRows = 6, kIntRows = 6;

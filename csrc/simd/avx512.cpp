@@ -9,7 +9,8 @@ namespace {
 constexpr int kLanes = 16;
 #include "../kernels/types.h"
 
-constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384;
+// On Zen 4, prefetching into L1 ties up its few miss slots, and makes a verifying pass a third slower.
+constexpr int kStreams = 4, kStreamAhead = 2048, kBlockBytes = 16384, kStreamLocality = 2;
 
 // Register tiles, as rows by vectors.
 constexpr int kTileVectors = 2, kFloatRows = 12, kIntRows = 7;

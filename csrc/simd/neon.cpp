@@ -9,7 +9,7 @@ namespace {
 constexpr int kLanes = 4;
 #include "../kernels/types.h"
 
-constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384;
+constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384, kStreamLocality = 3;
 
 // Register tiles, as rows by vectors.
 constexpr int kTileVectors = 4, kFloatRows = 5, kIntRows = 4;

@@ -8,7 +8,7 @@ constexpr int kLanes = 4;
 #include "../kernels/types.h"
 
 // Streams of weights, the prefetch distance in each, and the most weights that are kept in the L1 cache.
-constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384;
+constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384, kStreamLocality = 3;
 
 // Register tiles, as rows by vectors.
 constexpr int kTileVectors = 4, kFloatRows = 2, kIntRows = 2;
