@@ -7,7 +7,7 @@ namespace {
 constexpr int kLanes = 4;
 #include "../kernels/types.h"
 
-// Streams of weights, the prefetch distance in each, and the most weights that are kept in the L1 cache.
+// Streams of weights, the prefetch distance in each, the most weights in the L1 cache, and where prefetches land.
 constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384, kStreamLocality = 3;
 
 // Register tiles, as rows by vectors.
