@@ -77,6 +77,13 @@ def test_a_drafter_that_was_useless_is_tried_again():
     assert seconds(loop, workload(1, length=400, seed=3)) < 0.7 * useless
 
 
+def test_a_good_draft_reads_a_long_prompt_even_for_a_short_answer():
+    loop = fake_engine("STANDALONE", draft_cost=0.1, habit=0.0)
+    run(loop, workload(1))
+    (answer,) = run(loop, [request(random.Random(0).choices(range(12), k=900), max_new_tokens=48, ignore_eos=True)])
+    assert answer.last.speculation.verify_count < 20
+
+
 def test_a_long_exact_match_needs_few_draft_passes():
     (asked,) = workload(1)
     (plain,) = run(fake_engine(habit=0.0), [asked])

@@ -71,8 +71,11 @@ class PricedRound(Round):
         for offer in offers:
             gain = forecast.gain(offer.tree.uncovered(offer.node), row_price)
             if offer.backlog:
-                debt = offer.backlog * backlog_price / max(min(offer.tree.job.remaining, _EXPECTED_OUTPUT) / 3, 1)
-                if debt > forecast.gain(1.0, row_price):
+                # Every expansion that the catching up makes possible pays a share. A good draft has more in a round.
+                first_gain = forecast.gain(1.0, row_price)
+                rounds = max(min(offer.tree.job.remaining, _EXPECTED_OUTPUT) / 3, 1)
+                debt = offer.backlog * backlog_price / rounds * max(1 - first_gain, 1 / 3)
+                if debt > first_gain:
                     behind.add(offer.tree)
                 gain -= debt
             if offer.tree not in behind:
