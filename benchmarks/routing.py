@@ -31,7 +31,8 @@ DOCUMENTS, CONVERSATIONS, TURNS, CLIENTS = 6, 12, 4, 2
 DOCUMENT_WORDS, TURN_WORDS, REPLY_TOKENS, PAGE_SIZE = 600, 40, 8, 16
 # The conversations end with about 6,500 distinct tokens.
 POOLS = {"tight": 4352, "roomy": 16384}
-ROUTERS = ("round-robin", "tercel", "dynamo")
+DYNAMO_FLAGS = {"dynamo": (), "dynamo-scale-8": ("--router-prefill-load-scale", 8)}
+ROUTERS = ("round-robin", "tercel", *DYNAMO_FLAGS)
 _WORDS = "river stone market window garden paper winter horse table music letter bridge forest engine island".split()  # noqa: SIM905
 
 Exchange = tuple[list[dict[str, str]], Sample]
@@ -115,8 +116,8 @@ def main() -> None:
             flags = ("--speculative-algorithm", "EAGLE", "--speculative-draft-model-path", head, "--threads", 1)
             flags += ("--max-total-tokens", POOLS[pool], "--page-size", PAGE_SIZE)
             for router in options.routers:
-                if router == "dynamo":
-                    with dynamo_fleet(*flags) as fleet:
+                if router in DYNAMO_FLAGS:
+                    with dynamo_fleet(*flags, frontend_flags=DYNAMO_FLAGS[router]) as fleet:
                         measure(pool, router, fleet.url, options.seed, folder)
                     continue
                 policy = "cache_aware" if router == "tercel" else "round_robin"

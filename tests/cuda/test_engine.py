@@ -14,14 +14,15 @@ import torch
 from tokenizers import Tokenizer, decoders
 
 from tercel.backends import gpu_environment
+from tercel.core.config import EngineConfig
 from tercel.core.errors import InvariantError, LoadError
 from tercel.core.request import GrammarSpec
 from tercel.debug.registry import REVERTS
 from tercel.debug.reverts import apply
 from tercel.drafting import shape
-from tests.support.fake import watch_drafts
+from tercel.drafting.buckets import list_buckets
 from tests.support.heads import write_head
-from tests.support.running import accepted, request, run, start, step
+from tests.support.running import accepted, request, run, start, step, watch_drafts
 from tests.support.tiny import edit_config, write_model
 from tests.transfer import pair
 
@@ -144,7 +145,7 @@ def test_a_grammar_masks_every_node(on_device, tmp_path):
     assert (len(answers[0].text), accepted(answers) > 2) == (8, True)
 
 
-@pytest.mark.skipif(not find_spec("msgspec"), reason="needs msgspec")
+@pytest.mark.skipif(not find_spec("tercel.backends._native"), reason="needs an editable install")
 @pytest.mark.parametrize("attn_dp_size", [1, 2])
 def test_two_ranks(device, on_device, tmp_path, attn_dp_size):
     """In the interpreter, the tensors travel by gloo."""
@@ -209,7 +210,7 @@ def test_draft_buffers_without_the_top_k_factor_trip_at_start_up(on_device, targ
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ({"tp_size": 64}, "64 ranks need a GPU each"),
+        ({"tp_size": 64}, "64 GPUs are needed"),
         ({"quantization": "int4"}, "--quantization int4"),
         ({"speculative_algorithm": "NEXTN"}, "--speculative-algorithm NEXTN"),
         ({"speculative_algorithm": "FROZEN_KV_MTP"}, "--speculative-algorithm FROZEN_KV_MTP"),
@@ -218,6 +219,20 @@ def test_draft_buffers_without_the_top_k_factor_trip_at_start_up(on_device, targ
 def test_what_it_lacks_is_refused_by_name(on_device, flags, cause):
     with pytest.raises(LoadError, match=f"--device cuda cannot be used: .*{cause}"):
         on_device(**flags)
+
+
+def test_replicas_take_gpus_only_if_there_is_one_for_each(device, target, monkeypatch):
+    replicas = pytest.importorskip("tercel.fleet.replicas")
+    monkeypatch.setattr("tercel.engine.startup.gpu_likely", lambda: True)
+    for count, expected in ((device.count, ("cuda", 0.8)), (64, ("cpu", 0.8 / 64))):
+        started = replicas.Replicas(EngineConfig(str(target), dp_size=count), replicas.ServerConfig(), "")
+        assert {(engine.device, engine.mem_fraction_static) for engine in started._engines} == {expected}
+
+
+def test_a_path_fits_the_kernels_lanes_whatever_the_steps():
+    flags = {"speculative_num_steps": 64, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 64}
+    widest = shape.DraftShape.from_config(EngineConfig("", speculative_adaptive=False, **flags))
+    assert max(bucket.size.depth + 1 for bucket in list_buckets(widest, "EAGLE", adaptive=False)) == 64
 
 
 def test_auto_takes_the_gpu_unless_it_cannot_run_the_model(device, target, tmp_path, monkeypatch, caplog):

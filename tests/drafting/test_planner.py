@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tercel.drafting.costs import CostCurve
+from tercel.drafting.lookup import LookupDrafter
 from tests.support.fake import fake_engine
 from tests.support.running import accepted, request, run
 
@@ -50,6 +51,18 @@ def test_no_drafter_makes_it_slower(drafter, count, knee):
 def test_a_useless_head_costs_only_the_writing_of_its_kv(count):
     options = USELESS | {"draft_cost": 0.02}
     assert speedup(workload(count, length=max(1000 // count, 100)), "EAGLE", **options) > 0.99 / 1.02
+
+
+def test_a_search_that_costs_more_than_it_finds_is_rested(monkeypatch):
+    def slowly(drafter, round_):
+        loop.clock.now += 0.015 * len(round_.trees)
+        propose(drafter, round_)
+
+    propose, requests = LookupDrafter.propose, workload(16, length=100)
+    plain = seconds(fake_engine(tokens=20_000, habit=0.0, knee=8), requests)
+    loop = fake_engine("NGRAM", tokens=20_000, habit=0.0, knee=8)
+    monkeypatch.setattr(LookupDrafter, "propose", slowly)
+    assert plain / seconds(loop, requests) > 0.97
 
 
 def test_noise_does_not_bend_the_cost_curve():

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from tercel.core.step import Span, Step
-from tests.support.fake import watch_drafts
 from tests.support.heads import write_head
-from tests.support.running import request, run, start
+from tests.support.running import request, run, start, watch_drafts
 from tests.support.tiny import write_model
 
 PROMPT = random.Random(0).choices(range(96), k=65)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tercel.core.request import LogprobOptions
-from tests.support.fake import VOCAB, fake_engine, logits_of, state_of, watch_drafts
-from tests.support.running import request, run, step
+from tests.support.fake import VOCAB, fake_engine, logits_of, state_of
+from tests.support.running import request, run, step, watch_drafts
 
 SCHEDULES = {"NONE": 200, "NGRAM": 300, "STANDALONE": 700, "EAGLE": 2000}
 

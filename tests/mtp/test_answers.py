@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from tests.mtp.checkpoints import TOKENS, pattern
-from tests.support.fake import watch_drafts
 from tests.support.heads import write_head
-from tests.support.running import accepted, request, run, start
+from tests.support.running import accepted, request, run, start, watch_drafts
 from tests.transfer.pair import handed_off, serve, settle
 
 pytestmark = pytest.mark.mtp

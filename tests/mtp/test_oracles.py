@@ -10,9 +10,8 @@ from transformers.modeling_layers import MtpModel
 
 from tercel.core.step import Span, Step
 from tests.mtp.checkpoints import TOKENS, VOCABULARY, YARN, edit_tensors, randomise, text_config
-from tests.support.fake import watch_drafts
 from tests.support.oracle import half_cache
-from tests.support.running import request, run, start
+from tests.support.running import request, run, start, watch_drafts
 from tests.support.tiny import edit_config, write_tokenizer
 
 pytestmark = pytest.mark.mtp

@@ -182,21 +182,3 @@ def fake_engine(algorithm="NONE", *, tokens=4096, draft_cost=0.04, blur=0.5, hab
     loop = assemble(info, _shared_parts()[1], target, 1, drafter, shape, clock)
     loop.clock, loop.drafter = clock, drafter
     return loop
-
-
-def watch_drafts(drafter, on_row):
-    """Call on_row(the text up to and including a node, the draft's logits after it) for every expanded node."""
-    compute = drafter._logits
-
-    def watched(frontier):
-        logits = compute(frontier)
-        nodes = [(tree, node) for tree, expanded in frontier.items() for node in expanded]
-        for (tree, node), row in zip(nodes, logits, strict=True):
-            path = []
-            while node:
-                path.insert(0, tree.tokens[node])
-                node = tree.parents[node]
-            on_row((*tree.job.tokens, *path), row.copy())
-        return logits
-
-    drafter._logits = watched

@@ -58,3 +58,21 @@ def run(loop, requests):
 
 def accepted(answers):
     return sum(answer.last.speculation.accepted for answer in answers)
+
+
+def watch_drafts(drafter, on_row):
+    """Call on_row(the text up to and including a node, the draft's logits after it) for every expanded node."""
+    compute = drafter._logits
+
+    def watched(frontier):
+        logits = compute(frontier)
+        nodes = [(tree, node) for tree, expanded in frontier.items() for node in expanded]
+        for (tree, node), row in zip(nodes, logits, strict=True):
+            path = []
+            while node:
+                path.insert(0, tree.tokens[node])
+                node = tree.parents[node]
+            on_row((*tree.job.tokens, *path), row.copy())
+        return logits
+
+    drafter._logits = watched

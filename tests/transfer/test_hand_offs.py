@@ -12,9 +12,8 @@ import tercel
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, RequestError
 from tercel.engine.transfer import tcp
-from tests.support.fake import watch_drafts
 from tests.support.heads import write_head
-from tests.support.running import run
+from tests.support.running import run, watch_drafts
 from tests.support.server import wait_for
 from tests.support.tiny import write_model
 from tests.transfer.pair import DRAFTERS, PROMPT, ask, handed_off, serve, settle, step

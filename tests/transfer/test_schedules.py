@@ -9,8 +9,8 @@ import pytest
 
 from tercel.engine.transfer import tcp
 from tests.engine.test_schedules import check_draft, random_request
-from tests.support.fake import FakeModel, fake_engine, watch_drafts
-from tests.support.running import run
+from tests.support.fake import FakeModel, fake_engine
+from tests.support.running import run, watch_drafts
 from tests.transfer.pair import settle, step
 
 

@@ -19,7 +19,7 @@ class TreeSize(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return self.passes or self.rows - 1
+        return min(self.passes or self.rows, self.rows - 1)
 
     @property
     def window(self) -> int:

@@ -20,6 +20,9 @@ _MOST_EXTRA_ROWS = 256
 _PROBE_SHARE = 0.01  # of decoding time, spent on checking whether a resting drafter would pay again
 _EXPECTED_OUTPUT = 160  # tokens, over which a draft's catching up is paid off
 _SPEEDUP_MEMORY = 0.95
+_CROWD_MARGIN = 0.3  # every request waits for a row, but only one gains by it, and a batch lasts as long as its slowest
+_SEARCH_SHARE = 0.005  # of a step's time, spent on looking for drafts while they do not pay for the looking
+_SEARCH_CREDIT = 0.02  # seconds that good rounds can save up for that
 
 
 class Expansion(NamedTuple):
@@ -56,6 +59,7 @@ class PricedRound(Round):
     def __init__(self, trees: Sequence[DraftTree], shape: DraftShape, rate: float, costs: CostCurve, rows: int) -> None:
         super().__init__(trees, shape)
         self._rate = rate
+        self.ran_model, self.saved_seconds = False, 0.0  # the saving is what the chosen rows are expected to bring
         self.plain_seconds = costs.seconds(rows)
         self._context = sum(tree.job.computed for tree in trees) / len(trees)
         count = min(shape.nodes * len(trees), _MOST_EXTRA_ROWS)
@@ -63,6 +67,11 @@ class PricedRound(Round):
         self.least_reach = max(self._cheapest_rows(0, 1), _LEAST_REACH)
 
     def choose(self, offers: list[Expansion], forecast: Forecast) -> list[Expansion]:
+        chosen = self._profitable(offers, forecast) or self._probe(offers, forecast)
+        self.ran_model |= bool(chosen)
+        return chosen
+
+    def _profitable(self, offers: list[Expansion], forecast: Forecast) -> list[Expansion]:
         offers = sorted(offers, key=lambda offer: offer.tree.reach[offer.node], reverse=True)
         row_price = self._row_price(len(offers))
         backlog_price = self._rate * forecast.costs.seconds(256) / 256
@@ -88,11 +97,14 @@ class PricedRound(Round):
             if profits.max() > 0:
                 forecast.idle_seconds = 0.0
                 return worthy[: int(profits.argmax()) + 1]
-        return self._probe(offers, forecast)
+        return []
 
     def select(self) -> None:
         ranked = self._ranked()
-        for _, tree, node in ranked[: self._affordable([reach for reach, _, _ in ranked])]:
+        reaches = [reach for reach, _, _ in ranked]
+        taken = self._affordable(reaches)
+        self.saved_seconds = (sum(reaches[:taken]) - float(self._prices[taken])) / self._rate
+        for _, tree, node in ranked[:taken]:
             tree.verified.append(node)
         for tree in self.trees:
             tree.verified.sort()
@@ -137,11 +149,22 @@ class Planner:
         self.shape, self.costs = shape, costs
         # Fading sums: the time that recent steps took, and that plain decoding would have needed for their tokens.
         self._spent = self._plain = 0.0
+        self._credit = _SEARCH_CREDIT
 
-    def open_round(self, trees: Sequence[DraftTree], plan: Sequence[Work]) -> Round:
+    def may_search(self, plan: Sequence[Work]) -> bool:
+        """Looking for drafts takes the host's time too, which shows with a small model and many requests."""
+        self._credit = min(self._credit + _SEARCH_SHARE * self.costs.seconds(len(plan)), _SEARCH_CREDIT)
+        return self._credit > 0
+
+    def close_round(self, round_: PricedRound, seconds: float) -> None:
+        if not round_.ran_model:  # whose passes have a price of their own
+            self._credit = max(self._credit + round_.saved_seconds - seconds, -round_.plain_seconds / 4)
+
+    def open_round(self, trees: Sequence[DraftTree], plan: Sequence[Work]) -> PricedRound:
         decoding = [work.job.computed for work in plan if work.job.decoding]
         speedup = max(self._plain / self._spent, 1.0) if self._spent else 1.0
         rate = speedup / self._plain_seconds_per_token(len(decoding), sum(decoding))
+        rate *= 1 + _CROWD_MARGIN * (1 - 1 / len(decoding))
         return PricedRound(trees, self.shape, rate, self.costs, sum(work.run for work in plan))
 
     def observe(self, requests: int, context: int, tokens: int, seconds: float) -> None:

@@ -29,18 +29,24 @@ class Speculator:
         return max(self.shape.nodes, self.needs.scratch_slots) if self.drafters else 0
 
     def draft(self, plan: Sequence[Work]) -> dict[Job, DraftTree]:
-        self._started = self._clock()
+        self._started = self._drafted = self._clock()
+        if self._planner and not self._planner.may_search(plan):
+            return {}
         trees = [
             DraftTree(work.job, work.window, min(self.shape.depth, work.job.remaining - 1), self._calibration)
             for work in plan
             if work.window
         ]
-        if trees:
-            round_ = self._planner.open_round(trees, plan) if self._planner else Round(trees, self.shape)
-            for drafter in self.drafters:
-                drafter.propose(round_)
-            round_.select()
+        if not trees:
+            return {}
+        priced = self._planner.open_round(trees, plan) if self._planner else None
+        round_ = priced or Round(trees, self.shape)
+        for drafter in self.drafters:
+            drafter.propose(round_)
+        round_.select()
         self._drafted = self._clock()
+        if self._planner and priced:
+            self._planner.close_round(priced, self._drafted - self._started)
         return {tree.job: tree for tree in trees}
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None, pass_seconds: float) -> None:

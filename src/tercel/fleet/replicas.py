@@ -14,12 +14,13 @@ from dataclasses import asdict, replace
 
 import msgspec
 
-from tercel.backends import gpu_environment, gpu_likely
+from tercel.backends import gpu_environment
 from tercel.backends.threads import thread_count
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
 from tercel.engine.events_config import read_events_config
 from tercel.engine.process import EngineProcess
+from tercel.engine.startup import choose_device
 from tercel.fleet.members import Fleet
 from tercel.server.config import ServerConfig
 from tercel.server.launch import listen
@@ -34,12 +35,12 @@ _POLL_SECONDS = 0.2
 class Replicas:
     def __init__(self, engine: EngineConfig, front: ServerConfig, module: str) -> None:
         self.count, self.api_key = engine.dp_size, secrets.token_hex(16)
-        on_gpus = engine.device == "cuda" or (engine.device == "auto" and gpu_likely())  # each has its own memory
+        engine = choose_device(engine, progress=True)  # once, so that all replicas give the same bits
         shared = replace(
             engine,
             dp_size=1,
             threads=engine.threads or max(thread_count(None) // (self.count * engine.ranks), 1),
-            mem_fraction_static=max(engine.mem_fraction_static / (1 if on_gpus else self.count), 0.01),
+            mem_fraction_static=max(engine.mem_fraction_static / (1 if engine.device == "cuda" else self.count), 0.01),
         )
         events = engine.kv_events_config or _ANY_PORT
         self._engines = [replace(shared, kv_events_config=_for_rank(events, rank)) for rank in range(self.count)]

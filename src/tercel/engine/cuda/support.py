@@ -22,8 +22,8 @@ def check_support(config: EngineConfig, progress: bool) -> None:
     ):
         if lacking:
             raise Unsupported(f"it does not support {flag}")
-    if (found := device.Gpu().count) < (ranks := config.ranks // config.nnodes):
-        raise Unsupported(f"{ranks} ranks need a GPU each, and this machine shows {found}")
+    if (found := device.Gpu().count) < (needed := config.dp_size * config.ranks // config.nnodes):
+        raise Unsupported(f"{needed} GPUs are needed, one for each rank of each replica, but there are {found}")
     folders = [find_model(config.model_path, config.revision, config.download_dir, progress)]
     if (name := config.speculative_draft_model_path) and config.speculative_algorithm != "NONE":
         draft = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)

@@ -50,7 +50,8 @@ def start_group(config: EngineConfig, progress: bool) -> RankGroup:
         leader = _start_rank(config, 0, processes.address, processes.check_alive, progress)
         assert isinstance(leader, Leader)
         group = RankGroup(leader, processes)
-        processes.forget_address()
+        if config.device != "cuda":  # NCCL meets there at its first exchange
+            processes.forget_address()
         return group
     except BaseException:
         processes.close()
