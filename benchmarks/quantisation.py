@@ -47,17 +47,6 @@ class GgmlSimulation(CpuBackend):
         return super().linear(self.from_numpy(rounded), matrix, None, residual)
 
 
-class FineEmbeddings(CpuBackend):
-    """Keeps embeddings in int8, for the same reason."""
-
-    def __init__(self, vocabulary: int) -> None:
-        super().__init__()
-        self.vocabulary = vocabulary
-
-    def make_matrix(self, parts: Sequence[np.ndarray], fmt: WeightFormat, **options: Any) -> Any:
-        return super().make_matrix(parts, "int8" if len(parts[0]) == self.vocabulary else fmt, **options)
-
-
 def logprobs(folder: Path, backend: CpuBackend, fmt: WeightFormat, passages: np.ndarray) -> np.ndarray:
     """[passage, position, token]"""
     model = CausalLM(CheckpointWeights(Checkpoint(folder), backend, fmt), read_config(folder))
@@ -76,7 +65,6 @@ def compare(folder: Path, passages: np.ndarray) -> dict[str, tuple[float, float]
         "int8": (CpuBackend, "int8"),
         "Q8_0": (partial(GgmlSimulation, 8, vocabulary), "f32"),
         "int4": (CpuBackend, "int4"),
-        "int4 with int8 embeddings": (partial(FineEmbeddings, vocabulary), "int4"),
         "Q4_0": (partial(GgmlSimulation, 4, vocabulary), "f32"),
     }
     results = {}

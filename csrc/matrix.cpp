@@ -38,17 +38,21 @@ std::vector<float> column_means(Machine& machine, const std::vector<SourceRow>& 
 }
 
 // Two ways to spend the bits better, with no calibration data. The rows of an embedding have much in common, which is
-// kept apart, exactly. And trained models pair small columns with large activations, so columns get the same spread.
-void centre_and_balance(Machine& machine, const std::vector<SourceRow>& rows, const Weights& weights) {
+// kept apart, exactly. And the error is least when a column is divided by sqrt(its spread / its input's size). Without
+// gains, that size is taken to be 1 / spread, because trained models pair small columns with large activations.
+void centre_and_balance(Machine& machine, const std::vector<SourceRow>& rows, const Weights& weights,
+                        std::span<const float> gains) {
     std::vector<float> centre(weights.groups * kGroup);
     if (rows.size() >= kSampledRows) centre = column_means(machine, rows, weights, machine.kernels.add_to_columns);
     std::ranges::transform(centre, weights.centre, [](float mean) { return std::isfinite(mean) ? mean : 0; });
 
     const std::vector<float> energy = column_means(machine, rows, weights, machine.kernels.add_column_energy);
     const double mean = std::accumulate(energy.begin(), energy.end(), 0.0) / weights.inputs;
-    std::ranges::transform(energy, weights.balance, [&](float column) {
-        return mean > 0 ? float(std::clamp(std::sqrt(column / mean), 1 / 16., 16.)) : 1;
-    });
+    for (size_t i = 0; i < energy.size(); i++) {
+        const double spread = std::sqrt(energy[i] / mean);
+        const double balance = i < gains.size() ? std::sqrt(spread / gains[i]) : spread;
+        weights.balance[i] = std::isnan(balance) ? 1 : float(std::clamp(balance, 1 / 16., 16.));
+    }
 }
 
 }  // namespace
@@ -97,7 +101,8 @@ int Matrix::output_at(int column) const {
     return output < weights_.width ? output + column % kPanel / kHalf * weights_.width : -1;
 }
 
-Matrix pack(Machine& machine, std::span<const Part> parts, Format format, std::span<const float> bias, bool gated) {
+Matrix pack(Machine& machine, std::span<const Part> parts, Format format, std::span<const float> bias, bool gated,
+            std::span<const float> gains) {
     require(!parts.empty(), "a matrix needs at least one part");
     require(!gated || (parts.size() == 2 && parts[0].outputs == parts[1].outputs),
             "a gated matrix needs two equal parts");
@@ -110,7 +115,8 @@ Matrix pack(Machine& machine, std::span<const Part> parts, Format format, std::s
             rows.push_back({static_cast<const std::byte*>(part.data) + row * row_bytes, part.format});
     }
     Matrix matrix(machine, rows.size(), parts[0].inputs, format, bias, gated);
-    if (is_integer(format)) centre_and_balance(machine, rows, matrix.weights());
+    if (!gains.empty()) require_equal(gains.size(), parts[0].inputs, "the number of gains");
+    if (is_integer(format)) centre_and_balance(machine, rows, matrix.weights(), gains);
     machine.pool.run(matrix.panels(), [&](int panel, int) {
         SourceRow sources[kPanel] = {};
         for (int column = 0; column < kPanel; column++)

@@ -8,7 +8,7 @@
 
 namespace tercel {
 
-constexpr const char* kPackedLayout = "panels-4";  // changes with the meaning of a packed matrix's bytes
+constexpr const char* kPackedLayout = "panels-5";  // changes with the meaning of a packed matrix's bytes
 
 struct Norm {
     std::vector<float> weight;
@@ -46,7 +46,9 @@ private:
     Weights weights_;
 };
 
-Matrix pack(Machine&, std::span<const Part> parts, Format, std::span<const float> bias, bool gated);
+// `gains` are how large each input tends to be, about 1. They only guide the integer formats.
+Matrix pack(Machine&, std::span<const Part> parts, Format, std::span<const float> bias, bool gated,
+            std::span<const float> gains = {});
 void fill(Machine&, Matrix&, std::span<const std::byte> packed);
 
 Tensor embed(Machine&, const Matrix&, std::span<const int64_t> tokens);

@@ -56,7 +56,7 @@ Format format_named(const std::string& name) {
 }
 
 Matrix pack_bytes(Machine& machine, const std::vector<std::pair<Array<uint8_t, 2>, std::string>>& arrays,
-                  const std::string& format, const Bias& bias, bool gated) {
+                  const std::string& format, const Bias& bias, bool gated, const Bias& gains) {
     std::vector<Part> parts;
     for (const auto& [bytes, name] : arrays) {
         Format source = format_named(name);
@@ -64,8 +64,9 @@ Matrix pack_bytes(Machine& machine, const std::vector<std::pair<Array<uint8_t, 2
         int64_t inputs = bytes.shape(1) / (source == Format::f32 ? 4 : 2);
         parts.push_back({bytes.data(), int64_t(bytes.shape(0)), inputs, source});
     }
-    return exclusively(machine, kLongCall,
-                       [&] { return pack(machine, parts, format_named(format), span_of(bias), gated); });
+    return exclusively(machine, kLongCall, [&] {
+        return pack(machine, parts, format_named(format), span_of(bias), gated, span_of(gains));
+    });
 }
 
 Matrix from_packed(Machine& machine, Array<uint8_t, 1> packed, int64_t outputs, int64_t inputs,
@@ -138,7 +139,7 @@ void translate(const std::exception_ptr& thrown, void*) {
 }
 
 void bind_matrices(nb::class_<Machine>& backend) {
-    backend.def("_pack", pack_bytes, "parts"_a, "fmt"_a, "bias"_a.none(), "gated"_a)
+    backend.def("_pack", pack_bytes, "parts"_a, "fmt"_a, "bias"_a.none(), "gated"_a, "gains"_a.none())
         .def("_from_packed", from_packed, "packed"_a, "outputs"_a, "inputs"_a, "fmt"_a, "bias"_a.none(), "gated"_a)
         .def(
             "packed_bytes",

@@ -3,8 +3,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.quantisation import compare
+from tercel.backends.cpu import CpuBackend
+from tercel.models.checkpoint import Checkpoint, StoredTensor
 from tercel.models.hub import find_model
+from tercel.models.weights import CheckpointWeights
 from tercel.text.tokenizer import Tokenizer
+from tests.support.tiny import write_model
 
 
 def test_real_weights_lose_no_more_than_in_llama_cpp():
@@ -14,4 +18,20 @@ def test_real_weights_lose_no_more_than_in_llama_cpp():
     divergence = {name: result[0] for name, result in results.items()}
     assert results["bf16"][1] < 0.02
     assert 0 < divergence["int8"] < divergence["Q8_0"]
-    assert 0 < divergence["int4 with int8 embeddings"] < divergence["Q4_0"]
+    assert 0 < divergence["int4"] < divergence["Q4_0"]
+
+
+def test_a_norms_weights_guide_the_matrix_after_it(tmp_path):
+    """As in SmolLM2-1.7B's first layers, the largest inputs meet the largest columns."""
+    checkpoint, ops, rng = Checkpoint(write_model(tmp_path, hidden_size=64)), CpuBackend(1), np.random.default_rng(0)
+    sizes = np.where(np.arange(64) < 2, 50, 1).astype(np.float32)
+    weight = rng.standard_normal((64, 64), np.float32) * sizes**0.3
+    for name, array in (("input_layernorm", sizes), ("self_attn.q_proj", weight)):
+        checkpoint.tensors[f"model.layers.0.{name}.weight"] = StoredTensor(array.shape, "F32", array.copy)
+    guided = CheckpointWeights(checkpoint, ops, "int4").matrix({"model.layers.0.self_attn.q_proj": 64}, 64)
+    x = rng.standard_normal((32, 64), np.float32) * sizes
+    errors = [
+        np.abs(ops.to_numpy(ops.linear(ops.from_numpy(x), matrix)) - x @ weight.T).mean()
+        for matrix in (guided, ops.make_matrix([weight], "int4"))
+    ]
+    assert errors[0] < errors[1] / 2

@@ -32,7 +32,12 @@ class Backend:
         """A read-only view of the packed weights."""
 
     def _pack(
-        self, parts: Sequence[tuple[NDArray[np.uint8], str]], fmt: WeightFormat, bias: Floats | None, gated: bool
+        self,
+        parts: Sequence[tuple[NDArray[np.uint8], str]],
+        fmt: WeightFormat,
+        bias: Floats | None,
+        gated: bool,
+        gains: Floats | None,
     ) -> Matrix: ...
     def _from_packed(
         self, packed: NDArray[np.uint8], outputs: int, inputs: int, fmt: WeightFormat, bias: Floats | None, gated: bool

@@ -55,11 +55,18 @@ class Backend(Protocol):
     threads: int
 
     def make_matrix(
-        self, parts: Sequence[NDArray[Any]], fmt: WeightFormat, *, bias: Floats | None = None, gated: bool = False
+        self,
+        parts: Sequence[NDArray[Any]],
+        fmt: WeightFormat,
+        *,
+        bias: Floats | None = None,
+        gated: bool = False,
+        gains: Floats | None = None,
     ) -> Matrix:
         """Stack [outputs, inputs] arrays of bf16, f16 or f32, of any shape. The arrays are not kept.
 
         A gated matrix has two equal parts and computes silu(first) * second. `bias` covers the stacked outputs.
+        `gains` say how large each input tends to be, about 1, which a backend may use to quantise better.
         """
 
     def matrix_bytes(self, outputs: int, inputs: int, fmt: WeightFormat) -> int:

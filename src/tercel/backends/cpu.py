@@ -33,13 +33,19 @@ class CpuBackend(_native.Backend):
         super().__init__(self.threads, self.instruction_set)
 
     def make_matrix(
-        self, parts: Sequence[NDArray[Any]], fmt: WeightFormat, *, bias: Floats | None = None, gated: bool = False
+        self,
+        parts: Sequence[NDArray[Any]],
+        fmt: WeightFormat,
+        *,
+        bias: Floats | None = None,
+        gated: bool = False,
+        gains: Floats | None = None,
     ) -> _native.Matrix:
         for part in parts:
             if part.ndim != 2 or part.dtype.name not in SOURCE_FORMATS:
                 raise InvariantError(f"weights must be matrices of bf16, f16 or f32, not {part.dtype} {part.shape}")
         sources = [(np.ascontiguousarray(part).view(np.uint8), SOURCE_FORMATS[part.dtype.name]) for part in parts]
-        return self._pack(sources, fmt, bias, gated)
+        return self._pack(sources, fmt, bias, gated, gains)
 
     def matrix_from_packed(
         self,

@@ -66,7 +66,13 @@ class TorchBackend:
         torch.set_num_threads(self.threads)
 
     def make_matrix(
-        self, parts: Sequence[NDArray[Any]], fmt: WeightFormat, *, bias: Floats | None = None, gated: bool = False
+        self,
+        parts: Sequence[NDArray[Any]],
+        fmt: WeightFormat,
+        *,
+        bias: Floats | None = None,
+        gated: bool = False,
+        gains: Floats | None = None,
     ) -> Matrix:
         if fmt not in ("bf16", "f16", "f32"):
             raise LoadError(f"the torch backend has no {fmt} weights; they need the cpu backend")

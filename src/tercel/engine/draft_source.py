@@ -30,6 +30,7 @@ from tercel.models.gemma.assistant import Assistant, is_assistant, read_assistan
 from tercel.models.gemma.model import GemmaLM
 from tercel.models.hub import find_model, read_json
 from tercel.models.nextn import load_nextn, nextn_config, split_nextn
+from tercel.models.quantising import delicate_format
 from tercel.models.tying import settle_tying
 from tercel.models.weights import CheckpointWeights, packed_size, stored_format
 from tercel.text.tokenizer import Tokenizer
@@ -91,7 +92,7 @@ class DraftSource(ABC):
 
     def _count_borrowed_head(self, target: ModelConfig) -> None:
         outputs = target.vocab_size if self._token_ids is None else len(self._token_ids)
-        self.weight_bytes += self._backend.matrix_bytes(outputs, target.hidden_size, self._format)
+        self.weight_bytes += self._backend.matrix_bytes(outputs, target.hidden_size, delicate_format(self._format))
 
     def _weights(self, on_read: OnRead) -> CheckpointWeights:
         use_cache = not self._config.disable_weight_cache

@@ -15,8 +15,8 @@ from tercel.models.expert_layouts import expert_name, expert_of, router_name
 from tercel.models.experts import Dispatcher, LocalDispatcher
 from tercel.models.fp8 import FP8
 from tercel.models.packed_cache import PackedCache
+from tercel.models.quantising import FLOAT_FORMATS, format_of, input_gains
 
-_FLOAT_FORMATS: dict[str, WeightFormat] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 _WORTH_CACHING = 1 << 18  # elements; a smaller matrix is quantised as quickly as it is read
 
 
@@ -42,10 +42,10 @@ class Weights(Protocol):
 
 def stored_format(checkpoint: Checkpoint) -> WeightFormat:
     """The float format of the checkpoint's largest matrix."""
-    floats = [tensor for tensor in checkpoint.tensors.values() if tensor.dtype in _FLOAT_FORMATS]
+    floats = [tensor for tensor in checkpoint.tensors.values() if tensor.dtype in FLOAT_FORMATS]
     if not floats:
         raise LoadError(f"{checkpoint.folder} has no bf16, fp16 or fp32 weights")
-    return _FLOAT_FORMATS[max(floats, key=lambda tensor: math.prod(tensor.shape)).dtype]
+    return FLOAT_FORMATS[max(floats, key=lambda tensor: math.prod(tensor.shape)).dtype]
 
 
 def packed_size(
@@ -55,17 +55,10 @@ def packed_size(
     experts = {name: expert[1] for name in checkpoint.tensors if (expert := expert_of(name))}
     own = (dispatcher or LocalDispatcher()).own_experts(max(experts.values()) + 1) if experts else ()
     return sum(
-        backend.matrix_bytes(tensor.shape[0], tensor.shape[1], _format_of(name, checkpoint, fmt))
+        backend.matrix_bytes(tensor.shape[0], tensor.shape[1], format_of(name, checkpoint, fmt))
         for name, tensor in checkpoint.tensors.items()
         if len(tensor.shape) == 2 and (name not in experts or experts[name] in own)
     )
-
-
-def _format_of(name: str, checkpoint: Checkpoint, fmt: WeightFormat) -> WeightFormat:
-    """A router is never quantised: it is tiny, and an error in it swaps a whole expert."""
-    if fmt in ("int8", "int4") and name.endswith(f"{router_name('')}.weight"):
-        return _FLOAT_FORMATS.get(checkpoint.tensors[name].dtype, fmt)
-    return fmt
 
 
 class CheckpointWeights:
@@ -103,7 +96,7 @@ class CheckpointWeights:
     def router(self, layer: str, experts: int, hidden: int, fmt: WeightFormat | None = None) -> Matrix:
         name = f"{router_name(layer)}.weight"
         array = self.floats(name, (experts, hidden))
-        return self.backend.make_matrix([array], fmt or _format_of(name, self.checkpoint, self.format))
+        return self.backend.make_matrix([array], fmt or format_of(name, self.checkpoint, self.format))
 
     def experts(
         self, layer: str, total: int, hidden: int, size: int, gated: bool = True
@@ -140,16 +133,18 @@ class CheckpointWeights:
         options: dict[str, Any] = {"bias": np.concatenate(biases).astype(np.float32) if bias else None, "gated": gated}
         count = sum(outputs.values()) if rows is None else len(rows) * len(outputs)
         cache = self._cache if count * inputs >= _WORTH_CACHING else None
-        key = repr((shapes, gated, None if rows is None else rows.tolist())).encode()
+        fmt = format_of(next(iter(shapes)), self.checkpoint, self.format)
+        key = repr((shapes, fmt, gated, None if rows is None else rows.tolist())).encode()
         packer = cast(PackingBackend, self.backend)
         if cache and (found := cache.read(key)):
-            return packer.matrix_from_packed(found[0], count, inputs, self.format, **options), found[1]
+            return packer.matrix_from_packed(found[0], count, inputs, fmt, **options), found[1]
 
         parts = [self._read_floats(name) for name in shapes]
         digest = b"".join(xxhash.xxh3_128_digest(part.view(np.uint8).data) for part in parts)
         digest = xxhash.xxh3_128_digest(digest)
+        gains = input_gains(next(iter(outputs)), self.checkpoint, inputs) if fmt in ("int8", "int4") else None
         matrix = self.backend.make_matrix(
-            [part if rows is None else part[rows] for part in parts], self.format, **options
+            [part if rows is None else part[rows] for part in parts], fmt, gains=gains, **options
         )
         if cache:
             cache.write(key, packer.packed_bytes(matrix), digest)
@@ -196,6 +191,6 @@ class CheckpointWeights:
 
     def _read_floats(self, name: str) -> NDArray[Any]:
         tensor = self.checkpoint.tensors[name]
-        if tensor.dtype not in (*_FLOAT_FORMATS, FP8):
+        if tensor.dtype not in (*FLOAT_FORMATS, FP8):
             raise LoadError(f"the tensor {name} is {tensor.dtype}; only bf16, fp16, fp32 and block FP8 are supported")
         return tensor.read()

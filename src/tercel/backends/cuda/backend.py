@@ -52,7 +52,13 @@ class CudaBackend(TorchBackend):
         self.operand: Any = None  # the first matrix decides, and later float weights are converted to it
 
     def make_matrix(
-        self, parts: Sequence[NDArray[Any]], fmt: WeightFormat, *, bias: Floats | None = None, gated: bool = False
+        self,
+        parts: Sequence[NDArray[Any]],
+        fmt: WeightFormat,
+        *,
+        bias: Floats | None = None,
+        gated: bool = False,
+        gains: Floats | None = None,
     ) -> Any:
         if fmt not in OPERANDS:
             raise Unsupported(f"it has no {fmt} weights")

@@ -13,6 +13,7 @@ from tercel.models.eagle.layouts import common_name, head_algorithm
 from tercel.models.eagle.stamp import check_stamp
 from tercel.models.experts import Dispatcher
 from tercel.models.hub import read_json
+from tercel.models.quantising import delicate_format
 from tercel.models.weights import CheckpointWeights
 
 # Copies of the target's tensors, and the inverse of `d2t`.
@@ -81,6 +82,7 @@ def _draft_tokens(weights: CheckpointWeights, config: HeadConfig) -> Ints | None
 def borrow_head(target: CausalLM, checkpoint: Checkpoint, fmt: WeightFormat, rows: Ints | None) -> Matrix:
     """The LM head is most of what a draft pass reads, so a smaller copy is worth its memory."""
     backend, shape = target.backend, (target.vocab_size, target.config.hidden_size)
-    if rows is None and backend.matrix_bytes(*shape, fmt) >= backend.matrix_bytes(*shape, target.format):
+    copy_bytes, own_bytes = (backend.matrix_bytes(*shape, delicate_format(each)) for each in (fmt, target.format))
+    if rows is None and copy_bytes >= own_bytes:
         return target.head
     return CheckpointWeights(checkpoint, backend, fmt).matrix({target.head_name: shape[0]}, shape[1], rows=rows)
