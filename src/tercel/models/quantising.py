@@ -36,5 +36,5 @@ def input_gains(name: str, checkpoint: Checkpoint, inputs: int) -> Floats | None
         for kind in _NORMS[found[2]]:
             if (norm := checkpoint.tensors.get(f"{found[1]}.{kind}.weight")) and norm.shape == (inputs,):
                 sizes = np.abs(norm.read().astype(np.float32))
-                return np.maximum(sizes / (np.median(sizes) or 1), 0.25, dtype=np.float32) ** _TRUST
+                return np.asarray(np.maximum(sizes / (np.median(sizes) or 1), 0.25) ** _TRUST, np.float32)
     return None
