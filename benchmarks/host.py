@@ -11,7 +11,7 @@ from tercel.backends.cpu import CpuBackend
 from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
 from tercel.engine.loading import load_models
-from tercel.engine.placement import Placement
+from tercel.loader.placement import Placement
 from tercel.engine.startup import start_loop
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,7 +13,7 @@ import psutil
 
 from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
-from tercel.engine.ranks.leader import Orders
+from tercel.distributed.leader import Orders
 from tercel.engine.startup import start_engine
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tercel.core.errors import LoadError, RequestError, TercelError
 
 if TYPE_CHECKING:
-    from tercel.engine.offline import Engine
+    from tercel.offline import Engine
 
 __version__ = "0.1.0"
 __all__ = ["Engine", "LoadError", "RequestError", "TercelError", "__version__"]
@@ -14,7 +14,7 @@ __all__ = ["Engine", "LoadError", "RequestError", "TercelError", "__version__"]
 def __getattr__(name: str) -> Any:
     """Import the engine on first use, so that the command line and the server's front end start without it."""
     if name == "Engine":
-        from tercel.engine.offline import Engine
+        from tercel.offline import Engine
 
         return Engine
     raise AttributeError(f"module 'tercel' has no attribute {name!r}")

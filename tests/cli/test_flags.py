@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from tercel.cli.app import app
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.engine.api.flags import ALIASES, FOREIGN_FLAGS, as_option
+from tercel.protocol.flags import ALIASES, FOREIGN_FLAGS, as_option
 from tercel.server.config import ServerConfig
 
 PAGE = (Path(__file__).parents[2] / "docs" / "sglang-compatibility.md").read_text()

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from tercel.backends.cuda import device, products
-from tercel.engine.cuda import startup
+from tercel.runner.graph import startup
 from tests.support.interpreter import Interpreter
 from tests.support.running import start
 

@@ -10,8 +10,8 @@ from tercel.backends.cuda.inbox import Record
 from tercel.backends.torch import TorchBackend
 from tercel.core.errors import RequestError
 from tercel.core.request import LogprobOptions
-from tercel.engine.cuda.logprobs import Logprobs
-from tercel.engine.cuda.packing import Inbox
+from tercel.runner.graph.logprobs import Logprobs
+from tercel.runner.graph.packing import Inbox
 from tercel.sampling.logprobs import describe
 from tercel.sampling.noise import noise_key
 

@@ -2,7 +2,7 @@ import pytest
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.engine import memory
+from tercel.loader import memory
 
 MB = 1 << 20
 

@@ -5,7 +5,7 @@ import pytest
 from tercel.core.errors import LoadError
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config
-from tercel.parallel.tensor import shard_checkpoint
+from tercel.distributed.tensor import shard_checkpoint
 from tests.parallel.test_ranks import loads, on_one_rank, ranks, serve
 from tests.support.running import start
 

@@ -38,7 +38,7 @@ def test_a_lost_rank_ends_the_group_with_errors_and_no_orphans(target, fault, ti
 
 def test_a_suspended_rank_ends_with_its_engine():
     script = (
-        "from tercel.core.config import EngineConfig; from tercel.engine.ranks.processes import RankProcesses;"
+        "from tercel.core.config import EngineConfig; from tercel.distributed.processes import RankProcesses;"
         "ranks = RankProcesses(EngineConfig('model', tp_size=2), [1]); ranks.forget_address();"
         "print(ranks.children[1].pid, flush=True); input()"
     )

@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 
 from tercel.backends.cuda.device import Gpu
 from tercel.drafting.costs import CostCurve
-from tercel.engine.cuda import startup
+from tercel.runner.graph import startup
 
 _READS_BACK = {"numpy", "tolist", "item", "cpu", "__array__", "__bool__", "__int__", "__float__", "__index__"}
 # These wait for a value, or for a shape that depends on one, or bring one from the host.
@@ -91,9 +91,9 @@ def interpreting():
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_booleans),
         mock.patch.multiple(startup, Gpu=Interpreter, start_cuda=start),
         mock.patch("tercel.backends.cuda.device.Gpu", Interpreter),
-        mock.patch("tercel.engine.ranks.processes._ENTRY_MODULE", __name__),
+        mock.patch("tercel.distributed.processes._ENTRY_MODULE", __name__),
         mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[2])),
-        mock.patch("tercel.engine.draft_source.measure_costs", return_value=CostCurve({1: 1.0})),
+        mock.patch("tercel.drafting.sources.measure_costs", return_value=CostCurve({1: 1.0})),
     ):
         yield Interpreter()
 
@@ -169,7 +169,7 @@ class _NoReadingBack(TorchFunctionMode):
 
 
 if __name__ == "__main__":  # the process of a further rank
-    from tercel.engine.ranks.launch import run_rank
+    from tercel.engine.ranks import run_rank
 
     with interpreting():
         run_rank()

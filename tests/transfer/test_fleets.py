@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tercel.core.hand_off import HandOff
-from tercel.engine.api.flags import as_option
+from tercel.protocol.flags import as_option
 from tercel.server.relay import RELAY_VERSION
 from tests.support.dynamo import MODEL_NAME, dynamo_fleet, with_end_token
 from tests.support.fleet import EVENTS, described, route, router_metric, serve_all

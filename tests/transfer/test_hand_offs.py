@@ -11,7 +11,7 @@ import pytest
 import tercel
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, RequestError
-from tercel.engine.transfer import tcp
+from tercel.disaggregation import tcp
 from tests.support.heads import write_head
 from tests.support.running import run, watch_drafts
 from tests.support.server import wait_for

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tercel.engine.transfer import tcp
+from tercel.disaggregation import tcp
 from tests.engine.test_schedules import check_draft, random_request
 from tests.support.fake import FakeModel, fake_engine
 from tests.support.running import run, watch_drafts

@@ -20,7 +20,7 @@ def dynamo(
 
     engine = take_engine_config(model, flags)
     if engine.node_rank:
-        from tercel.engine.ranks.launch import run_node
+        from tercel.engine.ranks import run_node
 
         return run_node(engine)
     config = DynamoConfig(**{entry.name: flags.pop(entry.name) for entry in fields(DynamoConfig)})

@@ -16,8 +16,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.request import Request, SamplingParams
-from tercel.engine.api.requests import RequestReader
-from tercel.engine.api.sampling import SAMPLING_KEYS
+from tercel.protocol.requests import RequestReader
+from tercel.protocol.sampling import SAMPLING_KEYS
 from tercel.engine.startup import start_engine
 from tercel.engine.thread import EngineThread, refuse_role
 from tercel.text.chat_template import ChatTemplate

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.engine.api.flags import ALIASES, FOREIGN_FLAGS, as_option, engine_config, screen_foreign_flag
+from tercel.protocol.flags import ALIASES, FOREIGN_FLAGS, as_option, engine_config, screen_foreign_flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

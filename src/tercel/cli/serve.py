@@ -19,7 +19,7 @@ def serve(
 
     engine = take_engine_config(model, flags)
     if engine.node_rank:
-        from tercel.engine.ranks.launch import run_node
+        from tercel.engine.ranks import run_node
 
         run_node(engine)
     elif engine.dp_size == 1:

@@ -37,7 +37,7 @@ REVERTS = (
     Revert(
         name="dp-draft-counts",
         bug="Draft-extend has only its own rank's row count, where it needs one for each rank.",
-        function="tercel.parallel.lockstep:Lockstep.run_draft",
+        function="tercel.distributed.lockstep:Lockstep.run_draft",
         anchor="self._reach(Phase.EXTEND, step.rows)",
         replacement="self._leaders.counts([step.rows])",
         guard="tests/parallel/test_ranks.py::test_draft_extend_runs_on_every_rank",

@@ -8,7 +8,7 @@ from tercel.backends.base import Tensor
 from tercel.cache.keys import UNIGRAM, KeyScheme
 from tercel.drafting.planner import Round
 from tercel.drafting.tree import DraftTree
-from tercel.scheduling.job import Job
+from tercel.scheduling.sequence import Job
 
 
 @dataclass(frozen=True, slots=True)

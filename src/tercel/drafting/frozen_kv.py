@@ -17,7 +17,7 @@ from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import FrozenHead
-from tercel.scheduling.job import Job
+from tercel.scheduling.sequence import Job
 
 
 class FrozenKvDrafter(ModelDrafter):

@@ -7,7 +7,7 @@ from tercel.backends.base import Tensor
 from tercel.drafting.base import DraftNeeds, Outcome
 from tercel.drafting.planner import Round
 from tercel.drafting.tree import DraftTree
-from tercel.scheduling.job import Job
+from tercel.scheduling.sequence import Job
 
 _GRAM_SIZES = (6, 3, 2, 1)
 # How often a match of each length goes on, before calibration. Longer matches count as the last entry.

@@ -15,7 +15,7 @@ from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
 from tercel.sampling.noise import noise_key
-from tercel.scheduling.job import Job
+from tercel.scheduling.sequence import Job
 
 # The target takes its best token, so a draft's favourite is right more often than its own softmax says.
 _SHARPNESS = 1.5

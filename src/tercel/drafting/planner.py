@@ -13,7 +13,7 @@ from tercel.drafting.costs import CostCurve
 from tercel.drafting.forecast import Forecast
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
-from tercel.scheduling.job import Work
+from tercel.scheduling.sequence import Work
 
 _LEAST_REACH = 0.015
 _MOST_EXTRA_ROWS = 256

@@ -9,7 +9,7 @@ from tercel.drafting.costs import Clock
 from tercel.drafting.planner import Planner, Round
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
-from tercel.scheduling.job import Job, Work
+from tercel.scheduling.sequence import Job, Work
 
 
 class Speculator:

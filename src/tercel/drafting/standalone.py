@@ -10,7 +10,7 @@ from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
-from tercel.scheduling.job import Job
+from tercel.scheduling.sequence import Job
 
 _BACKLOG_IN_PASS = 16  # a longer one gets passes of its own
 _CATCH_UP_CHUNK = 512

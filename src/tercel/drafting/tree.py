@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from tercel.core.step import ROOT
 from tercel.drafting.calibration import Calibration, Claim
-from tercel.scheduling.job import Job
+from tercel.scheduling.sequence import Job
 
 _CLAIM_BANDS = (0.001, 0.02, 0.06, 0.15, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
 _EARLIER_BANDS = (0.0, 0.25, 0.55, 0.85)

@@ -12,9 +12,9 @@ from tercel.backends.base import WeightFormat
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.core.info import EngineInfo
-from tercel.engine.draft_source import Draft, find_draft
-from tercel.engine.dummy import DummyCheckpoint
-from tercel.engine.placement import Placement
+from tercel.drafting.sources import Draft, find_draft
+from tercel.loader.dummy import DummyCheckpoint
+from tercel.loader.placement import Placement
 from tercel.models.base import Model
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config, read_generation_defaults

@@ -11,16 +11,16 @@ from tercel.core.errors import RequestError
 from tercel.core.info import EngineInfo
 from tercel.core.output import Delta, Finish, Load, SpeculationStats
 from tercel.core.request import GrammarSpec, Request
-from tercel.engine.completion import Completion
+from tercel.runner.output_processor import Completion
 from tercel.models.base import Model
 from tercel.sampling.grammar import Grammar, GrammarCompiler
-from tercel.scheduling.job import Job, Work
+from tercel.scheduling.sequence import Job, Work
 from tercel.scheduling.scheduler import Scheduler
 from tercel.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from tercel.engine.events import EventPublisher
-    from tercel.engine.transfer.hand_offs import HandOffs
+    from tercel.cache.publisher import EventPublisher
+    from tercel.disaggregation.hand_offs import HandOffs
 
 _GRAMMAR_WAIT = 0.01  # seconds that a step with nothing else to do waits for a grammar
 _TRANSFER_WAIT = 0.005  # or for a transfer

@@ -21,7 +21,7 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, RankLost
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
-from tercel.engine.worker import Command, run_worker
+from tercel.engine.messages import Command, run_worker
 
 
 @dataclass(slots=True)

@@ -20,9 +20,9 @@ from tercel.drafting.shape import DraftShape
 from tercel.drafting.speculator import Speculator
 from tercel.engine.loading import Models, load_models
 from tercel.engine.loop import EngineLoop, Launcher
-from tercel.engine.placement import Placement
-from tercel.engine.runner import Runner
-from tercel.engine.worker import Loop
+from tercel.loader.placement import Placement
+from tercel.runner.eager import Runner
+from tercel.engine.messages import Loop
 from tercel.models.base import Model
 from tercel.scheduling.scheduler import Scheduler
 from tercel.text.tokenizer import Tokenizer
@@ -33,18 +33,18 @@ def start_engine(config: EngineConfig, progress: bool = False) -> Loop:
         raise LoadError("--dp-size is not supported here: only `tercel serve` starts replicas")
     DraftShape.from_config(config)  # a bad flag should not wait for the weights
     if config.kv_events_config is not None:
-        from tercel.engine.events_config import read_events_config
+        from tercel.core.events_config import read_events_config
 
         read_events_config(config.kv_events_config)
     config = choose_device(config, progress)
     if config.ranks == 1 and config.device == "cuda":
-        from tercel.engine.cuda.startup import start_cuda
+        from tercel.runner.graph.startup import start_cuda
 
         return start_cuda(config, progress)
     if config.ranks == 1:
         return start_loop(load_models(config, Placement(create_backend(config.device, config.threads)), progress))
     try:
-        from tercel.engine.ranks.launch import start_group
+        from tercel.engine.ranks import start_group
     except ModuleNotFoundError as error:
         raise LoadError("several ranks need PyTorch: install Tercel with its `torch` extra") from error
     return start_group(config, progress)
@@ -54,7 +54,7 @@ def choose_device(config: EngineConfig, progress: bool) -> EngineConfig:
     if config.device == "cuda" or (config.device == "auto" and gpu_likely()):
         if not cuda_installed():
             raise LoadError("--device cuda needs PyTorch and Triton: install Tercel with its `cuda` extra")
-        from tercel.engine.cuda.support import check_support
+        from tercel.runner.graph.support import check_support
 
         try:
             check_support(config, progress)
@@ -124,14 +124,14 @@ def make_loop(
     )
     loop = EngineLoop(info, tokenizer, scheduler, runner)
     if config.kv_events_config is not None:
-        from tercel.engine.events import EventPublisher
-        from tercel.engine.events_config import read_events_config
+        from tercel.cache.publisher import EventPublisher
+        from tercel.core.events_config import read_events_config
 
         if events := read_events_config(config.kv_events_config):
             loop.publisher = EventPublisher(events.for_rank(dp_rank), pool, dp_rank)
             info.kv_events = loop.publisher.describe()
     if config.disaggregation_mode != "null":
-        from tercel.engine.transfer.hand_offs import HandOffs
+        from tercel.disaggregation.hand_offs import HandOffs
 
         loop.hand_offs = HandOffs(info, scheduler, models, drafter)
     return loop

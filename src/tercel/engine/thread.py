@@ -8,8 +8,8 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
 from tercel.core.output import Delta
 from tercel.core.request import Request
-from tercel.engine.switchboard import Switchboard
-from tercel.engine.worker import Command, Loop, run_worker
+from tercel.engine.client import Switchboard
+from tercel.engine.messages import Command, Loop, run_worker
 
 
 def refuse_role(config: EngineConfig) -> None:

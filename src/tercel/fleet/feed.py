@@ -6,7 +6,7 @@ import time
 import zmq
 import zmq.asyncio
 
-from tercel.engine.events import END_OF_REPLAY, SNAPSHOT
+from tercel.cache.publisher import END_OF_REPLAY, SNAPSHOT
 from tercel.fleet.card import EventSource
 from tercel.fleet.mirror import Mirror
 

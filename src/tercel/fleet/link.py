@@ -7,12 +7,12 @@ from functools import partial
 
 from tercel.core.errors import TercelError
 from tercel.core.output import Delta
-from tercel.engine.switchboard import EngineUnavailable, Switchboard
-from tercel.engine.worker import Command, Update
+from tercel.engine.client import EngineUnavailable, Switchboard
+from tercel.engine.messages import Command, Update
 from tercel.fleet.journey import Journey
 from tercel.fleet.members import Fleet
 from tercel.fleet.worker import Worker
-from tercel.server.link import Link
+from tercel.server.engine_client import Link
 from tercel.server.wire import describe_error
 
 # Set for each HTTP request, to learn where its sequences go.

@@ -6,7 +6,7 @@ from collections import Counter
 
 from tercel.core.hand_off import pairing_conflict
 from tercel.core.output import Load
-from tercel.engine.api.fields import Object
+from tercel.protocol.fields import Object
 from tercel.fleet.card import Card
 from tercel.fleet.config import RouterConfig
 from tercel.fleet.policy import Policy

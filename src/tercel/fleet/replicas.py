@@ -18,7 +18,7 @@ from tercel.backends import gpu_environment
 from tercel.backends.threads import thread_count
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
-from tercel.engine.events_config import read_events_config
+from tercel.core.events_config import read_events_config
 from tercel.engine.process import EngineProcess
 from tercel.engine.startup import choose_device
 from tercel.fleet.members import Fleet

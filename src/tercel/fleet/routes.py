@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tercel import __version__
-from tercel.engine.switchboard import EngineUnavailable
+from tercel.engine.client import EngineUnavailable
 from tercel.fleet.config import worker_url
 from tercel.fleet.journey import Journey
 from tercel.fleet.link import on_departure

@@ -8,7 +8,7 @@ from pathlib import Path
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.core.info import EngineInfo
-from tercel.engine.api.fields import Fields, Object
+from tercel.protocol.fields import Fields, Object
 from tercel.fleet.card import Card
 from tercel.fleet.config import RouterConfig
 from tercel.fleet.link import FleetLink

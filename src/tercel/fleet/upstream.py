@@ -16,8 +16,8 @@ import msgspec
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import LOWEST_LOGPROB, Delta, Finish, SpeculationStats, TokenLogprob
 from tercel.core.request import Request, SamplingParams
-from tercel.engine.api.fields import Object
-from tercel.engine.switchboard import EngineUnavailable
+from tercel.protocol.fields import Object
+from tercel.engine.client import EngineUnavailable
 from tercel.fleet.card import Card
 from tercel.server.relay import RELAY_VERSION
 

@@ -8,8 +8,8 @@ from functools import cache
 
 import httpx
 
-from tercel.engine.api.fields import Object
-from tercel.engine.switchboard import EngineUnavailable
+from tercel.protocol.fields import Object
+from tercel.engine.client import EngineUnavailable
 from tercel.fleet.card import Card, read_card
 from tercel.fleet.config import RouterConfig
 from tercel.fleet.feed import Feed

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tercel.cache.pool import Lease, PagePool
 from tercel.core.errors import InvariantError
-from tercel.scheduling.job import Job, Work
+from tercel.scheduling.sequence import Job, Work
 
 RESERVED_SHARE = 0.5  # of a request's remaining output, since most stop well before their limit
 LONGEST_RESERVATION = 4096

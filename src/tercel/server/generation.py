@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from tercel.core.errors import TercelError
 from tercel.core.output import Delta
 from tercel.core.request import Request
-from tercel.engine.api.fields import Object
+from tercel.protocol.fields import Object
 from tercel.server.service import Service
 from tercel.server.wire import describe_error, encode_json, json_response
 

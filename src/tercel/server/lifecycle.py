@@ -14,7 +14,7 @@ from tercel.core.errors import TercelError
 from tercel.engine.process import EngineProcess
 from tercel.server.config import ServerConfig
 from tercel.server.gate import Gate
-from tercel.server.link import EngineLink
+from tercel.server.engine_client import EngineLink
 from tercel.server.routes import Routes
 from tercel.server.service import Service
 from tercel.text.parsers import named_parsers

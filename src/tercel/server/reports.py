@@ -3,8 +3,8 @@
 import time
 from dataclasses import asdict
 
-from tercel.engine.api import status
-from tercel.engine.api.fields import Object
+from tercel.protocol import status
+from tercel.protocol.fields import Object
 from tercel.server.relay import RELAY_VERSION
 from tercel.server.service import Service
 

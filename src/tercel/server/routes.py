@@ -16,12 +16,12 @@ from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
 from tercel.core.request import Request as EngineRequest
 from tercel.core.request import SamplingParams
-from tercel.engine.api.fields import Fields, Object
-from tercel.engine.api.replies import GenerateCall
-from tercel.engine.switchboard import EngineUnavailable
+from tercel.protocol.fields import Fields, Object
+from tercel.protocol.replies import GenerateCall
+from tercel.engine.client import EngineUnavailable
 from tercel.server import reports, tokens
 from tercel.server.generation import Call, Generation
-from tercel.server.link import UNHEALTHY_AFTER_SECONDS
+from tercel.server.engine_client import UNHEALTHY_AFTER_SECONDS
 from tercel.server.openai.chat import ChatCall
 from tercel.server.openai.completions import CompletionCall
 from tercel.server.relay import RelayCall

@@ -3,9 +3,9 @@
 import time
 
 from tercel.core.info import EngineInfo
-from tercel.engine.api.requests import RequestReader
+from tercel.protocol.requests import RequestReader
 from tercel.server.config import ServerConfig
-from tercel.server.link import Link
+from tercel.server.engine_client import Link
 from tercel.server.metrics import Metrics
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.parsers import ChatFormat

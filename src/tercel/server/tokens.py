@@ -1,8 +1,8 @@
 """POST /tokenize and /detokenize."""
 
 from tercel.core.errors import RequestError
-from tercel.engine.api.fields import Fields, Object
-from tercel.engine.api.requests import as_batch
+from tercel.protocol.fields import Fields, Object
+from tercel.protocol.requests import as_batch
 from tercel.server.service import Service
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tercel.core.errors import TercelError
-from tercel.engine.memory import available_memory
+from tercel.loader.memory import available_memory
 from tercel.models.config import ModelConfig
 from tercel.models.eagle.config import HeadConfig
 from tercel.training.batches import ROWS

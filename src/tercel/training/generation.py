@@ -17,9 +17,9 @@ from tercel.core.request import Request, SamplingParams
 from tercel.drafting.base import DraftNeeds, Outcome
 from tercel.drafting.planner import Round
 from tercel.engine.loading import load_models
-from tercel.engine.placement import Placement
+from tercel.loader.placement import Placement
 from tercel.engine.startup import start_loop
-from tercel.scheduling.job import Job
+from tercel.scheduling.sequence import Job
 from tercel.training.corpus import ANSWER, GIVEN, INVENTED, Conversation
 from tercel.training.scripts import Scripts, Turn
 

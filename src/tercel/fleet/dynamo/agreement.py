@@ -5,7 +5,7 @@ import json
 from tercel.core.errors import LoadError
 from tercel.core.hand_off import pairing_conflict
 from tercel.core.info import EngineInfo
-from tercel.engine.api.fields import Object
+from tercel.protocol.fields import Object
 
 PAIRING = "tercel_pairing"  # in a card's runtime data
 

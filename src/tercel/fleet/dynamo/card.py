@@ -18,7 +18,7 @@ from dynamo.llm import (
 from dynamo.runtime import Endpoint
 
 from tercel.core.errors import LoadError
-from tercel.engine.api.fields import Object
+from tercel.protocol.fields import Object
 from tercel.fleet.dynamo.agreement import PAIRING, check_partners, check_peers, has_bigram_keys
 from tercel.server.service import Service
 

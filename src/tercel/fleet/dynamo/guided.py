@@ -1,7 +1,7 @@
 """Dynamo's guided decoding, in the fields that `read_sampling` takes."""
 
 from tercel.core.errors import RequestError
-from tercel.engine.api.fields import Fields, Object
+from tercel.protocol.fields import Fields, Object
 
 
 def grammar_fields(fields: Fields, prefix: str = "") -> Object:

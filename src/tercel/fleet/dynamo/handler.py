@@ -12,8 +12,8 @@ from dynamo.runtime import Context
 
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
-from tercel.engine.api.fields import Fields, Object
-from tercel.engine.switchboard import EngineUnavailable
+from tercel.protocol.fields import Fields, Object
+from tercel.engine.client import EngineUnavailable
 from tercel.fleet.dynamo.prefill import PrefillCall
 from tercel.fleet.dynamo.text import read_text_call
 from tercel.fleet.dynamo.tokens import TokenCall

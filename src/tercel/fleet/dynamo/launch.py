@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.engine.api.flags import as_option
-from tercel.engine.events_config import read_events_config
+from tercel.protocol.flags import as_option
+from tercel.core.events_config import read_events_config
 from tercel.engine.process import EngineProcess
 from tercel.fleet.dynamo.config import DynamoConfig
 from tercel.server.config import ServerConfig

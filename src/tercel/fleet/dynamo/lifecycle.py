@@ -24,7 +24,7 @@ from tercel.fleet.dynamo.config import DynamoConfig
 from tercel.fleet.dynamo.handler import PROBE, Handler
 from tercel.fleet.dynamo.reports import load_reporter, relay_events
 from tercel.server.config import ServerConfig
-from tercel.server.link import EngineLink
+from tercel.server.engine_client import EngineLink
 from tercel.server.service import Service
 
 logger = logging.getLogger("tercel")

@@ -8,7 +8,7 @@ from tercel.core.errors import RequestError
 from tercel.core.hand_off import HandOff
 from tercel.core.output import Delta
 from tercel.core.request import Request
-from tercel.engine.api.fields import Fields, Object
+from tercel.protocol.fields import Fields, Object
 
 
 class PrefillCall:

@@ -7,8 +7,8 @@ from dynamo.runtime import Endpoint
 
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
-from tercel.engine.api.fields import Fields
-from tercel.engine.events_config import read_events_config
+from tercel.protocol.fields import Fields
+from tercel.core.events_config import read_events_config
 from tercel.fleet.card import read_sources
 from tercel.server.service import Service
 

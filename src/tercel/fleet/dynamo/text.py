@@ -1,6 +1,6 @@
 """Text mode: the frontend passes OpenAI's request on, and the server's own code reads and answers it."""
 
-from tercel.engine.api.fields import Fields
+from tercel.protocol.fields import Fields
 from tercel.fleet.dynamo.guided import grammar_fields
 from tercel.server.openai.chat import ChatCall
 from tercel.server.openai.common import OpenAICall

@@ -8,8 +8,8 @@ from typing import ClassVar
 from tercel.core.errors import RequestError
 from tercel.core.output import Delta, TokenLogprob
 from tercel.core.request import GrammarSpec, LogprobOptions, Request, SamplingParams
-from tercel.engine.api.fields import Fields, Object
-from tercel.engine.api.sampling import read_sampling, schema_grammar
+from tercel.protocol.fields import Fields, Object
+from tercel.protocol.sampling import read_sampling, schema_grammar
 from tercel.server.openai.common import MAX_TOP_LOGPROBS, SPELLING, Choice, OpenAICall, read_response_format
 from tercel.text.messages import plain_messages
 from tercel.text.parsers import Parsed, ReplyParser, ToolCall

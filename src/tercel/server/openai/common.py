@@ -9,10 +9,10 @@ from typing import ClassVar
 
 from tercel.core.output import Delta, Finish, SpeculationStats
 from tercel.core.request import GrammarSpec, Request
-from tercel.engine.api.fields import Fields, Object
-from tercel.engine.api.replies import speculation_figures
-from tercel.engine.api.requests import UNSUPPORTED_FIELDS, read_cache_salt, read_choices
-from tercel.engine.api.sampling import schema_grammar
+from tercel.protocol.fields import Fields, Object
+from tercel.protocol.replies import speculation_figures
+from tercel.protocol.requests import UNSUPPORTED_FIELDS, read_cache_salt, read_choices
+from tercel.protocol.sampling import schema_grammar
 from tercel.server.service import Service
 from tercel.text.messages import joined_text
 

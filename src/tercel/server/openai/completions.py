@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from tercel.core.output import Delta, TokenLogprob
 from tercel.core.request import LogprobOptions, Request, SamplingParams
-from tercel.engine.api.fields import Fields, Object
-from tercel.engine.api.requests import as_batch
-from tercel.engine.api.sampling import read_sampling
+from tercel.protocol.fields import Fields, Object
+from tercel.protocol.requests import as_batch
+from tercel.protocol.sampling import read_sampling
 from tercel.server.openai.common import MAX_TOP_LOGPROBS, SPELLING, Choice, OpenAICall, read_response_format
 from tercel.text.stream import TextStream
 from tercel.text.tokenizer import Tokenizer

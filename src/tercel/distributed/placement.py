@@ -1,0 +1,68 @@
+"""One rank's share of the models, and its collectives."""
+
+import json
+from typing import TYPE_CHECKING, cast
+
+from tercel.backends.base import Backend
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+from tercel.loader.memory import available_memory, pool_pages
+from tercel.loader.placement import Placement
+from tercel.models.building import build_model
+from tercel.models.causal_lm import CausalLM
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.config import ModelConfig
+from tercel.models.weights import CheckpointWeights, Weights
+from tercel.distributed.experts import SharedExperts
+from tercel.distributed.rendezvous import Rendezvous
+from tercel.distributed.tensor import ShardedWeights, shard_checkpoint
+
+if TYPE_CHECKING:
+    from tercel.backends.cuda.device import Gpu
+
+
+class RankPlacement(Placement):
+    target_experts: SharedExperts
+    draft_experts: SharedExperts
+
+    def __init__(self, backend: Backend, rendezvous: Rendezvous, neighbours: int) -> None:
+        super().__init__(backend)
+        layout = rendezvous.layout
+        self._neighbours, self.kv_shards = neighbours, layout.group_size
+        self._rendezvous = rendezvous
+        self._gpu: Gpu | None = getattr(backend, "device", None)
+        nccl = self._gpu is not None and self._gpu.place.type == "cuda"
+        world = rendezvous.collective("world", layout.rank, layout.ranks, nccl)
+        member = layout.rank % layout.group_size
+        self.group = rendezvous.collective(f"group{layout.group}", member, layout.group_size, nccl)
+        self.leaders = rendezvous.collective("leaders", layout.group, layout.groups) if layout.leads else None
+        self.target_experts = SharedExperts(backend, world, twins=self.group)
+        self.draft_experts = SharedExperts(backend, world)
+
+    def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
+        return shard_checkpoint(checkpoint, config, self.group) if self.group.size > 1 else checkpoint
+
+    def pool_pages(self, config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int) -> int:
+        """The least of all ranks, so that any of them can serve any request that was accepted."""
+        available = self._gpu.free_memory() if self._gpu else available_memory() // self._neighbours
+        pages = pool_pages(config, context_length, available, weight_bytes, kv_bytes_per_token)
+        return min(map(int, self._rendezvous.meet("pages", str(pages))))
+
+    def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:
+        model = build_model(
+            cast(Weights, ShardedWeights(weights, self.group)) if self.group.size > 1 else weights, config
+        )
+        model.allocate_kv(pages, page_size)
+        model.backend = weights.backend  # only its layers and its KV are sharded, and a draft head builds on the rest
+        return model
+
+    def digest(self, weights: CheckpointWeights) -> str:
+        """Without tensor parallelism it is a single rank's, as the answers are."""
+        own = [(*expert, digest.hex()) for expert, digest in weights.expert_digests.items()]
+        for theirs in self._rendezvous.meet("experts", json.dumps(own)):
+            weights.expert_digests |= {(layer, index): bytes.fromhex(text) for layer, index, text in json.loads(theirs)}
+        digests = self._rendezvous.meet("digests", super().digest(weights))
+        for rank, digest in enumerate(digests):
+            if digest != digests[rank % self.group.size]:
+                raise LoadError(f"ranks {rank % self.group.size} and {rank} have loaded different weights")
+        return " ".join(digests[: self.group.size])

@@ -1,0 +1,234 @@
+"""From the speculation flags to a drafter. This is the one place that knows the algorithms by name."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+import xxhash
+
+from tercel.backends.base import KV_BYTES, Ints, WeightFormat
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+from tercel.drafting.base import Drafter
+from tercel.drafting.costs import Clock, measure_costs
+from tercel.drafting.eagle import EagleDrafter
+from tercel.drafting.frozen_kv import FrozenKvDrafter
+from tercel.drafting.shape import DraftShape
+from tercel.drafting.standalone import StandaloneDrafter
+from tercel.loader.placement import Placement
+from tercel.models.base import Model
+from tercel.models.building import build_model
+from tercel.models.causal_lm import CausalLM
+from tercel.models.checkpoint import Checkpoint, load_pickled
+from tercel.models.config import ModelConfig, read_config
+from tercel.models.eagle import head_algorithm, load_head
+from tercel.models.gemma.assistant import Assistant, is_assistant, read_assistant_config
+from tercel.models.gemma.model import GemmaLM
+from tercel.models.hub import find_model, read_json
+from tercel.models.nextn import load_nextn, nextn_config, split_nextn
+from tercel.models.quantising import delicate_format
+from tercel.models.tying import settle_tying
+from tercel.models.weights import CheckpointWeights, packed_size, stored_format
+from tercel.text.tokenizer import Tokenizer
+
+OnRead: TypeAlias = Callable[[int], object]
+
+_DIFFERING_TOKENS = 0.005  # the share of ids that sibling models use for special tokens of their own
+# SGLang takes these two names for one another, and either for an assistant.
+_ALIASES = {"EAGLE": ("NEXTN",), "NEXTN": ("EAGLE",), "FROZEN_KV_MTP": ("EAGLE", "NEXTN")}
+
+
+@dataclass(slots=True)
+class Draft:
+    model: Model
+    weight_bytes: int
+    state_width: int | None = None  # of a head that reads hidden states
+    head_drafter: type[EagleDrafter | FrozenKvDrafter] = EagleDrafter
+
+    def make_drafter(self, shape: DraftShape, page_size: int, clock: Clock) -> Drafter:
+        costs = measure_costs(self.model, page_size, self.weight_bytes, clock, self.state_width)
+        if self.state_width is None:
+            return StandaloneDrafter(self.model, shape, costs, clock)
+        return self.head_drafter(cast(Any, self.model), self.state_width, shape, costs, clock)
+
+
+class DraftSource(ABC):
+    """A draft checkpoint that has been found and checked, but not yet loaded."""
+
+    kv_bytes_per_token = 0
+
+    def __init__(
+        self, config: EngineConfig, algorithm: str, checkpoint: Checkpoint, placement: Placement, target: ModelConfig
+    ) -> None:
+        self.algorithm, self.checkpoint = algorithm, checkpoint
+        self._config, self._backend, self._dispatcher = config, placement.backend, placement.draft_experts
+        self._format = self._weight_format()
+        self._token_ids = _read_token_map(config.speculative_token_map, target.vocab_size)
+        self.weight_bytes = packed_size(checkpoint, self._backend, self._format, self._dispatcher)
+        self._inspect(target)
+
+    def check_tokenizer(self, target_folder: Path, tokenizer: Tokenizer) -> None:  # noqa: B027 (a head has none)
+        """Raise if the draft has a tokenizer of its own, and it is not the target's."""
+
+    def fingerprint(self) -> str:
+        """Drafts with equal fingerprints write the same KV. This reads every tensor."""
+        settings = read_json(self.checkpoint.folder / "config.json")
+        digest = xxhash.xxh3_64(json.dumps([self._format, settings], sort_keys=True).encode())
+        for name, tensor in sorted(self.checkpoint.tensors.items()):
+            digest.update(name.encode() + tensor.read().tobytes())
+        return f"{self.algorithm} {digest.hexdigest()}"
+
+    @abstractmethod
+    def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
+        """`checkpoint` is the target's. The draft's KV is yet to be allocated."""
+
+    @abstractmethod
+    def _inspect(self, target: ModelConfig) -> None:
+        """Check what can be checked without the weights, and work out `kv_bytes_per_token`."""
+
+    def _count_borrowed_head(self, target: ModelConfig) -> None:
+        outputs = target.vocab_size if self._token_ids is None else len(self._token_ids)
+        self.weight_bytes += self._backend.matrix_bytes(outputs, target.hidden_size, delicate_format(self._format))
+
+    def _weights(self, on_read: OnRead) -> CheckpointWeights:
+        use_cache = not self._config.disable_weight_cache
+        weights = CheckpointWeights(self.checkpoint, self._backend, self._format, on_read, use_cache)
+        weights.dispatcher = self._dispatcher
+        return weights
+
+    def _weight_format(self) -> WeightFormat:
+        formats: dict[str, WeightFormat] = {"int8": "int8", "int4": "int4"}
+        if self._config.device == "torch":  # it has only floats, and the default must not stop it
+            del formats["int8"]
+        return formats.get(self._config.speculative_draft_model_quantization) or stored_format(self.checkpoint)
+
+
+class _Standalone(DraftSource):
+    def _inspect(self, target: ModelConfig) -> None:
+        self._model_config = settle_tying(self.checkpoint, read_config(self.checkpoint.folder))
+        self._target_vocab_size = target.vocab_size
+        self.kv_bytes_per_token = self._model_config.kv_bytes_per_token
+
+    def check_tokenizer(self, target_folder: Path, tokenizer: Tokenizer) -> None:
+        """Of a model without a tokenizer, only the size of its vocabulary tells."""
+        theirs, ours = self.checkpoint.folder / "tokenizer.json", target_folder / "tokenizer.json"
+        if theirs.exists() and theirs.read_bytes() == ours.read_bytes():
+            return
+        wanted, differing = tokenizer.vocabulary(), abs(self._model_config.vocab_size - self._target_vocab_size)
+        if theirs.exists():
+            found = Tokenizer(self.checkpoint.folder).vocabulary()
+            differing = sum(found.get(token) != index for token, index in wanted.items())
+        if differing > _DIFFERING_TOKENS * len(wanted):
+            raise LoadError(
+                f"the draft {self._config.speculative_draft_model_path} has another tokenizer than the target: "
+                f"{differing} of {len(wanted)} tokens differ"
+            )
+
+    def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
+        token_ids, own_size = self._token_ids, self._model_config.vocab_size
+        if token_ids is not None:
+            token_ids = token_ids[token_ids < own_size]
+        elif own_size > target.vocab_size:  # padded further than the target's
+            token_ids = np.arange(target.vocab_size, dtype=np.int32)
+        weights = self._weights(on_read)
+        model = build_model(weights, self._model_config, token_ids)
+        weights.finish()
+        return Draft(model, self.weight_bytes)
+
+
+class _Eagle(DraftSource):
+    def _inspect(self, target: ModelConfig) -> None:
+        keys = [tensor.shape[0] for key, tensor in self.checkpoint.tensors.items() if key.endswith("k_proj.weight")]
+        self.kv_bytes_per_token = 2 * sum(keys) * KV_BYTES
+        if not any(key.endswith("lm_head.weight") for key in self.checkpoint.tensors):
+            self._count_borrowed_head(target)
+
+    def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
+        head = load_head(self.checkpoint, self._format, target, checkpoint, self._token_ids, self._dispatcher)
+        features = np.zeros((1, len(head.taps) * target.config.hidden_size), np.float32)
+        width = self._backend.to_numpy(head.fuse(self._backend.from_numpy(features))).shape[1]
+        return Draft(head, self.weight_bytes, width)
+
+
+class _Nextn(DraftSource):
+    def _inspect(self, target: ModelConfig) -> None:
+        self.kv_bytes_per_token = nextn_config(target).kv_bytes_per_token
+        self._count_borrowed_head(target)
+
+    def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
+        head = load_nextn(self._weights(on_read), target, checkpoint, self._token_ids)
+        return Draft(head, self.weight_bytes, target.config.hidden_size)
+
+
+class _Assistant(DraftSource):
+    def _inspect(self, target: ModelConfig) -> None:
+        self._assistant_config = read_assistant_config(self.checkpoint.folder, target)
+
+    def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
+        head = Assistant(self._weights(on_read), self._assistant_config, cast(GemmaLM, target), self._token_ids)
+        return Draft(head, self.weight_bytes, target.config.hidden_size, FrozenKvDrafter)
+
+
+_SOURCES: dict[str, type[DraftSource]] = {
+    "STANDALONE": _Standalone,
+    "EAGLE": _Eagle,
+    "EAGLE3": _Eagle,
+    "NEXTN": _Nextn,
+    "FROZEN_KV_MTP": _Assistant,
+}
+
+
+def find_draft(
+    config: EngineConfig, placement: Placement, target: ModelConfig, own_layer: Checkpoint | None, progress: bool
+) -> DraftSource | None:
+    """`own_layer` is the NEXTN layer of the target's checkpoint."""
+    name, asked = config.speculative_draft_model_path, config.speculative_algorithm
+    if asked == "NONE":
+        return None
+    if name is not None:
+        folder = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)
+        algorithm, checkpoint = _identify(Checkpoint(folder), asked)
+        if not _answers_to(algorithm, asked):
+            raise LoadError(f"--speculative-algorithm is {asked}, but {name} is a draft for {algorithm}")
+        return _SOURCES[algorithm](config, algorithm, checkpoint, placement, target)
+    if own_layer and _answers_to("NEXTN", asked):
+        return _Nextn(config, "NEXTN", own_layer, placement, target)
+    if asked not in (None, "NGRAM"):
+        reason = f": {config.model_path} has no NEXTN layer" if asked == "NEXTN" else ""
+        raise LoadError(f"--speculative-algorithm {asked} needs --speculative-draft-model-path{reason}")
+    if config.speculative_token_map:
+        raise LoadError("--speculative-token-map needs --speculative-draft-model-path")
+    return None
+
+
+def _identify(checkpoint: Checkpoint, asked: str | None) -> tuple[str, Checkpoint]:
+    """The algorithm, and the tensors that it needs. A whole model with a NEXTN layer can draft in two ways."""
+    if (layer := split_nextn(checkpoint)) and asked != "STANDALONE":
+        return "NEXTN", layer
+    return "FROZEN_KV_MTP" if is_assistant(checkpoint) else head_algorithm(checkpoint) or "STANDALONE", checkpoint
+
+
+def _answers_to(algorithm: str, asked: str | None) -> bool:
+    return asked in (None, algorithm, *_ALIASES.get(algorithm, ()))
+
+
+def _read_token_map(name: str | None, vocab_size: int) -> Ints | None:
+    """A list of token ids, as JSON or as torch saved it."""
+    if name is None:
+        return None
+    path = Path(name)
+    if not path.is_file():
+        raise LoadError(f"--speculative-token-map {name} is not a file")
+    try:
+        ids = np.asarray(json.loads(path.read_bytes()) if path.suffix.lower() == ".json" else load_pickled(path))
+    except (ValueError, TypeError) as error:
+        raise LoadError(f"{name} is not a list of token ids: {error}") from error
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids):
+        raise LoadError(f"{name} is not a list of token ids")
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise LoadError(f"{name} has a token id outside the vocabulary of {vocab_size}")
+    return np.unique(ids).astype(np.int32)

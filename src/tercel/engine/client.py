@@ -1,0 +1,95 @@
+"""The caller's side of a worker: which caller waits for which request."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from tercel.core.errors import RequestError, TercelError
+from tercel.core.output import Delta, Load
+from tercel.core.request import Request
+from tercel.engine.messages import Command, Update
+
+
+class EngineUnavailable(TercelError):
+    """The engine is starting, stopping, overloaded or dead. The same request may succeed later or elsewhere."""
+
+
+Listener = Callable[[Delta | TercelError], None]
+
+
+class Switchboard:
+    """Every submitted request ends for its listener in a delta with `finish`, or in an error. Thread-safe.
+
+    A request stays open until the worker has finished it, even if nobody listens, so that its id is not reused early.
+    """
+
+    def __init__(self, send: Callable[[Command], None], load: Load) -> None:
+        self.load = load
+        self.failure: str | None = None
+        self._send = send
+        self._lock = threading.RLock()  # the garbage collector may close an abandoned stream at any point
+        self._listeners: dict[str, Listener] = {}
+        self._flushes: deque[Callable[[bool], None]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._listeners)
+
+    def submit(self, requests: list[Request], listener: Listener) -> None:
+        with self._lock:
+            self._check_alive()
+            for request in requests:
+                if request.rid in self._listeners:
+                    raise RequestError(f"rid {request.rid!r} is already in use")
+            self._listeners.update((request.rid, listener) for request in requests)
+            self._send(Command(add=requests))
+
+    def cancel(self, requests: Iterable[Request], listener: Listener) -> None:
+        """Abort what is left of these requests. Later ones that have taken over their ids are left alone."""
+        with self._lock:
+            self._abort([request.rid for request in requests if self._listeners.get(request.rid) == listener])
+
+    def abort_prefix(self, prefix: str) -> None:
+        with self._lock:
+            self._abort([rid for rid in self._listeners if rid.startswith(prefix)])
+
+    def flush_cache(self, report: Callable[[bool], None]) -> None:
+        with self._lock:
+            self._check_alive()
+            self._flushes.append(report)
+            self._send(Command(flush_cache=True))
+
+    def deliver(self, update: Update) -> None:
+        with self._lock:
+            if self.failure is not None:
+                return
+            self.load = update.load
+            for delta in update.deltas:
+                listener = self._listeners.pop(delta.rid) if delta.finish else self._listeners[delta.rid]
+                failed = delta.finish is not None and delta.finish.reason == "error"
+                listener(RequestError(delta.finish.message) if delta.finish and failed else delta)
+            for outcome in update.flushed:
+                self._flushes.popleft()(outcome)
+
+    def reject(self, rid: str, error: TercelError) -> None:
+        """End one request with an error."""
+        with self._lock:
+            self._listeners.pop(rid)(error)
+
+    def fail(self, reason: str, cause: BaseException | None = None) -> None:
+        """End every open request with an error, and refuse new ones."""
+        with self._lock:
+            self.failure = self.failure or reason
+            while self._listeners:
+                error = EngineUnavailable(reason)
+                error.__cause__ = cause
+                self._listeners.popitem()[1](error)
+            while self._flushes:
+                self._flushes.popleft()(False)
+
+    def _abort(self, rids: list[str]) -> None:
+        if rids:
+            self._send(Command(abort=rids))
+
+    def _check_alive(self) -> None:
+        if self.failure is not None:
+            raise EngineUnavailable(self.failure)

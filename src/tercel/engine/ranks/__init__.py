@@ -1,1 +1,0 @@
-"""An engine of several ranks, which looks like one loop from outside."""

@@ -1,0 +1,1 @@
+"""From a model name to weights on a backend: the hub, checkpoint formats, quantisation, the packed cache."""

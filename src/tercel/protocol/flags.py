@@ -1,0 +1,145 @@
+"""SGLang's flags that Tercel lacks, and its other names for those that Tercel has.
+
+docs/sglang-compatibility.md lists the same flags, and a test keeps the two equal.
+"""
+
+import difflib
+import logging
+import os
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError, RequestError
+from tercel.protocol.fields import checked
+
+logger = logging.getLogger("tercel")
+
+ALIASES = {
+    "model": "model_path",
+    "speculative_draft_model": "speculative_draft_model_path",
+    "tp": "tp_size",
+    "tensor_parallel_size": "tp_size",
+    "dp": "dp_size",
+    "data_parallel_size": "dp_size",
+    "pipeline_parallel_size": "pp_size",
+    "ep": "ep_size",
+    "expert_parallel_size": "ep_size",
+}
+
+# Reason -> flag -> the value that means "off", which is accepted in silence. False marks a flag that takes no value.
+_REFUSED: dict[str, dict[str, Any]] = {
+    "ranks share layers, not a pipeline": {"pp_size": 1},
+    "choose the GPU with CUDA_VISIBLE_DEVICES": {"base_gpu_id": 0},
+    "LoRA adapters are not supported": {"enable_lora": False, "lora_paths": None},
+    "only text generation is supported": {"is_embedding": False, "enable_multimodal": False},
+    "the model's own files are used as they are": {
+        **{"tokenizer_path": None, "skip_tokenizer_init": False, "json_model_override_args": "{}"},
+        **{"speculative_draft_load_format": "auto", "preferred_sampling_params": None},
+    },
+    "the KV cache has one format and one tier": {
+        **{"kv_cache_dtype": "auto", "speculative_draft_kv_cache_dtype": "auto", "enable_hierarchical_cache": False},
+        "disaggregation_decode_enable_offload_kvcache": False,
+    },
+    "requests are served in order of arrival": {"enable_priority_scheduling": False},
+    "a prompt is never cut": {"allow_auto_truncate": False},
+    "speculation never changes the answer": {
+        **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), 1)
+    },
+    "--api-key guards every route": {"admin_api_key": None},
+    "the server speaks plain HTTP": dict.fromkeys(("ssl_keyfile", "ssl_certfile")),
+    "flags are read from the command line only": {"config": None},
+}
+_IGNORED: dict[str, dict[str, Any]] = {
+    "this is always on": dict.fromkeys(
+        ("enable_metrics", "enable_cache_report", "enable_deterministic_inference", "enable_mixed_chunk"), False
+    ),
+    "no code from a checkpoint is run": {"trust_remote_code": False},
+    "Tercel has its own kernels": {
+        **dict.fromkeys(("attention_backend", "sampling_backend", "cuda_graph_max_bs", "cuda_graph_max_bs_decode")),
+        **dict.fromkeys(("speculative_attention_mode", "speculative_draft_attention_backend")),
+        **dict.fromkeys(("disable_decode_cuda_graph", "disable_prefill_cuda_graph"), False),
+        **dict.fromkeys(("enable_torch_compile", "skip_server_warmup"), False),
+    },
+    "a decode worker has the same cache and scheduler as any other": {
+        **dict.fromkeys(("num_reserved_decode_tokens", "disaggregation_decode_polling_interval")),
+        "disaggregation_decode_enable_radix_cache": False,
+    },
+    "KV pages travel over TCP": dict.fromkeys(("disaggregation_transfer_backend", "disaggregation_ib_device")),
+    "grammars always use llguidance": {"grammar_backend": "llguidance"},
+    "Tercel has its own scheduler": {
+        "schedule_policy": "fcfs",
+        "max_prefill_tokens": None,
+        "load_balance_method": None,
+    },
+    "Tercel has its own drafters and verifies exactly": {
+        **dict.fromkeys(("speculative_use_rejection_sampling", "speculative_use_block_verification"), False),
+        **dict.fromkeys(("speculative_adaptive_config", "speculative_ngram_match_type", "speculative_ngram_capacity")),
+        **dict.fromkeys(("speculative_ngram_min_bfs_breadth", "speculative_ngram_max_bfs_breadth")),
+        "speculative_ngram_max_trie_depth": None,
+    },
+    "a request's own seed makes it repeatable": {"random_seed": None},
+    "every step is streamed, and none is logged": {"stream_interval": 1, "decode_log_interval": None},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ForeignFlag:
+    refused: bool  # or else ignored with a warning
+    reason: str
+    off: Any
+
+    @property
+    def takes_value(self) -> bool:
+        return self.off is not False
+
+
+FOREIGN_FLAGS = {
+    name: ForeignFlag(refused, reason, off)
+    for refused, table in ((True, _REFUSED), (False, _IGNORED))
+    for reason, flags in table.items()
+    for name, off in flags.items()
+}
+# Scripts written for `sglang.Engine` often pass these, which mean something only to a server.
+_SERVER_ONLY = ("host", "port", "log_level", "log_requests", "served_model_name", "watchdog_timeout")
+
+
+def as_option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def screen_foreign_flag(name: str, value: Any) -> None:
+    """Refuse it or warn of it, unless its value means "off". The value may still be command-line text."""
+    flag = FOREIGN_FLAGS[ALIASES.get(name, name)]
+    if value is None or str(value).removesuffix(".0") == str(flag.off):
+        return
+    if flag.refused:
+        raise LoadError(f"{as_option(name)} is not supported: {flag.reason}")
+    logger.warning("%s is ignored: %s", as_option(name), flag.reason)
+
+
+def engine_config(flags: dict[str, Any]) -> EngineConfig:
+    """The configuration for keyword flags under SGLang's names. None stands for a flag's default."""
+    kinds = {entry.name: entry.type for entry in fields(EngineConfig)}
+    values: dict[str, Any] = {}
+    for given, value in flags.items():
+        name = ALIASES.get(given, given)
+        if name in FOREIGN_FLAGS:
+            screen_foreign_flag(given, value)
+        elif name in _SERVER_ONLY:
+            logger.warning("%s is ignored: there is no server", as_option(name))
+        elif name not in kinds:
+            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, kinds, n=1))
+            raise LoadError(f"{given} is not a flag of the engine{hint}")
+        elif value is not None:
+            try:
+                values[name] = checked(
+                    given, os.fspath(value) if isinstance(value, os.PathLike) else value, kinds[name]
+                )
+            except RequestError as error:
+                raise LoadError(str(error)) from None
+    if "model_path" not in values:
+        raise LoadError("no model was given: name one on the Hugging Face hub, or a folder (--model-path)")
+    if os.environ.get("SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true"):
+        values["return_original_logprob"] = True
+    return EngineConfig(**values)

@@ -1,0 +1,134 @@
+"""Turns a plan into a target pass, and the pass's result into tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tercel.backends.base import Floats, Tensor
+from tercel.cache.pool import PagePool
+from tercel.core.errors import RequestError
+from tercel.core.output import Finish, SpeculationStats
+from tercel.core.step import Step
+from tercel.drafting.base import Outcome
+from tercel.drafting.costs import Clock
+from tercel.drafting.speculator import Speculator
+from tercel.drafting.tree import DraftTree
+from tercel.runner.output_processor import Completion
+from tercel.models.base import Model
+from tercel.scheduling.sequence import Job, Work
+
+_SCORED_AT_ONCE = 64  # prompt rows whose logits are in memory together
+
+
+@dataclass(slots=True)
+class Entry:
+    """Where one job is in a pass."""
+
+    work: Work
+    tree: DraftTree | None
+    first_row: int
+    sampled: range  # in the pass's logits: the root, then the verified nodes; empty inside a prompt
+    scored: range = range(0)  # in the pass's hidden states
+
+
+@dataclass(slots=True)
+class Pass:
+    entries: list[Entry]
+    logits: Floats
+    hidden: Tensor
+    features: Tensor | None
+    seconds: float
+    depth: int = 0  # the kernels take every core, so there is no gain in planning ahead
+
+
+class Runner:
+    def __init__(self, model: Model, speculator: Speculator, pool: PagePool, clock: Clock) -> None:
+        self.model, self.speculator = model, speculator
+        self.totals = SpeculationStats()
+        self._pool, self._clock = pool, clock
+
+    def launch(self, plan: Sequence[Work], completions: Mapping[Job, Completion]) -> Pass:
+        trees = self.speculator.draft(plan)
+        started = self._clock()
+        entries, spans, output_rows, row = [], [], list[int](), 0
+        for work in plan:
+            job, tree = work.job, trees.get(work.job)
+            tokens = job.tokens[job.computed : job.computed + work.run]
+            if tree and tree.verified:
+                tokens += [tree.tokens[node] for node in tree.verified]
+            spans.append(job.span(job.computed, work.run, tokens, tree.verified_parents() if tree else ()))
+            first_output = len(output_rows)
+            if work.run == job.pending and job.remaining:
+                output_rows += range(row + work.run - 1, row + len(tokens))
+            entries.append(Entry(work, tree, row, range(first_output, len(output_rows))))
+            row += len(tokens)
+        sampled = len(output_rows)
+        for entry in entries:
+            rows = _rows_to_score(entry)
+            entry.scored = range(len(output_rows), len(output_rows) + len(rows))
+            output_rows += rows
+        hidden, features = self.model.forward(Step(spans, output_rows, self.speculator.needs.taps))
+        logits = self.model.logits(self.model.backend.take(hidden, range(sampled)))
+        return Pass(entries, logits, hidden, features, self._clock() - started)
+
+    def settle(self, result: Pass, completions: Mapping[Job, Completion]) -> None:
+        outcomes, moves = [], []
+        for entry in result.entries:
+            job, run = entry.work.job, entry.work.run
+            accepted: list[int] = []
+            try:
+                self._score(result, entry, completions[job])
+                self._verify(result.logits, entry, completions[job], accepted)
+            except RequestError as error:
+                completions[job].fail(error)
+            root = entry.first_row + run - 1
+            rows = [*range(entry.first_row, root + 1), *(root + 1 + index for index in accepted)]
+            path = [entry.tree.verified[index] for index in accepted] if entry.tree else ()
+            outcomes.append(Outcome(job, job.computed, rows, entry.tree, path))
+            moves += job.lease.moves(job.computed + run, accepted)
+            job.computed += len(rows)
+        if moves:
+            self.model.move_kv(*zip(*moves, strict=True))
+        self.speculator.observe(outcomes, result.features, result.seconds)
+        for outcome in outcomes:
+            self._pool.commit(outcome.job.lease, outcome.job.tokens, outcome.job.computed)
+
+    def release(self, job: Job) -> None:
+        self.speculator.release(job)
+
+    def _verify(self, logits: Floats, entry: Entry, completion: Completion, accepted: list[int]) -> None:
+        """Verification is sampling: sample as plain decoding would, and go on while the token is a verified child."""
+        job, tree = completion.job, entry.tree
+        if not entry.sampled:
+            if entry.work.run == job.pending:  # it asked for no tokens
+                completion.finish = Finish("length")
+            return
+        after_prefill = job.generated > 0
+        verified = tree.verified if tree else []
+        node, row = 0, 0
+        while True:
+            token = completion.emit(logits[entry.sampled[row]])
+            child = tree.children[node].get(token) if tree else None
+            if completion.finish or child is None or child not in verified:
+                break
+            completion.mark_drafted()
+            accepted.append(verified.index(child))
+            node, row = child, accepted[-1] + 1
+        if after_prefill:
+            completion.stats.record(len(verified), len(accepted))
+            self.totals.record(len(verified), len(accepted))
+        if completion.sampler.grammar and not completion.finish and self.speculator.drafters:
+            job.forced = completion.sampler.grammar.forced_tokens()
+
+    def _score(self, result: Pass, entry: Entry, completion: Completion) -> None:
+        for first in range(0, len(entry.scored), _SCORED_AT_ONCE):
+            hidden = self.model.backend.take(result.hidden, entry.scored[first : first + _SCORED_AT_ONCE])
+            completion.score_prompt(self.model.logits(hidden))
+
+
+def _rows_to_score(entry: Entry) -> range:
+    job = entry.work.job
+    if job.score_from is None:
+        return range(0)
+    end = min(job.computed + entry.work.run, len(job.request.prompt) - 1)
+    offset = entry.first_row - job.computed
+    return range(job.score_from + offset, end + offset)

@@ -1,0 +1,65 @@
+"""Prompts, in a ragged pass of their own outside the graphs. The round takes a prompt's last token, and samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tercel.backends.base import Tensor
+from tercel.backends.cuda.device import upload_ints
+from tercel.core.step import Step
+from tercel.runner.output_processor import Completion
+from tercel.runner.graph.logprobs import Logprobs
+from tercel.runner.graph.round import Round
+
+SCORED_AT_ONCE = 256  # prompt rows whose logits are in memory together
+
+
+@dataclass(slots=True)
+class Chunk:
+    completion: Completion
+    run: int
+    scores: list[tuple[Logprobs, list[int]]] = field(default_factory=list)  # each with the tokens that it scores
+
+
+def launch_prefill(round_: Round, chunks: Sequence[Chunk]) -> None:
+    spans, following, scored, rows = [], [], [], 0
+    for chunk in chunks:
+        job = chunk.completion.job
+        start, end = job.computed, job.computed + chunk.run
+        spans.append(job.span(start, chunk.run, job.tokens[start:end]))
+        following.append(job.tokens[start + 1 : end + 1])
+        first, last = (0, 0) if job.score_from is None else (job.score_from, min(end, len(job.request.prompt) - 1))
+        scored.append((range(first + rows - start, last + rows - start), job.tokens[first + 1 : last + 1]))
+        rows += chunk.run
+    hidden = run_prefill(round_, Step(spans, [row for wanted, _ in scored for row in wanted]), following)
+    device, target = round_.backend.device, round_.target
+    for chunk, (_, tokens) in zip(chunks, scored, strict=True):
+        for done in range(0, len(tokens), SCORED_AT_ONCE):
+            part, options = tokens[done : done + SCORED_AT_ONCE], chunk.completion.job.request.logprobs
+            assert options
+            logits, hidden = target.project(hidden[: len(part)]), hidden[len(part) :]
+            logprobs = Logprobs(device, logits, upload_ints(device, part), [options] * len(part), [1.0] * len(part))
+            chunk.scores.append((logprobs, part))
+
+
+def run_prefill(round_: Round, step: Step, following: Sequence[list[int]]) -> Tensor:
+    """Write the target's KV and the draft's. `following` has, for each span, the known tokens after each of its own."""
+    hidden, features = round_.target.forward(replace(step, taps=round_.needs.taps))
+    if round_.head:
+        assert features is not None
+        spans, rows, first = [], list[int](), 0
+        for span, tokens in zip(step.spans, following, strict=True):
+            spans.append(replace(span, run=len(tokens), tokens=tokens))
+            rows += range(first, first + len(tokens))
+            first += span.run
+        round_.head.forward(Step(spans, (), features=round_.head.fuse(round_.backend.take(features, rows))))
+    elif round_.draft:
+        size = round_.draft.vocab_size  # the target's may be padded further
+        spans = [replace(span, tokens=[token if token < size else 0 for token in span.tokens]) for span in step.spans]
+        round_.draft.forward(Step(spans, ()))
+    return hidden
+
+
+def settle_prefill(chunk: Chunk) -> None:
+    chunk.completion.job.computed += chunk.run
+    for logprobs, tokens in chunk.scores:
+        chunk.completion.add_prompt_logprobs([logprobs.entry(row, token) for row, token in enumerate(tokens)])

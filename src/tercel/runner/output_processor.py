@@ -1,0 +1,97 @@
+"""One request's output: its tokens, text and logprobs, and when it stops."""
+
+import time
+
+from tercel.backends.base import Backend, Floats
+from tercel.core.errors import RequestError
+from tercel.core.info import EngineInfo
+from tercel.core.output import Delta, Finish, SpeculationStats, TokenLogprob
+from tercel.sampling.logprobs import describe
+from tercel.sampling.sampler import Sampler
+from tercel.scheduling.sequence import Job
+from tercel.text.stream import TextStream
+from tercel.text.tokenizer import Tokenizer
+
+
+class Completion:
+    def __init__(self, job: Job, info: EngineInfo, backend: Backend, tokenizer: Tokenizer) -> None:
+        request, params = job.request, job.request.sampling
+        self.job = job
+        self.finish: Finish | None = None
+        self.stats = SpeculationStats()
+        # A complete grammar allows nothing but an end token, so that one cannot be ignored.
+        ends = info.eos_token_ids if params.grammar or not params.ignore_eos else ()
+        self.end_tokens = {*ends, *params.stop_token_ids}
+        self.sampler = Sampler(backend, request, job.seed, self.end_tokens, info.config.return_original_logprob)
+        self._backend = backend
+        self._text = TextStream(tokenizer, params, request.prompt)
+        self._delta = Delta(request.rid)
+        self._arrived = time.monotonic()
+        self._queue_seconds: float | None = None
+        start = request.logprobs.prompt_start if request.logprobs else None
+        if start is not None and start < len(request.prompt):
+            self._delta.prompt_logprobs.append(TokenLogprob(request.prompt[start], None))
+            self._score_from(start)
+
+    def note_scheduled(self) -> None:
+        if self._queue_seconds is None:
+            self._queue_seconds = time.monotonic() - self._arrived
+
+    def score_prompt(self, logits: Floats) -> None:
+        """Take the rows from `job.score_from` on. Row i scores token i + 1."""
+        first, options = self.job.score_from, self.job.request.logprobs
+        assert first is not None
+        assert options is not None
+        tokens = self.job.tokens
+        self.add_prompt_logprobs(
+            [describe(self._backend, row, tokens[index], options) for index, row in enumerate(logits, first + 1)]
+        )
+
+    def add_prompt_logprobs(self, entries: list[TokenLogprob]) -> None:
+        assert self.job.score_from is not None
+        self._delta.prompt_logprobs += entries
+        self._score_from(self.job.score_from + len(entries))
+
+    def emit(self, logits: Floats) -> int:
+        token, logprob = self.sampler.sample(logits, len(self.job.tokens))
+        self.append(token, logprob)
+        return token
+
+    def append(self, token: int, logprob: TokenLogprob | None) -> None:
+        """Take the next token, and see whether it ends the request."""
+        job, delta = self.job, self._delta
+        job.tokens.append(token)
+        is_end = token in self.end_tokens
+        piece = "" if is_end and not job.request.sampling.no_stop_trim else self._text.push(token)
+        if self._text.matched is not None:
+            self.finish = Finish("stop", self._text.matched)
+        elif is_end or job.remaining == 0:
+            piece += self._text.flush()
+            matched = token if is_end else self._text.matched
+            self.finish = Finish("length") if matched is None else Finish("stop", matched)
+        delta.token_ids.append(token)
+        delta.pieces.append(piece)
+        delta.drafted.append(False)
+        if logprob:
+            delta.logprobs.append(logprob)
+
+    def mark_drafted(self) -> None:
+        self._delta.drafted[-1] = True
+
+    def fail(self, error: RequestError) -> None:
+        self.finish = Finish("error", message=str(error))
+
+    def take_delta(self) -> Delta | None:
+        delta, job = self._delta, self.job
+        if not delta.token_ids and not self.finish:
+            return None
+        self._delta = Delta(delta.rid)
+        delta.cached_tokens, delta.retractions = job.cached_tokens or 0, job.retractions
+        delta.transferred_tokens = job.transferred_tokens
+        delta.queue_seconds = self._queue_seconds or 0.0
+        if self.finish:
+            delta.finish, delta.speculation = self.finish, self.stats
+        return delta
+
+    def _score_from(self, row: int) -> None:
+        self.job.score_from = row if row < len(self.job.request.prompt) - 1 else None

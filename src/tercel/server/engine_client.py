@@ -1,0 +1,139 @@
+"""The front end's view of the engine process: admission, liveness and draining."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+import zmq.asyncio
+
+from tercel.core.errors import LoadError
+from tercel.core.info import EngineInfo
+from tercel.core.output import Load
+from tercel.core.request import Request
+from tercel.engine.process import EngineProcess, Started
+from tercel.engine.client import EngineUnavailable, Listener, Switchboard
+from tercel.engine.messages import Command, Update
+from tercel.server.config import ServerConfig
+
+logger = logging.getLogger("tercel")
+
+UNHEALTHY_AFTER_SECONDS = 30.0
+
+
+class Link:
+    """Admission and draining, before whatever runs the requests: an engine process, or a fleet."""
+
+    switchboard: Switchboard
+    capacity: int  # the most open requests
+
+    def __init__(self, config: ServerConfig) -> None:
+        self._config = config
+        self._draining = False
+        self._silent_seconds = 0.0
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no request is taken now, if so."""
+        return self.switchboard.failure or ("the server is shutting down" if self._draining else None)
+
+    @property
+    def healthy(self) -> bool:
+        return self.refusal is None and self._silent_seconds < UNHEALTHY_AFTER_SECONDS
+
+    def submit(self, requests: list[Request], listener: Listener) -> None:
+        self.check_room(len(requests))
+        self.switchboard.submit(requests, listener)
+
+    def check_room(self, count: int) -> None:
+        if self.refusal is not None:
+            raise EngineUnavailable(self.refusal)
+        if len(self.switchboard) + count > self.capacity:
+            raise EngineUnavailable("the request queue is full (--max-queued-requests); try again later")
+
+    async def flush_cache(self) -> bool:
+        outcome: asyncio.Queue[bool] = asyncio.Queue()
+        self.switchboard.flush_cache(outcome.put_nowait)
+        return await outcome.get()
+
+    async def drain(self, give_up: asyncio.Event) -> None:
+        self._draining = True
+        if len(self.switchboard):
+            logger.info("Finishing %d open requests; signal again to stop at once", len(self.switchboard))
+        deadline = time.monotonic() + self._config.drain_timeout
+        while len(self.switchboard) and time.monotonic() < deadline and not give_up.is_set():
+            await asyncio.sleep(0.05)
+
+
+class EngineLink(Link):
+    """It has a switchboard and a capacity once `start` has returned."""
+
+    def __init__(self, process: EngineProcess, config: ServerConfig) -> None:
+        super().__init__(config)
+        self._process = process
+        self._updates = zmq.asyncio.Socket.from_socket(process.updates)
+        self._exited = asyncio.Event()
+        threading.Thread(target=self._wait_for_exit, args=(asyncio.get_running_loop(),), daemon=True).start()
+
+    async def start(self) -> EngineInfo:
+        message = asyncio.ensure_future(self._updates.recv())
+        await asyncio.wait([message, asyncio.create_task(self._death())], return_when=asyncio.FIRST_COMPLETED)
+        if not message.done():
+            raise LoadError(f"{await self._death()} while loading")
+        started = msgspec.msgpack.decode(message.result(), type=Started)
+        if started.engine is None:
+            raise LoadError(started.error)
+        info, load = started.engine
+        self.switchboard = Switchboard(self._process.send, load)
+        self.capacity = info.config.max_running_requests + self._config.max_queued_requests
+        return info
+
+    async def run(self, observe: Callable[[Load], None]) -> str:
+        """Deliver updates until the engine dies or hangs, and return the cause."""
+        tasks = [asyncio.create_task(work) for work in (self._deliver(observe), self._death(), self._hang())]
+        cause = "the server is shutting down"
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            cause = done.pop().result()
+            return cause
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._process.child.kill()
+            self.switchboard.fail(cause)
+
+    async def _deliver(self, observe: Callable[[Load], None]) -> str:
+        decode = msgspec.msgpack.Decoder(Update).decode
+        while True:
+            update = decode(await self._updates.recv())
+            self._silent_seconds = 0.0
+            self.switchboard.deliver(update)
+            observe(update.load)
+
+    async def _hang(self) -> str:
+        """Counting ticks, not reading the clock, keeps a machine that wakes from sleep from shooting its engine."""
+        limit = self._config.watchdog_timeout
+        tick = min(limit / 8, 2.0)
+        while self._silent_seconds <= limit:
+            await asyncio.sleep(tick)
+            if self._silent_seconds == tick:
+                self._process.send(Command())  # an idle engine speaks only when asked
+            self._silent_seconds += tick
+        return f"the engine process did not answer for {limit:g} seconds (--watchdog-timeout)"
+
+    async def _death(self) -> str:
+        await self._exited.wait()
+        code = self._process.child.returncode
+        if code >= 0:
+            return f"the engine process exited with status {code}"
+        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        return f"the engine process was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+    def _wait_for_exit(self, events: asyncio.AbstractEventLoop) -> None:
+        self._process.child.wait()
+        with contextlib.suppress(RuntimeError):  # at a normal exit the event loop closes first
+            events.call_soon_threadsafe(self._exited.set)
