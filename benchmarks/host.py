@@ -11,8 +11,8 @@ from tercel.backends.cpu import CpuBackend
 from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
 from tercel.engine.loading import load_models
-from tercel.loader.placement import Placement
 from tercel.engine.startup import start_loop
+from tercel.loader.placement import Placement
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KERNELS = ("embed", "norm", "linear", "attend", "move_slots", "take", "concat", "sample", "rank_drafts")

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
+from tercel.engine.startup import start_engine
+from tercel.engine.thread import EngineThread, refuse_role
 from tercel.protocol import status
 from tercel.protocol.fields import Fields, Object
 from tercel.protocol.flags import engine_config
 from tercel.protocol.replies import GenerateCall
 from tercel.protocol.requests import GENERATE_OPTIONS, RequestReader
-from tercel.engine.startup import start_engine
-from tercel.engine.thread import EngineThread, refuse_role
 
 
 class Engine:
@@ -70,11 +70,11 @@ class Engine:
     def flush_cache(self) -> bool:
         """Empty the prefix cache. Does nothing and returns False while requests are running."""
         outcome: SimpleQueue[bool] = SimpleQueue()
-        self._thread.switchboard.flush_cache(outcome.put)
+        self._thread.tracker.flush_cache(outcome.put)
         return outcome.get()
 
     def get_server_info(self) -> Object:
-        return status.server_info(self._thread.info, self._thread.switchboard.load)
+        return status.server_info(self._thread.info, self._thread.tracker.load)
 
     def get_model_info(self) -> Object:
         return status.model_info(self._thread.info)
@@ -108,7 +108,7 @@ class Engine:
             with contextlib.suppress(RuntimeError):  # the caller's event loop may have closed
                 events.call_soon_threadsafe(inbox.put_nowait, event)
 
-        self._thread.switchboard.submit(call.requests, listen)
+        self._thread.tracker.submit(call.requests, listen)
         try:
             unfinished = len(call.requests)
             while unfinished:
@@ -119,4 +119,4 @@ class Engine:
                 for chunk in call.push([event]):
                     yield chunk
         finally:
-            self._thread.switchboard.cancel(call.requests, listen)
+            self._thread.tracker.cancel(call.requests, listen)

@@ -21,10 +21,10 @@ from tercel.debug.registry import REVERTS
 from tercel.debug.reverts import apply
 from tercel.drafting import shape
 from tercel.drafting.buckets import list_buckets
+from tests.disaggregation import pair
 from tests.support.heads import write_head
 from tests.support.running import accepted, request, run, start, step, watch_drafts
 from tests.support.tiny import edit_config, write_model
-from tests.transfer import pair
 
 SIZES = {"vocab_size": 12, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 TREE = {
@@ -117,7 +117,7 @@ def test_the_next_step_is_launched_before_this_one_is_read_and_an_abort_harms_no
         loop.add(entry)
     for _ in range(3):
         step(loop, answers)
-    assert all(job.ahead for job in loop.scheduler.running)
+    assert all(seq.ahead for seq in loop.scheduler.running)
     loop.abort("aborted")
     while loop.busy:
         step(loop, answers)
@@ -151,7 +151,7 @@ def test_two_ranks(device, on_device, tmp_path, attn_dp_size):
     """In the interpreter, the tensors travel by gloo."""
     if device.count < 2:
         pytest.skip("needs two GPUs")
-    from tests.parallel.test_ranks import serve
+    from tests.distributed.test_ranks import serve
 
     folder = write_model(tmp_path / "target", "qwen3_moe", mlp_only_layers=[0], **SIZES)
     head = write_head(tmp_path / "head", folder, num_experts=2)

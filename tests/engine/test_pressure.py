@@ -31,11 +31,11 @@ def test_trees_shrink_before_anyone_is_retracted():
     loop = fake_engine("EAGLE", tokens=2 * 63, page_size=1, **FIXED)
     for rid in range(2):
         loop.add(long_request(rid))
-    windows, plan = set(), loop.scheduler.plan
-    loop.scheduler.plan = lambda: [windows.add(work.window) or work for work in plan()]
+    leased_slots, plan = set(), loop.scheduler.plan
+    loop.scheduler.plan = lambda: [leased_slots.add(scheduled.draft_slots) or scheduled for scheduled in plan()]
     while loop.busy:
         step(loop, {})
-    assert len(windows - {0}) > 1
+    assert len(leased_slots - {0}) > 1
     assert loop.load().retractions == 0
 
 

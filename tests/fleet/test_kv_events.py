@@ -14,9 +14,9 @@ import zmq
 
 from tercel.cache.events import Journal
 from tercel.cache.keys import BIGRAM, UNIGRAM, scheme_of
+from tercel.cache.publisher import END_OF_REPLAY, SNAPSHOT
 from tercel.core.errors import LoadError
 from tercel.protocol.status import server_info
-from tercel.cache.publisher import END_OF_REPLAY, SNAPSHOT
 from tests.engine.test_schedules import random_request
 from tests.support.fake import fake_engine
 from tests.support.running import request, run, step

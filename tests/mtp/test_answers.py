@@ -6,10 +6,10 @@ import functools
 import numpy as np
 import pytest
 
+from tests.disaggregation.pair import handed_off, serve, settle
 from tests.mtp.checkpoints import TOKENS, pattern
 from tests.support.heads import write_head
 from tests.support.running import accepted, request, run, start, watch_drafts
-from tests.transfer.pair import handed_off, serve, settle
 
 pytestmark = pytest.mark.mtp
 ALONE = {"speculative_adaptive": False}  # no lookup beside the draft

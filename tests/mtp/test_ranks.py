@@ -3,10 +3,10 @@
 import pytest
 
 from tercel.core.errors import LoadError
+from tercel.distributed.tensor import shard_checkpoint
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config
-from tercel.distributed.tensor import shard_checkpoint
-from tests.parallel.test_ranks import loads, on_one_rank, ranks, serve
+from tests.distributed.test_ranks import loads, on_one_rank, ranks, serve
 from tests.support.running import start
 
 pytestmark = pytest.mark.mtp

@@ -43,7 +43,7 @@ def step(loop, answers):
     """One step, and the page audit."""
     for delta in loop.step():
         answers.setdefault(delta.rid, Answer()).extend(delta)
-    loop.scheduler.pool.audit(job.lease for job in loop.scheduler.running)
+    loop.scheduler.pool.audit(seq.lease for seq in loop.scheduler.running)
 
 
 def run(loop, requests):
@@ -72,7 +72,7 @@ def watch_drafts(drafter, on_row):
             while node:
                 path.insert(0, tree.tokens[node])
                 node = tree.parents[node]
-            on_row((*tree.job.tokens, *path), row.copy())
+            on_row((*tree.seq.tokens, *path), row.copy())
         return logits
 
     drafter._logits = watched

@@ -16,10 +16,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.request import Request, SamplingParams
-from tercel.protocol.requests import RequestReader
-from tercel.protocol.sampling import SAMPLING_KEYS
 from tercel.engine.startup import start_engine
 from tercel.engine.thread import EngineThread, refuse_role
+from tercel.protocol.requests import RequestReader
+from tercel.protocol.sampling import SAMPLING_KEYS
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.prompt_file import Prompt, read_prompts
 
@@ -52,7 +52,7 @@ class _Session:
         return request
 
     def acceptance(self) -> str:
-        load = self.engine.switchboard.load
+        load = self.engine.tracker.load
         per_pass = 1 + load.accepted_drafts / max(load.verify_count, 1)
         return f"{load.accepted_drafts} of {load.proposed_drafts} drafts accepted, {per_pass:.2f} tokens per pass"
 
@@ -96,7 +96,7 @@ def answer_file(config: EngineConfig, sampling: dict[str, Any], path: Path, outp
                     "fields": prompts[index].fields,
                 }
                 print(json.dumps(record), file=file or sys.stdout, flush=True)
-        tokens, seconds = session.engine.switchboard.load.generated_tokens, time.perf_counter() - started
+        tokens, seconds = session.engine.tracker.load.generated_tokens, time.perf_counter() - started
         speed = f"{tokens} tokens in {seconds:.1f} s; {tokens / seconds:.1f} tokens/s"
         print(f"{len(prompts)} prompts, {speed}; {session.acceptance()}", file=sys.stderr)
 

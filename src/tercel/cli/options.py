@@ -8,9 +8,9 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperCommand
 
-from tercel.core.config import EngineConfig
+from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError
-from tercel.protocol.flags import ALIASES, FOREIGN_FLAGS, as_option, engine_config, screen_foreign_flag
+from tercel.protocol.flags import ALIASES, FOREIGN_FLAGS, engine_config, screen_foreign_flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

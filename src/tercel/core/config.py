@@ -12,6 +12,10 @@ MAX_THREADS = 1024
 _DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 
 
+def as_option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def flag(default: Any, description: str, **limits: Any) -> Any:
     """A field with its help text, and optionally `choices`, `least` and `most`."""
     return field(default=default, metadata={"help": description, **limits})
@@ -23,7 +27,7 @@ def check_flags(config: Any) -> None:
         value, limits = getattr(config, entry.name), entry.metadata
         if value is None:
             continue
-        name = "--" + entry.name.replace("_", "-")
+        name = as_option(entry.name)
         if "choices" in limits and value not in limits["choices"]:
             raise LoadError(f"{name} {value} is not supported; choose from {', '.join(limits['choices'])}")
         if "least" in limits and not value >= limits["least"]:
@@ -113,7 +117,7 @@ class EngineConfig:
     def _check_device(self) -> None:
         for name, usual in (("load_format", "auto"), ("cuda_matmul", "same-answer")):
             if (value := getattr(self, name)) != usual and self.device != "cuda":
-                raise LoadError(f"--{name.replace('_', '-')} {value} needs --device cuda")
+                raise LoadError(f"{as_option(name)} {value} needs --device cuda")
         if self.ranks > 1 and self.load_format == "dummy":
             raise LoadError("--load-format dummy takes one rank")
 

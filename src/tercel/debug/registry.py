@@ -26,11 +26,11 @@ REVERTS = (
         name="retract-draft-slots",
         bug="The lease taken after a retraction omits the draft and verify slots.",
         function="tercel.scheduling.scheduler:Scheduler.plan",
-        anchor="if work.job is not victim]",
-        replacement="""if work.job is not victim]
-            if self.pool.extend([(work.job.lease, work.job.computed + work.run) for work in plan]):
-                for work in plan:
-                    work.window = self._window_of(work.job, self._draft_window)
+        anchor="if scheduled.seq is not victim]",
+        replacement="""if scheduled.seq is not victim]
+            if self.pool.extend([(scheduled.seq.lease, scheduled.seq.computed + scheduled.run) for scheduled in plan]):
+                for scheduled in plan:
+                    scheduled.draft_slots = self._draft_slots_of(scheduled.seq, self._draft_slots)
                 break""",
         guard="tests/engine/test_invariants.py::test_the_lease_after_a_retraction_covers_the_trees",
     ),
@@ -40,14 +40,14 @@ REVERTS = (
         function="tercel.distributed.lockstep:Lockstep.run_draft",
         anchor="self._reach(Phase.EXTEND, step.rows)",
         replacement="self._leaders.counts([step.rows])",
-        guard="tests/parallel/test_ranks.py::test_draft_extend_runs_on_every_rank",
+        guard="tests/distributed/test_ranks.py::test_draft_extend_runs_on_every_rank",
     ),
     Revert(
         name="draft-position",
         bug="An EAGLE head's draft positions are one too high.",
         function="tercel.drafting.eagle:EagleDrafter._logits",
-        anchor="start=tree.job.computed",
-        replacement="start=tree.job.computed + 1",
+        anchor="start=tree.seq.computed",
+        replacement="start=tree.seq.computed + 1",
         guard="tests/engine/test_draft_state.py::test_tree_passes_see_what_a_plain_pass_would",
     ),
     Revert(
@@ -55,8 +55,8 @@ REVERTS = (
         bug="A non-final prefill chunk gives an EAGLE head the wrong next token.",
         function="tercel.drafting.eagle:EagleDrafter.observe",
         anchor="spans.append(",
-        replacement="""if job.pending > 1:
-                following[-1] = job.tokens[job.computed - 1]
+        replacement="""if seq.pending > 1:
+                following[-1] = seq.tokens[seq.computed - 1]
             spans.append(""",
         guard="tests/engine/test_draft_state.py::test_draft_logits_do_not_depend_on_chunking",
     ),

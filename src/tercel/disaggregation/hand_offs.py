@@ -1,4 +1,4 @@
-"""The two states that disaggregation adds: a prompt whose pages wait to be collected, and a job that is fetching."""
+"""The two states that disaggregation adds: pages that wait to be collected, and a sequence that fetches them."""
 
 import hashlib
 import json
@@ -12,31 +12,31 @@ from tercel.core.errors import LoadError
 from tercel.core.hand_off import HandOff
 from tercel.core.info import EngineInfo
 from tercel.core.request import Request
-from tercel.drafting.model_drafter import ModelDrafter
 from tercel.disaggregation.base import Pages, Transfer, Transport
 from tercel.disaggregation.tcp import TcpTransport
+from tercel.drafting.model_drafter import ModelDrafter
 from tercel.models.base import Model
-from tercel.scheduling.sequence import Job
 from tercel.scheduling.scheduler import Scheduler
+from tercel.scheduling.sequence import SequenceState
 
 logger = logging.getLogger("tercel")
 
 
 @dataclass(slots=True)
 class _Fetch:
-    job: Job
+    seq: SequenceState
     transfer: Transfer
     pool: PagePool
 
     def end(self) -> None:
-        """What has arrived counts as computed, like a cache hit, and the job computes the rest."""
-        job, lease = self.job, self.job.lease
-        job.fetch, job.transferred_tokens = None, self.transfer.stop() * self.pool.page_size
+        """What has arrived counts as computed, like a cache hit, and the sequence computes the rest."""
+        seq, lease = self.seq, self.seq.lease
+        seq.fetch, seq.transferred_tokens = None, self.transfer.stop() * self.pool.page_size
         lease.adopt_draft()
-        if lease.draft_length == job.computed:  # else the draft has a gap to read first, and reads on from there
-            lease.draft_length += job.transferred_tokens
-        job.computed += job.transferred_tokens
-        self.pool.commit(lease, job.tokens, job.computed)
+        if lease.draft_length == seq.computed:  # else the draft has a gap to read first, and reads on from there
+            lease.draft_length += seq.transferred_tokens
+        seq.computed += seq.transferred_tokens
+        self.pool.commit(lease, seq.tokens, seq.computed)
 
 
 class HandOffs:
@@ -62,18 +62,18 @@ class HandOffs:
     def busy(self) -> bool:
         return bool(self._offers or self._fetches)
 
-    def conclude(self, job: Job, completed: bool) -> HandOff | None:
-        """Call this as a job ends, while it has its lease."""
-        request, pool = job.request, self._pool
-        if request.hand_off and job.cached_tokens is None:  # it was never admitted: spare the peer its deadline
+    def conclude(self, seq: SequenceState, completed: bool) -> HandOff | None:
+        """Call this as a sequence ends, while it has its lease."""
+        request, pool = seq.request, self._pool
+        if request.hand_off and seq.cached_tokens is None:  # it was never admitted: spare the peer its deadline
             self._start_fetch(request.hand_off, request, 0, [])
         count = pool.keys.whole_pages(len(request.prompt), pool.page_size)
         if not (request.prefill_only and completed and count):
             return None
         if self._drafter:
-            self._drafter.complete_kv(job)
+            self._drafter.complete_kv(seq)
         hand_off = HandOff(*self.address, secrets.token_hex(16), count, self._pairing)
-        lease = self._scheduler.park(job)
+        lease = self._scheduler.park(seq)
         self._offers[lease] = self.transport.offer(self._key(hand_off, request), lease.pages[:count])
         return hand_off
 
@@ -85,23 +85,23 @@ class HandOffs:
             del self._offers[lease]
             self._scheduler.unpark(lease)
         for fetch in self._fetches:
-            if fetch.job.fetch and fetch.transfer.done:
+            if fetch.seq.fetch and fetch.transfer.done:
                 fetch.end()
                 if fetch.transfer.failure:
                     logger.warning("A prompt's KV did not arrive whole, and is recomputed: %s", fetch.transfer.failure)
-        self._fetches = [fetch for fetch in self._fetches if fetch.job.fetch]
+        self._fetches = [fetch for fetch in self._fetches if fetch.seq.fetch]
 
-    def _fetch(self, job: Job) -> None:
-        """The job is admitted and has its cache hit, so its pages are reserved, and no running request loses any."""
-        hand_off, lease, pool = job.request.hand_off, job.lease, self._pool
+    def _fetch(self, seq: SequenceState) -> None:
+        """The sequence has been admitted, so its pages are reserved, and no running request loses any."""
+        hand_off, lease, pool = seq.request.hand_off, seq.lease, self._pool
         if hand_off is None:
             return
-        first, end = len(lease.pages), min(hand_off.pages, pool.keys.whole_pages(job.reusable, pool.page_size))
+        first, end = len(lease.pages), min(hand_off.pages, pool.keys.whole_pages(seq.reusable, pool.page_size))
         if first < end and pool.extend([(lease, end * pool.page_size)]):
-            job.fetch = fetch = _Fetch(job, self._start_fetch(hand_off, job.request, first, lease.pages[first:]), pool)
+            seq.fetch = fetch = _Fetch(seq, self._start_fetch(hand_off, seq.request, first, lease.pages[first:]), pool)
             self._fetches.append(fetch)
         else:
-            self._start_fetch(hand_off, job.request, 0, [])
+            self._start_fetch(hand_off, seq.request, 0, [])
 
     def _start_fetch(self, hand_off: HandOff, request: Request, first: int, pages: Sequence[int]) -> Transfer:
         return self.transport.fetch((hand_off.host, hand_off.port), self._key(hand_off, request), first, pages)

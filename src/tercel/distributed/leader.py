@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from tercel.core.output import Delta, Load
 from tercel.core.request import Request
-from tercel.engine.loop import EngineLoop
 from tercel.distributed.collective import Collective
 from tercel.distributed.lockstep import Lockstep, Order
+from tercel.engine.loop import EngineLoop
 
-_TOKENS_PER_JOB = 32  # what a request's decoding weighs, in prompt tokens still to compute
+_TOKENS_PER_SEQUENCE = 32  # what a request's decoding weighs, in prompt tokens still to compute
 
 
 @dataclass(slots=True)
@@ -56,13 +56,13 @@ class Leader:
     def _take_share(self, requests: list[Request]) -> None:
         """Each request goes where the least prefill awaits it. Every leader works out the same choice."""
         scheduler = self.loop.scheduler
-        backlog = sum(job.pending + _TOKENS_PER_JOB for job in (*scheduler.running, *scheduler.waiting))
+        backlog = sum(seq.pending + _TOKENS_PER_SEQUENCE for seq in (*scheduler.running, *scheduler.waiting))
         bids = self._leaders.share((backlog, [self._uncached(request) for request in requests]), tuple[int, list[int]])
         backlogs = [backlog for backlog, _ in bids]
         for index, request in enumerate(requests):
             costs = [backlog + uncached[index] for backlog, (_, uncached) in zip(backlogs, bids, strict=True)]
             rank = costs.index(min(costs)) if request.dp_rank is None else request.dp_rank
-            backlogs[rank] = costs[rank] + _TOKENS_PER_JOB
+            backlogs[rank] = costs[rank] + _TOKENS_PER_SEQUENCE
             if rank == self._leaders.rank:
                 self.loop.add(request)
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from tercel.backends.base import Tensor
 from tercel.core.step import Span, Step
-from tercel.models.base import Model, StepOutput
 from tercel.distributed.collective import Collective
 from tercel.distributed.experts import SharedExperts
 from tercel.distributed.layout import RankCounts
+from tercel.models.base import Model, StepOutput
 
 
 class Phase(IntEnum):

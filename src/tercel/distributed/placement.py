@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, cast
 from tercel.backends.base import Backend
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
+from tercel.distributed.experts import SharedExperts
+from tercel.distributed.rendezvous import Rendezvous
+from tercel.distributed.tensor import ShardedWeights, shard_checkpoint
 from tercel.loader.memory import available_memory, pool_pages
 from tercel.loader.placement import Placement
 from tercel.models.building import build_model
@@ -13,9 +16,6 @@ from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
 from tercel.models.weights import CheckpointWeights, Weights
-from tercel.distributed.experts import SharedExperts
-from tercel.distributed.rendezvous import Rendezvous
-from tercel.distributed.tensor import ShardedWeights, shard_checkpoint
 
 if TYPE_CHECKING:
     from tercel.backends.cuda.device import Gpu

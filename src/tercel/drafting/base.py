@@ -8,7 +8,7 @@ from tercel.backends.base import Tensor
 from tercel.cache.keys import UNIGRAM, KeyScheme
 from tercel.drafting.planner import Round
 from tercel.drafting.tree import DraftTree
-from tercel.scheduling.sequence import Job
+from tercel.scheduling.sequence import SequenceState
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,9 +20,9 @@ class DraftNeeds:
 
 @dataclass(slots=True)
 class Outcome:
-    """What one target pass did for one job. `job.tokens` already has the new tokens."""
+    """What one target pass did for one sequence. `seq.tokens` already has the new tokens."""
 
-    job: Job
+    seq: SequenceState
     start: int  # the index of the first token whose KV the pass committed
     rows: list[int]  # the rows of the pass that were committed, in order: the run, then the accepted nodes
     tree: DraftTree | None = None
@@ -38,5 +38,5 @@ class Drafter(Protocol):
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
         """Called after every target pass, prefill too, while the pass's leases still hold."""
 
-    def release(self, job: Job) -> None:
-        """The job has ended. A retracted job is not released: its next outcome just starts further back."""
+    def release(self, seq: SequenceState) -> None:
+        """The sequence has ended. A retracted sequence is not released: its next outcome just starts further back."""

@@ -22,7 +22,7 @@ class TreeSize(NamedTuple):
         return min(self.passes or self.rows, self.rows - 1)
 
     @property
-    def window(self) -> int:
+    def draft_slots(self) -> int:
         """The slots after the root that a request must have leased."""
         return max(self.rows - 1, self.width * (self.passes - 1))
 
@@ -67,10 +67,10 @@ class BucketPlanner:
         self._context_seconds = 0.0  # what real steps take beyond `seconds`
         self._since_probe = 0.0
 
-    def choose(self, requests: int, window: int, drafting: int, reaches: Sequence[Sequence[float]]) -> Bucket:
+    def choose(self, requests: int, draft_slots: int, drafting: int, reaches: Sequence[Sequence[float]]) -> Bucket:
         """The draft model would serve `drafting` requests. `reaches` has the host's candidates, best first."""
         padded = next(count for count in self._by_requests if count >= requests)
-        options = [bucket for bucket in self._by_requests[padded] if bucket.size.window <= window]
+        options = [bucket for bucket in self._by_requests[padded] if bucket.size.draft_slots <= draft_slots]
         if not self._adaptive:
             return options[-1 if drafting or any(reaches) else 0]
 

@@ -17,7 +17,7 @@ from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import FeatureHead
-from tercel.scheduling.sequence import Job
+from tercel.scheduling.sequence import SequenceState
 
 
 class EagleDrafter(ModelDrafter):
@@ -28,36 +28,36 @@ class EagleDrafter(ModelDrafter):
         super().__init__(head, shape, costs, clock)
         self.needs = DraftNeeds(shape.scratch_slots, head.taps, BIGRAM)
         self._states = DraftBuffer("states", shape, np.float32, (state_width,))
-        self._root_states: dict[Job, Floats] = {}
+        self._root_states: dict[SequenceState, Floats] = {}
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
         """Draft-extend: write the KV of every committed row now, since the target's states are gone after this."""
         spans, rows, last_rows = [], list[int](), {}
         for outcome in outcomes:
-            job, start = outcome.job, outcome.start
-            following = job.tokens[start + 1 : start + 1 + len(outcome.rows)]
-            spans.append(job.span(start, len(following), following))
+            seq, start = outcome.seq, outcome.start
+            following = seq.tokens[start + 1 : start + 1 + len(outcome.rows)]
+            spans.append(seq.span(start, len(following), following))
             rows += outcome.rows[: len(following)]
-            if job.decoding:
-                last_rows[job] = len(rows) - 1
+            if seq.decoding:
+                last_rows[seq] = len(rows) - 1
         ops = self.model.backend
         states = self.model.fuse(ops.take(features, rows))
         hidden = self.model.forward(Step(spans, list(last_rows.values()), features=states)).hidden
-        for job, state in zip(last_rows, ops.to_numpy(hidden), strict=True):
-            self._root_states[job] = state.copy()
+        for seq, state in zip(last_rows, ops.to_numpy(hidden), strict=True):
+            self._root_states[seq] = state.copy()
 
-    def release(self, job: Job) -> None:
-        self._root_states.pop(job, None)
+    def release(self, seq: SequenceState) -> None:
+        self._root_states.pop(seq, None)
 
     def _backlog(self, tree: DraftTree) -> int | None:
-        return 0 if tree.job in self._root_states else None
+        return 0 if tree.seq in self._root_states else None
 
     def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
         ops = self.model.backend
         spans, inputs = [], []
         for tree, nodes in frontier.items():
             if nodes != [0]:
-                spans.append(self._span(tree, nodes, start=tree.job.computed))
+                spans.append(self._span(tree, nodes, start=tree.seq.computed))
                 inputs += [self._state(tree, tree.parents[node]) for node in nodes]
             else:
                 self._scratch[tree].places[0] = ROOT
@@ -76,4 +76,4 @@ class EagleDrafter(ModelDrafter):
 
     def _state(self, tree: DraftTree, node: int) -> Floats:
         scratch = self._scratch[tree]
-        return self._states[scratch.index][scratch.places[node]] if node else self._root_states[tree.job]
+        return self._states[scratch.index][scratch.places[node]] if node else self._root_states[tree.seq]

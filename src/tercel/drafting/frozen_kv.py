@@ -17,7 +17,7 @@ from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import FrozenHead
-from tercel.scheduling.sequence import Job
+from tercel.scheduling.sequence import SequenceState
 
 
 class FrozenKvDrafter(ModelDrafter):
@@ -28,26 +28,26 @@ class FrozenKvDrafter(ModelDrafter):
         # Unigram keys would do, but SGLang and Dynamo take this algorithm's workers to have bigram keys.
         self.needs = DraftNeeds(shape.scratch_slots, head.taps, BIGRAM)
         self._states = DraftBuffer("states", shape, np.float32, (state_width,))  # the root's, then by place
-        self._target_states: dict[Job, Floats] = {}  # at the last committed token
+        self._target_states: dict[SequenceState, Floats] = {}  # at the last committed token
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        ops, decoding = self.model.backend, [outcome for outcome in outcomes if outcome.job.decoding]
+        ops, decoding = self.model.backend, [outcome for outcome in outcomes if outcome.seq.decoding]
         states = ops.to_numpy(ops.take(features, [outcome.rows[-1] for outcome in decoding]))
         for outcome, state in zip(decoding, states, strict=True):
-            self._target_states[outcome.job] = state.copy()
+            self._target_states[outcome.seq] = state.copy()
 
-    def release(self, job: Job) -> None:
-        self._target_states.pop(job, None)
+    def release(self, seq: SequenceState) -> None:
+        self._target_states.pop(seq, None)
 
     def _backlog(self, tree: DraftTree) -> int | None:
-        return 0 if tree.job in self._target_states else None
+        return 0 if tree.seq in self._target_states else None
 
     def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
         ops = self.model.backend
         spans, inputs = [], []
         for tree, nodes in frontier.items():
             spans.append(
-                tree.job.span(tree.job.computed, 0, [tree.tokens[node] for node in nodes], [ROOT] * len(nodes))
+                tree.seq.span(tree.seq.computed, 0, [tree.tokens[node] for node in nodes], [ROOT] * len(nodes))
             )
             inputs += [self._input(tree, node) for node in nodes]
         hidden, states = self.model.forward(Step(spans, range(len(inputs)), features=ops.from_numpy(np.stack(inputs))))
@@ -62,7 +62,7 @@ class FrozenKvDrafter(ModelDrafter):
 
     def _input(self, tree: DraftTree, node: int) -> Floats:
         if node == 0:
-            return self._target_states[tree.job]
+            return self._target_states[tree.seq]
         scratch = self._scratch[tree]
         state: Floats = self._states[scratch.index][scratch.places[tree.parents[node]] - ROOT]
         return state

@@ -7,7 +7,7 @@ from tercel.backends.base import Tensor
 from tercel.drafting.base import DraftNeeds, Outcome
 from tercel.drafting.planner import Round
 from tercel.drafting.tree import DraftTree
-from tercel.scheduling.sequence import Job
+from tercel.scheduling.sequence import SequenceState
 
 _GRAM_SIZES = (6, 3, 2, 1)
 # How often a match of each length goes on, before calibration. Longer matches count as the last entry.
@@ -54,26 +54,26 @@ class LookupDrafter:
     needs = DraftNeeds()
 
     def __init__(self) -> None:
-        self._indexes: dict[Job, list[GramIndex]] = {}
+        self._indexes: dict[SequenceState, list[GramIndex]] = {}
 
     def propose(self, round_: Round) -> None:
         for tree in round_.trees:
-            job = tree.job
-            if job not in self._indexes:
-                self._indexes[job] = [GramIndex(job.tokens)]
-                if job.request.prediction:  # the prompt's end leads into it, as it does into the output
-                    self._indexes[job].insert(
-                        0, GramIndex(job.request.prompt[-_LONGEST_MATCH:] + job.request.prediction)
+            seq = tree.seq
+            if seq not in self._indexes:
+                self._indexes[seq] = [GramIndex(seq.tokens)]
+                if seq.request.prediction:  # the prompt's end leads into it, as it does into the output
+                    self._indexes[seq].insert(
+                        0, GramIndex(seq.request.prompt[-_LONGEST_MATCH:] + seq.request.prediction)
                     )
-            matches = [match for index in self._indexes[job] for match in index.matches(job.tokens)]
+            matches = [match for index in self._indexes[seq] for match in index.matches(seq.tokens)]
             matches.sort(key=lambda match: match.length, reverse=True)
             self._follow(round_, tree, 0, matches, [])
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
         """The index catches up when it is next asked."""
 
-    def release(self, job: Job) -> None:
-        self._indexes.pop(job, None)
+    def release(self, seq: SequenceState) -> None:
+        self._indexes.pop(seq, None)
 
     def _follow(self, round_: Round, tree: DraftTree, node: int, matches: list[Match], path: list[int]) -> None:
         if not matches or len(path) >= tree.max_depth:
@@ -82,7 +82,7 @@ class LookupDrafter:
         for length, text, place in matches:
             if place < len(text):
                 token = text[place]
-            elif text is tree.job.tokens:  # the copy has run into its own output, so it repeats
+            elif text is tree.seq.tokens:  # the copy has run into its own output, so it repeats
                 token = path[place - len(text)]
             else:
                 continue
@@ -92,7 +92,7 @@ class LookupDrafter:
         for token, group in branches.items():
             opinion[token] = left * _CONTINUES[min(group[0].length - 1, _LONGEST_MATCH)]
             left -= opinion[token]
-        greedy = tree.job.request.sampling.temperature == 0
+        greedy = tree.seq.request.sampling.temperature == 0
         tree.grow(node, opinion, ("lookup", greedy, len(branches) > 1))
         for token, group in branches.items():
             child = tree.children[node][token]
@@ -108,12 +108,12 @@ class GrammarDrafter:
     def propose(self, round_: Round) -> None:
         for tree in round_.trees:
             node = 0
-            for token in tree.job.forced[: tree.max_depth]:
+            for token in tree.seq.forced[: tree.max_depth]:
                 tree.grow(node, {token: 0.9}, "grammar")
                 node = tree.children[node][token]
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
         """It keeps no state."""
 
-    def release(self, job: Job) -> None:
+    def release(self, seq: SequenceState) -> None:
         """It keeps no state."""

@@ -15,7 +15,7 @@ from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
 from tercel.sampling.noise import noise_key
-from tercel.scheduling.sequence import Job
+from tercel.scheduling.sequence import SequenceState
 
 # The target takes its best token, so a draft's favourite is right more often than its own softmax says.
 _SHARPNESS = 1.5
@@ -56,8 +56,8 @@ class ModelDrafter(ABC):
             self._catch_up(list(frontier))
             self._run_pass(frontier)
 
-    def complete_kv(self, job: Job) -> None:  # noqa: B027 (most models never fall behind)
-        """Write the draft's KV for all that the target has computed, so that the job's pages can be handed off."""
+    def complete_kv(self, seq: SequenceState) -> None:  # noqa: B027 (most models never fall behind)
+        """Write the draft's KV for all that the target has computed, so that the sequence's pages can be handed off."""
 
     @abstractmethod
     def _backlog(self, tree: DraftTree) -> int | None:
@@ -80,7 +80,7 @@ class ModelDrafter(ABC):
             scratch.places[node] = scratch.nodes if node else ROOT
         self._parents.fill(scratch.index, written, parents)
         tokens = self._readable([*run, *(tree.tokens[node] for node in nodes if node)])
-        return tree.job.span(start, len(run), tokens, self._parents[scratch.index][: scratch.nodes].tolist())
+        return tree.seq.span(start, len(run), tokens, self._parents[scratch.index][: scratch.nodes].tolist())
 
     def _readable(self, tokens: list[int]) -> list[int]:
         """The target's vocabulary may be padded further than the draft's."""
@@ -98,7 +98,7 @@ class ModelDrafter(ABC):
             if not self.reads_chains:
                 return offers
             readable.add(0)
-        room = min(self.shape.width, min(self.shape.scratch_slots, tree.window) - scratch.nodes)
+        room = min(self.shape.width, min(self.shape.scratch_slots, tree.draft_slots) - scratch.nodes)
         for node in tree.best(len(tree.tokens)):
             if len(offers) >= room or tree.reach[node] < least_reach:
                 break
@@ -112,10 +112,10 @@ class ModelDrafter(ABC):
         started = self._clock()
         expanded = [(tree, node) for tree, nodes in frontier.items() for node in nodes]
         backlog = sum(self._backlog(tree) or 0 for tree, node in expanded if node == 0)
-        temperatures = [tree.job.request.sampling.temperature for tree, _ in expanded]
+        temperatures = [tree.seq.request.sampling.temperature for tree, _ in expanded]
         # Ranking under the target's own noise keeps acceptance high at any temperature.
         keys = [
-            noise_key(tree.job.seed, tree.job.request.choice, len(tree.job.tokens) + tree.depths[node])
+            noise_key(tree.seq.seed, tree.seq.request.choice, len(tree.seq.tokens) + tree.depths[node])
             for tree, node in expanded
         ]
         logits = self._logits(frontier)
@@ -128,6 +128,6 @@ class ModelDrafter(ABC):
             tree.grow(node, opinion, "model")
             chances += [tree.chances[tree.children[node][token]] for token in opinion]
         self._forecast.record(chances, len(expanded))
-        context = sum(tree.job.computed for tree in frontier)
+        context = sum(tree.seq.computed for tree in frontier)
         rows = len(expanded) + backlog
         self._forecast.costs.observe(rows, context, rows * context / len(frontier), self._clock() - started)

@@ -13,7 +13,7 @@ from tercel.drafting.costs import CostCurve
 from tercel.drafting.forecast import Forecast
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
-from tercel.scheduling.sequence import Work
+from tercel.scheduling.sequence import ScheduledSequence
 
 _LEAST_REACH = 0.015
 _MOST_EXTRA_ROWS = 256
@@ -52,7 +52,7 @@ class Round:
             tree.verified = sorted(self._best(tree))
 
     def _best(self, tree: DraftTree) -> list[int]:
-        return tree.best(min(self.shape.nodes, tree.window))
+        return tree.best(min(self.shape.nodes, tree.draft_slots))
 
 
 class PricedRound(Round):
@@ -61,7 +61,7 @@ class PricedRound(Round):
         self._rate = rate
         self.ran_model, self.saved_seconds = False, 0.0  # the saving is what the chosen rows are expected to bring
         self.plain_seconds = costs.seconds(rows)
-        self._context = sum(tree.job.computed for tree in trees) / len(trees)
+        self._context = sum(tree.seq.computed for tree in trees) / len(trees)
         count = min(shape.nodes * len(trees), _MOST_EXTRA_ROWS)
         self._prices = rate * costs.extra_seconds(rows, count, self._context)  # of 0, 1, 2... more rows
         self.least_reach = max(self._cheapest_rows(0, 1), _LEAST_REACH)
@@ -82,7 +82,7 @@ class PricedRound(Round):
             if offer.backlog:
                 # Every expansion that the catching up makes possible pays a share. A good draft has more in a round.
                 first_gain = forecast.gain(1.0, row_price)
-                rounds = max(min(offer.tree.job.remaining, _EXPECTED_OUTPUT) / 3, 1)
+                rounds = max(min(offer.tree.seq.remaining, _EXPECTED_OUTPUT) / 3, 1)
                 debt = offer.backlog * backlog_price / rounds * max(1 - first_gain, 1 / 3)
                 if debt > first_gain:
                     behind.add(offer.tree)
@@ -151,7 +151,7 @@ class Planner:
         self._spent = self._plain = 0.0
         self._credit = _SEARCH_CREDIT
 
-    def may_search(self, plan: Sequence[Work]) -> bool:
+    def may_search(self, plan: Sequence[ScheduledSequence]) -> bool:
         """Looking for drafts takes the host's time too, which shows with a small model and many requests."""
         self._credit = min(self._credit + _SEARCH_SHARE * self.costs.seconds(len(plan)), _SEARCH_CREDIT)
         return self._credit > 0
@@ -160,12 +160,12 @@ class Planner:
         if not round_.ran_model:  # whose passes have a price of their own
             self._credit = max(self._credit + round_.saved_seconds - seconds, -round_.plain_seconds / 4)
 
-    def open_round(self, trees: Sequence[DraftTree], plan: Sequence[Work]) -> PricedRound:
-        decoding = [work.job.computed for work in plan if work.job.decoding]
+    def open_round(self, trees: Sequence[DraftTree], plan: Sequence[ScheduledSequence]) -> PricedRound:
+        decoding = [scheduled.seq.computed for scheduled in plan if scheduled.seq.decoding]
         speedup = max(self._plain / self._spent, 1.0) if self._spent else 1.0
         rate = speedup / self._plain_seconds_per_token(len(decoding), sum(decoding))
         rate *= 1 + _CROWD_MARGIN * (1 - 1 / len(decoding))
-        return PricedRound(trees, self.shape, rate, self.costs, sum(work.run for work in plan))
+        return PricedRound(trees, self.shape, rate, self.costs, sum(scheduled.run for scheduled in plan))
 
     def observe(self, requests: int, context: int, tokens: int, seconds: float) -> None:
         """Learn from a step in which every request decoded."""

@@ -9,7 +9,7 @@ from tercel.drafting.costs import Clock
 from tercel.drafting.planner import Planner, Round
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
-from tercel.scheduling.sequence import Job, Work
+from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
 
 class Speculator:
@@ -24,18 +24,23 @@ class Speculator:
         self._started = self._drafted = 0.0
 
     @property
-    def window(self) -> int:
+    def draft_slots(self) -> int:
         """The slots that a decoding request should lease. Draft scratch and verified nodes use the same ones."""
         return max(self.shape.nodes, self.needs.scratch_slots) if self.drafters else 0
 
-    def draft(self, plan: Sequence[Work]) -> dict[Job, DraftTree]:
+    def draft(self, plan: Sequence[ScheduledSequence]) -> dict[SequenceState, DraftTree]:
         self._started = self._drafted = self._clock()
         if self._planner and not self._planner.may_search(plan):
             return {}
         trees = [
-            DraftTree(work.job, work.window, min(self.shape.depth, work.job.remaining - 1), self._calibration)
-            for work in plan
-            if work.window
+            DraftTree(
+                scheduled.seq,
+                scheduled.draft_slots,
+                min(self.shape.depth, scheduled.seq.remaining - 1),
+                self._calibration,
+            )
+            for scheduled in plan
+            if scheduled.draft_slots
         ]
         if not trees:
             return {}
@@ -47,7 +52,7 @@ class Speculator:
         self._drafted = self._clock()
         if self._planner and priced:
             self._planner.close_round(priced, self._drafted - self._started)
-        return {tree.job: tree for tree in trees}
+        return {tree.seq: tree for tree in trees}
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None, pass_seconds: float) -> None:
         extending = self._clock()
@@ -56,7 +61,7 @@ class Speculator:
         draft_seconds = self._drafted - self._started + self._clock() - extending
         for outcome in outcomes:
             if outcome.tree:
-                outcome.tree.learn(outcome.job.tokens[outcome.start + 1 :])
+                outcome.tree.learn(outcome.seq.tokens[outcome.start + 1 :])
         if self._planner and all(len(outcome.rows) == len(outcome.path) + 1 for outcome in outcomes):
             rows = [1 + len(outcome.tree.verified) if outcome.tree else 1 for outcome in outcomes]
             context = sum(outcome.start for outcome in outcomes)
@@ -65,6 +70,6 @@ class Speculator:
             tokens = sum(len(outcome.rows) for outcome in outcomes)
             self._planner.observe(len(outcomes), context, tokens, draft_seconds + pass_seconds)
 
-    def release(self, job: Job) -> None:
+    def release(self, seq: SequenceState) -> None:
         for drafter in self.drafters:
-            drafter.release(job)
+            drafter.release(seq)

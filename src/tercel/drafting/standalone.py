@@ -10,7 +10,7 @@ from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
-from tercel.scheduling.sequence import Job
+from tercel.scheduling.sequence import SequenceState
 
 _BACKLOG_IN_PASS = 16  # a longer one gets passes of its own
 _CATCH_UP_CHUNK = 512
@@ -31,44 +31,44 @@ class StandaloneDrafter(ModelDrafter):
         for outcome in outcomes:
             scratch = self._scratch.get(outcome.tree) if outcome.tree else None
             if scratch and scratch.places:
-                lease = outcome.job.lease
+                lease = outcome.seq.lease
                 read = [scratch.places[node] for node in outcome.path if node in scratch.places]
                 moves += lease.moves(lease.draft_length, read)
                 lease.advance_draft(lease.draft_length + len(read))
         if moves:
             self.model.move_kv(*zip(*moves, strict=True))
 
-    def release(self, job: Job) -> None:
-        """Its progress lives in the job's lease."""
+    def release(self, seq: SequenceState) -> None:
+        """Its progress lives in the sequence's lease."""
 
-    def complete_kv(self, job: Job) -> None:
-        self._read_backlog(job, leave=0)
+    def complete_kv(self, seq: SequenceState) -> None:
+        self._read_backlog(seq, leave=0)
 
     def _backlog(self, tree: DraftTree) -> int:
-        return _unread(tree.job)
+        return _unread(tree.seq)
 
     def _catch_up(self, trees: Sequence[DraftTree]) -> None:
         for tree in trees:
-            self._read_backlog(tree.job, leave=_BACKLOG_IN_PASS)
+            self._read_backlog(tree.seq, leave=_BACKLOG_IN_PASS)
 
-    def _read_backlog(self, job: Job, leave: int) -> None:
-        while _unread(job) > leave:
-            start = job.lease.draft_length
-            run = self._readable(job.tokens[start : min(start + _CATCH_UP_CHUNK, job.computed)])
-            self.model.forward(Step([job.span(start, len(run), run)], output_rows=()))
-            job.lease.advance_draft(start + len(run))
+    def _read_backlog(self, seq: SequenceState, leave: int) -> None:
+        while _unread(seq) > leave:
+            start = seq.lease.draft_length
+            run = self._readable(seq.tokens[start : min(start + _CATCH_UP_CHUNK, seq.computed)])
+            self.model.forward(Step([seq.span(start, len(run), run)], output_rows=()))
+            seq.lease.advance_draft(start + len(run))
 
     def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
         spans, output_rows, rows = [], list[int](), 0
         for tree, nodes in frontier.items():
-            job, start = tree.job, tree.job.lease.draft_length
-            spans.append(self._span(tree, nodes, start, job.tokens[start:]))  # the first run ends with the root
-            job.lease.advance_draft(len(job.tokens))
+            seq, start = tree.seq, tree.seq.lease.draft_length
+            spans.append(self._span(tree, nodes, start, seq.tokens[start:]))  # the first run ends with the root
+            seq.lease.advance_draft(len(seq.tokens))
             rows += len(spans[-1].tokens)
             output_rows += range(rows - len(nodes), rows)
         return self.model.logits(self.model.forward(Step(spans, output_rows)).hidden)
 
 
-def _unread(job: Job) -> int:
-    job.lease.adopt_draft()
-    return job.computed - job.lease.draft_length
+def _unread(seq: SequenceState) -> int:
+    seq.lease.adopt_draft()
+    return seq.computed - seq.lease.draft_length

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from tercel.core.step import ROOT
 from tercel.drafting.calibration import Calibration, Claim
-from tercel.scheduling.sequence import Job
+from tercel.scheduling.sequence import SequenceState
 
 _CLAIM_BANDS = (0.001, 0.02, 0.06, 0.15, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
 _EARLIER_BANDS = (0.0, 0.25, 0.55, 0.85)
@@ -14,9 +14,9 @@ _EARLIER_BANDS = (0.0, 0.25, 0.55, 0.85)
 class DraftTree:
     """Node 0 is the root, the request's last token. A node's number is above its parent's."""
 
-    def __init__(self, job: Job, window: int, max_depth: int, calibration: Calibration) -> None:
-        self.job, self.window, self.max_depth = job, window, max_depth
-        self.tokens = [job.tokens[-1]]
+    def __init__(self, seq: SequenceState, draft_slots: int, max_depth: int, calibration: Calibration) -> None:
+        self.seq, self.draft_slots, self.max_depth = seq, draft_slots, max_depth
+        self.tokens = [seq.tokens[-1]]
         self.parents = [-1]
         self.depths = [0]
         self.children: list[dict[int, int]] = [{}]  # by token

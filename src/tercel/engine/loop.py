@@ -11,11 +11,11 @@ from tercel.core.errors import RequestError
 from tercel.core.info import EngineInfo
 from tercel.core.output import Delta, Finish, Load, SpeculationStats
 from tercel.core.request import GrammarSpec, Request
-from tercel.runner.output_processor import Completion
 from tercel.models.base import Model
+from tercel.runner.output_processor import OutputProcessor
 from tercel.sampling.grammar import Grammar, GrammarCompiler
-from tercel.scheduling.sequence import Job, Work
 from tercel.scheduling.scheduler import Scheduler
+from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 from tercel.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -33,9 +33,9 @@ class Launcher(Protocol):
 
     @property
     def model(self) -> Model: ...
-    def launch(self, plan: Sequence[Work], completions: Mapping[Job, Completion]) -> Any: ...
-    def settle(self, launch: Any, completions: Mapping[Job, Completion], /) -> None: ...
-    def release(self, job: Job) -> None: ...
+    def launch(self, plan: Sequence[ScheduledSequence], processors: Mapping[SequenceState, OutputProcessor]) -> Any: ...
+    def settle(self, launch: Any, processors: Mapping[SequenceState, OutputProcessor], /) -> None: ...
+    def release(self, seq: SequenceState) -> None: ...
 
 
 class EngineLoop:
@@ -45,49 +45,49 @@ class EngineLoop:
         self.info, self.tokenizer, self.scheduler, self.runner = info, tokenizer, scheduler, runner
         self.publisher: EventPublisher | None = None
         self.hand_offs: HandOffs | None = None  # in a prefill or decode worker
-        self._jobs: dict[str, Job] = {}
-        self._completions: dict[Job, Completion] = {}
-        self._compiling: dict[Job, Future[Grammar]] = {}
+        self._seqs: dict[str, SequenceState] = {}
+        self._processors: dict[SequenceState, OutputProcessor] = {}
+        self._compiling: dict[SequenceState, Future[Grammar]] = {}
         self._grammar_thread = ThreadPoolExecutor(1, "grammar")
-        self._launched: deque[tuple[list[Work], Any]] = deque()
+        self._launched: deque[tuple[list[ScheduledSequence], Any]] = deque()
         self._deltas: list[Delta] = []
         self._generated = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs or self._launched or self._deltas or self.scheduler.parked)
+        return bool(self._seqs or self._launched or self._deltas or self.scheduler.parked)
 
     def add(self, request: Request) -> None:
         self.info.check(request)
-        if request.rid in self._jobs:
+        if request.rid in self._seqs:
             raise RequestError(f"a request with the id {request.rid!r} is already running")
         params = request.sampling
-        job = Job(
+        seq = SequenceState(
             request,
             seed=secrets.randbits(64) if params.sampling_seed is None else params.sampling_seed,
             max_length=self.info.room if params.max_new_tokens is None else len(request.prompt) + params.max_new_tokens,
             tokens=list(request.prompt),
         )
-        self._completions[job] = Completion(job, self.info, self.runner.model.backend, self.tokenizer)
-        self._jobs[request.rid] = job
+        self._processors[seq] = OutputProcessor(seq, self.info, self.runner.model.backend, self.tokenizer)
+        self._seqs[request.rid] = seq
         if params.grammar:
-            self._compiling[job] = self._grammar_thread.submit(self._compile, params.grammar)
+            self._compiling[seq] = self._grammar_thread.submit(self._compile, params.grammar)
         else:
-            self.scheduler.waiting.append(job)
+            self.scheduler.waiting.append(seq)
 
     def abort(self, rid: str) -> None:
-        if job := self._jobs.get(rid):
-            self._completions[job].finish = Finish("abort")
-            self._report(job)
+        if seq := self._seqs.get(rid):
+            self._processors[seq].finish = Finish("abort")
+            self._report(seq)
 
     def step(self) -> list[Delta]:
         self._collect_grammars()
         if self.hand_offs:
             self.hand_offs.collect()
         if plan := self.scheduler.plan():
-            for work in plan:
-                self._completions[work.job].note_scheduled()
-            launch = self.runner.launch(plan, self._completions)
+            for scheduled in plan:
+                self._processors[scheduled.seq].note_scheduled()
+            launch = self.runner.launch(plan, self._processors)
             self._launched.append((plan, launch))
             self._settle(leave=launch.depth)
         elif self._launched:
@@ -102,7 +102,7 @@ class EngineLoop:
         return deltas
 
     def flush_cache(self) -> bool:
-        if self._jobs or self.scheduler.parked:
+        if self._seqs or self.scheduler.parked:
             return False
         self.scheduler.pool.flush()
         if self.publisher:
@@ -135,36 +135,36 @@ class EngineLoop:
     def _settle(self, leave: int) -> None:
         while len(self._launched) > leave:
             plan, launch = self._launched.popleft()
-            self.runner.settle(launch, self._completions)
-            for work in plan:
-                if work.job in self._completions:  # else it ended after this step was launched
-                    self._report(work.job)
+            self.runner.settle(launch, self._processors)
+            for scheduled in plan:
+                if scheduled.seq in self._processors:  # else it ended after this step was launched
+                    self._report(scheduled.seq)
 
-    def _report(self, job: Job) -> None:
-        completion = self._completions[job]
-        if delta := completion.take_delta():
+    def _report(self, seq: SequenceState) -> None:
+        processor = self._processors[seq]
+        if delta := processor.take_delta():
             self._deltas.append(delta)
             self._generated += len(delta.token_ids)
             if self.hand_offs and delta.finish:
-                delta.hand_off = self.hand_offs.conclude(job, completed=delta.finish.reason == "length")
-        if completion.finish:
-            del self._jobs[job.request.rid], self._completions[job]
-            if compiling := self._compiling.pop(job, None):
+                delta.hand_off = self.hand_offs.conclude(seq, completed=delta.finish.reason == "length")
+        if processor.finish:
+            del self._seqs[seq.request.rid], self._processors[seq]
+            if compiling := self._compiling.pop(seq, None):
                 compiling.cancel()
             else:
-                self.scheduler.remove(job)
-            self.runner.release(job)
+                self.scheduler.remove(seq)
+            self.runner.release(seq)
 
     def _collect_grammars(self) -> None:
-        for job, future in [entry for entry in self._compiling.items() if entry[1].done()]:
+        for seq, future in [entry for entry in self._compiling.items() if entry[1].done()]:
             try:
-                self._completions[job].sampler.grammar = future.result()
+                self._processors[seq].sampler.grammar = future.result()
             except RequestError as error:
-                self._completions[job].fail(error)
-                self._report(job)
+                self._processors[seq].fail(error)
+                self._report(seq)
             else:
-                del self._compiling[job]
-                self.scheduler.waiting.append(job)
+                del self._compiling[seq]
+                self.scheduler.waiting.append(seq)
 
     def _compile(self, spec: GrammarSpec) -> Grammar:
         return self._compiler.compile(spec)

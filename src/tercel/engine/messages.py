@@ -48,7 +48,7 @@ class Update:
     flushed: list[bool]  # the outcome of each `flush_cache` command since the last update, in order
 
 
-def run_worker(loop: Loop, receive: Callable[[bool], Command | None], send: Callable[[Update], None]) -> None:
+def serve_commands(loop: Loop, receive: Callable[[bool], Command | None], send: Callable[[Update], None]) -> None:
     """Run until told to stop. `receive(block)` returns None if it may not block and no command waits."""
     while True:
         deltas: list[Delta] = []

@@ -21,7 +21,7 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, RankLost
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
-from tercel.engine.messages import Command, run_worker
+from tercel.engine.messages import Command, serve_commands
 
 
 @dataclass(slots=True)
@@ -76,7 +76,7 @@ def run_child() -> None:
         return
     updates.send(encode(Started((loop.info, loop.load()))))
     try:
-        run_worker(loop, receive, lambda update: updates.send(encode(update)))
+        serve_commands(loop, receive, lambda update: updates.send(encode(update)))
     except RankLost as error:
         sys.exit(f"error: {error}")
 

@@ -15,20 +15,19 @@ import numpy as np
 from tercel import __version__
 from tercel.backends import create_backend
 from tercel.backends.threads import thread_count
-from tercel.core.config import EngineConfig
+from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError, TercelError
-from tercel.protocol.flags import as_option
 from tercel.core.events_config import WILDCARD_HOSTS
-from tercel.engine.loading import Models, load_models
 from tercel.distributed.group import RankGroup
+from tercel.distributed.layout import RankLayout
 from tercel.distributed.leader import Leader, Orders
+from tercel.distributed.lockstep import DraftInLockstep, Lockstep, Party, Phase, TargetInLockstep
 from tercel.distributed.placement import RankPlacement
 from tercel.distributed.processes import RankProcesses
+from tercel.distributed.rendezvous import Rendezvous
+from tercel.engine.loading import Models, load_models
 from tercel.engine.startup import choose_device, start_loop
 from tercel.models.base import Model
-from tercel.distributed.layout import RankLayout
-from tercel.distributed.lockstep import DraftInLockstep, Lockstep, Party, Phase, TargetInLockstep
-from tercel.distributed.rendezvous import Rendezvous
 
 logger = logging.getLogger("tercel")
 

@@ -20,10 +20,10 @@ from tercel.drafting.shape import DraftShape
 from tercel.drafting.speculator import Speculator
 from tercel.engine.loading import Models, load_models
 from tercel.engine.loop import EngineLoop, Launcher
-from tercel.loader.placement import Placement
-from tercel.runner.eager import Runner
 from tercel.engine.messages import Loop
+from tercel.loader.placement import Placement
 from tercel.models.base import Model
+from tercel.runner.eager import Runner
 from tercel.scheduling.scheduler import Scheduler
 from tercel.text.tokenizer import Tokenizer
 
@@ -97,10 +97,10 @@ def assemble(
     speculator = Speculator(drafters, shape, planner, clock)
     pages = info.max_total_tokens // config.page_size
     pool = PagePool(pages, config.page_size, speculator.needs.keys, reuse=not config.disable_radix_cache)
-    window = 0 if config.speculative_algorithm == "NONE" else speculator.window
+    draft_slots = 0 if config.speculative_algorithm == "NONE" else speculator.draft_slots
     runner, modelled = Runner(model, speculator, pool, clock), drafter if isinstance(drafter, ModelDrafter) else None
     models = [model, modelled.model] if modelled else [model]
-    return make_loop(info, tokenizer, pool, runner, window, models, modelled, dp_rank)
+    return make_loop(info, tokenizer, pool, runner, draft_slots, models, modelled, dp_rank)
 
 
 def make_loop(
@@ -108,7 +108,7 @@ def make_loop(
     tokenizer: Tokenizer,
     pool: PagePool,
     runner: Launcher,
-    draft_window: int,
+    draft_slots: int,
     models: Sequence[Model],
     drafter: ModelDrafter | None = None,
     dp_rank: int = 0,
@@ -120,7 +120,7 @@ def make_loop(
         config.max_running_requests,
         chunk_size=config.chunked_prefill_size if config.chunked_prefill_size > 0 else sys.maxsize,
         conservativeness=config.schedule_conservativeness,
-        draft_window=draft_window,
+        draft_slots=draft_slots,
     )
     loop = EngineLoop(info, tokenizer, scheduler, runner)
     if config.kv_events_config is not None:

@@ -8,8 +8,8 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
 from tercel.core.output import Delta
 from tercel.core.request import Request
-from tercel.engine.client import Switchboard
-from tercel.engine.messages import Command, Loop, run_worker
+from tercel.engine.messages import Command, Loop, serve_commands
+from tercel.engine.tracker import RequestTracker
 
 
 def refuse_role(config: EngineConfig) -> None:
@@ -21,14 +21,14 @@ class EngineThread:
     def __init__(self, loop: Loop) -> None:
         self.info = loop.info
         self._commands: SimpleQueue[Command] = SimpleQueue()
-        self.switchboard = Switchboard(self._commands.put, loop.load())
+        self.tracker = RequestTracker(self._commands.put, loop.load())
         self._thread = threading.Thread(target=self._run, args=(loop,), name="tercel-engine", daemon=True)
         self._thread.start()
 
     def deltas(self, requests: list[Request]) -> Generator[Delta, None, None]:
         """Run the requests to their end. Closing the iterator aborts them."""
         inbox: SimpleQueue[Delta | TercelError] = SimpleQueue()
-        self.switchboard.submit(requests, inbox.put)
+        self.tracker.submit(requests, inbox.put)
         try:
             unfinished = len(requests)
             while unfinished:
@@ -38,7 +38,7 @@ class EngineThread:
                 unfinished -= event.finish is not None
                 yield event
         finally:
-            self.switchboard.cancel(requests, inbox.put)
+            self.tracker.cancel(requests, inbox.put)
 
     def stop(self) -> None:
         self._commands.put(Command(stop=True))
@@ -47,11 +47,11 @@ class EngineThread:
 
     def _run(self, loop: Loop) -> None:
         try:
-            run_worker(loop, self._receive, self.switchboard.deliver)
+            serve_commands(loop, self._receive, self.tracker.deliver)
         except BaseException as error:
-            self.switchboard.fail(f"the engine failed: {type(error).__name__}: {error}", error)
+            self.tracker.fail(f"the engine failed: {type(error).__name__}: {error}", error)
         else:
-            self.switchboard.fail("the engine was shut down")
+            self.tracker.fail("the engine was shut down")
         finally:
             loop.close()
 

@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 
 from tercel.cache.keys import scheme_of
 from tercel.core.errors import RequestError
-from tercel.protocol.fields import Fields, Object
 from tercel.core.events_config import LOOPBACK_HOSTS, WILDCARD_HOSTS
 from tercel.fleet.index import Layout
+from tercel.protocol.fields import Fields, Object
 from tercel.server.relay import RELAY_VERSION
 
 _MOST = 2**31 - 1

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tercel.core.errors import RequestError
 from tercel.core.output import Delta, Finish
 from tercel.core.request import Request
-from tercel.engine.client import EngineUnavailable
+from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet import upstream
 from tercel.fleet.card import Card
 from tercel.fleet.members import Fleet

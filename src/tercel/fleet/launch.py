@@ -9,8 +9,8 @@ import time
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
+from tercel.fleet.client import FleetClient
 from tercel.fleet.config import RouterConfig
-from tercel.fleet.link import FleetLink
 from tercel.fleet.members import Fleet
 from tercel.fleet.replicas import Replicas
 from tercel.fleet.routes import FleetRoutes
@@ -57,17 +57,17 @@ async def _route(listener: socket.socket, config: RouterConfig, replicas: Replic
 
 async def _follow(fleet: Fleet, routes: FleetRoutes, url: str, quorum: int) -> None:
     """Serve once `quorum` workers are ready, and from then on keep the model, the limits and the load up to date."""
-    config, link = fleet.config, None
+    config, engine_client = fleet.config, None
     deadline = time.monotonic() + config.worker_startup_timeout_secs
     while True:
         fleet.changed.clear()
         ready = fleet.ready(fleet.model)
-        if len(ready) >= (1 if link else quorum):
+        if len(ready) >= (1 if engine_client else quorum):
             (worker, card), service = ready[0], routes.service
-            if link is None or service is None or link.model != card.model:
-                link = FleetLink(fleet, card.model)
+            if engine_client is None or service is None or engine_client.model != card.model:
+                engine_client = FleetClient(fleet, card.model)
                 try:
-                    service = await asyncio.to_thread(load_service, link, config, worker.server_info)
+                    service = await asyncio.to_thread(load_service, engine_client, config, worker.server_info)
                 except TercelError as error:
                     hint = "--tokenizer-path, --chat-template and the parser flags override a worker's"
                     raise LoadError(f"cannot serve the model of {worker.url}: {error} ({hint})") from None
@@ -76,7 +76,7 @@ async def _follow(fleet: Fleet, routes: FleetRoutes, url: str, quorum: int) -> N
             set_limits(service, [card for _, card in ready])
             service.metrics.observe_load(fleet.load())
             routes.service = service
-        elif link is None and config.urls() and time.monotonic() > deadline:
+        elif engine_client is None and config.urls() and time.monotonic() > deadline:
             raise LoadError(f"{fleet.why_none()} after {config.worker_startup_timeout_secs:g} seconds")
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(fleet.changed.wait(), config.health_check_interval_secs)

@@ -6,11 +6,11 @@ from collections import Counter
 
 from tercel.core.hand_off import pairing_conflict
 from tercel.core.output import Load
-from tercel.protocol.fields import Object
 from tercel.fleet.card import Card
 from tercel.fleet.config import RouterConfig
 from tercel.fleet.policy import Policy
 from tercel.fleet.worker import Worker
+from tercel.protocol.fields import Object
 
 logger = logging.getLogger("tercel")
 

@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tercel import __version__
-from tercel.engine.client import EngineUnavailable
+from tercel.engine.tracker import EngineUnavailable
+from tercel.fleet.client import on_departure
 from tercel.fleet.config import worker_url
 from tercel.fleet.journey import Journey
-from tercel.fleet.link import on_departure
 from tercel.fleet.members import Fleet
 from tercel.fleet.metrics import FleetMetrics
 from tercel.server.routes import HEALTH_PATHS, Routes

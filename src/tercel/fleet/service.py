@@ -8,16 +8,16 @@ from pathlib import Path
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.core.info import EngineInfo
-from tercel.protocol.fields import Fields, Object
 from tercel.fleet.card import Card
+from tercel.fleet.client import FleetClient
 from tercel.fleet.config import RouterConfig
-from tercel.fleet.link import FleetLink
 from tercel.models.config import read_generation_defaults
 from tercel.models.hub import read_json
+from tercel.protocol.fields import Fields, Object
 from tercel.server.service import MAX_SEQUENCES_PER_CALL, Service
 
 
-def load_service(link: FleetLink, config: RouterConfig, server_info: Object) -> Service:
+def load_service(engine_client: FleetClient, config: RouterConfig, server_info: Object) -> Service:
     """The name, template and parsers are those of the worker, unless the router has its own. This may download."""
     worker = Fields(server_info)
     name = config.tokenizer_path or worker.get("tokenizer_path", str) or worker.require("model_path", str)
@@ -40,29 +40,31 @@ def load_service(link: FleetLink, config: RouterConfig, server_info: Object) -> 
     )
     config = replace(
         config,
-        served_model_name=config.served_model_name or link.model,
+        served_model_name=config.served_model_name or engine_client.model,
         chat_template=config.chat_template or worker.get("chat_template", str),
     )
-    service = Service(link, info, config)
+    service = Service(engine_client, info, config)
     # A worker reports a parser whether it was named or detected, and naming one says more than detecting it.
     named = {
         flag: parser
         for flag in ("tool_call_parser", "reasoning_parser")
         if (parser := getattr(config, flag) or worker.get(flag, str)) not in (None, getattr(service.chat_format, flag))
     }
-    return Service(link, info, replace(config, **named)) if named else service
+    return Service(engine_client, info, replace(config, **named)) if named else service
 
 
 def set_limits(service: Service, cards: list[Card]) -> None:
     """A request is accepted if some worker can hold it. One that only prefills never holds a whole request."""
-    info, link = service.info, service.link
+    info, engine_client = service.info, service.engine_client
     cards = [card for card in cards if card.role != "prefill"] or cards
     info.context_length = max(card.room for card in cards)
     info.max_total_tokens = max(sum(card.pool_tokens for card in cards), info.context_length, 1)
     info.config.page_size = cards[0].layout.page_size
     info.config.attn_dp_size = max(len(card.sources) for card in cards)
-    link.capacity = sum(card.max_running * len(card.sources) for card in cards) + service.config.max_queued_requests
-    service.reader.max_sequences = min(MAX_SEQUENCES_PER_CALL, link.capacity)
+    engine_client.capacity = (
+        sum(card.max_running * len(card.sources) for card in cards) + service.config.max_queued_requests
+    )
+    service.reader.max_sequences = min(MAX_SEQUENCES_PER_CALL, engine_client.capacity)
 
 
 def _find_text_files(name: str, revision: str | None, workers_cache: str | None) -> Path:

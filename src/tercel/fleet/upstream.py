@@ -16,9 +16,9 @@ import msgspec
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import LOWEST_LOGPROB, Delta, Finish, SpeculationStats, TokenLogprob
 from tercel.core.request import Request, SamplingParams
-from tercel.protocol.fields import Object
-from tercel.engine.client import EngineUnavailable
+from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet.card import Card
+from tercel.protocol.fields import Object
 from tercel.server.relay import RELAY_VERSION
 
 _JSON = {"content-type": "application/json"}

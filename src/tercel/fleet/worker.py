@@ -8,13 +8,13 @@ from functools import cache
 
 import httpx
 
-from tercel.protocol.fields import Object
-from tercel.engine.client import EngineUnavailable
+from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet.card import Card, read_card
 from tercel.fleet.config import RouterConfig
 from tercel.fleet.feed import Feed
 from tercel.fleet.mirror import Mirror
 from tercel.fleet.policy import Rank
+from tercel.protocol.fields import Object
 
 logger = logging.getLogger("tercel")
 

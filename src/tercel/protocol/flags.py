@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
-from tercel.core.config import EngineConfig
+from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError, RequestError
 from tercel.protocol.fields import checked
 
@@ -102,10 +102,6 @@ FOREIGN_FLAGS = {
 }
 # Scripts written for `sglang.Engine` often pass these, which mean something only to a server.
 _SERVER_ONLY = ("host", "port", "log_level", "log_requests", "served_model_name", "watchdog_timeout")
-
-
-def as_option(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def screen_foreign_flag(name: str, value: Any) -> None:

@@ -12,18 +12,18 @@ from tercel.drafting.base import Outcome
 from tercel.drafting.costs import Clock
 from tercel.drafting.speculator import Speculator
 from tercel.drafting.tree import DraftTree
-from tercel.runner.output_processor import Completion
 from tercel.models.base import Model
-from tercel.scheduling.sequence import Job, Work
+from tercel.runner.output_processor import OutputProcessor
+from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
 _SCORED_AT_ONCE = 64  # prompt rows whose logits are in memory together
 
 
 @dataclass(slots=True)
 class Entry:
-    """Where one job is in a pass."""
+    """Where one sequence is in a pass."""
 
-    work: Work
+    scheduled: ScheduledSequence
     tree: DraftTree | None
     first_row: int
     sampled: range  # in the pass's logits: the root, then the verified nodes; empty inside a prompt
@@ -46,20 +46,20 @@ class Runner:
         self.totals = SpeculationStats()
         self._pool, self._clock = pool, clock
 
-    def launch(self, plan: Sequence[Work], completions: Mapping[Job, Completion]) -> Pass:
+    def launch(self, plan: Sequence[ScheduledSequence], processors: Mapping[SequenceState, OutputProcessor]) -> Pass:
         trees = self.speculator.draft(plan)
         started = self._clock()
         entries, spans, output_rows, row = [], [], list[int](), 0
-        for work in plan:
-            job, tree = work.job, trees.get(work.job)
-            tokens = job.tokens[job.computed : job.computed + work.run]
+        for scheduled in plan:
+            seq, tree = scheduled.seq, trees.get(scheduled.seq)
+            tokens = seq.tokens[seq.computed : seq.computed + scheduled.run]
             if tree and tree.verified:
                 tokens += [tree.tokens[node] for node in tree.verified]
-            spans.append(job.span(job.computed, work.run, tokens, tree.verified_parents() if tree else ()))
+            spans.append(seq.span(seq.computed, scheduled.run, tokens, tree.verified_parents() if tree else ()))
             first_output = len(output_rows)
-            if work.run == job.pending and job.remaining:
-                output_rows += range(row + work.run - 1, row + len(tokens))
-            entries.append(Entry(work, tree, row, range(first_output, len(output_rows))))
+            if scheduled.run == seq.pending and seq.remaining:
+                output_rows += range(row + scheduled.run - 1, row + len(tokens))
+            entries.append(Entry(scheduled, tree, row, range(first_output, len(output_rows))))
             row += len(tokens)
         sampled = len(output_rows)
         for entry in entries:
@@ -70,65 +70,65 @@ class Runner:
         logits = self.model.logits(self.model.backend.take(hidden, range(sampled)))
         return Pass(entries, logits, hidden, features, self._clock() - started)
 
-    def settle(self, result: Pass, completions: Mapping[Job, Completion]) -> None:
+    def settle(self, result: Pass, processors: Mapping[SequenceState, OutputProcessor]) -> None:
         outcomes, moves = [], []
         for entry in result.entries:
-            job, run = entry.work.job, entry.work.run
+            seq, run = entry.scheduled.seq, entry.scheduled.run
             accepted: list[int] = []
             try:
-                self._score(result, entry, completions[job])
-                self._verify(result.logits, entry, completions[job], accepted)
+                self._score(result, entry, processors[seq])
+                self._verify(result.logits, entry, processors[seq], accepted)
             except RequestError as error:
-                completions[job].fail(error)
+                processors[seq].fail(error)
             root = entry.first_row + run - 1
             rows = [*range(entry.first_row, root + 1), *(root + 1 + index for index in accepted)]
             path = [entry.tree.verified[index] for index in accepted] if entry.tree else ()
-            outcomes.append(Outcome(job, job.computed, rows, entry.tree, path))
-            moves += job.lease.moves(job.computed + run, accepted)
-            job.computed += len(rows)
+            outcomes.append(Outcome(seq, seq.computed, rows, entry.tree, path))
+            moves += seq.lease.moves(seq.computed + run, accepted)
+            seq.computed += len(rows)
         if moves:
             self.model.move_kv(*zip(*moves, strict=True))
         self.speculator.observe(outcomes, result.features, result.seconds)
         for outcome in outcomes:
-            self._pool.commit(outcome.job.lease, outcome.job.tokens, outcome.job.computed)
+            self._pool.commit(outcome.seq.lease, outcome.seq.tokens, outcome.seq.computed)
 
-    def release(self, job: Job) -> None:
-        self.speculator.release(job)
+    def release(self, seq: SequenceState) -> None:
+        self.speculator.release(seq)
 
-    def _verify(self, logits: Floats, entry: Entry, completion: Completion, accepted: list[int]) -> None:
+    def _verify(self, logits: Floats, entry: Entry, processor: OutputProcessor, accepted: list[int]) -> None:
         """Verification is sampling: sample as plain decoding would, and go on while the token is a verified child."""
-        job, tree = completion.job, entry.tree
+        seq, tree = processor.seq, entry.tree
         if not entry.sampled:
-            if entry.work.run == job.pending:  # it asked for no tokens
-                completion.finish = Finish("length")
+            if entry.scheduled.run == seq.pending:  # it asked for no tokens
+                processor.finish = Finish("length")
             return
-        after_prefill = job.generated > 0
+        after_prefill = seq.generated > 0
         verified = tree.verified if tree else []
         node, row = 0, 0
         while True:
-            token = completion.emit(logits[entry.sampled[row]])
+            token = processor.emit(logits[entry.sampled[row]])
             child = tree.children[node].get(token) if tree else None
-            if completion.finish or child is None or child not in verified:
+            if processor.finish or child is None or child not in verified:
                 break
-            completion.mark_drafted()
+            processor.mark_drafted()
             accepted.append(verified.index(child))
             node, row = child, accepted[-1] + 1
         if after_prefill:
-            completion.stats.record(len(verified), len(accepted))
+            processor.stats.record(len(verified), len(accepted))
             self.totals.record(len(verified), len(accepted))
-        if completion.sampler.grammar and not completion.finish and self.speculator.drafters:
-            job.forced = completion.sampler.grammar.forced_tokens()
+        if processor.sampler.grammar and not processor.finish and self.speculator.drafters:
+            seq.forced = processor.sampler.grammar.forced_tokens()
 
-    def _score(self, result: Pass, entry: Entry, completion: Completion) -> None:
+    def _score(self, result: Pass, entry: Entry, processor: OutputProcessor) -> None:
         for first in range(0, len(entry.scored), _SCORED_AT_ONCE):
             hidden = self.model.backend.take(result.hidden, entry.scored[first : first + _SCORED_AT_ONCE])
-            completion.score_prompt(self.model.logits(hidden))
+            processor.score_prompt(self.model.logits(hidden))
 
 
 def _rows_to_score(entry: Entry) -> range:
-    job = entry.work.job
-    if job.score_from is None:
+    seq = entry.scheduled.seq
+    if seq.score_from is None:
         return range(0)
-    end = min(job.computed + entry.work.run, len(job.request.prompt) - 1)
-    offset = entry.first_row - job.computed
-    return range(job.score_from + offset, end + offset)
+    end = min(seq.computed + entry.scheduled.run, len(seq.request.prompt) - 1)
+    offset = entry.first_row - seq.computed
+    return range(seq.score_from + offset, end + offset)

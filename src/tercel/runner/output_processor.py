@@ -8,21 +8,21 @@ from tercel.core.info import EngineInfo
 from tercel.core.output import Delta, Finish, SpeculationStats, TokenLogprob
 from tercel.sampling.logprobs import describe
 from tercel.sampling.sampler import Sampler
-from tercel.scheduling.sequence import Job
+from tercel.scheduling.sequence import SequenceState
 from tercel.text.stream import TextStream
 from tercel.text.tokenizer import Tokenizer
 
 
-class Completion:
-    def __init__(self, job: Job, info: EngineInfo, backend: Backend, tokenizer: Tokenizer) -> None:
-        request, params = job.request, job.request.sampling
-        self.job = job
+class OutputProcessor:
+    def __init__(self, seq: SequenceState, info: EngineInfo, backend: Backend, tokenizer: Tokenizer) -> None:
+        request, params = seq.request, seq.request.sampling
+        self.seq = seq
         self.finish: Finish | None = None
         self.stats = SpeculationStats()
         # A complete grammar allows nothing but an end token, so that one cannot be ignored.
         ends = info.eos_token_ids if params.grammar or not params.ignore_eos else ()
         self.end_tokens = {*ends, *params.stop_token_ids}
-        self.sampler = Sampler(backend, request, job.seed, self.end_tokens, info.config.return_original_logprob)
+        self.sampler = Sampler(backend, request, seq.seed, self.end_tokens, info.config.return_original_logprob)
         self._backend = backend
         self._text = TextStream(tokenizer, params, request.prompt)
         self._delta = Delta(request.rid)
@@ -38,34 +38,34 @@ class Completion:
             self._queue_seconds = time.monotonic() - self._arrived
 
     def score_prompt(self, logits: Floats) -> None:
-        """Take the rows from `job.score_from` on. Row i scores token i + 1."""
-        first, options = self.job.score_from, self.job.request.logprobs
+        """Take the rows from `seq.score_from` on. Row i scores token i + 1."""
+        first, options = self.seq.score_from, self.seq.request.logprobs
         assert first is not None
         assert options is not None
-        tokens = self.job.tokens
+        tokens = self.seq.tokens
         self.add_prompt_logprobs(
             [describe(self._backend, row, tokens[index], options) for index, row in enumerate(logits, first + 1)]
         )
 
     def add_prompt_logprobs(self, entries: list[TokenLogprob]) -> None:
-        assert self.job.score_from is not None
+        assert self.seq.score_from is not None
         self._delta.prompt_logprobs += entries
-        self._score_from(self.job.score_from + len(entries))
+        self._score_from(self.seq.score_from + len(entries))
 
     def emit(self, logits: Floats) -> int:
-        token, logprob = self.sampler.sample(logits, len(self.job.tokens))
+        token, logprob = self.sampler.sample(logits, len(self.seq.tokens))
         self.append(token, logprob)
         return token
 
     def append(self, token: int, logprob: TokenLogprob | None) -> None:
         """Take the next token, and see whether it ends the request."""
-        job, delta = self.job, self._delta
-        job.tokens.append(token)
+        seq, delta = self.seq, self._delta
+        seq.tokens.append(token)
         is_end = token in self.end_tokens
-        piece = "" if is_end and not job.request.sampling.no_stop_trim else self._text.push(token)
+        piece = "" if is_end and not seq.request.sampling.no_stop_trim else self._text.push(token)
         if self._text.matched is not None:
             self.finish = Finish("stop", self._text.matched)
-        elif is_end or job.remaining == 0:
+        elif is_end or seq.remaining == 0:
             piece += self._text.flush()
             matched = token if is_end else self._text.matched
             self.finish = Finish("length") if matched is None else Finish("stop", matched)
@@ -82,16 +82,16 @@ class Completion:
         self.finish = Finish("error", message=str(error))
 
     def take_delta(self) -> Delta | None:
-        delta, job = self._delta, self.job
+        delta, seq = self._delta, self.seq
         if not delta.token_ids and not self.finish:
             return None
         self._delta = Delta(delta.rid)
-        delta.cached_tokens, delta.retractions = job.cached_tokens or 0, job.retractions
-        delta.transferred_tokens = job.transferred_tokens
+        delta.cached_tokens, delta.retractions = seq.cached_tokens or 0, seq.retractions
+        delta.transferred_tokens = seq.transferred_tokens
         delta.queue_seconds = self._queue_seconds or 0.0
         if self.finish:
             delta.finish, delta.speculation = self.finish, self.stats
         return delta
 
     def _score_from(self, row: int) -> None:
-        self.job.score_from = row if row < len(self.job.request.prompt) - 1 else None
+        self.seq.score_from = row if row < len(self.seq.request.prompt) - 1 else None

@@ -15,7 +15,7 @@ class Fetch(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class SequenceState:
     request: Request
     seed: int
     max_length: int  # prompt and output together
@@ -56,13 +56,13 @@ class Job:
 
 
 @dataclass(slots=True)
-class Work:
-    """One job's part of a plan. Its lease covers the run and the window."""
+class ScheduledSequence:
+    """One sequence's part of a plan. Its lease covers the run and the window."""
 
-    job: Job
+    seq: SequenceState
     run: int  # pending tokens to compute
-    window: int = 0  # slots after the run, for draft scratch and for the nodes to verify
+    draft_slots: int = 0  # slots after the run, for draft scratch and for the nodes to verify
 
     @property
     def end(self) -> int:
-        return self.job.computed + self.job.ahead + self.run + self.window
+        return self.seq.computed + self.seq.ahead + self.run + self.draft_slots

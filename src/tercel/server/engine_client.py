@@ -15,9 +15,9 @@ from tercel.core.errors import LoadError
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
 from tercel.core.request import Request
-from tercel.engine.process import EngineProcess, Started
-from tercel.engine.client import EngineUnavailable, Listener, Switchboard
 from tercel.engine.messages import Command, Update
+from tercel.engine.process import EngineProcess, Started
+from tercel.engine.tracker import EngineUnavailable, Listener, RequestTracker
 from tercel.server.config import ServerConfig
 
 logger = logging.getLogger("tercel")
@@ -25,10 +25,10 @@ logger = logging.getLogger("tercel")
 UNHEALTHY_AFTER_SECONDS = 30.0
 
 
-class Link:
+class EngineClient:
     """Admission and draining, before whatever runs the requests: an engine process, or a fleet."""
 
-    switchboard: Switchboard
+    tracker: RequestTracker
     capacity: int  # the most open requests
 
     def __init__(self, config: ServerConfig) -> None:
@@ -39,7 +39,7 @@ class Link:
     @property
     def refusal(self) -> str | None:
         """Why no request is taken now, if so."""
-        return self.switchboard.failure or ("the server is shutting down" if self._draining else None)
+        return self.tracker.failure or ("the server is shutting down" if self._draining else None)
 
     @property
     def healthy(self) -> bool:
@@ -47,30 +47,30 @@ class Link:
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
         self.check_room(len(requests))
-        self.switchboard.submit(requests, listener)
+        self.tracker.submit(requests, listener)
 
     def check_room(self, count: int) -> None:
         if self.refusal is not None:
             raise EngineUnavailable(self.refusal)
-        if len(self.switchboard) + count > self.capacity:
+        if len(self.tracker) + count > self.capacity:
             raise EngineUnavailable("the request queue is full (--max-queued-requests); try again later")
 
     async def flush_cache(self) -> bool:
         outcome: asyncio.Queue[bool] = asyncio.Queue()
-        self.switchboard.flush_cache(outcome.put_nowait)
+        self.tracker.flush_cache(outcome.put_nowait)
         return await outcome.get()
 
     async def drain(self, give_up: asyncio.Event) -> None:
         self._draining = True
-        if len(self.switchboard):
-            logger.info("Finishing %d open requests; signal again to stop at once", len(self.switchboard))
+        if len(self.tracker):
+            logger.info("Finishing %d open requests; signal again to stop at once", len(self.tracker))
         deadline = time.monotonic() + self._config.drain_timeout
-        while len(self.switchboard) and time.monotonic() < deadline and not give_up.is_set():
+        while len(self.tracker) and time.monotonic() < deadline and not give_up.is_set():
             await asyncio.sleep(0.05)
 
 
-class EngineLink(Link):
-    """It has a switchboard and a capacity once `start` has returned."""
+class ProcessClient(EngineClient):
+    """It has a tracker and a capacity once `start` has returned."""
 
     def __init__(self, process: EngineProcess, config: ServerConfig) -> None:
         super().__init__(config)
@@ -88,7 +88,7 @@ class EngineLink(Link):
         if started.engine is None:
             raise LoadError(started.error)
         info, load = started.engine
-        self.switchboard = Switchboard(self._process.send, load)
+        self.tracker = RequestTracker(self._process.send, load)
         self.capacity = info.config.max_running_requests + self._config.max_queued_requests
         return info
 
@@ -104,14 +104,14 @@ class EngineLink(Link):
             for task in tasks:
                 task.cancel()
             self._process.child.kill()
-            self.switchboard.fail(cause)
+            self.tracker.fail(cause)
 
     async def _deliver(self, observe: Callable[[Load], None]) -> str:
         decode = msgspec.msgpack.Decoder(Update).decode
         while True:
             update = decode(await self._updates.recv())
             self._silent_seconds = 0.0
-            self.switchboard.deliver(update)
+            self.tracker.deliver(update)
             observe(update.load)
 
     async def _hang(self) -> str:

@@ -58,8 +58,8 @@ class Generation:
         self._changed = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        link = self._service.link
-        link.submit(self._call.requests, self._listen)
+        engine_client = self._service.engine_client
+        engine_client.submit(self._call.requests, self._listen)
         watching = asyncio.create_task(self._watch_client(receive))
         try:
             if self._call.stream:
@@ -72,7 +72,7 @@ class Generation:
             pass
         finally:
             watching.cancel()
-            link.switchboard.cancel(self._call.requests, self._listen)
+            engine_client.tracker.cancel(self._call.requests, self._listen)
 
     async def _stream(self, send: Send) -> None:
         chunks = await self._advance()  # before the headers, so that a bad grammar is still a 400

@@ -13,8 +13,8 @@ import uvicorn
 from tercel.core.errors import TercelError
 from tercel.engine.process import EngineProcess
 from tercel.server.config import ServerConfig
+from tercel.server.engine_client import ProcessClient
 from tercel.server.gate import Gate
-from tercel.server.engine_client import EngineLink
 from tercel.server.routes import Routes
 from tercel.server.service import Service
 from tercel.text.parsers import named_parsers
@@ -38,8 +38,8 @@ def serve(listener: socket.socket, process: EngineProcess, config: ServerConfig)
 
 
 async def _serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
-    link, routes = EngineLink(process, config), Routes()
-    await serve_routes(listener, routes, config, _run_engine(link, routes, config, url_of(listener)))
+    engine_client, routes = ProcessClient(process, config), Routes()
+    await serve_routes(listener, routes, config, _run_engine(engine_client, routes, config, url_of(listener)))
 
 
 async def serve_routes(
@@ -69,23 +69,23 @@ async def serve_routes(
             running.result()
         signalled.clear()
         if routes.service is not None:
-            await routes.service.link.drain(give_up=signalled)
+            await routes.service.engine_client.drain(give_up=signalled)
     finally:
         running.cancel()
         http.should_exit = True
         await serving
 
 
-async def _run_engine(link: EngineLink, routes: Routes, config: ServerConfig, url: str) -> None:
-    info = await link.start()
-    routes.service = Service(link, info, config)
+async def _run_engine(engine_client: ProcessClient, routes: Routes, config: ServerConfig, url: str) -> None:
+    info = await engine_client.start()
+    routes.service = Service(engine_client, info, config)
     gc.freeze()  # later collections, which stall every stream, need not walk the imports
     logger.info(
         "Ready at %s: %s on %s, speculation %s, context %d, KV pool %d tokens",
         *(url, routes.service.model_name, info.instruction_set, info.config.speculative_algorithm),
         *(info.context_length, info.max_total_tokens),
     )
-    cause = await link.run(routes.service.metrics.observe_load)
+    cause = await engine_client.run(routes.service.metrics.observe_load)
     logger.error("%s; exiting in %d seconds", cause, _SECONDS_TO_REPORT_DEATH)
     await asyncio.sleep(_SECONDS_TO_REPORT_DEATH)
     raise TercelError(cause)

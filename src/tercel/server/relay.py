@@ -7,9 +7,9 @@ import msgspec
 from tercel.core.errors import RequestError
 from tercel.core.output import Delta
 from tercel.core.request import Request
+from tercel.engine.tracker import EngineUnavailable
 from tercel.protocol.fields import Fields, Object
 from tercel.protocol.requests import MAX_CHOICES, MAX_LABEL_LENGTH
-from tercel.engine.client import EngineUnavailable
 from tercel.server.service import Service
 
 RELAY_VERSION = 1  # raise it when `Request` or `Delta` changes; a router of another version then uses /generate

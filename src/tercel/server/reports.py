@@ -24,7 +24,7 @@ def model_info(service: Service) -> Object:
 
 
 def server_info(service: Service) -> Object:
-    report = status.server_info(service.info, service.link.switchboard.load)
+    report = status.server_info(service.info, service.engine_client.tracker.load)
     for state, rates in zip(report["internal_states"], service.metrics.ranks, strict=True):
         state["last_gen_throughput"] = rates.throughput
     secret = {"api_key": service.config.api_key and "<redacted>"}

@@ -16,12 +16,12 @@ from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
 from tercel.core.request import Request as EngineRequest
 from tercel.core.request import SamplingParams
+from tercel.engine.tracker import EngineUnavailable
 from tercel.protocol.fields import Fields, Object
 from tercel.protocol.replies import GenerateCall
-from tercel.engine.client import EngineUnavailable
 from tercel.server import reports, tokens
-from tercel.server.generation import Call, Generation
 from tercel.server.engine_client import UNHEALTHY_AFTER_SECONDS
+from tercel.server.generation import Call, Generation
 from tercel.server.openai.chat import ChatCall
 from tercel.server.openai.completions import CompletionCall
 from tercel.server.relay import RelayCall
@@ -57,7 +57,7 @@ class Routes:
 
 def _generating(read: Callable[[Service, Fields], Call]) -> Handler:
     async def handler(service: Service, request: Request) -> ASGIApp:
-        service.link.check_room(1)  # before the work of reading a request that would be refused
+        service.engine_client.check_room(1)  # before the work of reading a request that would be refused
         return Generation(await read_body(request, service.config, partial(read, service)), service)
 
     return handler
@@ -82,18 +82,18 @@ def _generate(service: Service, fields: Fields) -> Call:
 
 
 async def _health(service: Service, _: Request) -> Response:
-    if not service.link.healthy:
-        raise EngineUnavailable(service.link.refusal or "the engine is not answering")
+    if not service.engine_client.healthy:
+        raise EngineUnavailable(service.engine_client.refusal or "the engine is not answering")
     return Response()
 
 
 async def _health_generate(service: Service, request: Request) -> Response:
     """A busy engine proves itself by its output, and a probe would only wait in its queue."""
-    switchboard = service.link.switchboard
-    if service.link.healthy and not len(switchboard):
+    tracker = service.engine_client.tracker
+    if service.engine_client.healthy and not len(tracker):
         inbox: asyncio.Queue[Delta | TercelError] = asyncio.Queue()
         probe = EngineRequest(f"health-{uuid.uuid4().hex}", [0], SamplingParams(max_new_tokens=1, temperature=0))
-        switchboard.submit([probe], inbox.put_nowait)
+        tracker.submit([probe], inbox.put_nowait)
         try:
             outcome = await asyncio.wait_for(inbox.get(), UNHEALTHY_AFTER_SECONDS)
         except TimeoutError:
@@ -108,7 +108,7 @@ async def _flush_cache(service: Service, request: Request) -> Response:
         deadline = time.monotonic() + float(request.query_params.get("timeout", 0))
     except ValueError:
         raise RequestError("timeout must be a number of seconds") from None
-    while not await service.link.flush_cache():
+    while not await service.engine_client.flush_cache():
         if not time.monotonic() < deadline or await request.is_disconnected():
             return PlainTextResponse("The cache was not flushed: requests are still running or waiting.\n", 400)
         await asyncio.sleep(0.1)
@@ -120,7 +120,7 @@ async def _abort_request(service: Service, request: Request) -> Response:
         request, service.config, lambda fields: (fields.get("rid", str, ""), fields.get("abort_all", bool, False))
     )
     if rid or everything:
-        service.link.switchboard.abort_prefix("" if everything else rid)
+        service.engine_client.tracker.abort_prefix("" if everything else rid)
     return Response()
 
 

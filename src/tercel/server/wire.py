@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tercel.core.errors import RequestError
+from tercel.engine.tracker import EngineUnavailable
 from tercel.protocol.fields import Fields, Object
-from tercel.engine.client import EngineUnavailable
 from tercel.server.config import ServerConfig
 
 T = TypeVar("T")

@@ -17,9 +17,9 @@ from tercel.core.request import Request, SamplingParams
 from tercel.drafting.base import DraftNeeds, Outcome
 from tercel.drafting.planner import Round
 from tercel.engine.loading import load_models
-from tercel.loader.placement import Placement
 from tercel.engine.startup import start_loop
-from tercel.scheduling.sequence import Job
+from tercel.loader.placement import Placement
+from tercel.scheduling.sequence import SequenceState
 from tercel.training.corpus import ANSWER, GIVEN, INVENTED, Conversation
 from tercel.training.scripts import Scripts, Turn
 
@@ -79,11 +79,11 @@ class Recorder:
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
         states = self._backend.to_numpy(features)
         for outcome in outcomes:
-            recorded = self._recordings[outcome.job.request.rid].features
+            recorded = self._recordings[outcome.seq.request.rid].features
             recorded[outcome.start : outcome.start + len(outcome.rows)] = states[outcome.rows]
 
-    def release(self, job: Job) -> None:
-        """A recording outlives its jobs."""
+    def release(self, seq: SequenceState) -> None:
+        """A recording outlives its sequences."""
 
     def _start_turn(self, rid: str, seed: int) -> bool:
         recording = self._recordings[rid]

@@ -18,8 +18,8 @@ from dynamo.llm import (
 from dynamo.runtime import Endpoint
 
 from tercel.core.errors import LoadError
-from tercel.protocol.fields import Object
 from tercel.fleet.dynamo.agreement import PAIRING, check_partners, check_peers, has_bigram_keys
+from tercel.protocol.fields import Object
 from tercel.server.service import Service
 
 logger = logging.getLogger("tercel")

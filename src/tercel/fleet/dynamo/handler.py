@@ -12,11 +12,11 @@ from dynamo.runtime import Context
 
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
-from tercel.protocol.fields import Fields, Object
-from tercel.engine.client import EngineUnavailable
+from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet.dynamo.prefill import PrefillCall
 from tercel.fleet.dynamo.text import read_text_call
 from tercel.fleet.dynamo.tokens import TokenCall
+from tercel.protocol.fields import Fields, Object
 from tercel.server.openai.common import OpenAICall
 from tercel.server.service import Service
 
@@ -32,9 +32,9 @@ class Handler:
         self._reader = ThreadPoolExecutor(1, "tercel-reader")  # a long prompt then delays no stream
 
     async def generate(self, request: Object, context: Context) -> AsyncIterator[Object]:
-        link, outcome, started = self._service.link, "ended", time.monotonic()
+        engine_client, outcome, started = self._service.engine_client, "ended", time.monotonic()
         try:
-            link.check_room(1)
+            engine_client.check_room(1)
             call = await asyncio.get_running_loop().run_in_executor(self._reader, self._read, request, context.id())
             async with contextlib.aclosing(self._run(call, context)) as chunks:
                 async for chunk in chunks:
@@ -45,7 +45,7 @@ class Handler:
         except EngineUnavailable as error:
             outcome = "was turned away"
             # Dynamo migrates after `EngineShutdown`, but also shuns the worker for seconds: too much for a full queue.
-            raise (EngineShutdown(str(error)) if link.refusal else HttpError(503, str(error))) from None
+            raise (EngineShutdown(str(error)) if engine_client.refusal else HttpError(503, str(error))) from None
         except Exception:
             outcome = "failed"
             logger.exception("A request failed through a bug in Tercel")
@@ -66,7 +66,7 @@ class Handler:
         return TokenCall(service, fields, request_id)
 
     async def _run(self, call: TokenCall | PrefillCall | OpenAICall, context: Context) -> AsyncGenerator[Object, None]:
-        link, observe = self._service.link, self._service.metrics.observer(call.requests)
+        engine_client, observe = self._service.engine_client, self._service.metrics.observer(call.requests)
         inbox: asyncio.Queue[Delta | TercelError | None] = asyncio.Queue()
 
         def listen(event: Delta | TercelError) -> None:
@@ -74,7 +74,7 @@ class Handler:
                 observe(event)
             inbox.put_nowait(event)
 
-        link.submit(call.requests, listen)
+        engine_client.submit(call.requests, listen)
         stopped = context.async_killed_or_stopped()  # Dynamo does not wake a generator that waits
         stopped.add_done_callback(lambda _: inbox.put_nowait(None))
         try:
@@ -91,4 +91,4 @@ class Handler:
                 yield chunk
         finally:
             stopped.cancel()
-            link.switchboard.cancel(call.requests, listen)
+            engine_client.tracker.cancel(call.requests, listen)

@@ -10,9 +10,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from tercel.core.config import EngineConfig
+from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError
-from tercel.protocol.flags import as_option
 from tercel.core.events_config import read_events_config
 from tercel.engine.process import EngineProcess
 from tercel.fleet.dynamo.config import DynamoConfig

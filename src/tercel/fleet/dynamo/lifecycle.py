@@ -24,7 +24,7 @@ from tercel.fleet.dynamo.config import DynamoConfig
 from tercel.fleet.dynamo.handler import PROBE, Handler
 from tercel.fleet.dynamo.reports import load_reporter, relay_events
 from tercel.server.config import ServerConfig
-from tercel.server.engine_client import EngineLink
+from tercel.server.engine_client import ProcessClient
 from tercel.server.service import Service
 
 logger = logging.getLogger("tercel")
@@ -38,7 +38,7 @@ async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConf
         runtime = DistributedRuntime(events, config.discovery_backend, config.request_plane)
     for number in (signal.SIGINT, signal.SIGTERM):
         events.add_signal_handler(number, signalled.set)
-    worker = _Worker(runtime, EngineLink(process, server), server, config, role)
+    worker = _Worker(runtime, ProcessClient(process, server), server, config, role)
     running = asyncio.create_task(worker.run(folder))
     try:
         await asyncio.wait([running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
@@ -53,9 +53,14 @@ async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConf
 
 class _Worker:
     def __init__(
-        self, runtime: DistributedRuntime, link: EngineLink, server: ServerConfig, config: DynamoConfig, role: str
+        self,
+        runtime: DistributedRuntime,
+        engine_client: ProcessClient,
+        server: ServerConfig,
+        config: DynamoConfig,
+        role: str,
     ) -> None:
-        self._runtime, self._link, self._server, self._config = runtime, link, server, config
+        self._runtime, self._engine_client, self._server, self._config = runtime, engine_client, server, config
         self._name = config.endpoint(role)
         self._endpoint = runtime.endpoint(self._name)
         partners = runtime.endpoint(config.endpoint("decode" if role == "prefill" else "prefill"))
@@ -66,8 +71,8 @@ class _Worker:
     async def run(self, folder: Path) -> None:
         """Ends only in an error."""
         endpoint, text_mode, url = self._endpoint, self._config.use_engine_tokenizer, _status_url()
-        info = await self._link.start()
-        service = Service(self._link, info, self._server)
+        info = await self._engine_client.start()
+        service = Service(self._engine_client, info, self._server)
         with _explained("cannot register with Dynamo"):
             self._relays = [] if text_mode else relay_events(endpoint, info)
             report = await load_reporter(endpoint, service)
@@ -85,7 +90,7 @@ class _Worker:
                 *(endpoint.connection_id(), self._name, service.model_name),
                 *(info.config.speculative_algorithm, str(has_bigram_keys(info)).lower(), url),
             )
-        engine = asyncio.create_task(self._link.run(report))
+        engine = asyncio.create_task(self._engine_client.run(report))
         try:
             await asyncio.wait([engine, self._serving], return_when=asyncio.FIRST_COMPLETED)
             if engine.done():
@@ -97,7 +102,7 @@ class _Worker:
     async def drain(self, give_up: asyncio.Event) -> None:
         if self._serving is not None:
             await self._endpoint.unregister_endpoint_instance()
-            await self._link.drain(give_up)
+            await self._engine_client.drain(give_up)
 
     async def leave(self) -> None:
         """A card that lingered would hand its `enable_eagle` on to the next workers."""

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dynamo.llm import KvEventPublisher, WorkerMetricsPublisher
 from dynamo.runtime import Endpoint
 
+from tercel.core.events_config import read_events_config
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
-from tercel.protocol.fields import Fields
-from tercel.core.events_config import read_events_config
 from tercel.fleet.card import read_sources
+from tercel.protocol.fields import Fields
 from tercel.server.service import Service
 
 
@@ -45,5 +45,5 @@ async def load_reporter(endpoint: Endpoint, service: Service) -> Callable[[Load]
         for rank, own in enumerate(load.ranks or [load]):
             publishers[rank].publish(rank, kv_used_blocks=own.held_tokens // service.info.config.page_size)
 
-    report(service.link.switchboard.load)
+    report(service.engine_client.tracker.load)
     return report

@@ -1,7 +1,7 @@
 """Text mode: the frontend passes OpenAI's request on, and the server's own code reads and answers it."""
 
-from tercel.protocol.fields import Fields
 from tercel.fleet.dynamo.guided import grammar_fields
+from tercel.protocol.fields import Fields
 from tercel.server.openai.chat import ChatCall
 from tercel.server.openai.common import OpenAICall
 from tercel.server.openai.completions import CompletionCall

@@ -11,11 +11,11 @@ import xxhash
 from tercel.core.errors import RequestError
 from tercel.core.output import Delta, TokenLogprob
 from tercel.core.request import MAX_TOP_LOGPROBS, LogprobOptions, Request, SamplingParams
+from tercel.fleet.dynamo.guided import grammar_fields
+from tercel.fleet.dynamo.prefill import read_hand_off
 from tercel.protocol.fields import Fields, Object
 from tercel.protocol.requests import read_choices
 from tercel.protocol.sampling import read_sampling
-from tercel.fleet.dynamo.guided import grammar_fields
-from tercel.fleet.dynamo.prefill import read_hand_off
 from tercel.server.openai.common import SPELLING
 from tercel.server.service import Service
 from tercel.text.parsers.reply import THINK_OPEN

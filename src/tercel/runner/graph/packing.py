@@ -14,8 +14,8 @@ from tercel.backends.cuda.inbox import DRAFTS, RECORD, Record, pack_record
 from tercel.cache.pool import Lease
 from tercel.core.errors import InvariantError, RequestError
 from tercel.drafting.tree import DraftTree
-from tercel.runner.output_processor import Completion
 from tercel.runner.graph.round import Round
+from tercel.runner.output_processor import OutputProcessor
 from tercel.sampling.grammar import Grammar
 
 
@@ -23,8 +23,8 @@ from tercel.sampling.grammar import Grammar
 class Root:
     """One request's part of a round."""
 
-    completion: Completion
-    window: int  # leased slots after the root
+    processor: OutputProcessor
+    draft_slots: int  # leased slots after the root
     drafts: bool = False  # the draft model grows its tree
     tree: DraftTree | None = None  # or else the host has
     ahead: int = 1  # the most slots that the round may commit
@@ -67,18 +67,18 @@ class Lanes:
     def pack(self, roots: Sequence[Root], requests: int) -> Inbox:
         inbox = Inbox(requests)
         for root in roots:
-            job, lease, tree = root.completion.job, root.completion.job.lease, root.tree
-            start = len(job.tokens) - 1
-            if (end := start + job.ahead + 1 + root.window) > lease.length:
+            seq, lease, tree = root.processor.seq, root.processor.seq.lease, root.tree
+            start = len(seq.tokens) - 1
+            if (end := start + seq.ahead + 1 + root.draft_slots) > lease.length:
                 raise InvariantError(f"the lease covers {lease.length} KV slots, but the step needs {end}")
             tokens = [tree.tokens[node] for node in tree.verified] if tree else []
             parents = [parent + 1 for parent in tree.verified_parents()] if tree else []
-            grammar, fixed = root.completion.sampler.grammar, self._records.get(lease) or self._open(root.completion)
-            masks = self._masks(grammar, root.completion, tokens, parents) if grammar else None
+            grammar, fixed = root.processor.sampler.grammar, self._records.get(lease) or self._open(root.processor)
+            masks = self._masks(grammar, root.processor, tokens, parents) if grammar else None
             inbox.add(
                 fixed._replace(
-                    start=-1 if job.ahead else start,
-                    token=job.tokens[-1],
+                    start=-1 if seq.ahead else start,
+                    token=seq.tokens[-1],
                     leased=lease.length,
                     pages=inbox.add_list(lease.pages),
                     nodes=DRAFTS.value if root.drafts else len(tokens),
@@ -88,25 +88,25 @@ class Lanes:
             )
         return inbox
 
-    def _open(self, completion: Completion) -> Record:
+    def _open(self, processor: OutputProcessor) -> Record:
         for lease in [lease for lease in self._records if not lease.pages]:
             self._free.append(self._records.pop(lease).lane)
-        job, lane = completion.job, self._free.pop()
-        request, params = job.request, job.request.sampling
+        seq, lane = processor.seq, self._free.pop()
+        request, params = seq.request, seq.request.sampling
         penalised = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
         least = 0 if params.grammar else params.min_new_tokens  # a grammar's masks see to it
         if adjusts := bool(penalised or params.logit_bias or least):
-            seen = np.unique(np.array(job.tokens[len(request.prompt) :], np.int64), return_counts=True)
-            biases, ends = params.logit_bias, list(completion.end_tokens)
+            seen = np.unique(np.array(seq.tokens[len(request.prompt) :], np.int64), return_counts=True)
+            biases, ends = params.logit_bias, list(processor.end_tokens)
             entries = (seen, (list(biases), list(biases.values())), (ends, [1] * len(ends)))
             for table, (tokens, values) in zip(self._round.adjustments, entries, strict=True):
                 self._fill(table[lane], np.array(tokens, np.int64), np.array(values, np.float32))
-        self._records[job.lease] = record = Record(
+        self._records[seq.lease] = record = Record(
             lane,
             adjusts=adjusts,
             least_length=len(request.prompt) + least,
-            seed_low=job.seed & 0xFFFFFFFF,
-            seed_high=job.seed >> 32 & 0xFFFFFFFF,
+            seed_low=seq.seed & 0xFFFFFFFF,
+            seed_high=seq.seed >> 32 & 0xFFFFFFFF,
             choice=request.choice,
             **{name: getattr(params, name) for name in Record._fields[Record._fields.index("top_k") :]},
         )
@@ -119,16 +119,16 @@ class Lanes:
             row.index_copy_(0, upload(tokens), upload(values).to(row.dtype))
 
     def _masks(
-        self, grammar: Grammar, completion: Completion, tokens: list[int], parents: list[int]
+        self, grammar: Grammar, processor: OutputProcessor, tokens: list[int], parents: list[int]
     ) -> NDArray[np.uint32]:
         """For the root and each node. Where the grammar rules a node out, or fails, no token is allowed."""
-        job = completion.job
+        seq = processor.seq
         masks = np.zeros((1 + len(tokens), -(-self._round.target.vocab_size // 32)), np.uint32)
         states: dict[int, tuple[Grammar, int]] = {}
         for node, (token, parent) in enumerate(zip([0, *tokens], [-1, *parents], strict=True)):
             if node and not masks[parent, token // 32] >> token % 32 & 1:
                 continue
-            before, generated = states[parent] if node else (grammar, job.generated - 1)
+            before, generated = states[parent] if node else (grammar, seq.generated - 1)
             state = before.fork()
             try:
                 if node:
@@ -137,9 +137,9 @@ class Lanes:
             except RequestError:
                 continue  # it is raised again if the request gets this far
             states[node] = state, generated + 1
-            if generated + 1 < job.request.sampling.min_new_tokens:
+            if generated + 1 < seq.request.sampling.min_new_tokens:
                 others = masks[node].copy()
-                for end in completion.end_tokens:
+                for end in processor.end_tokens:
                     others[end // 32] &= ~np.uint32(1 << end % 32)
                 if others.any():  # a complete grammar leaves nothing else
                     masks[node] = others

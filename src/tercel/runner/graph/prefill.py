@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from tercel.backends.base import Tensor
 from tercel.backends.cuda.device import upload_ints
 from tercel.core.step import Step
-from tercel.runner.output_processor import Completion
 from tercel.runner.graph.logprobs import Logprobs
 from tercel.runner.graph.round import Round
+from tercel.runner.output_processor import OutputProcessor
 
 SCORED_AT_ONCE = 256  # prompt rows whose logits are in memory together
 
 
 @dataclass(slots=True)
 class Chunk:
-    completion: Completion
+    processor: OutputProcessor
     run: int
     scores: list[tuple[Logprobs, list[int]]] = field(default_factory=list)  # each with the tokens that it scores
 
@@ -23,18 +23,18 @@ class Chunk:
 def launch_prefill(round_: Round, chunks: Sequence[Chunk]) -> None:
     spans, following, scored, rows = [], [], [], 0
     for chunk in chunks:
-        job = chunk.completion.job
-        start, end = job.computed, job.computed + chunk.run
-        spans.append(job.span(start, chunk.run, job.tokens[start:end]))
-        following.append(job.tokens[start + 1 : end + 1])
-        first, last = (0, 0) if job.score_from is None else (job.score_from, min(end, len(job.request.prompt) - 1))
-        scored.append((range(first + rows - start, last + rows - start), job.tokens[first + 1 : last + 1]))
+        seq = chunk.processor.seq
+        start, end = seq.computed, seq.computed + chunk.run
+        spans.append(seq.span(start, chunk.run, seq.tokens[start:end]))
+        following.append(seq.tokens[start + 1 : end + 1])
+        first, last = (0, 0) if seq.score_from is None else (seq.score_from, min(end, len(seq.request.prompt) - 1))
+        scored.append((range(first + rows - start, last + rows - start), seq.tokens[first + 1 : last + 1]))
         rows += chunk.run
     hidden = run_prefill(round_, Step(spans, [row for wanted, _ in scored for row in wanted]), following)
     device, target = round_.backend.device, round_.target
     for chunk, (_, tokens) in zip(chunks, scored, strict=True):
         for done in range(0, len(tokens), SCORED_AT_ONCE):
-            part, options = tokens[done : done + SCORED_AT_ONCE], chunk.completion.job.request.logprobs
+            part, options = tokens[done : done + SCORED_AT_ONCE], chunk.processor.seq.request.logprobs
             assert options
             logits, hidden = target.project(hidden[: len(part)]), hidden[len(part) :]
             logprobs = Logprobs(device, logits, upload_ints(device, part), [options] * len(part), [1.0] * len(part))
@@ -60,6 +60,6 @@ def run_prefill(round_: Round, step: Step, following: Sequence[list[int]]) -> Te
 
 
 def settle_prefill(chunk: Chunk) -> None:
-    chunk.completion.job.computed += chunk.run
+    chunk.processor.seq.computed += chunk.run
     for logprobs, tokens in chunk.scores:
-        chunk.completion.add_prompt_logprobs([logprobs.entry(row, token) for row, token in enumerate(tokens)])
+        chunk.processor.add_prompt_logprobs([logprobs.entry(row, token) for row, token in enumerate(tokens)])

@@ -1,7 +1,7 @@
 """Turns a plan into one upload, one graph and one read-back, and what comes back into tokens.
 
 While a round runs, the host may launch the next. The device then takes each request's length and root from its lane,
-and the lease has room for the longest path (`Job.ahead`). A request that has ended meanwhile runs one round in vain.
+and the lease has room for the longest path (`SequenceState.ahead`). A request that has ended runs one round in vain.
 That round writes only past its committed KV, and before any later owner of those pages does: there is one stream.
 """
 
@@ -21,13 +21,13 @@ from tercel.drafting.calibration import Calibration
 from tercel.drafting.lookup import GrammarDrafter, LookupDrafter
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
-from tercel.runner.output_processor import Completion
 from tercel.runner.graph.logprobs import Logprobs
 from tercel.runner.graph.packing import Lanes, Root
 from tercel.runner.graph.prefill import Chunk, launch_prefill, settle_prefill
 from tercel.runner.graph.round import Round
+from tercel.runner.output_processor import OutputProcessor
 from tercel.sampling.sampler import NO_TOKEN
-from tercel.scheduling.sequence import Job, Work
+from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
 _MOST_LOOKUPS = 8  # requests in a step; with more, the device would wait longer for the host than lookup saves
 _LEAST_REACH = 0.015
@@ -69,43 +69,43 @@ class CudaRunner:
         self._lanes = Lanes(round_)
         self._lookup, self._calibration = LookupDrafter(), Calibration()
 
-    def launch(self, plan: Sequence[Work], completions: Mapping[Job, Completion]) -> Launch:
+    def launch(self, plan: Sequence[ScheduledSequence], processors: Mapping[SequenceState, OutputProcessor]) -> Launch:
         chunks, roots = [], []
-        for work in plan:
-            job = work.job
-            samples = work.run == job.pending and job.remaining > 0
-            if work.run > samples:
-                chunks.append(Chunk(completions[job], work.run - samples))
+        for scheduled in plan:
+            seq = scheduled.seq
+            samples = scheduled.run == seq.pending and seq.remaining > 0
+            if scheduled.run > samples:
+                chunks.append(Chunk(processors[seq], scheduled.run - samples))
             if samples:
-                roots.append(Root(completions[job], work.window))
+                roots.append(Root(processors[seq], scheduled.draft_slots))
         if chunks:
             launch_prefill(self.round, chunks)
-        jobs = [root.completion.job for root in roots]
-        looked_up = [] if self.round.draft or len(roots) > _MOST_LOOKUPS else jobs
-        on_host = [root for root, job in zip(roots, jobs, strict=True) if job.request.sampling.grammar or looked_up]
+        seqs = [root.processor.seq for root in roots]
+        looked_up = [] if self.round.draft or len(roots) > _MOST_LOOKUPS else seqs
+        on_host = [root for root, seq in zip(roots, seqs, strict=True) if seq.request.sampling.grammar or looked_up]
         # The next plan must wait for a prompt's progress, for a grammar's place, and for the tokens to look up.
-        waits = any(not work.job.decoding for work in plan) or any(
-            root.window or root.completion.sampler.grammar for root in on_host
+        waits = any(not scheduled.seq.decoding for scheduled in plan) or any(
+            root.draft_slots or root.processor.sampler.grammar for root in on_host
         )
         verifying = self._launch_round(roots, on_host) if roots else None
         return Launch(chunks, roots, verifying, depth=int(not (waits or self._config.disable_overlap_schedule)))
 
-    def settle(self, launch: Launch, completions: Mapping[Job, Completion]) -> None:
+    def settle(self, launch: Launch, processors: Mapping[SequenceState, OutputProcessor]) -> None:
         for chunk in launch.chunks:
             try:
                 settle_prefill(chunk)
             except RequestError as error:
-                chunk.completion.fail(error)
-            if chunk.completion.job.pending == 0 and not chunk.completion.finish:  # it asked for no tokens
-                chunk.completion.finish = Finish("length")
+                chunk.processor.fail(error)
+            if chunk.processor.seq.pending == 0 and not chunk.processor.finish:  # it asked for no tokens
+                chunk.processor.finish = Finish("length")
         if launch.verifying:
             self._settle_round(launch.roots, launch.verifying)
-        for job in [chunk.completion.job for chunk in launch.chunks] + [root.completion.job for root in launch.roots]:
-            if job in completions:
-                self._pool.commit(job.lease, job.tokens, job.computed, trim=not job.ahead)
+        for seq in [chunk.processor.seq for chunk in launch.chunks] + [root.processor.seq for root in launch.roots]:
+            if seq in processors:
+                self._pool.commit(seq.lease, seq.tokens, seq.computed, trim=not seq.ahead)
 
-    def release(self, job: Job) -> None:
-        self._lookup.release(job)
+    def release(self, seq: SequenceState) -> None:
+        self._lookup.release(seq)
 
     def _launch_round(self, roots: list[Root], on_host: list[Root]) -> Verifying:
         bucket = self._plan_trees(roots, on_host)
@@ -113,34 +113,36 @@ class CudaRunner:
         self._lanes.pack(roots, bucket.requests).send(device, self.round.inbox)
         verifying = Verifying(bucket, device.timed(self.graphs[bucket]), device.download(self.round.outbox(bucket)))
         for root in roots:
-            root.completion.job.ahead += root.ahead
+            root.processor.seq.ahead += root.ahead
         self._launch_logprobs(roots, verifying)
         return verifying
 
     def _plan_trees(self, roots: list[Root], on_host: list[Root]) -> Bucket:
         trees = []
         for root in on_host:
-            if root.window and not (job := root.completion.job).ahead:
-                root.tree = DraftTree(job, root.window, min(self._shape.depth, job.remaining - 1), self._calibration)
+            if root.draft_slots and not (seq := root.processor.seq).ahead:
+                root.tree = DraftTree(
+                    seq, root.draft_slots, min(self._shape.depth, seq.remaining - 1), self._calibration
+                )
                 trees.append(root.tree)
         proposals = planner.Round(trees, self._shape)
         proposals.least_reach = _LEAST_REACH
         GrammarDrafter().propose(proposals)
         self._lookup.propose(proposals)
-        ranked = {tree: tree.best(tree.window) for tree in trees}
+        ranked = {tree: tree.best(tree.draft_slots) for tree in trees}
         # A head has no state for a request until a round has read its root.
         drafting = [
             root
             for root in (roots if self.round.draft else ())
-            if root.window and not root.completion.sampler.grammar and root.completion.job.lease in self._lanes
+            if root.draft_slots and not root.processor.sampler.grammar and root.processor.seq.lease in self._lanes
         ]
         reaches = [[tree.reach[node] for node in nodes] for tree, nodes in ranked.items()]
-        bucket = self.planner.choose(len(roots), max(root.window for root in roots), len(drafting), reaches)
+        bucket = self.planner.choose(len(roots), max(root.draft_slots for root in roots), len(drafting), reaches)
         size = bucket.size
         for tree, nodes in ranked.items():
             tree.verified = sorted([node for node in nodes if tree.depths[node] <= size.depth][: size.rows - 1])
         for root in drafting:
-            root.drafts = size.passes > 0 and root.window >= size.window
+            root.drafts = size.passes > 0 and root.draft_slots >= size.draft_slots
         for root in roots:
             root.ahead += size.depth if root.drafts or root.tree else 0
         return bucket
@@ -150,7 +152,7 @@ class CudaRunner:
         bucket, device = verifying.bucket, self.round.backend.device
         longest, options, temperatures = bucket.size.depth + 1, [], list[float]()
         for index, root in enumerate(roots):
-            request = root.completion.job.request
+            request = root.processor.seq.request
             if request.logprobs:
                 verifying.first_logprobs[index] = len(temperatures)
                 original = self._config.return_original_logprob
@@ -166,35 +168,35 @@ class CudaRunner:
     def _settle_round(self, roots: list[Root], verifying: Verifying) -> None:
         longest, drafted_paths = verifying.bucket.size.depth + 1, []
         for index, (root, (proposed, *rest)) in enumerate(zip(roots, verifying.outbox().tolist(), strict=False)):
-            completion, job = root.completion, root.completion.job
-            job.ahead -= root.ahead
+            processor, seq = root.processor, root.processor.seq
+            seq.ahead -= root.ahead
             path = [node for node in rest[longest:] if node >= 0]
             if root.drafts:
                 drafted_paths.append(path[1:])
-            if completion.finish:
+            if processor.finish:
                 continue
-            after_prefill, length = job.generated > 0, len(job.tokens)
+            after_prefill, length = seq.generated > 0, len(seq.tokens)
             try:
-                self._emit(completion, rest[: len(path)], verifying, index)
+                self._emit(processor, rest[: len(path)], verifying, index)
             except RequestError as error:
-                completion.fail(error)
-            emitted = job.tokens[length:]
-            job.computed += len(emitted)
+                processor.fail(error)
+            emitted = seq.tokens[length:]
+            seq.computed += len(emitted)
             if root.tree:
                 root.tree.learn(emitted)
             if after_prefill and emitted:
-                completion.stats.record(proposed, len(emitted) - 1)
+                processor.stats.record(proposed, len(emitted) - 1)
                 self.totals.record(proposed, len(emitted) - 1)
         seconds = verifying.seconds()
         self.device_seconds += seconds
         self.planner.observe(verifying.bucket, seconds, drafted_paths)
 
-    def _emit(self, completion: Completion, tokens: list[int], verifying: Verifying, index: int) -> None:
+    def _emit(self, processor: OutputProcessor, tokens: list[int], verifying: Verifying, index: int) -> None:
         """Take the path's tokens, up to the first that ends the request."""
-        grammar, first = completion.sampler.grammar, verifying.first_logprobs.get(index)
+        grammar, first = processor.sampler.grammar, verifying.first_logprobs.get(index)
         for depth, token in enumerate(tokens):
             if depth:
-                completion.mark_drafted()
+                processor.mark_drafted()
             if token < 0:
                 if grammar:
                     grammar.allowed(0)  # raises, if the grammar is the cause
@@ -202,8 +204,8 @@ class CudaRunner:
             if grammar:
                 grammar.accept(token)
             logprobs = verifying.logprobs
-            completion.append(token, logprobs.entry(first + depth, token) if logprobs and first is not None else None)
-            if completion.finish:
+            processor.append(token, logprobs.entry(first + depth, token) if logprobs and first is not None else None)
+            if processor.finish:
                 return
         if grammar and self._config.speculative_algorithm != "NONE":
-            completion.job.forced = grammar.forced_tokens()
+            processor.seq.forced = grammar.forced_tokens()

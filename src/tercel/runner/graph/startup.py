@@ -18,17 +18,17 @@ from tercel.core.request import LogprobOptions
 from tercel.core.step import MAX_TREE_NODES, Span, Step
 from tercel.drafting.buckets import Bucket, list_buckets
 from tercel.drafting.shape import DraftShape
+from tercel.engine.loading import Models, load_models
+from tercel.engine.loop import EngineLoop
+from tercel.engine.startup import make_loop
+from tercel.loader.memory import pool_pages
+from tercel.loader.placement import Placement
+from tercel.models.experts import LocalDispatcher
 from tercel.runner.graph.logprobs import Logprobs
 from tercel.runner.graph.packing import Inbox
 from tercel.runner.graph.prefill import SCORED_AT_ONCE, run_prefill
 from tercel.runner.graph.round import Round
 from tercel.runner.graph.runner import CudaRunner
-from tercel.engine.loading import Models, load_models
-from tercel.engine.loop import EngineLoop
-from tercel.loader.memory import pool_pages
-from tercel.loader.placement import Placement
-from tercel.engine.startup import make_loop
-from tercel.models.experts import LocalDispatcher
 
 
 class _DeviceDispatcher(LocalDispatcher):
@@ -75,9 +75,9 @@ def _start(models: Models, asked_tokens: int | None) -> EngineLoop:
     info.max_total_tokens = pages * config.page_size
     info.config = replace(config, max_total_tokens=info.max_total_tokens)
     pool = PagePool(pages, config.page_size, round_.needs.keys, reuse=not config.disable_radix_cache)
-    window = max(bucket.size.window for bucket in buckets)
+    draft_slots = max(bucket.size.draft_slots for bucket in buckets)
     runner = CudaRunner(info.config, round_, graphs, seconds, pool)
-    return make_loop(info, models.tokenizer, pool, runner, window, stores)
+    return make_loop(info, models.tokenizer, pool, runner, draft_slots, stores)
 
 
 def _capture(round_: Round, buckets: Sequence[Bucket], config: EngineConfig) -> dict[Bucket, Region]:

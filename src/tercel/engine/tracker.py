@@ -17,7 +17,7 @@ class EngineUnavailable(TercelError):
 Listener = Callable[[Delta | TercelError], None]
 
 
-class Switchboard:
+class RequestTracker:
     """Every submitted request ends for its listener in a delta with `finish`, or in an error. Thread-safe.
 
     A request stays open until the worker has finished it, even if nobody listens, so that its id is not reused early.

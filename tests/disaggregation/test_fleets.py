@@ -12,10 +12,10 @@ import pytest
 from tercel.core.hand_off import HandOff
 from tercel.protocol.flags import as_option
 from tercel.server.relay import RELAY_VERSION
+from tests.disaggregation.pair import PROMPT, ask, serve
 from tests.support.dynamo import MODEL_NAME, dynamo_fleet, with_end_token
 from tests.support.fleet import EVENTS, described, route, router_metric, serve_all
 from tests.support.server import wait_for
-from tests.transfer.pair import PROMPT, ask, serve
 
 SMALL = ("--threads", 1, "--max-total-tokens", 1024)
 DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE3")  # no KV of its own, plain keys, bigram keys; test_hand_offs.py has all

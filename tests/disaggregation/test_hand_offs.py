@@ -12,11 +12,11 @@ import tercel
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, RequestError
 from tercel.disaggregation import tcp
+from tests.disaggregation.pair import DRAFTERS, PROMPT, ask, handed_off, serve, settle, step
 from tests.support.heads import write_head
 from tests.support.running import run, watch_drafts
 from tests.support.server import wait_for
 from tests.support.tiny import write_model
-from tests.transfer.pair import DRAFTERS, PROMPT, ask, handed_off, serve, settle, step
 
 PAGE_BYTES = 16 * 6 * 2 * 2 * 16 * 2  # slots, layers, key and value, heads, dimensions, bytes
 FRAME_BYTES = PAGE_BYTES + 8
@@ -144,8 +144,8 @@ def test_a_fetch_delays_no_other_request_and_an_abort_frees_its_pages(pair, expe
     with tapped(handed_off(prefill, ask()), lambda answer: answer[: 1 + FRAME_BYTES], hang=True) as (entry, _):
         decode.add(entry)
         assert len(serve(decode, ask(PROMPT[::-1], "other")).tokens) == 24
-        (job,) = decode.scheduler.running
-        wait_for(lambda: job.fetch.transfer.moved, "the first page")
+        (seq,) = decode.scheduler.running
+        wait_for(lambda: seq.fetch.transfer.moved, "the first page")
         assert decode.load().held_tokens == 64
         decode.abort("r")
         settle(prefill, decode)

@@ -11,8 +11,8 @@ import pytest
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import InvariantError, LoadError, RequestError
-from tercel.engine.ranks import _start_rank
 from tercel.distributed.layout import RankCounts
+from tercel.engine.ranks import _start_rank
 from tests.support.running import Answer, accepted, request, run, start
 from tests.support.tiny import write_model
 

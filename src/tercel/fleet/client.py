@@ -7,25 +7,25 @@ from functools import partial
 
 from tercel.core.errors import TercelError
 from tercel.core.output import Delta
-from tercel.engine.client import EngineUnavailable, Switchboard
 from tercel.engine.messages import Command, Update
+from tercel.engine.tracker import EngineUnavailable, RequestTracker
 from tercel.fleet.journey import Journey
 from tercel.fleet.members import Fleet
 from tercel.fleet.worker import Worker
-from tercel.server.engine_client import Link
+from tercel.server.engine_client import EngineClient
 from tercel.server.wire import describe_error
 
 # Set for each HTTP request, to learn where its sequences go.
 on_departure: ContextVar[Callable[[Journey], None]] = ContextVar("on_departure")
 
 
-class FleetLink(Link):
+class FleetClient(EngineClient):
     """For one model: a request that was tokenised for it reaches no worker of another."""
 
     def __init__(self, fleet: Fleet, model: str) -> None:
         super().__init__(fleet.config)
         self.model = model
-        self.switchboard = Switchboard(self._obey, fleet.load())
+        self.tracker = RequestTracker(self._obey, fleet.load())
         self.capacity = 0
         self._fleet = fleet
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -59,7 +59,7 @@ class FleetLink(Link):
     def _deliver(self, delta: Delta) -> None:
         if delta.finish:
             del self._running[delta.rid]
-        self.switchboard.deliver(Update(self.switchboard.load, [delta], []))
+        self.tracker.deliver(Update(self.tracker.load, [delta], []))
 
     def _conclude(self, journey: Journey, task: asyncio.Task[None]) -> None:
         journey.prefilled.set()
@@ -70,6 +70,6 @@ class FleetLink(Link):
         if isinstance(error, Exception):
             del self._running[rid]
             known = error if isinstance(error, TercelError) else EngineUnavailable(describe_error(error)["message"])
-            self.switchboard.reject(rid, known)
+            self.tracker.reject(rid, known)
         else:
             self._deliver(journey.aborted())

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tercel.disaggregation import tcp
+from tests.disaggregation.pair import settle, step
 from tests.engine.test_schedules import check_draft, random_request
 from tests.support.fake import FakeModel, fake_engine
 from tests.support.running import run, watch_drafts
-from tests.transfer.pair import settle, step
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ def step(loop, answers):
     for delta in loop.step():
         answers.setdefault(delta.rid, Answer()).extend(delta)
     scheduler = loop.scheduler
-    scheduler.pool.audit([*(job.lease for job in scheduler.running), *scheduler.parked])
+    scheduler.pool.audit([*(seq.lease for seq in scheduler.running), *scheduler.parked])
 
 
 def serve(loop, entry):
