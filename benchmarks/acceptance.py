@@ -20,7 +20,9 @@ from tercel.text.prompt_file import read_prompts
 
 
 def answer(loop: EngineLoop, prompt: list[int], max_tokens: int) -> tuple[list[int], Counter[str]]:
-    started, tokens, passes = time.perf_counter(), [], 0
+    started = time.perf_counter()
+    tokens = []
+    passes = 0
     loop.add(Request("request", prompt, SamplingParams(max_new_tokens=max_tokens, temperature=0)))
     while loop.busy:
         for delta in loop.step():

@@ -55,7 +55,8 @@ def measure(arguments: argparse.Namespace, results: Results, names: list[str]) -
     results.check_mergeable(conditions)
     prompts = read_prompts(arguments.prompts)
     for name in names:
-        started, (run, fmt) = time.monotonic(), ALL_ROWS[name]
+        started = time.monotonic()
+        (run, fmt) = ALL_ROWS[name]
         trial = Trial(setup, fmt, prompts=prompts, read_rate=setup.backend.read_rate(), **options)
         foreign = foreign_cpu_seconds()
         figures = run(trial)

@@ -18,7 +18,9 @@ from tercel.models.hub import find_model
 from tercel.models.weights import packed_size
 
 PROMPT = "Explain how a hawk finds its prey, in detail.\n\n"
-ROUNDS, TOKENS, PAGE_SIZE = 3, 64, 16
+ROUNDS = 3
+TOKENS = 64
+PAGE_SIZE = 16
 
 
 def decode(loop: EngineLoop) -> tuple[float, list[int]]:
@@ -33,7 +35,8 @@ def decode(loop: EngineLoop) -> tuple[float, list[int]]:
 
 
 def measure(name: str, fmt: WeightFormat) -> None:
-    folder, backend = find_model(name, None, None, progress=False), CpuBackend()
+    folder = find_model(name, None, None, progress=False)
+    backend = CpuBackend()
     weight_bytes = packed_size(Checkpoint(folder), backend, fmt)
     config = read_config(folder)
     # A row reads only one line of an embedding that is not also the LM head.
@@ -45,22 +48,26 @@ def measure(name: str, fmt: WeightFormat) -> None:
             name, dtype="bfloat16", quantization=quantization, speculative_algorithm="NONE", max_total_tokens=4096
         )
     )
-    speeds, rates = [], []
+    speeds = []
+    rates = []
     for _ in range(ROUNDS):
         speed, tokens = decode(loop)
         speeds.append(speed)
         rates.append(backend.read_rate())
-    speed, rate = statistics.median(speeds), statistics.median(rates)
+    speed = statistics.median(speeds)
+    rate = statistics.median(rates)
     print(
         f"{fmt}: {speed:.1f} tokens/s over {active_bytes / 1e6:.0f} MB of active weights is "
         f"{speed * active_bytes / rate:.0%} of the read rate, {rate / 1e9:.1f} GB/s"
     )
 
-    model, started = loop.runner.model, time.perf_counter()
+    model = loop.runner.model
+    started = time.perf_counter()
     costs = measure_costs(model, PAGE_SIZE, weight_bytes, time.perf_counter)
     print(f"  ms for a pass over the model's own text, and as predicted in {time.perf_counter() - started:.2f} s:")
     for rows in (1, 2, 4, 8, 16, 32, 64):
-        step, times = Step([Span(range(TOKENS // PAGE_SIZE), rows, 0, rows, tokens[:rows])], range(rows)), []
+        step = Step([Span(range(TOKENS // PAGE_SIZE), rows, 0, rows, tokens[:rows])], range(rows))
+        times = []
         for _ in range(ROUNDS):
             started = time.perf_counter()
             model.logits(model.forward(step).hidden)

@@ -67,7 +67,8 @@ def time_steps(target: Path, sizes: Sizes, **flags: object) -> tuple[float, floa
     loop.add(Request("timed", prompt, SamplingParams(None, temperature=0, ignore_eos=True)))
     for _ in range(2 + sizes.steps // 10):
         loop.step()
-    busy, started = loop.runner.device_seconds, time.perf_counter()
+    busy = loop.runner.device_seconds
+    started = time.perf_counter()
     for _ in range(sizes.steps):
         loop.step()
     seconds = time.perf_counter() - started
@@ -77,9 +78,12 @@ def time_steps(target: Path, sizes: Sizes, **flags: object) -> tuple[float, floa
 
 def time_attention(device: Gpu, sizes: Sizes) -> tuple[float, float]:
     """Bytes per second of one layer's attention, and of the faster of a sum and a copy of the same KV."""
-    ops, dim, each = CudaBackend(device), sizes.hidden // sizes.heads, sizes.context // PAGE_SIZE + 1
+    ops = CudaBackend(device)
+    dim = sizes.hidden // sizes.heads
+    each = sizes.context // PAGE_SIZE + 1
     store = ops.make_kv_store(1, sizes.kv_heads, dim, sizes.attending * each, PAGE_SIZE)
-    kv, frequencies = store.slots.normal_(), np.geomspace(1, 1e-5, dim // 2, dtype=np.float32)
+    kv = store.slots.normal_()
+    frequencies = np.geomspace(1, 1e-5, dim // 2, dtype=np.float32)
     layer = ops.make_attention(AttentionSpec(0, sizes.heads, sizes.kv_heads, dim, frequencies))
     tables = np.random.default_rng(0).permutation(sizes.attending * each).reshape(-1, each).tolist()
     batch = ops.prepare(Step([Span(pages, each * PAGE_SIZE, sizes.context, 1, [0]) for pages in tables], ()), store)

@@ -47,9 +47,11 @@ def measure(loop, backend, requests):
         loop.add(Request(str(index), prompt, SamplingParams(2000, temperature=0.8, sampling_seed=1, ignore_eos=True)))
     for _ in range(5):
         loop.step()
-    steps, outside = [], []
+    steps = []
+    outside = []
     for _ in range(STEPS):
-        backend.seconds, started = 0.0, time.perf_counter()
+        backend.seconds = 0.0
+        started = time.perf_counter()
         loop.step()
         steps.append(time.perf_counter() - started)
         outside.append(steps[-1] - backend.seconds)

@@ -13,7 +13,9 @@ from tercel.backends.base import KV_BYTES, AttentionSpec, WeightFormat
 from tercel.backends.cpu import CpuBackend
 from tercel.core.step import Span, Step
 
-VOCABULARY, HEAD_DIM, PAGE_SIZE = 49152, 64, 16
+VOCABULARY = 49152
+HEAD_DIM = 64
+PAGE_SIZE = 16
 rng = np.random.default_rng(0)
 
 
@@ -49,7 +51,8 @@ def best_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
 
 def time_products(backend: CpuBackend, model: Model, fmt: WeightFormat, row_counts: list[int]) -> None:
     """The four products of every layer, each with weights of its own. The output head is left out."""
-    hidden, mlp = model.hidden, model.mlp
+    hidden = model.hidden
+    mlp = model.mlp
     shapes = [(model.qkv_width, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)]
     qkv, output, gate_up, down = ((0.02 * normal(*shape)).astype(ml_dtypes.bfloat16) for shape in shapes)
     start = time.perf_counter()

@@ -27,7 +27,8 @@ from tercel.models.weights import CheckpointWeights
 from tercel.text.prompt_file import read_prompts
 
 FORMAT_VERSION = 1
-WINDOW, PAGE = 512, 16
+WINDOW = 512
+PAGE = 16
 SCORED = range(WINDOW // 2, WINDOW - 1)  # the positions that llama-perplexity saves
 FLOOR = 16  # it raises every logprob to within this of the best
 

@@ -36,7 +36,8 @@ class GgmlSimulation(CpuBackend):
 
     def __init__(self, bits: int, vocabulary: int) -> None:
         super().__init__()
-        self.bits, self.vocabulary = bits, vocabulary
+        self.bits = bits
+        self.vocabulary = vocabulary
 
     def make_matrix(self, parts: Sequence[np.ndarray], fmt: WeightFormat, **options: Any) -> Any:
         bits = 8 if len(parts[0]) == self.vocabulary else self.bits
@@ -59,7 +60,8 @@ def logprobs(folder: Path, backend: CpuBackend, fmt: WeightFormat, passages: np.
 
 def compare(folder: Path, passages: np.ndarray) -> dict[str, tuple[float, float]]:
     """Per format: the mean KL divergence from float32, and the mean gap in the logprob of the text's own tokens."""
-    reference, vocabulary = logprobs(folder, CpuBackend(), "f32", passages), read_config(folder).vocab_size
+    reference = logprobs(folder, CpuBackend(), "f32", passages)
+    vocabulary = read_config(folder).vocab_size
     cases: dict[str, tuple[Callable[[], CpuBackend], WeightFormat]] = {
         "bf16": (CpuBackend, "bf16"),
         "int8": (CpuBackend, "int8"),

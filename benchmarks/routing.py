@@ -27,8 +27,14 @@ from tests.support.fleet import EVENTS, route, serve_all
 from tests.support.heads import write_head
 from tests.support.server import SMALL_MODEL
 
-DOCUMENTS, CONVERSATIONS, TURNS, CLIENTS = 6, 12, 4, 2
-DOCUMENT_WORDS, TURN_WORDS, REPLY_TOKENS, PAGE_SIZE = 600, 40, 8, 16
+DOCUMENTS = 6
+CONVERSATIONS = 12
+TURNS = 4
+CLIENTS = 2
+DOCUMENT_WORDS = 600
+TURN_WORDS = 40
+REPLY_TOKENS = 8
+PAGE_SIZE = 16
 # The conversations end with about 6,500 distinct tokens.
 POOLS = {"tight": 4352, "roomy": 16384}
 DYNAMO_FLAGS = {"dynamo": (), "dynamo-scale-8": ("--router-prefill-load-scale", 8)}
@@ -44,16 +50,15 @@ def words(rng: random.Random, count: int) -> str:
 
 async def converse(url: str, seed: int) -> tuple[list[Exchange], float]:
     """Each round gives every conversation a turn, in a fresh order, so that round-robin follows none by accident."""
-    rng, target = (
-        random.Random(seed),
-        Target("", url, {"model": MODEL_NAME, "temperature": 0, "max_tokens": REPLY_TOKENS}),
-    )
+    rng = random.Random(seed)
+    target = Target("", url, {"model": MODEL_NAME, "temperature": 0, "max_tokens": REPLY_TOKENS})
     documents = [words(rng, DOCUMENT_WORDS) for _ in range(DOCUMENTS)]
     histories = [[{"role": "system", "content": documents[each % DOCUMENTS]}] for each in range(CONVERSATIONS)]
     turns = deque(
         (each, words(rng, TURN_WORDS)) for _ in range(TURNS) for each in rng.sample(range(CONVERSATIONS), CONVERSATIONS)
     )
-    speaking, exchanges = [asyncio.Lock() for _ in histories], []
+    speaking = [asyncio.Lock() for _ in histories]
+    exchanges = []
 
     async def client(http: httpx.AsyncClient) -> None:
         while turns:
@@ -74,14 +79,16 @@ async def converse(url: str, seed: int) -> tuple[list[Exchange], float]:
 
 def best_hit_rate(exchanges: list[Exchange], folder: Path) -> float:
     """That of one cache without a limit, which holds each earlier request and its reply from the moment it is sent."""
-    tokenizer, template = Tokenizer(folder), ChatTemplate(folder)
+    tokenizer = Tokenizer(folder)
+    template = ChatTemplate(folder)
     earlier: list[list[int]] = [[]]
     hits = total = 0
     for messages, sample in sorted(exchanges, key=lambda exchange: exchange[1].started):
         prompt = tokenizer.encode(template.render(messages), add_special_tokens=False)
         assert sample.error or len(prompt) == sample.prompt_tokens, "the server saw another prompt"
         shared = max(len(os.path.commonprefix([prompt[:-1], text])) for text in earlier)  # noqa: RUF071
-        hits, total = hits + BIGRAM.whole_pages(shared, PAGE_SIZE) * PAGE_SIZE, total + len(prompt)
+        hits = hits + BIGRAM.whole_pages(shared, PAGE_SIZE) * PAGE_SIZE
+        total = total + len(prompt)
         earlier.append(prompt + tokenizer.encode(sample.text, add_special_tokens=False)[: sample.output_tokens - 1])
     return hits / total
 

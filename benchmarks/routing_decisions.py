@@ -18,8 +18,13 @@ from tercel.fleet.index import Layout
 from tercel.fleet.mirror import Mirror
 from tercel.fleet.policy import Policy, Rank
 
-WORKERS, TEXTS_PER_WORKER, PROMPT_TOKENS, SHARED_TOKENS, PAGE_SIZE = 256, 21, 4000, 1000, 16
-DECISIONS, OPEN_REQUESTS = 2000, 1024
+WORKERS = 256
+TEXTS_PER_WORKER = 21
+PROMPT_TOKENS = 4000
+SHARED_TOKENS = 1000
+PAGE_SIZE = 16
+DECISIONS = 2000
+OPEN_REQUESTS = 1024
 SHARED = random.Random(-1).choices(range(50_000), k=SHARED_TOKENS)  # a system prompt, which every worker holds
 
 
@@ -36,18 +41,26 @@ def stored(number: int, layout: Layout) -> bytes:
 
 
 def main() -> None:
-    process, ranks, applying = psutil.Process(), [], 0.0
+    process = psutil.Process()
+    ranks = []
+    applying = 0.0
     before = process.memory_info().rss
     for worker in range(WORKERS):
         mirror = Mirror(str(worker), Layout(BIGRAM if worker % 2 else UNIGRAM, PAGE_SIZE), "synced")
         for number in range(worker, WORKERS * TEXTS_PER_WORKER, WORKERS):
-            batch, started = stored(number, mirror.index.layout), time.perf_counter()
+            batch = stored(number, mirror.index.layout)
+            started = time.perf_counter()
             assert mirror.apply(batch)
             applying += time.perf_counter() - started
         ranks.append(Rank(str(worker), 0, mirror, max_running=48))
-    blocks, memory = sum(len(rank.mirror.index.hashes) for rank in ranks), process.memory_info().rss - before
+    blocks = sum(len(rank.mirror.index.hashes) for rank in ranks)
+    memory = process.memory_info().rss - before
 
-    rng, policy, bookings, seconds, found = random.Random(0), Policy(), [], [], 0
+    rng = random.Random(0)
+    policy = Policy()
+    bookings = []
+    seconds = []
+    found = 0
     for number in rng.sample(range(WORKERS * TEXTS_PER_WORKER), DECISIONS):
         request = Request("", text(number))
         started = time.perf_counter()

@@ -31,19 +31,25 @@ class Worker:
 
     def timed(self, request: Request) -> tuple[Delta, float]:
         body = {"version": RELAY_VERSION, "numerics_fingerprint": self.info["numerics_fingerprint"], "request": request}
-        content, started = msgspec.json.encode(body), time.perf_counter()
+        content = msgspec.json.encode(body)
+        started = time.perf_counter()
         response = self.http.post("/relay", content=content, headers={"content-type": "application/json"})
-        seconds, event = time.perf_counter() - started, response.raise_for_status().content.partition(b"\n")[0]
+        seconds = time.perf_counter() - started
+        event = response.raise_for_status().content.partition(b"\n")[0]
         return msgspec.json.decode(event.removeprefix(b"data:"), type=Delta), seconds
 
 
 def main() -> None:
-    prefill, decode = Worker(sys.argv[1]), Worker(sys.argv[2])
+    prefill = Worker(sys.argv[1])
+    decode = Worker(sys.argv[2])
     model = read_config(find_model(decode.info["model_path"], decode.info["revision"], None, False))
     print("tokens  KV (MB)  prefill (ms)  first token: cached, fetched (ms)  cost (ms): median, least, most  GB/s")
     for tokens in map(int, sys.argv[3:]):
         prompt = random.choices(range(model.vocab_size), k=tokens + 1)  # the decode worker computes the last
-        request, prefills, cached, fetched = Request("timed", prompt, SamplingParams(1, temperature=0)), [], [], []
+        request = Request("timed", prompt, SamplingParams(1, temperature=0))
+        prefills = []
+        cached = []
+        fetched = []
         for _ in range(REPEATS):
             decode.http.post("/flush_cache").raise_for_status()
             offer, seconds = prefill.timed(request.for_prefill())
@@ -55,7 +61,8 @@ def main() -> None:
             if not moved.transferred_tokens == held.cached_tokens == tokens:
                 sys.exit(f"{moved.transferred_tokens} of {tokens} tokens arrived; give a multiple of the page size")
         costs = [with_fetch - without for with_fetch, without in zip(fetched, cached, strict=True)]
-        size, cost = tokens * model.kv_bytes_per_token, statistics.median(costs)
+        size = tokens * model.kv_bytes_per_token
+        cost = statistics.median(costs)
         times = prefills[0], statistics.median(cached), statistics.median(fetched), cost, min(costs), max(costs)
         print(
             tokens, f"{size / 1e6:.1f}", *(f"{1e3 * each:.1f}" for each in times), f"{size / cost / 1e9:.2f}", sep="  "

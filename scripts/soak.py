@@ -36,7 +36,8 @@ BAD_FIELDS = [
 
 def good_request(rng):
     text = " ".join(rng.choices(WORDS, k=rng.randint(2, 8))) * rng.randint(1, 4)
-    length, stream = rng.choice([1, 8, 24, 96]), rng.random() < 0.6
+    length = rng.choice([1, 8, 24, 96])
+    stream = rng.random() < 0.6
     sampling = {"temperature": rng.choice([0, 1]), "n": rng.choice([1, 1, 1, 2]), "ignore_eos": rng.random() < 0.5}
     chat = {"messages": [{"role": "user", "content": text}], "max_tokens": length, "stream": stream}
     completion = {"prompt": text, "max_tokens": length, "stream": stream, "logprobs": 2, "echo": rng.random() < 0.3}
@@ -53,8 +54,10 @@ def good_request(rng):
 
 class Soak:
     def __init__(self, http, canary):
-        self.http, self.canary = http, canary
-        self.outcomes, self.faults = Counter(), Counter()
+        self.http = http
+        self.canary = canary
+        self.outcomes = Counter()
+        self.faults = Counter()
 
     async def client(self, rng, deadline):
         while time.monotonic() < deadline:
@@ -70,7 +73,8 @@ class Soak:
     async def attempt(self, kind, rng):
         path, body = good_request(rng)
         if kind in ("bad", "canary"):
-            path, body = "/v1/completions", CANARY | (rng.choice(BAD_FIELDS) if kind == "bad" else {})
+            path = "/v1/completions"
+            body = CANARY | (rng.choice(BAD_FIELDS) if kind == "bad" else {})
         try:
             async with asyncio.timeout(rng.expovariate(0.2) if kind == "disconnect" else None):
                 response = await self.http.post(path, json=body)
@@ -90,10 +94,12 @@ class Soak:
 async def run(server, seconds, clients):
     canary = server.http.post("/v1/completions", json=CANARY).json()["choices"]
     parent = psutil.Process(server.process.pid)
-    processes, memory = [parent, *parent.children()], []
+    processes = [parent, *parent.children()]
+    memory = []
     limits = httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(base_url=server.url, timeout=600, limits=limits, trust_env=False) as http:
-        soak, deadline = Soak(http, canary), time.monotonic() + seconds
+        soak = Soak(http, canary)
+        deadline = time.monotonic() + seconds
         running = asyncio.gather(*(soak.client(random.Random(seed), deadline) for seed in range(clients)))
         while time.monotonic() < deadline:
             memory.append(sum(process.memory_info().rss for process in processes) / 2**20)
@@ -115,8 +121,10 @@ def main():
         info = server.http.get("/server_info").json()
         log = server.log()
 
-    load, quarter = info["internal_states"][0]["load"], len(memory) // 4
-    early, late = statistics.median(memory[quarter : 2 * quarter]), statistics.median(memory[-quarter:])
+    load = info["internal_states"][0]["load"]
+    quarter = len(memory) // 4
+    early = statistics.median(memory[quarter : 2 * quarter])
+    late = statistics.median(memory[-quarter:])
     checks = {
         "the engine did not become idle": flushed,
         "pages leaked": load["held_tokens"] == 0 and load["free_tokens"] == info["max_total_num_tokens"],

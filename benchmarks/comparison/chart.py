@@ -7,7 +7,10 @@ from comparison.results import TOLERATED_LOAD, Results, number
 from comparison.setup import GGUF_TYPES
 from comparison.trial import DRAFTED, PEER, PLAIN
 
-_WIDTH, _LEFT, _LONGEST_BAR, _LINE = 760, 250, 310, 24
+_WIDTH = 760
+_LEFT = 250
+_LONGEST_BAR = 310
+_LINE = 24
 _COLOURS = {DRAFTED: "#d9662b", PLAIN: "#edb48f"}
 _PEER_COLOUR = "#9aa5b1"
 
@@ -35,7 +38,8 @@ def draw_chart(results: Results) -> str | None:
         for name, speed in speeds.items():
             ours = name == DRAFTED
             label = number(speed) + (f"  ({speed / best_peer:.1f}x {PEER}'s best)" if ours else "")
-            colour, width = _COLOURS.get(name, _PEER_COLOUR), speed * scale
+            colour = _COLOURS.get(name, _PEER_COLOUR)
+            width = speed * scale
             parts.append(_text(_LEFT - 10, y + 14, name, anchor="end"))
             parts.append(f'<rect x="{_LEFT}" y="{y}" width="{width:.1f}" height="18" rx="3" fill="{colour}"/>')
             parts.append(_text(round(_LEFT + width + 8), y + 14, label, weight=600 if ours else 400))

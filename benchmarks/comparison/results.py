@@ -46,7 +46,8 @@ class Results:
         if path.exists():
             try:
                 saved = json.loads(path.read_bytes())
-                version, self.rows = saved["format_version"], saved["rows"]
+                version = saved["format_version"]
+                self.rows = saved["rows"]
             except (ValueError, KeyError, TypeError):
                 raise TercelError(f"{path} is not a results file") from None
             if version != FORMAT_VERSION:

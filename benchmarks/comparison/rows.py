@@ -15,13 +15,15 @@ from tercel.bench.report import summarize
 from tercel.core.errors import TercelError
 from tercel.models.config import read_config
 
-SMALL_MODEL, LARGER_MODEL = SMOLLM2.format("135M"), SMOLLM2.format("360M")
+SMALL_MODEL = SMOLLM2.format("135M")
+LARGER_MODEL = SMOLLM2.format("360M")
 _SINGLE_TARGETS = {"bf16": 1.8, "int8": 2.0, "int4": 1.6}
 
 
 def single(trial: Trial) -> list[Figure]:
     """One request at a time: decode speed, the share of the read rate, and peak memory."""
-    fmt, prompts = trial.fmt, trial.sample()
+    fmt = trial.fmt
+    prompts = trial.sample()
     longest = max(map(len, trial.token_ids(prompts))) + trial.max_tokens
     commands = trial.ours() | trial.peers(1, longest + 64)
     samples = trial.contest(commands, {"single": (trial.queries(prompts), 1, 1)})["single"]
@@ -32,7 +34,9 @@ def single(trial: Trial) -> list[Figure]:
     speedup_target = 2.8 if "avx512" in trial.setup.backend.instruction_set else 2.0
     read_share_target = None if fmt == "int4" else 0.85
     read = speed[PLAIN] * trial.setup.weight_bytes(trial.model, fmt)
-    one, plain, unit = f"One request, {fmt}", f"Plain decoding, {fmt}", "tokens/s"
+    one = f"One request, {fmt}"
+    plain = f"Plain decoding, {fmt}"
+    unit = "tokens/s"
     return [
         Figure(one, unit, speed[DRAFTED], speed[best], best, _SINGLE_TARGETS[fmt]),
         Figure(one, unit, speed[DRAFTED], speed[PLAIN], PLAIN, speedup_target if fmt == "bf16" else None, note=same),
@@ -46,7 +50,8 @@ def _peak_memory(trial: Trial, tokens: int) -> Figure:
     needed = 0
     for model, fmt in ((trial.model, trial.fmt), (trial.draft, DRAFT_FORMAT)):
         needed += trial.setup.weight_bytes(model, fmt) + tokens * read_config(model_folder(model)).kv_bytes_per_token
-    peak, allowed = trial.measurements["peak_bytes"][DRAFTED] / 1e6, 1.15 * needed / 1e6 + 300
+    peak = trial.measurements["peak_bytes"][DRAFTED] / 1e6
+    allowed = 1.15 * needed / 1e6 + 300
     return Figure(f"Peak memory with the draft, {trial.fmt}", "MB", peak, allowed, "the allowance", 1, at_most=True)
 
 
@@ -56,7 +61,8 @@ def prefill(trial: Trial) -> list[Figure]:
     commands = trial.ours() | trial.peers(1, 1024, speculating=False)
     samples = trial.contest(commands, {"prefill": ([query] * trial.repeats, 1, 1)})["prefill"]
     speed = {name: 512 / statistics.median(one.ended - one.started for one in own) for name, own in samples.items()}
-    best, note = _best_peer(speed), f"{speed[DRAFTED]:.0f} with the draft"
+    best = _best_peer(speed)
+    note = f"{speed[DRAFTED]:.0f} with the draft"
     return [Figure(f"Prefill of 512 tokens, {trial.fmt}", "tokens/s", speed[PLAIN], speed[best], best, 1.4, note=note)]
 
 
@@ -74,13 +80,15 @@ def temperature(trial: Trial) -> list[Figure]:
     with running(trial.ours()[DRAFTED]) as server:
         targets = [Target("greedy", server.url), Target("0.8", server.url, {"temperature": 0.8, "seed": 1})]
         samples = trial.race("temperature", targets, trial.queries(trial.sample()))
-    warm, greedy = _decode_speed(samples["0.8"]), _decode_speed(samples["greedy"])
+    warm = _decode_speed(samples["0.8"])
+    greedy = _decode_speed(samples["greedy"])
     return [Figure(f"Temperature 0.8, {trial.fmt}", "tokens/s", warm, greedy, "greedy, with the draft", 0.85)]
 
 
 def context(trial: Trial) -> list[Figure]:
     """Plain decoding after 400 and 4,000 tokens."""
-    text, options = trial.long_text(4000), {"max_tokens": trial.max_tokens, "temperature": 0, "ignore_eos": True}
+    text = trial.long_text(4000)
+    options = {"max_tokens": trial.max_tokens, "temperature": 0, "ignore_eos": True}
     loads = {f"{size:,}": ([Query("context", {"prompt": text[:size], **options})], 1, 1) for size in (400, 4000)}
     commands = {PLAIN: trial.ours()[PLAIN]} | trial.peers(1, 4064 + trial.max_tokens, speculating=False)
     figures = []
@@ -88,7 +96,8 @@ def context(trial: Trial) -> list[Figure]:
         speed = {name: _decode_speed(own) for name, own in samples.items()}
         best = _best_peer(speed)
         waits = [samples[name][0].first_token_seconds for name in (PLAIN, best)]
-        work, note = f"Plain decoding after {size} tokens, {trial.fmt}", "first token {:.1f} s against {:.1f} s"
+        work = f"Plain decoding after {size} tokens, {trial.fmt}"
+        note = "first token {:.1f} s against {:.1f} s"
         figures.append(Figure(work, "tokens/s", speed[PLAIN], speed[best], best, note=note.format(*waits)))
     return figures
 
@@ -109,7 +118,8 @@ def any_drafter(trial: Trial) -> list[Figure]:
 
 def launch(trial: Trial) -> list[Figure]:
     """From starting the 135M model's server, with default flags, to the end of a first short answer."""
-    command, seconds = tercel_command(trial.setup, SMALL_MODEL, trial.fmt, None), []
+    command = tercel_command(trial.setup, SMALL_MODEL, trial.fmt, None)
+    seconds = []
     for _ in range(trial.repeats):
         started = time.perf_counter()
         with running(command[: command.index("--dtype")]) as server:

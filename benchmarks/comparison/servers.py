@@ -60,7 +60,8 @@ def running(command: Sequence[str]) -> Iterator[Server]:
     with tempfile.TemporaryFile("w+", errors="replace") as log, httpx.Client(trust_env=False) as http:
         process = psutil.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
         try:
-            server, deadline = Server(f"http://127.0.0.1:{port}", process), time.monotonic() + _START_SECONDS
+            server = Server(f"http://127.0.0.1:{port}", process)
+            deadline = time.monotonic() + _START_SECONDS
             while not _is_healthy(http, server):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
@@ -93,7 +94,8 @@ def check_quiet(servers: Mapping[str, Server], seconds: float = 0.5) -> None:
 
 def foreign_cpu_seconds() -> float:
     """A counter of the CPU time that went to neither this script nor its servers."""
-    machine, script = psutil.cpu_times(), psutil.Process()
+    machine = psutil.cpu_times()
+    script = psutil.Process()
     busy = machine.user + machine.nice + machine.system
     return float(busy - sum(sum(process.cpu_times()[:4]) for process in [script, *script.children(recursive=True)]))
 

@@ -16,7 +16,9 @@ from tercel.text.chat_template import ChatTemplate
 from tercel.text.prompt_file import Prompt
 from tercel.text.tokenizer import Tokenizer
 
-DRAFTED, PLAIN, PEER = "Tercel with the draft", "Tercel plain", "llama.cpp"
+DRAFTED = "Tercel with the draft"
+PLAIN = "Tercel plain"
+PEER = "llama.cpp"
 DRAFT_FORMAT: WeightFormat = "int8"  # Tercel's default
 SHORT_PROMPT = 128  # tokens
 
@@ -44,7 +46,8 @@ class Trial:
         return {name: tercel_command(self.setup, self.model, self.fmt, draft) for name, draft in drafts.items()}
 
     def peers(self, slots: int, context: int, speculating: bool = True) -> dict[str, list[str]]:
-        base, commands = llama_command(self.setup, self.model, self.fmt, slots, context), {}
+        base = llama_command(self.setup, self.model, self.fmt, slots, context)
+        commands = {}
         for name, flags in self.peer_settings.items():
             if speculating or "--spec" not in flags:
                 words = shlex.split(flags)
@@ -69,7 +72,8 @@ class Trial:
 
     def token_ids(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         folder = model_folder(self.model)
-        tokenizer, template = Tokenizer(folder), ChatTemplate(folder)
+        tokenizer = Tokenizer(folder)
+        template = ChatTemplate(folder)
         texts = [prompt.prompt or template.render(prompt.messages or []) for prompt in prompts]
         return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
 

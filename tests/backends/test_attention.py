@@ -22,7 +22,9 @@ class Layer:
     def __init__(self, backend, shape, page_size=16, normed=False):
         heads, kv_heads, dim, window, *variant = shape
         latent = variant == ["latent"]
-        self.backend, self.page_size, self.width = backend, page_size, (heads + (2 - latent) * kv_heads) * dim
+        self.backend = backend
+        self.page_size = page_size
+        self.width = (heads + (2 - latent) * kv_heads) * dim
         rng = np.random.default_rng(1)
         norms = [backend.make_norm(rng.standard_normal(dim, np.float32), 1e-6) if normed else None for _ in "qk"]
         frequencies = (1e4 ** (-np.arange(0, dim, 2) / dim)).astype(np.float32)
@@ -38,7 +40,8 @@ class Layer:
         self.run(np.full((everything, self.width), np.nan, np.float32), self.span(0, everything))
 
     def span(self, start, run, parents=(), new_nodes=None, pages=None):
-        pages, rows = pages or self.pages, run + (len(parents) if new_nodes is None else new_nodes)
+        pages = pages or self.pages
+        rows = run + (len(parents) if new_nodes is None else new_nodes)
         return Span(pages, len(pages) * self.page_size, start, run, [0] * rows, parents)
 
     def slot(self, index):
@@ -63,7 +66,9 @@ def path_to(node, parents):
 @pytest.mark.parametrize(("page_size", "normed"), [(16, False), (5, True)])
 def test_a_ragged_batch_matches_the_twin(cpu, twin, shape, page_size, normed):
     def run(backend):
-        layer, rng, tree = Layer(backend, shape, page_size, normed), np.random.default_rng(2), random_tree(64, 3)
+        layer = Layer(backend, shape, page_size, normed)
+        rng = np.random.default_rng(2)
+        tree = random_tree(64, 3)
         other = layer.pages[::-1][: 100 // page_size]
         steps = [
             [layer.span(0, 500), layer.span(0, 0), layer.span(0, 0, tree[:9], pages=other)],
@@ -93,7 +98,8 @@ def test_a_row_has_the_same_bits_in_any_chunk_page_size_and_thread_count(cpu, no
 @every_shape
 def test_a_tree_node_has_the_bits_of_its_path_at_every_offset(cpu, normal, shape):
     layer = Layer(cpu, shape)
-    prefix, nodes = normal(270, layer.width), normal(24, layer.width)
+    prefix = normal(270, layer.width)
+    nodes = normal(24, layer.width)
     for length in [0, *range(230, 265)]:
         tree = random_tree(24, length)
         first = layer.run(np.concatenate([prefix[:length], nodes[:10]]), layer.span(0, length, tree[:10]))
@@ -107,8 +113,10 @@ def test_a_tree_node_has_the_bits_of_its_path_at_every_offset(cpu, normal, shape
 @pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[-2]], ids=str)
 def test_moved_slots_continue_as_if_decoded(cpu, twin, normal, shape, page_size):
     for backend, tolerance in [(cpu, 0), (twin, 1e-5)]:
-        layer, tree = Layer(backend, shape, page_size), random_tree(20, 4)
-        qkv, path = normal(51, layer.width), [30 + node for node in path_to(19, tree)]
+        layer = Layer(backend, shape, page_size)
+        tree = random_tree(20, 4)
+        qkv = normal(51, layer.width)
+        path = [30 + node for node in path_to(19, tree)]
         layer.run(qkv[:50], layer.span(0, 30, tree))
         backend.move_slots(layer.store, [layer.slot(i) for i in path], [layer.slot(30 + i) for i in range(len(path))])
         moved = layer.run(qkv[50:], layer.span(30 + len(path), 1))
@@ -119,7 +127,8 @@ def test_moved_slots_continue_as_if_decoded(cpu, twin, normal, shape, page_size)
 def test_a_layer_that_only_reads_gets_the_bits_of_the_one_that_wrote(cpu, twin, normal):
     for backend in (cpu, twin):
         layer = Layer(backend, (4, 2, 16, 40))
-        qkv, span = normal(280, layer.width), layer.span(0, 260, random_tree(20, 5))
+        qkv = normal(280, layer.width)
+        span = layer.span(0, 260, random_tree(20, 5))
         written = layer.run(qkv, span)
         assert layer.run(qkv[:, :64].copy(), span, writes=False).tobytes() == written.tobytes()
 
@@ -127,7 +136,8 @@ def test_a_layer_that_only_reads_gets_the_bits_of_the_one_that_wrote(cpu, twin, 
 @pytest.mark.parametrize("window", [None, 7])
 @pytest.mark.parametrize("length", [0, 1, 256, 257])
 def test_rows_that_see_only_the_prefix_ignore_the_stale_slots_after_it(cpu, twin, normal, window, length):
-    prefix, queries = normal(length, 128), normal(5, 64)
+    prefix = normal(length, 128)
+    queries = normal(5, 64)
 
     def run(backend, rows=slice(None)):
         layer = Layer(backend, (4, 2, 16, window))
@@ -143,7 +153,8 @@ def test_rows_that_see_only_the_prefix_ignore_the_stale_slots_after_it(cpu, twin
 
 def test_latent_pages_hold_each_key_once_and_mean_the_same_to_both_backends(cpu, twin, normal):
     source, copy = (Layer(backend, SHAPES[-2], page_size=5) for backend in (cpu, twin))
-    qkv, data = normal(11, source.width), np.empty(10 * 2 * 22, np.uint16)
+    qkv = normal(11, source.width)
+    data = np.empty(10 * 2 * 22, np.uint16)
     expected = source.run(qkv, source.span(0, 11))[10:]
     cpu.export_pages(source.store, source.pages[:2], data)
     assert np.array_equal(data.view(np.float16).reshape(10, 2, 22)[:, 1, 10:], qkv[:10, -12:].astype(np.float16))

@@ -22,7 +22,8 @@ def routed(backend, logits, k, renormalise):
 @every_format
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_pair_has_the_bits_of_a_dense_product_and_matches_the_twin(cpu, twin, normal, fmt, gated):
-    x, rng = normal(50, 330), np.random.default_rng(0)
+    x = normal(50, 330)
+    rng = np.random.default_rng(0)
     weights = [[normal(41, 330) / 18, normal(41, 330) / 18] for _ in range(5)]
     # No pairs for one matrix, a single pair for another, and more than a block of rows for a third.
     members = rng.permutation(np.repeat(ints(0, 1, 2, 3, 4), [7, 0, 1, 205, 30]))
@@ -103,7 +104,8 @@ def test_pairs_out_of_range_are_refused(cpu, twin, normal, members, rows, messag
 
 
 def test_shapes_that_disagree_are_refused(cpu, normal):
-    matrix, x = cpu.make_matrix([normal(4, 8)], "f32"), cpu.from_numpy(normal(2, 4))
+    matrix = cpu.make_matrix([normal(4, 8)], "f32")
+    x = cpu.from_numpy(normal(2, 4))
     for message, call in {
         "at least one": lambda: cpu.make_group([]),
         "one shape": lambda: cpu.make_group([matrix, cpu.make_matrix([normal(5, 8)], "f32")]),

@@ -23,7 +23,8 @@ def product(backend, x, matrix, norm=None, residual=None):
 @every_format
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 192, 576), (7, 50, 40), (13, 33, 1100), (200, 3, 65)])
 def test_product_matches_the_twin(cpu, twin, normal, fmt, rows, outputs, inputs):
-    x, weight = normal(rows, inputs), normal(outputs, inputs)
+    x = normal(rows, inputs)
+    weight = normal(outputs, inputs)
     expected = product(twin, x, twin.make_matrix([weight], "f32"))
     assert error(product(cpu, x, cpu.make_matrix([weight], fmt)), expected) < TOLERANCE[fmt]
 
@@ -32,7 +33,10 @@ def test_product_matches_the_twin(cpu, twin, normal, fmt, rows, outputs, inputs)
 @pytest.mark.parametrize("gated", [False, True])
 def test_norm_bias_gate_and_residual_match_the_twin(cpu, twin, normal, fmt, gated):
     parts = [(normal(41, 200) / 14).astype(dtype) for dtype in (ml_dtypes.bfloat16, np.float16)]
-    x, scales, bias, residual = 30 * normal(9, 200), normal(200), normal(82), normal(9, 41 if gated else 82)
+    x = 30 * normal(9, 200)
+    scales = normal(200)
+    bias = normal(82)
+    residual = normal(9, 41 if gated else 82)
     actual, expected = (
         product(b, x, b.make_matrix(parts, f, bias=bias, gated=gated), b.make_norm(scales, 100.0), residual)
         for b, f in [(cpu, fmt), (twin, "f32")]
@@ -42,10 +46,13 @@ def test_norm_bias_gate_and_residual_match_the_twin(cpu, twin, normal, fmt, gate
 
 @every_format
 def test_a_row_has_the_same_bits_among_any_rows_and_threads(cpu, normal, fmt):
-    x, parts, scales = normal(205, 700), [normal(70, 700), normal(70, 700)], normal(700)
+    x = normal(205, 700)
+    parts = [normal(70, 700), normal(70, 700)]
+    scales = normal(700)
 
     def run(backend, counts):
-        matrix, norm = backend.make_matrix(parts, fmt, gated=True), backend.make_norm(scales, 1e-5)
+        matrix = backend.make_matrix(parts, fmt, gated=True)
+        norm = backend.make_norm(scales, 1e-5)
         return [product(backend, x[-count:], matrix, norm) for count in counts]
 
     [whole] = run(CpuBackend(1, cpu.instruction_set), [205])
@@ -58,25 +65,35 @@ def test_integer_sums_survive_extreme_levels(cpu, fmt):
     # The Hadamard transform turns a lone value into a group that is all at the largest level.
     # In column 2 it gives neighbours of each sign, whose byte products would saturate on AVX2.
     for column, tolerance in ((0, 1e-2), (2, TOLERANCE[fmt])):
-        weight, x = np.zeros((1, 64), np.float32), np.zeros((2, 64), np.float32)
-        weight[0, column], x[:, column] = 1, [3, -3]
+        weight = np.zeros((1, 64), np.float32)
+        x = np.zeros((2, 64), np.float32)
+        weight[0, column] = 1
+        x[:, column] = [3, -3]
         np.testing.assert_allclose(product(cpu, x, cpu.make_matrix([weight], fmt))[:, 0], [3, -3], rtol=tolerance)
 
 
 @pytest.mark.parametrize("fmt", ["int8", "int4"])
 def test_outliers_uneven_columns_and_a_common_row_cost_no_accuracy(cpu, normal, fmt):
-    spread, common, x = np.exp(normal(128) / 2), 5 * normal(128), normal(6, 128)
+    spread = np.exp(normal(128) / 2)
+    common = 5 * normal(128)
+    x = normal(6, 128)
     x[:, 7] = 100
     own = normal(2100, 128) * spread
-    matrix, x = cpu.make_matrix([own + common], fmt), x / spread
+    matrix = cpu.make_matrix([own + common], fmt)
+    x = x / spread
     assert error(product(cpu, x, matrix) - (x @ common)[:, None], x @ own.T) < TOLERANCE[fmt]
     assert error(cpu.to_numpy(cpu.embed(matrix, range(9))) - common, own[:9]) < TOLERANCE[fmt]
 
 
 @every_format
 def test_zeros_give_zeros_and_a_bad_value_spoils_only_its_row(cpu, normal, fmt):
-    x, weight = normal(4, 100), normal(20, 100)
-    x[0], x[1, 70], x[2, 3], weight[5], weight[:, 9] = 0, np.nan, np.inf, 0, 0
+    x = normal(4, 100)
+    weight = normal(20, 100)
+    x[0] = 0
+    x[1, 70] = np.nan
+    x[2, 3] = np.inf
+    weight[5] = 0
+    weight[:, 9] = 0
     y = product(cpu, x, cpu.make_matrix([weight], fmt))
     assert not y[0].any()
     assert not np.isfinite(y[1:3]).any()
@@ -93,7 +110,8 @@ def test_a_nan_weight_is_not_hidden(cpu, normal, fmt):
 
 @every_format
 def test_embedding_returns_the_rows(cpu, normal, fmt):
-    weight, tokens = normal(70, 100), [69, 0, 33, 33, 17]
+    weight = normal(70, 100)
+    tokens = [69, 0, 33, 33, 17]
     assert error(cpu.to_numpy(cpu.embed(cpu.make_matrix([weight], fmt), tokens)), weight[tokens]) < TOLERANCE[fmt]
 
 
@@ -111,9 +129,12 @@ def test_sixteen_bit_formats_round_as_numpy_does(cpu, normal, fmt, dtype):
 @every_format
 @pytest.mark.parametrize("gated", [False, True])
 def test_packed_bytes_restore_the_matrix(cpu, normal, fmt, gated):
-    parts, bias, x = [normal(21, 130), normal(21, 130)], normal(42), normal(3, 130)
+    parts = [normal(21, 130), normal(21, 130)]
+    bias = normal(42)
+    x = normal(3, 130)
     matrix = cpu.make_matrix(parts, fmt, bias=bias, gated=gated)
-    packed, expected = cpu.packed_bytes(matrix).tobytes(), product(cpu, x, matrix)
+    packed = cpu.packed_bytes(matrix).tobytes()
+    expected = product(cpu, x, matrix)
     assert len(packed) == cpu.matrix_bytes(42, 130, fmt)
     assert (product(cpu, x, cpu.matrix_from_packed(packed, 42, 130, fmt, bias=bias, gated=gated)) == expected).all()
     with pytest.raises(InvariantError, match="size of the packed matrix"):
@@ -121,7 +142,9 @@ def test_packed_bytes_restore_the_matrix(cpu, normal, fmt, gated):
 
 
 def test_small_operations_match_the_twin(cpu, twin, normal):
-    x, y, scales = normal(5, 37), normal(5, 3), normal(37)
+    x = normal(5, 37)
+    y = normal(5, 3)
+    scales = normal(37)
 
     def run(b):
         normed = b.norm(b.from_numpy(x), b.make_norm(scales, 0.5))
@@ -133,13 +156,16 @@ def test_small_operations_match_the_twin(cpu, twin, normal):
 
 @every_format
 def test_no_rows_are_legal(cpu, normal, fmt):
-    matrix, norm = cpu.make_matrix([normal(9, 9)], fmt), cpu.make_norm(normal(9), 1e-5)
+    matrix = cpu.make_matrix([normal(9, 9)], fmt)
+    norm = cpu.make_norm(normal(9), 1e-5)
     x = cpu.norm(cpu.embed(matrix, []), norm)
     assert cpu.to_numpy(cpu.linear(x, matrix, norm, x)).shape == (0, 9)
 
 
 def test_wrong_shapes_and_indices_raise(cpu, normal):
-    matrix, x, square = cpu.make_matrix([normal(5, 8)], "int8"), cpu.from_numpy(normal(2, 8)), normal(4, 4)
+    matrix = cpu.make_matrix([normal(5, 8)], "int8")
+    x = cpu.from_numpy(normal(2, 8))
+    square = normal(4, 4)
     for call, message in [
         (lambda: cpu.embed(matrix, [5]), "token 5"),
         (lambda: cpu.embed(matrix, [-1]), "token -1"),

@@ -87,7 +87,8 @@ def test_no_threads_is_refused():
 
 def test_callers_share_a_backend_whose_workers_fall_asleep(normal):
     backend = CpuBackend(4)
-    matrix, inputs = backend.make_matrix([normal(512, 512)], "int8"), [normal(rows, 512) for rows in (1, 3, 20, 40)]
+    matrix = backend.make_matrix([normal(512, 512)], "int8")
+    inputs = [normal(rows, 512) for rows in (1, 3, 20, 40)]
 
     def distinct_results(x):
         results = set()

@@ -23,7 +23,9 @@ def test_real_weights_lose_no_more_than_in_llama_cpp():
 
 def test_a_norms_weights_guide_the_matrix_after_it(tmp_path):
     """As in SmolLM2-1.7B's first layers, the largest inputs meet the largest columns."""
-    checkpoint, ops, rng = Checkpoint(write_model(tmp_path, hidden_size=64)), CpuBackend(1), np.random.default_rng(0)
+    checkpoint = Checkpoint(write_model(tmp_path, hidden_size=64))
+    ops = CpuBackend(1)
+    rng = np.random.default_rng(0)
     sizes = np.where(np.arange(64) < 2, 50, 1).astype(np.float32)
     weight = rng.standard_normal((64, 64), np.float32) * sizes**0.3
     for name, array in (("input_layernorm", sizes), ("self_attn.q_proj", weight)):

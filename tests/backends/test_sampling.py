@@ -21,7 +21,8 @@ def test_sample_matches_the_twin(cpu, twin, normal, filters):
 
 @pytest.mark.parametrize(("top_k", "top_p", "min_p"), FILTERS[:5])
 def test_samples_fit_the_filtered_softmax(cpu, normal, top_k, top_p, min_p):
-    logits, draws = normal(37), 20_000
+    logits = normal(37)
+    draws = 20_000
     p = special.softmax(logits.astype(np.float64) / 0.8)
     above = p[None, :] > p[:, None]
     allowed = (above @ p < top_p) & (p >= min_p * p.max()) & (above.sum(1) < (top_k if top_k > 0 else 37))
@@ -74,7 +75,8 @@ def test_top_logprobs_match_the_twin(cpu, twin, normal, size, k):
 def test_ranked_drafts_match_the_twin(cpu, twin, normal, reduced):
     ids = np.random.default_rng(0).permutation(5000)[:1003].astype(np.int32) if reduced else None
     arguments = (np.round(normal(3, 1003), 1), 8, [0.0, 0.8, 2.0], [1, 2**64 - 1, 7], 1.5, ids)
-    (tokens, probabilities), expected = cpu.rank_drafts(*arguments), twin.rank_drafts(*arguments)
+    (tokens, probabilities) = cpu.rank_drafts(*arguments)
+    expected = twin.rank_drafts(*arguments)
     assert tokens == expected[0]
     np.testing.assert_allclose(probabilities, expected[1], rtol=1e-4)
     assert cpu.rank_drafts(normal(0, 9), 8, [], [], 1.0) == ([], [])

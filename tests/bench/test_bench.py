@@ -36,7 +36,8 @@ def test_reports_each_category_of_each_server(server, tmp_path):
         {"category": "too long", "prompt": LOOP * 10},
     ]
     (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
-    urls, path = [server.url, server.url + "/v1/"], tmp_path / "report.json"
+    urls = [server.url, server.url + "/v1/"]
+    path = tmp_path / "report.json"
     done = bench(*urls, "--prompts", prompts, "--max-tokens", 20, "--api-key", KEY, "--report", path)
 
     assert done.returncode == 1, done.stderr

@@ -44,7 +44,8 @@ def test_eviction_takes_the_least_recently_used_text_from_its_end():
 def test_a_lease_that_cannot_be_met_changes_nothing():
     pool = PagePool(4, 1, UNIGRAM)
     store(pool, [1, 2])
-    first, second = pool.open([7], 0, ""), pool.open([8], 0, "")
+    first = pool.open([7], 0, "")
+    second = pool.open([8], 0, "")
     assert not pool.extend([(first, 2), (second, 3)])
     assert (first.pages, pool.evictable, pool.free) == ([], 2, 2)
 

@@ -24,7 +24,9 @@ class Absent(Interpreter):
 
 
 def main(capability, target, head):
-    chip, needs, launch = GPUTarget("cuda", int(capability), 32), [], JITFunction.run
+    chip = GPUTarget("cuda", int(capability), 32)
+    needs = []
+    launch = JITFunction.run
     driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: chip)
     )
@@ -39,8 +41,10 @@ def main(capability, target, head):
     ):
         flags = {"speculative_draft_model_path": head, "speculative_adaptive": False, "max_running_requests": 1}
         start(target, device="cuda", chunked_prefill_size=16, **flags)
-        kernels, tiles = sorted(set(needs)), []
-        x, weight = torch.empty(512, 4096, dtype=torch.bfloat16), torch.empty(256, 4096, dtype=torch.bfloat16)
+        kernels = sorted(set(needs))
+        tiles = []
+        x = torch.empty(512, 4096, dtype=torch.bfloat16)
+        weight = torch.empty(256, 4096, dtype=torch.bfloat16)
         for index, tile in enumerate(sorted({tile for group in products.CANDIDATES.values() for tile in group})):
             products.multiply(x, products.Matrix(weight, gated=index % 2 == 0), None, tile)
             tiles.append((tile.shared_memory, needs[-1][1]))

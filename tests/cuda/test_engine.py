@@ -91,7 +91,9 @@ def test_the_drafts_logits_are_those_of_the_torch_backend(on_device, target, tmp
     """A wrong draft never shows in the answer."""
     draft = target if algorithm == "STANDALONE" else write_head(tmp_path, target, algorithm)
     flags = TREE | {"speculative_draft_model_quantization": "unquant", "chunked_prefill_size": 4}
-    entry, ours, theirs = request([5, 2, 3, 1, 7, 7], max_new_tokens=6), [], []
+    entry = request([5, 2, 3, 1, 7, 7], max_new_tokens=6)
+    ours = []
+    theirs = []
     loop = on_device(draft, disable_cuda_graph=True, **flags)
     project = loop.runner.round.draft.project
     loop.runner.round.draft.project = lambda hidden: ours.append(project(hidden)) or ours[-1]
@@ -112,7 +114,8 @@ def test_a_draft_model_gives_the_same_bits_under_pressure(on_device, plain, targ
 
 
 def test_the_next_step_is_launched_before_this_one_is_read_and_an_abort_harms_nobody(on_device, plain):
-    loop, answers = on_device(speculative_algorithm="NONE"), {}
+    loop = on_device(speculative_algorithm="NONE")
+    answers = {}
     for entry in (asked()[1], request([3], "aborted", max_new_tokens=50)):
         loop.add(entry)
     for _ in range(3):
@@ -126,7 +129,8 @@ def test_the_next_step_is_launched_before_this_one_is_read_and_an_abort_harms_no
 
 
 def test_lookup_drafts_a_prediction_from_the_cache(on_device, plain):
-    loop, entry = on_device(), replace(asked()[0], prediction=plain[0].tokens)
+    loop = on_device()
+    entry = replace(asked()[0], prediction=plain[0].tokens)
     run(loop, [request(entry.prompt[:14], max_new_tokens=0)])
     (answer,) = run(loop, [entry])
     assert answer == plain[0]
@@ -187,7 +191,8 @@ def test_each_process_has_its_own_gpu_first(monkeypatch, visible, share, seen):
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3"])
 def test_other_families(on_device, tmp_path, family):
-    folder, entry = write_model(tmp_path, family, **SIZES), request([1, 2, 3], max_new_tokens=2, prompt_start=0)
+    folder = write_model(tmp_path, family, **SIZES)
+    entry = request([1, 2, 3], max_new_tokens=2, prompt_start=0)
     assert_near_twin(run(on_device(model=folder, speculative_algorithm="NONE"), [entry]), on_twin(folder, [entry]))
 
 

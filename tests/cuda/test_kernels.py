@@ -24,7 +24,8 @@ def backends(device, fmt="f32"):
 def assert_twins(device, fmt, compute, tolerance=None):
     """`compute(backend, format)` gives a tensor."""
     cuda, twin = backends(device, fmt)
-    found, expected = cuda.to_numpy(compute(cuda, fmt)), twin.to_numpy(compute(twin, fmt.replace("int8", "f32")))
+    found = cuda.to_numpy(compute(cuda, fmt))
+    expected = twin.to_numpy(compute(twin, fmt.replace("int8", "f32")))
     tolerance = tolerance or TOLERANCES[fmt]
     np.testing.assert_allclose(found, expected, atol=tolerance, rtol=tolerance)
 
@@ -32,12 +33,16 @@ def assert_twins(device, fmt, compute, tolerance=None):
 @pytest.mark.parametrize("fmt", TOLERANCES)
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear(device, normal, fmt, gated):
-    x, residual, bias, gains = normal(35, 150), normal(35, 37 if gated else 74), normal(74), 1 + normal(150) / 4
+    x = normal(35, 150)
+    residual = normal(35, 37 if gated else 74)
+    bias = normal(74)
+    gains = 1 + normal(150) / 4
     parts = [(normal(37, 150) / 12).astype(ml_dtypes.bfloat16), (normal(37, 150) / 12).astype(ml_dtypes.bfloat16)]
 
     def compute(ops, fmt):
         full, bare = (ops.make_matrix(parts, fmt, bias=given, gated=gated) for given in (bias, None))
-        rows, norm = ops.from_numpy(x), ops.make_norm(gains, 1e-2)
+        rows = ops.from_numpy(x)
+        norm = ops.make_norm(gains, 1e-2)
         results = [ops.linear(rows, full, norm, ops.from_numpy(residual)), ops.linear(ops.take(rows, [7, 0]), bare)]
         return ops.concat([*results, ops.linear(ops.take(rows, []), full, norm)], 0)
 
@@ -46,7 +51,8 @@ def test_linear(device, normal, fmt, gated):
 
 @pytest.mark.parametrize("fmt", ["bf16", "int8"])
 def test_embed_and_norm(device, normal, fmt):
-    table, gains = normal(9, 1100), normal(1100)
+    table = normal(9, 1100)
+    gains = normal(1100)
     assert_twins(
         device,
         fmt,
@@ -57,7 +63,9 @@ def test_embed_and_norm(device, normal, fmt):
 @pytest.mark.parametrize(("fmt", "rows", "renormalise"), [("f32", 40, True), ("int8", 2, False)])
 def test_experts(device, normal, fmt, rows, renormalise):
     """Forty rows give one expert more than a tile, and two give fewer pairs than experts."""
-    x, logits, weights = normal(rows, 40), normal(rows, 5).round(), normal(5, 3, 40, 40) / 6
+    x = normal(rows, 40)
+    logits = normal(rows, 5).round()
+    weights = normal(5, 3, 40, 40) / 6
     logits[:, 3] += 4
 
     def compute(ops, fmt):
@@ -96,9 +104,11 @@ def attention_layer(ops, history, heads, kv_heads, dim, page_size, window=None, 
     ids=["all", "window"],
 )
 def test_attention(device, normal, heads, kv_heads, dim, page_size, window):
-    history, gains = normal(960, 2, kv_heads, dim), 1 + normal(2, dim) / 4 if window else None
+    history = normal(960, 2, kv_heads, dim)
+    gains = 1 + normal(2, dim) / 4 if window else None
     pages = np.random.default_rng(0).permutation(960 // page_size).tolist()
-    long, short = pages[: 624 // page_size], pages[624 // page_size :]
+    long = pages[: 624 // page_size]
+    short = pages[624 // page_size :]
     # A tree whose nodes cross a tile's edge, after more tiles than splits, beside a run of two pieces.
     first = [Span(long, 624, 572, 2, [0] * 5, [ROOT, ROOT, 1]), Span(short, 300, 3, 66, [0] * 66)]
     second = [Span(long, 624, 574, 0, [0] * 2, [ROOT, ROOT, 1, 2, 0])]
@@ -121,7 +131,8 @@ def test_a_row_has_the_same_bits_as_a_decode_a_node_and_in_a_prefill(device, nor
     # The interpreter is too slow for a real size, or for every offset in a tile.
     heads, kv_heads, dim, starts = (2, 1, 16, [575]) if device.interpreted else (32, 8, 128, range(500, 640))
     _, attend = attention_layer(cuda, normal(1024, 2, kv_heads, dim), heads, kv_heads, dim, 16, window)
-    pages, qkv = range(64), normal(25, (heads + 2 * kv_heads) * dim)
+    pages = range(64)
+    qkv = normal(25, (heads + 2 * kv_heads) * dim)
     for start in starts:
         prefill = attend(qkv[:23], Span(pages, 1024, start - 20, 23, [0] * 23))[20:]
         decodes = [attend(qkv[20 + row : 21 + row], Span(pages, 1024, start + row, 1, [0])) for row in range(3)]
@@ -131,9 +142,11 @@ def test_a_row_has_the_same_bits_as_a_decode_a_node_and_in_a_prefill(device, nor
 
 
 def test_pages_have_the_twins_layout_on_the_wire(device, normal):
-    data, results = normal(2 * 4 * 2 * 2 * 3 * 16).astype(np.float16).view(np.uint16), []
+    data = normal(2 * 4 * 2 * 2 * 3 * 16).astype(np.float16).view(np.uint16)
+    results = []
     for ops in backends(device):
-        store, out = ops.make_kv_store(2, 3, 16, 5, 4), np.empty_like(data)
+        store = ops.make_kv_store(2, 3, 16, 5, 4)
+        out = np.empty_like(data)
         ops.import_pages(store, [3, 1], data)
         ops.move_slots(store, [13], [4])
         ops.export_pages(store, [1, 3], out)
@@ -149,7 +162,9 @@ def test_a_page_outside_the_store_is_an_error(device, normal):
 
 def test_a_tile_with_other_bits_is_never_chosen_unless_speed_alone_decides(device, normal, monkeypatch):
     cuda = backends(device, "bf16")[0]
-    matrix, odd, seconds = cuda.make_matrix([normal(16, 16)], "bf16"), products.CANDIDATES[16][2], []
+    matrix = cuda.make_matrix([normal(16, 16)], "bf16")
+    odd = products.CANDIDATES[16][2]
+    seconds = []
 
     def multiply(x, matrix, residual, tile):
         seconds.append({None: 1, odd: 2, products.REFERENCE: 3}.get(tile, 4))
@@ -165,7 +180,8 @@ def test_a_tile_with_other_bits_is_never_chosen_unless_speed_alone_decides(devic
 def test_cublas_computes_the_same_product(device, normal, gated):
     cuda = backends(device, "f16")[0]
     matrix = cuda.make_matrix(list(normal(2, 16, 32) / 6), "f16", bias=normal(32), gated=gated)
-    x, residual = cuda.from_numpy(normal(3, 32)).half(), None if gated else cuda.from_numpy(normal(3, 32))
+    x = cuda.from_numpy(normal(3, 32)).half()
+    residual = None if gated else cuda.from_numpy(normal(3, 32))
     found, expected = (products.multiply(x, matrix, residual, tile) for tile in (None, products.REFERENCE))
     torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
 
@@ -176,10 +192,8 @@ def test_a_products_bits_do_not_depend_on_the_row_count(normal, fmt, gated):
     from tercel.backends.cuda.device import Gpu
 
     cuda = backends(Gpu(), fmt)[0]
-    matrix, x = (
-        cuda.make_matrix(list(normal(2, 2048, 4096) / 64), fmt, gated=gated),
-        cuda.from_numpy(normal(3000, 4096)),
-    )
+    matrix = cuda.make_matrix(list(normal(2, 2048, 4096) / 64), fmt, gated=gated)
+    x = cuda.from_numpy(normal(3000, 4096))
     whole = cuda.linear(x, matrix)
     for rows in (1, 2, 16, 17, 33, 100, 200, 512):
         assert torch.equal(cuda.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])

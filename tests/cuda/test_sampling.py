@@ -20,7 +20,8 @@ SEED = 0xFEDCBA9876543210
 
 
 def inbox_of(device, settings):
-    inbox, buffer = Inbox(len(settings)), torch.zeros(4096, dtype=torch.int32, device=device.place)
+    inbox = Inbox(len(settings))
+    buffer = torch.zeros(4096, dtype=torch.int32, device=device.place)
     for choice, fields in enumerate(settings):
         inbox.add(Record(0, seed_low=SEED & 0xFFFFFFFF, seed_high=SEED >> 32, choice=choice, **fields))
     inbox.send(device, buffer)
@@ -32,23 +33,30 @@ def test_sampling(device, normal):
     settings = [{"temperature": heat, **chosen} for heat in (0.5, 3.0) for chosen in filters] + [{}] * 5
     logits = (2 * normal(len(settings), VOCAB)).round(1)  # with ties
     logits[:, 2048:4096][::3] = -np.inf
-    logits[-4, 4400], logits[-3, 7], logits[-2] = np.nan, np.inf, -np.inf
+    logits[-4, 4400] = np.nan
+    logits[-3, 7] = np.inf
+    logits[-2] = -np.inf
     positions = [*range(70_000, 70_000 + len(settings) - 1), -1]
-    given, roots = device.upload(logits), upload_ints(device, [[-1]] * len(settings))
+    given = device.upload(logits)
+    roots = upload_ints(device, [[-1]] * len(settings))
     lanes = sampling.Adjustments(roots, given, roots.to(torch.int8))
-    inbox, out = inbox_of(device, settings), torch.empty_like(given)
+    inbox = inbox_of(device, settings)
+    out = torch.empty_like(given)
     found = sampling.sample(given, inbox, roots, roots, upload_ints(device, positions), lanes, out).tolist()
 
-    twin, expected = TorchBackend(1), []
+    twin = TorchBackend(1)
+    expected = []
     for choice, (row, fields) in enumerate(zip(logits[:-1], settings, strict=False)):
-        record, key = Record(**fields), noise_key(SEED, choice, positions[choice] + 1)
+        record = Record(**fields)
+        key = noise_key(SEED, choice, positions[choice] + 1)
         expected.append(twin.sample(row, record.temperature, record.top_k, record.top_p, record.min_p, key))
     assert found == [*expected, -1]
     assert expected[-3:] == [-1] * 3
 
 
 def test_drafts_are_ranked_under_the_targets_noise(device, normal):
-    logits, ids = normal(4, VOCAB), np.arange(VOCAB, dtype=np.int32) * 3
+    logits = normal(4, VOCAB)
+    ids = np.arange(VOCAB, dtype=np.int32) * 3
     noise = inbox_of(device, [{"temperature": 0.75}, {}]), upload_ints(device, [10, 20]), 2
     found = sampling.rank(device.upload(logits), 3, 16, 1.5, noise, device.upload(ids))
     keys = [noise_key(SEED, 0, 12)] * 2 + [0, 0]
@@ -58,8 +66,11 @@ def test_drafts_are_ranked_under_the_targets_noise(device, normal):
 
 
 def test_logprobs(device, normal):
-    logits, tokens, temperatures = normal(4, VOCAB).round(1), [5, 4499, 9, 0], [1.0, 0.25, 1.0, 1.0]
-    logits[1, 3:4499], logits[3, 2500] = -np.inf, np.nan
+    logits = normal(4, VOCAB).round(1)
+    tokens = [5, 4499, 9, 0]
+    temperatures = [1.0, 0.25, 1.0, 1.0]
+    logits[1, 3:4499] = -np.inf
+    logits[3, 2500] = np.nan
     options = [LogprobOptions(4, [7, 4000]), LogprobOptions(6, [100]), LogprobOptions(), LogprobOptions()]
     found = Logprobs(device, device.upload(logits), upload_ints(device, tokens), options, temperatures)
     for row in range(3):

@@ -86,7 +86,8 @@ def listed(router, *workers):
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_the_router_pairs_workers_by_their_cards(routed, alone, drafter):
-    router, (prefill, decode) = routed[0], routed[1][drafter]
+    router = routed[0]
+    (prefill, decode) = routed[1][drafter]
     with listed(router, prefill, decode):
         roles = [described(router, each.url)["disaggregation_mode"] for each in (prefill, decode)]
         assert roles == ["prefill", "decode"]
@@ -105,7 +106,9 @@ def test_the_router_pairs_workers_by_their_cards(routed, alone, drafter):
 
 
 def test_the_router_does_not_pair_workers_that_differ(routed, alone):
-    router, prefill, decode = routed[0], routed[1]["EAGLE3"][0], routed[1]["NGRAM"][1]
+    router = routed[0]
+    prefill = routed[1]["EAGLE3"][0]
+    decode = routed[1]["NGRAM"][1]
     with listed(router, prefill):
         assert "no decode worker" in router.http.get("/health").text
     with listed(router, prefill, decode):
@@ -116,7 +119,9 @@ def test_the_router_does_not_pair_workers_that_differ(routed, alone):
 
 
 def test_twins_both_wait_for_the_prefill_worker_and_outlive_the_removal_of_their_decode_worker(routed, alone):
-    router, (prefill, decode), prompt = routed[0], routed[1]["NGRAM"], [93, *PROMPT]
+    router = routed[0]
+    (prefill, decode) = routed[1]["NGRAM"]
+    prompt = [93, *PROMPT]
     with listed(router, prefill, decode), ThreadPoolExecutor() as pool:
         prefill.process.send_signal(signal.SIGSTOP)
         try:
@@ -138,7 +143,8 @@ def test_the_limit_on_a_request_is_the_decode_workers(routed):
 
 
 def test_a_client_cannot_pass_a_hand_off_through_the_router(routed):
-    router, (prefill, decode) = routed[0], routed[1]["NGRAM"]
+    router = routed[0]
+    (prefill, decode) = routed[1]["NGRAM"]
     entry = ask()
     entry.hand_off = HandOff("127.0.0.1", int(prefill.url.rpartition(":")[2]), "secret", 4, {})
     body = {"version": RELAY_VERSION, "numerics_fingerprint": "", "request": msgspec.to_builtins(entry)}
@@ -148,7 +154,8 @@ def test_a_client_cannot_pass_a_hand_off_through_the_router(routed):
 
 
 def test_decode_recomputes_when_the_prefill_worker_dies(routed, alone):
-    router, (prefill, decode) = routed[0], routed[1]["EAGLE3"]
+    router = routed[0]
+    (prefill, decode) = routed[1]["EAGLE3"]
     with listed(router, prefill, decode):
         kill(prefill.process)
         for prompt in ([91, *PROMPT], [92, *PROMPT]):
@@ -168,7 +175,8 @@ def test_under_dynamo(target, drafts, alone, tmp_path):
     def check(prompt, cached, transferred):
         response = complete(prompt)
         assert response.status_code == 200, response.text
-        reply, (tokens, logprobs) = response.json(), zip(*alone(prompt), strict=True)
+        reply = response.json()
+        (tokens, logprobs) = zip(*alone(prompt), strict=True)
         assert reply["nvext"]["completion_token_ids"] == list(tokens)
         assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(logprobs, rel=1e-6)  # as float32
         assert reply["nvext"].get("engine_data", {}).get("transferred_tokens", 0) == transferred

@@ -36,7 +36,8 @@ def expected(engine):
 @contextlib.contextmanager
 def tapped(entry, edit=lambda answer: answer, hang=False):
     """Yield the request with a proxy in its hand-off, and the answers that pass through it."""
-    answers, release = [], threading.Event()
+    answers = []
+    release = threading.Event()
 
     def forward():
         with listener.accept()[0] as decode, socket.create_connection(("127.0.0.1", entry.hand_off.port)) as prefill:
@@ -58,7 +59,8 @@ def counts(answer):
 
 
 def watch_rows(model):
-    rows, forward = [], model.forward
+    rows = []
+    forward = model.forward
     model.forward = lambda step: (rows.append(len(step.token_ids())), forward(step))[1]
     return rows
 
@@ -68,7 +70,9 @@ def watch_rows(model):
 def test_the_answer_and_the_drafts_are_those_of_one_worker(engine, drafts, expected, drafter, radix):
     flags = drafts[drafter] | {"chunked_prefill_size": 24, "disable_radix_cache": not radix}
     prefill, decode, alone = (engine(role, **flags) for role in ("prefill", "decode", "null"))
-    rows, draft_rows, seen = watch_rows(decode.runner.model), [], {decode: [], alone: []}
+    rows = watch_rows(decode.runner.model)
+    draft_rows = []
+    seen = {decode: [], alone: []}
     if has_model := "speculative_draft_model_path" in flags:
         draft_rows = watch_rows(decode.runner.speculator.drafters[-1].model)
         for loop, found in seen.items():
@@ -163,7 +167,8 @@ def test_an_abort_before_admission_ends_the_hand_off(pair, caplog):
 
 def test_only_the_holder_of_the_hand_off_gets_the_pages_and_only_once(pair, expected, engine):
     prefill, decode = pair
-    entry, other = handed_off(prefill, ask()), [*PROMPT[:63], 0, 1]
+    entry = handed_off(prefill, ask())
+    other = [*PROMPT[:63], 0, 1]
     assert entry.hand_off.host == "127.0.0.1"
     assert entry.hand_off.secret not in repr(entry)
     with contextlib.ExitStack() as stack:
@@ -183,7 +188,8 @@ def test_only_the_holder_of_the_hand_off_gets_the_pages_and_only_once(pair, expe
 
 
 def test_a_hand_off_holds_its_pages_until_its_deadline(engine, expected, caplog):
-    prefill, decode = engine("prefill", max_total_tokens=96, disaggregation_timeout=0.3), engine("decode")
+    prefill = engine("prefill", max_total_tokens=96, disaggregation_timeout=0.3)
+    decode = engine("decode")
     entry = handed_off(prefill, ask())
     assert prefill.load().held_tokens >= 64
     assert not prefill.flush_cache()
@@ -195,8 +201,10 @@ def test_a_hand_off_holds_its_pages_until_its_deadline(engine, expected, caplog)
 
 
 def test_a_request_that_outgrows_the_room_beside_a_hand_off_waits_for_it(engine):
-    prefill, decode = engine("prefill", max_total_tokens=96, schedule_conservativeness=0.0), engine("decode")
-    entry, answers = handed_off(prefill, ask()), {}
+    prefill = engine("prefill", max_total_tokens=96, schedule_conservativeness=0.0)
+    decode = engine("decode")
+    entry = handed_off(prefill, ask())
+    answers = {}
     prefill.add(growing := ask([1], "growing", max_new_tokens=60))
     while not prefill.load().retractions:
         step(prefill, answers)

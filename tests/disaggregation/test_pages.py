@@ -8,7 +8,8 @@ from tercel.backends.base import AttentionSpec
 from tercel.core.errors import InvariantError
 from tercel.core.step import Span, Step
 
-LAYERS, HEADS = 3, 2
+LAYERS = 3
+HEADS = 2
 
 
 @pytest.fixture(scope="module", params=["cpu", "torch"])
@@ -18,7 +19,8 @@ def backend(request):
 
 @pytest.mark.parametrize(("page_size", "dim"), [(1, 16), (5, 6), (16, 64), (48, 24)])
 def test_pages_hold_what_attention_stored_and_serve_another_store(backend, page_size, dim):
-    rng, rows = np.random.default_rng(0), 2 * page_size
+    rng = np.random.default_rng(0)
+    rows = 2 * page_size
     source, copy = (backend.make_kv_store(LAYERS, HEADS, dim, 7, page_size) for _ in range(2))
     qkv = rng.standard_normal((LAYERS, rows + 1, 3, HEADS, dim), np.float32)
 
@@ -44,7 +46,9 @@ def test_pages_hold_what_attention_stored_and_serve_another_store(backend, page_
 
 @pytest.mark.parametrize("operation", ["export_pages", "import_pages"])
 def test_pages_and_sizes_are_checked(backend, operation):
-    copy, store, size = getattr(backend, operation), backend.make_kv_store(1, 1, 2, 3, 4), 16
+    copy = getattr(backend, operation)
+    store = backend.make_kv_store(1, 1, 2, 3, 4)
+    size = 16
     copy(store, [], np.zeros(0, np.uint16))
     for pages, values in (([3], size), ([-1], size), ([0], size - 1), ([0], size + 1), ([], size)):
         with pytest.raises(InvariantError):

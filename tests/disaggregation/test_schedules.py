@@ -49,7 +49,9 @@ def random_pair(rng, algorithm):
 def run_schedule(rng, prefill, decode, plain, seen):
     stems = [rng.choices(range(1, 6), k=24) for _ in range(2)]
     requests = {str(rid): random_request(rng, rid, stems, decode.info.room) for rid in range(rng.randint(2, 8))}
-    arriving, prefilled, answers = list(requests.values()), {}, {}
+    arriving = list(requests.values())
+    prefilled = {}
+    answers = {}
     while arriving or prefill.busy or decode.busy:
         while arriving and rng.random() < 0.6:
             prefill.add(arriving.pop().for_prefill())
@@ -62,7 +64,8 @@ def run_schedule(rng, prefill, decode, plain, seen):
         step(decode, answers)
     settle(prefill, decode)
     for rid, entry in requests.items():
-        answer, (expected,) = answers[rid], run(plain, [entry])
+        answer = answers[rid]
+        (expected,) = run(plain, [entry])
         if answer.finish.reason == "abort":
             assert answer.logprobs == expected.logprobs[: len(answer.tokens)]
             seen["aborts"] += 1
@@ -76,7 +79,8 @@ def run_schedule(rng, prefill, decode, plain, seen):
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE"])
 def test_any_schedule_gives_the_answer_of_one_worker(algorithm, caplog):
-    plain, seen = fake_engine(disable_radix_cache=True), Counter()
+    plain = fake_engine(disable_radix_cache=True)
+    seen = Counter()
     for seed in range(30):
         prefill, decode = random_pair(rng := random.Random(f"{algorithm} {seed}"), algorithm)
         if decode.drafter:

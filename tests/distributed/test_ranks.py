@@ -32,7 +32,8 @@ def ask(rid, rank, length=10, tokens=20, **sampling):
 
 def serve(group, arrivals):
     """`arrivals` pairs each request with the step at which it comes."""
-    answers, steps = {entry.rid: Answer() for _, entry in arrivals}, 0
+    answers = {entry.rid: Answer() for _, entry in arrivals}
+    steps = 0
     while group.busy or steps <= max(when for when, _ in arrivals):
         for when, entry in arrivals:
             if when == steps:
@@ -97,8 +98,11 @@ def test_tensor_parallel_bits_are_those_of_one_rank(tmp_path):
 
 
 def test_quantised_shards_give_the_same_answer_with_and_without_speculation(tmp_path):
-    model, drafted, plain = write_model(tmp_path), ask("a", 0), ask("a", 0)
-    plain.speculate, plain.cache_salt = False, "cold"
+    model = write_model(tmp_path)
+    drafted = ask("a", 0)
+    plain = ask("a", 0)
+    plain.speculate = False
+    plain.cache_salt = "cold"
     flags = {"speculative_draft_model_path": str(model), "speculative_adaptive": False}
     with ranks(model, tp_size=2, quantization="int8", **flags) as group:
         answers = serve(group, [(0, drafted)])

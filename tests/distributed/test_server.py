@@ -97,7 +97,8 @@ def test_dynamo_sees_each_rank(target, tmp_path):
             return reply["nvext"]["worker_id"]["decode_dp_rank"], cached, reply["nvext"]["timing"].get("kv_hit_rate")
 
         for rank in (0, 1):
-            start, pin = rank, {"backend_instance_id": fleet.workers[0].id, "dp_rank": rank}
+            start = rank
+            pin = {"backend_instance_id": fleet.workers[0].id, "dp_rank": rank}
             assert ask(start, **pin)[:2] == (rank, 0)
             wait_for(lambda: ask(start, **pin)[2], "the router to apply the events")  # noqa: B023 (called at once)
             assert [ask(start)[:2] for _ in range(4)] == [(rank, 64)] * 4

@@ -58,7 +58,8 @@ def test_a_search_that_costs_more_than_it_finds_is_rested(monkeypatch):
         loop.clock.now += 0.015 * len(round_.trees)
         propose(drafter, round_)
 
-    propose, requests = LookupDrafter.propose, workload(16, length=100)
+    propose = LookupDrafter.propose
+    requests = workload(16, length=100)
     plain = seconds(fake_engine(tokens=20_000, habit=0.0, knee=8), requests)
     loop = fake_engine("NGRAM", tokens=20_000, habit=0.0, knee=8)
     monkeypatch.setattr(LookupDrafter, "propose", slowly)
@@ -66,7 +67,8 @@ def test_a_search_that_costs_more_than_it_finds_is_rested(monkeypatch):
 
 
 def test_noise_does_not_bend_the_cost_curve():
-    curve, rng = CostCurve({1: 1.0, 8: 1.2, 16: 2.0}), random.Random(0)
+    curve = CostCurve({1: 1.0, 8: 1.2, 16: 2.0})
+    rng = random.Random(0)
     for _ in range(20_000):
         curve.observe(1, 0, 0, rng.lognormvariate(0, 0.2))
     assert curve.seconds(16) / curve.seconds(1) == pytest.approx(2.0, rel=0.1)

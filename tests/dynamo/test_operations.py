@@ -84,7 +84,8 @@ def test_a_stream_that_outlasts_the_drain_migrates(pair):
         worker.wait_until(lambda: "signal again" in worker.log(), "the drain")
         worker.process.terminate()
 
-    expected, before = story(stream(pair, seed=8)), pair.metric(MIGRATIONS)
+    expected = story(stream(pair, seed=8))
+    before = pair.metric(MIGRATIONS)
     chunks, worker = interrupted(pair, stop_at_once, seed=8)
     assert (story(chunks), pair.metric(MIGRATIONS), worker.process.returncode) == (expected, before + 1, 0)
 
@@ -98,7 +99,8 @@ def test_what_a_replay_would_spoil_ends_in_an_error(pair, options):
 
 def test_a_seeded_stream_survives_a_killed_worker(pair):
     """The last to use this fleet: Dynamo lists a killed worker for seconds, and trying it spends a migration."""
-    expected, before = story(stream(pair, seed=7)), pair.metric(MIGRATIONS)
+    expected = story(stream(pair, seed=7))
+    before = pair.metric(MIGRATIONS)
     chunks, _ = interrupted(pair, lambda worker: worker.process.kill(), seed=7)
     assert story(chunks) == expected
     assert pair.metric(MIGRATIONS) == before + 1

@@ -10,7 +10,8 @@ from tests.support.thinking_model import THOUGHT, write_thinking_model
 
 pytestmark = [pytest.mark.dynamo, pytest.mark.filterwarnings("ignore:deprecated")]  # openai, of completions
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 MESSAGES = [{"role": "user", "content": "Name a sea."}]
 ECHOING = "one two three four five six, " * 3 + "one two"  # lookup drafts this, so chunks hold several tokens
 SCHEMA = {

@@ -10,7 +10,8 @@ from tests.support.dynamo import MODEL_NAME, dynamo_fleet
 
 pytestmark = pytest.mark.dynamo
 
-PAGE, SHARED_PAGES = 16, 6
+PAGE = 16
+SHARED_PAGES = 6
 
 
 def route(fleet, prompt, **fields):
@@ -33,7 +34,8 @@ def wait_for_events(fleet, before):
 
 def repeat(fleet, start, **fields):
     """Route a cold prompt, wait until the router has applied its events, and route eight that share six pages."""
-    shared, before = list(range(start, start + SHARED_PAGES * PAGE + 1)), stored_events(fleet)
+    shared = list(range(start, start + SHARED_PAGES * PAGE + 1))
+    before = stored_events(fleet)
     first = route(fleet, [*shared, 10], **fields)
     wait_for_events(fleet, before)
     return first, [route(fleet, [*shared, 11 + number], **fields) for number in range(8)]

@@ -26,7 +26,8 @@ def draft(request, target, tmp_path_factory):
 
 def engine(target, draft, **flags):
     loop = start(target, speculative_draft_model_path=str(draft), speculative_adaptive=False, threads=1, **flags)
-    loop.drafter, loop.seen = loop.runner.speculator.drafters[-1], []
+    loop.drafter = loop.runner.speculator.drafters[-1]
+    loop.seen = []
     watch_drafts(loop.drafter, lambda text, logits: loop.seen.append((text, logits)))
     return loop
 

@@ -21,7 +21,8 @@ def test_a_full_cache_does_not_lower_acceptance():
         run(full, [filler])
     assert full.load().free_tokens <= 16
     evicted = full.load().evicted_tokens
-    (cold,), (crowded,) = run(empty, [long_request(0)]), run(full, [long_request(0)])
+    (cold,) = run(empty, [long_request(0)])
+    (crowded,) = run(full, [long_request(0)])
     assert crowded.last.speculation == cold.last.speculation
     assert accepted([cold]) > 20
     assert full.load().evicted_tokens > evicted
@@ -31,7 +32,8 @@ def test_trees_shrink_before_anyone_is_retracted():
     loop = fake_engine("EAGLE", tokens=2 * 63, page_size=1, **FIXED)
     for rid in range(2):
         loop.add(long_request(rid))
-    leased_slots, plan = set(), loop.scheduler.plan
+    leased_slots = set()
+    plan = loop.scheduler.plan
     loop.scheduler.plan = lambda: [leased_slots.add(scheduled.draft_slots) or scheduled for scheduled in plan()]
     while loop.busy:
         step(loop, {})
@@ -61,7 +63,8 @@ def test_admission_reserves_a_share_of_the_remaining_output(conservativeness, ad
 
 
 def test_decoding_goes_on_while_a_long_prompt_is_prefilled_in_chunks():
-    loop, answers = fake_engine(chunked_prefill_size=8), {}
+    loop = fake_engine(chunked_prefill_size=8)
+    answers = {}
     loop.add(long_request(0))
     step(loop, answers)
     loop.add(request([2] * 80, "long"))

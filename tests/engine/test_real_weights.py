@@ -42,7 +42,8 @@ def plain():
 )
 def test_batched_then_cached_equals_alone_and_cold(plain, flags):
     loop = start(SMALL, **flags)
-    cold, warm = run(loop, requests(loop)), run(loop, requests(loop))
+    cold = run(loop, requests(loop))
+    warm = run(loop, requests(loop))
     assert cold == plain
     assert warm == plain
     assert all(answer.last.cached_tokens >= 16 for answer in warm)

@@ -70,7 +70,8 @@ def run_schedule(seed, algorithm, plain, seen):
         watch_drafts(loop.drafter, check_draft)
     stems = [rng.choices(range(1, 6), k=24) for _ in range(2)]
     requests = [random_request(rng, rid, stems, loop.info.room) for rid in range(rng.randint(1, 6))]
-    arriving, answers = requests.copy(), {}
+    arriving = requests.copy()
+    answers = {}
     while arriving or loop.busy:
         while arriving and rng.random() < 0.6:
             loop.add(arriving.pop())
@@ -79,7 +80,8 @@ def run_schedule(seed, algorithm, plain, seen):
         step(loop, answers)
     assert loop.load().held_tokens == 0
     for entry in requests:
-        answer, (expected,) = answers[entry.rid], run(plain, [entry])
+        answer = answers[entry.rid]
+        (expected,) = run(plain, [entry])
         if answer.finish.reason == "abort":
             assert answer.logprobs == expected.logprobs[: len(answer.tokens)]
             seen["aborts"] += 1
@@ -95,7 +97,8 @@ def run_schedule(seed, algorithm, plain, seen):
 
 @pytest.mark.parametrize("algorithm", SCHEDULES)
 def test_any_schedule_gives_the_answer_of_plain_decoding_alone_and_cold(algorithm):
-    plain, seen = fake_engine(disable_radix_cache=True), Counter()
+    plain = fake_engine(disable_radix_cache=True)
+    seen = Counter()
     for seed in range(SCHEDULES[algorithm]):
         run_schedule(seed, algorithm, plain, seen)
     assert all(seen[event] > 5 for event in ("aborts", "retractions", "cached", "evicted")), seen

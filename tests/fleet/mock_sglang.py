@@ -23,8 +23,11 @@ class MockPublisher:
     """`old` sends events as arrays, and replays without the topic frame."""
 
     def __init__(self, stack, bigram=False, old=False, replay=True, port=0):
-        self.bigram, self.old, self.retained = bigram, old, 10_000
-        self.batches, self.blocks = [], {}
+        self.bigram = bigram
+        self.old = old
+        self.retained = 10_000
+        self.batches = []
+        self.blocks = {}
         context = stack.enter_context(zmq.Context())
         context.linger = 0
         self._live = stack.enter_context(context.socket(zmq.XPUB))
@@ -32,7 +35,8 @@ class MockPublisher:
         self.replay_port = None
         if replay:
             socket = context.socket(zmq.ROUTER)
-            self.replay_port, stop = _bind(socket, 0), threading.Event()
+            self.replay_port = _bind(socket, 0)
+            stop = threading.Event()
             thread = threading.Thread(target=self._answer, args=(socket, stop))
             thread.start()
             stack.callback(thread.join)
@@ -60,7 +64,8 @@ class MockPublisher:
         return BLOCK * sum(prefix in self.blocks for prefix in self._prefixes(tokens))
 
     def store(self, tokens, lose=False):
-        prefixes, known = self._prefixes(tokens), self.cached(tokens) // BLOCK
+        prefixes = self._prefixes(tokens)
+        known = self.cached(tokens) // BLOCK
         if not prefixes[known:]:
             return
         self.blocks |= {prefix: hash(prefix) for prefix in prefixes}
@@ -92,22 +97,26 @@ class MockPublisher:
 
 class MockWorker:
     def __init__(self, stack, model, info, **publishing):
-        self.events, self.requests = MockPublisher(stack, **publishing), []
+        self.events = MockPublisher(stack, **publishing)
+        self.requests = []
         self.fail_after = None  # tokens
-        self.status, self.reports_hits = 200, True
+        self.status = 200
+        self.reports_hits = True
         where = {"publisher": "zmq", "endpoint_host": "*", "endpoint_port_base": self.events.port, "topic": ""}
         where |= {"block_size": BLOCK, "dp_size": 1, "replay_endpoint_port_base": self.events.replay_port}
         self.info = {"model_path": str(model), "tokenizer_path": str(model), "served_model_name": str(model)}
         self.info |= {"max_req_len": 4095, "max_total_num_tokens": 8192, "page_size": BLOCK, "kv_events": where}
         self.info |= {"speculative_algorithm": None, "incremental_streaming_output": False} | info
         server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), _Handler))
-        server.worker, self.url = self, f"http://127.0.0.1:{server.server_port}"
+        server.worker = self
+        self.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
         stack.callback(server.shutdown)
 
     def chunks(self, body):
         """Two tokens at a time."""
-        prompt, count = body["input_ids"], body["sampling_params"]["max_new_tokens"]
+        prompt = body["input_ids"]
+        count = body["sampling_params"]["max_new_tokens"]
         cached = self.events.cached(prompt[:-1]) * self.reports_hits
         self.events.store(prompt)
         output = [(prompt[-1] + 1 + index) % 96 for index in range(count)]
@@ -129,7 +138,8 @@ class _Handler(BaseHTTPRequestHandler):
         self._reply(200, json.dumps(self.server.worker.info) if self.path == "/server_info" else "")
 
     def do_POST(self):
-        worker, body = self.server.worker, json.loads(self.rfile.read(int(self.headers["content-length"])))
+        worker = self.server.worker
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         worker.requests.append(body)
         if self.path != "/generate" or worker.status != 200:
             self._reply(worker.status, json.dumps({"error": {"message": "the mock refuses"}}))

@@ -34,7 +34,9 @@ PROMPT = list(range(1000))
 def test_hashes_follow_dynamos_formula():
     rng = random.Random(0)
     for _ in range(200):
-        size, ahead, salt = rng.choice([1, 4, 64]), rng.randrange(2), rng.choice(["", "tenant"])
+        size = rng.choice([1, 4, 64])
+        ahead = rng.randrange(2)
+        salt = rng.choice(["", "tenant"])
         tokens = rng.choices([0, 1, 2**32 - 1], k=rng.randrange(200))
         seed = (1337 + (xxh3_64_intdigest(salt.encode(), 1) if salt else 0)) % 2**64
         windows = [tokens[start : start + size + ahead] for start in range(0, len(tokens) - size - ahead + 1, size)]
@@ -99,7 +101,8 @@ def test_ranks_that_publish_no_events_count_as_one_with_the_room_of_all():
 
 
 def test_the_router_finds_the_tokenizer_in_a_workers_download_folder(tmp_path):
-    repository, commit = tmp_path / "models--nobody--nothing", "0" * 40
+    repository = tmp_path / "models--nobody--nothing"
+    commit = "0" * 40
     (repository / "refs").mkdir(parents=True)
     (repository / "refs/main").write_text(commit)
     folder = write_tokenizer(repository / "snapshots" / commit, 4)
@@ -139,7 +142,8 @@ def batch(*events):
 
 
 def stored(tokens, layout, **fields):
-    count, size = layout.keys.whole_pages(len(tokens), layout.page_size), layout.page_size
+    count = layout.keys.whole_pages(len(tokens), layout.page_size)
+    size = layout.page_size
     units = [unit if len(unit) > 1 else unit[0] for unit in layout.keys.units(tokens)][: count * size]
     event = {"type": "BlockStored", "block_hashes": list(range(count)), "parent_block_hash": None}
     return event | {"token_ids": units, "block_size": size} | fields
@@ -200,7 +204,8 @@ def test_a_batch_that_cannot_be_used_is_counted(payload, kind):
 
 
 def test_a_warm_worker_wins_until_its_load_outweighs_the_hit():
-    policy, (cold, warm) = Policy(), (ranks := [rank(), rank(PROMPT)])
+    policy = Policy()
+    (cold, warm) = (ranks := [rank(), rank(PROMPT)])
     bookings = []
     for _ in range(40):
         bookings.append(policy.book(Request("", PROMPT), ranks))
@@ -215,14 +220,16 @@ def test_a_warm_worker_wins_until_its_load_outweighs_the_hit():
 
 
 def test_a_burst_follows_its_prefix_before_any_event_and_others_avoid_the_queue():
-    policy, ranks = Policy(), [rank(), rank()]
+    policy = Policy()
+    ranks = [rank(), rank()]
     first, second, other = (policy.book(Request("", prompt), ranks) for prompt in (PROMPT, PROMPT, PROMPT[::-1]))
     assert (second.rank, second.overlap, second.held) == (first.rank, 992, 0)
     assert other.rank is not first.rank
 
 
 def test_round_robin_ignores_the_cache_but_still_predicts():
-    policy, ranks = Policy(round_robin=True), [rank(), rank(PROMPT), rank()]
+    policy = Policy(round_robin=True)
+    ranks = [rank(), rank(PROMPT), rank()]
     bookings = [policy.book(Request("", PROMPT), ranks) for _ in range(6)]
     assert [booking.rank for booking in bookings] == ranks * 2
     assert [booking.overlap for booking in bookings[:3]] == [0, 992, 0]

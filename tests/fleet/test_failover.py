@@ -65,7 +65,9 @@ def test_twenty_open_requests_outlive_a_worker_which_then_rejoins(model):
 
         for worker in (victim, survivor):  # the first grammar is slow to compile
             post(worker, COMPLETIONS, KINDS[2] | {"max_tokens": 1})
-        bodies, received, futures = [], [], []
+        bodies = []
+        received = []
+        futures = []
 
         def send(body):
             bodies.append(body)

@@ -27,7 +27,8 @@ def stack():
 
 
 def follow(stack, source, keys=UNIGRAM, interval=0.02):
-    mirror, loop = Mirror("worker", Layout(keys, BLOCK), "syncing"), stack.enter_context(asyncio.Runner()).get_loop()
+    mirror = Mirror("worker", Layout(keys, BLOCK), "syncing")
+    loop = stack.enter_context(asyncio.Runner()).get_loop()
     task = loop.create_task(Feed(source, mirror, interval).run())
     thread = threading.Thread(target=loop.run_until_complete, args=(asyncio.wait([task]),))
     thread.start()

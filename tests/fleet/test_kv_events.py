@@ -41,7 +41,8 @@ def publishing(algorithm="NONE", events=None, **flags):
 
 def socket(kind):
     opened = zmq.Context.instance().socket(kind)
-    opened.rcvtimeo, opened.linger = 60_000, 0
+    opened.rcvtimeo = 60_000
+    opened.linger = 0
     return opened
 
 
@@ -59,7 +60,8 @@ def apply(blocks, events):
                 gone = blocks.pop(block)
                 assert all(path[:-1] != gone for path in blocks.values()), "a parent went before its child"
         else:
-            size, parent = event["block_size"], event["parent_block_hash"]
+            size = event["block_size"]
+            parent = event["parent_block_hash"]
             path = (event.get("cache_salt", ""),) if parent is None else blocks[parent]
             assert path[0] == event.get("cache_salt", "")
             assert len(event["token_ids"]) == size * len(event["block_hashes"])
@@ -72,7 +74,8 @@ def apply(blocks, events):
 
 
 def paths_of(loop):
-    pending, paths = [(key, node) for key, node in loop.scheduler.pool._tree._roots.items()], []
+    pending = [(key, node) for key, node in loop.scheduler.pool._tree._roots.items()]
+    paths = []
     while pending:
         path, node = pending.pop()
         paths.append(path)
@@ -95,7 +98,9 @@ def test_after_every_step_the_events_and_the_snapshot_equal_the_tree(algorithm):
             assert scheme_of(algorithm) == loop.scheduler.pool.keys
             stems = [rng.choices(range(1, 6), k=24) for _ in range(2)]
             arriving = [random_request(rng, rid, stems, loop.info.room) for rid in range(8)]
-            blocks, sequence, answers = {}, 0, {}
+            blocks = {}
+            sequence = 0
+            answers = {}
             while arriving or loop.busy:
                 while arriving and rng.random() < 0.3:
                     loop.add(arriving.pop())
@@ -117,7 +122,8 @@ def test_after_every_step_the_events_and_the_snapshot_equal_the_tree(algorithm):
 
 
 def stored_event(keys, salt="", namespaced=False):
-    journal, tokens = Journal(keys, 2, namespaced), [10, 20, 30, 40, 50, 60]
+    journal = Journal(keys, 2, namespaced)
+    tokens = [10, 20, 30, 40, 50, 60]
     for page in range(keys.whole_pages(len(tokens), 2)):
         journal.stored(page, page - 1 if page else None, keys.page_key(tokens, page, 2), salt)
     _, event = msgspec.msgpack.decode(msgspec.msgpack.encode(journal.as_events(journal.take())))

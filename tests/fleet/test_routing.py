@@ -171,7 +171,8 @@ def test_abort_by_id(router):
 
 def test_the_index_is_right_after_a_restart_on_either_side(tiny):
     port = free_port()
-    url, tokens = f"http://127.0.0.1:{port}", prompt(0)
+    url = f"http://127.0.0.1:{port}"
+    tokens = prompt(0)
     no_history = '{"publisher": "zmq", "endpoint": "tcp://127.0.0.1:0", "buffer_steps": 1}'
     with route([url], *FAST, wait=False) as early:
         assert early.http.get("/health").status_code == 503

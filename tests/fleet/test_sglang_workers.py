@@ -84,7 +84,8 @@ def test_predictions_that_keep_failing_are_reported(router, join):
 
 
 def test_an_unstarted_request_moves_on_and_a_started_one_ends_in_an_error(router, join):
-    first, second = join(), join()
+    first = join()
+    second = join()
     first.status = 500
     assert {ask(router, [token]).headers["x-tercel-worker"] for token in range(3)} == {second.url}
     assert first.requests
@@ -115,8 +116,10 @@ def test_a_workers_refusal_reaches_the_client_and_is_not_retried(router, join):
 
 
 def test_a_request_goes_only_where_it_fits_and_only_to_the_fleets_model(router, join):
-    small, large = join({"max_req_len": 20}), join()
-    stranger, broken = join({"served_model_name": "other"}, wait=False), join({"max_req_len": "x"}, wait=False)
+    small = join({"max_req_len": 20})
+    large = join()
+    stranger = join({"served_model_name": "other"}, wait=False)
+    broken = join({"max_req_len": "x"}, wait=False)
     for mock, cause in ((stranger, "it serves 'other'"), (broken, "max_req_len must be an integer")):
         wait_for(lambda: cause in described(router, mock.url)["problem"], cause)  # noqa: B023
     assert {ask(router, [token] * 30).headers["x-tercel-worker"] for token in range(4)} == {large.url}

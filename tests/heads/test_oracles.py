@@ -14,7 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.heads import draft_logits, write_head
 
-LENGTH, STEPS, VOCAB, HIDDEN = 11, 4, 96, 64
+LENGTH = 11
+STEPS = 4
+VOCAB = 96
+HIDDEN = 64
 TOKENS = np.random.default_rng(0).integers(0, VOCAB, LENGTH + STEPS).tolist()
 LAYER = {
     "vocab_size": VOCAB,
@@ -89,7 +92,9 @@ def test_eagle3_equals_speculators(speculators, target, load, tmp_path, device, 
     oracle = randomise(speculators.Eagle3DraftModel(config), target, options.get("embed_requires_grad"))
     oracle.save_pretrained(tmp_path)
     taps = tuple(options.get("eagle_aux_hidden_state_layer_ids", (2, 4, 5)))
-    features, tokens, expected = random_features(len(taps)), torch.tensor([TOKENS]), []
+    features = random_features(len(taps))
+    tokens = torch.tensor([TOKENS])
+    expected = []
     oracle.lm_head.register_forward_hook(lambda module, inputs, logits: expected.append(logits[0, LENGTH - 1]))
     oracle(features, tokens, torch.zeros_like(tokens), ttt_steps=STEPS)
 
@@ -108,7 +113,9 @@ def test_eagle3_equals_specforge(specforge, target, load, tmp_path, device, opti
     config = transformers.LlamaConfig(**LAYER | options, draft_vocab_size=len(DRAFT_TOKENS))
     oracle = randomise(specforge.LlamaForCausalLMEagle3(config), target, "target_hidden_size" in options)
     oracle.save_pretrained(tmp_path)
-    features, expected, cache = random_features(3), [], [[], []]
+    features = random_features(3)
+    expected = []
+    cache = [[], []]
     states = oracle.project_hidden_states(features[:, :LENGTH])
     mask = torch.full((1, 1, LENGTH, LENGTH), -torch.inf).triu(1)
     for step in range(STEPS):
@@ -122,7 +129,8 @@ def test_eagle3_equals_specforge(specforge, target, load, tmp_path, device, opti
 @torch.no_grad()
 def test_eagle_equals_a_stack_of_transformers_layers(target, load, tmp_path, device, layout):
     """Neither package has the first EAGLE now, so only the layers are other people's here, not `fc` or the loop."""
-    layer, norms = LAYER | {"num_hidden_layers": 2 if layout == "two layers" else 1}, layout.endswith("norms")
+    layer = LAYER | {"num_hidden_layers": 2 if layout == "two layers" else 1}
+    norms = layout.endswith("norms")
     config = transformers.AutoConfig.for_model("qwen2" if layout == "qwen2" else "llama", **layer)
     oracle = transformers.AutoModel.from_config(config)
     oracle.fc = torch.nn.Linear(2 * HIDDEN, HIDDEN)
@@ -144,8 +152,10 @@ def test_eagle_equals_a_stack_of_transformers_layers(target, load, tmp_path, dev
         config.save_pretrained(tmp_path)
         torch.save(tensors, tmp_path / "pytorch_model.bin")
 
-    features, expected = random_features(1), []
-    states, lm_head = features[:, :LENGTH], load_file(target / "model.safetensors")["lm_head.weight"]
+    features = random_features(1)
+    expected = []
+    states = features[:, :LENGTH]
+    lm_head = load_file(target / "model.safetensors")["lm_head.weight"]
     for step in range(STEPS):
         embedded = oracle.embedding_layernorm(oracle.embed_tokens(torch.tensor([TOKENS[: LENGTH + step]])))
         last = oracle(inputs_embeds=oracle.fc(torch.cat([embedded, states], -1))).last_hidden_state[:, -1:]

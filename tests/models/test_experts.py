@@ -46,7 +46,8 @@ class Share(LocalDispatcher):
     """Loads some of the experts, and notes the choices of each call."""
 
     def __init__(self, own=range(8)):
-        self.own, self.calls = own, []
+        self.own = own
+        self.calls = []
 
     def own_experts(self, total):
         return self.own
@@ -121,11 +122,13 @@ def test_a_head_whose_experts_are_all_alike_equals_a_dense_head(granite, tmp_pat
             if ".experts." in name:
                 tensors[name] = dense_tensors[f"midlayer.mlp.{name.split('.')[-2]}.weight"]
 
-    dense_tensors, share = {}, Share(range(4))
+    dense_tensors = {}
+    share = Share(range(4))
     dense = write_head(tmp_path / "dense", granite, edit=dense_tensors.update)
     sparse = write_head(tmp_path / "sparse", granite, num_experts=4, moe_intermediate_size=80, edit=copy_the_mlp)
     edit_config(dense, num_experts=4, num_experts_per_tok=2)  # as if copied from the target
-    (target, weights), features = load(granite), np.random.default_rng(0).standard_normal((6, 3 * 48))
+    (target, weights) = load(granite)
+    features = np.random.default_rng(0).standard_normal((6, 3 * 48))
     heads = [load_head(Checkpoint(head), "f32", target, weights.checkpoint, None, share) for head in (dense, sparse)]
     np.testing.assert_allclose(*(draft_logits(head, features, TOKENS[:9], 3) for head in heads), atol=1e-4)
     assert len(share.calls) == 3
@@ -163,7 +166,8 @@ def test_the_memory_estimate_is_what_is_loaded(tmp_path, monkeypatch, fmt, own):
         return matrix
 
     folder = write_model(tmp_path, "granitemoe", hidden_size=128, intermediate_size=128, num_hidden_layers=1)
-    sizes, make = [], CpuBackend.make_matrix
+    sizes = []
+    make = CpuBackend.make_matrix
     monkeypatch.setattr(CpuBackend, "make_matrix", make_matrix)
     _, weights = load(folder, Share(own), fmt)
     assert sum(sizes) <= packed_size(weights.checkpoint, weights.backend, fmt, Share(own)) <= 1.04 * sum(sizes)

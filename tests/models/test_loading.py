@@ -122,7 +122,8 @@ def test_a_limit_on_the_address_space_is_named(original):
 
 
 def test_a_cached_model_needs_no_network_unless_a_file_that_we_read_is_missing(original, tmp_path, monkeypatch):
-    repository, commit = tmp_path / "models--nobody--nothing", "0" * 40
+    repository = tmp_path / "models--nobody--nothing"
+    commit = "0" * 40
     folder = shutil.copytree(original, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)

@@ -40,7 +40,8 @@ def test_a_second_start_reads_the_cache_and_gives_the_same_bits(model, quantizat
     ids=["empty", "truncated", "flipped"],
 )
 def test_a_damaged_file_is_rebuilt(model, damage):
-    expected, file = behaviour(model), cache_files(model)[0]
+    expected = behaviour(model)
+    file = cache_files(model)[0]
     whole = file.read_bytes()
     file.write_bytes(damage(whole))
     assert behaviour(model) == expected

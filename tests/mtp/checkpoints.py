@@ -14,7 +14,8 @@ from transformers.modeling_layers import MtpModel
 from tests.support.oracle import half_cache
 from tests.support.tiny import write_tokenizer
 
-VOCABULARY, HIDDEN = 96, 48
+VOCABULARY = 96
+HIDDEN = 48
 TOKENS = random.Random(0).choices(range(VOCABULARY), k=70)
 _COMMON = {
     "vocab_size": VOCABULARY,

@@ -84,7 +84,8 @@ def assert_same_drafts(loop, reference):
 
 
 def test_a_cache_hit_has_bigram_keys_and_the_same_drafts(trained):
-    cold, warm = watched(trained), watched(trained)
+    cold = watched(trained)
+    warm = watched(trained)
     run(warm, [request(pattern(1, 65), max_new_tokens=1)])
     (answer,) = run(warm, asked()[:1])
     assert answer.last.cached_tokens == 48
@@ -96,7 +97,8 @@ def test_retraction_changes_neither_answers_nor_drafts(trained):
     def crowd():
         return [request(pattern(first, 20), first, max_new_tokens=60) for first in range(4)]
 
-    roomy, tight = watched(trained), watched(trained, max_total_tokens=160, schedule_conservativeness=0.0)
+    roomy = watched(trained)
+    tight = watched(trained, max_total_tokens=160, schedule_conservativeness=0.0)
     answers = run(tight, crowd())
     assert answers == run(roomy, crowd())
     assert all(answer.last.speculation.accepted for answer in answers)
@@ -105,7 +107,8 @@ def test_retraction_changes_neither_answers_nor_drafts(trained):
 
 
 def test_kv_moves_from_a_prefill_worker_to_a_decode_worker(trained):
-    alone, entry = watched(trained), asked()[0]
+    alone = watched(trained)
+    entry = asked()[0]
     with (
         contextlib.closing(watched(trained, disaggregation_mode="prefill")) as prefill,
         contextlib.closing(watched(trained, disaggregation_mode="decode")) as decode,

@@ -24,7 +24,8 @@ MATRIX = "model.layers.0.self_attn.o_proj.weight"
 
 def quantise(matrix):
     """The codes, the scales, and the matrix that they stand for."""
-    codes, rounded = torch.empty_like(matrix, dtype=torch.float8_e4m3fn), torch.empty_like(matrix)
+    codes = torch.empty_like(matrix, dtype=torch.float8_e4m3fn)
+    rounded = torch.empty_like(matrix)
     rows, columns = (range(0, size, step) for size, step in zip(matrix.shape, BLOCK, strict=True))
     scales = torch.empty(len(rows), len(columns))
     for i, top in enumerate(rows):
@@ -39,8 +40,11 @@ def quantise(matrix):
 @pytest.fixture(scope="module")
 def twins(pairs, tmp_path_factory):
     """A checkpoint in FP8, and one with the same values in float32."""
-    source, root = pairs("deepseek", trained=True).folder, tmp_path_factory.mktemp("fp8")
-    small, wide, rounded = shutil.copytree(source, root / "small"), shutil.copytree(source, root / "wide"), {}
+    source = pairs("deepseek", trained=True).folder
+    root = tmp_path_factory.mktemp("fp8")
+    small = shutil.copytree(source, root / "small")
+    wide = shutil.copytree(source, root / "wide")
+    rounded = {}
 
     def to_fp8(tensors):
         for name in [name for name in tensors if "_proj" in name and "eh_proj" not in name]:

@@ -39,7 +39,8 @@ def keep(folder, wanted):
 
 
 def test_names_resolve_as_in_sglang(pairs):
-    deepseek, gemma = pairs("deepseek").folder, pairs("gemma")
+    deepseek = pairs("deepseek").folder
+    gemma = pairs("gemma")
     assert [algorithm_of(deepseek, asked) for asked in (None, "nextn", "EAGLE")] == ["NEXTN"] * 3
     assert [algorithm_of(deepseek, asked) for asked in ("NGRAM", "NONE")] == ["NGRAM", "NONE"]
     assert algorithm_of(deepseek, "EAGLE", draft=deepseek) == "NEXTN"
@@ -49,7 +50,9 @@ def test_names_resolve_as_in_sglang(pairs):
 
 
 def test_a_draft_that_does_not_fit_the_flags_or_the_target_is_refused(pairs, tmp_path):
-    deepseek, gemma, llama = pairs("deepseek").folder, pairs("gemma"), write_model(tmp_path)
+    deepseek = pairs("deepseek").folder
+    gemma = pairs("gemma")
+    llama = write_model(tmp_path)
     for cause, arguments in {
         "is a draft for FROZEN_KV_MTP": (gemma.folder, "EAGLE3", gemma.assistant_folder),
         "FROZEN_KV_MTP needs --speculative-draft-model-path": (gemma.folder, "FROZEN_KV_MTP"),

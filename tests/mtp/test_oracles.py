@@ -40,7 +40,8 @@ def test_target_logits_match(any_pair, device):
 def test_draft_logits_match_at_every_node_of_a_tree(any_pair, device):
     shape = {"speculative_adaptive": False, "speculative_num_steps": 3, "speculative_eagle_topk": 2}
     flags = any_pair.flags | shape | {"speculative_draft_model_quantization": "unquant", "chunked_prefill_size": 16}
-    loop, seen = start(any_pair.folder, device=device, threads=1, **flags), []
+    loop = start(any_pair.folder, device=device, threads=1, **flags)
+    seen = []
     watch_drafts(loop.runner.speculator.drafters[-1], lambda text, logits: seen.append((text, logits)))
     run(loop, [request(TOKENS[:40], max_new_tokens=12)])
     rounds = seen[:5], seen[5:10]
@@ -83,7 +84,8 @@ PUBLISHED_SPELLINGS = {
 
 @pytest.mark.parametrize("case", PUBLISHED_SPELLINGS)
 def test_the_published_spelling_of_a_config_gives_the_same_model(pairs, tmp_path, case):
-    folder, (removed, added) = shutil.copytree(pairs(case).folder, tmp_path / "model"), PUBLISHED_SPELLINGS[case]
+    folder = shutil.copytree(pairs(case).folder, tmp_path / "model")
+    (removed, added) = PUBLISHED_SPELLINGS[case]
     edit_config(folder, *removed, **added)
     assert np.array_equal(our_logits(folder), our_logits(pairs(case).folder))
 

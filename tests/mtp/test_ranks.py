@@ -17,7 +17,8 @@ pytestmark = pytest.mark.mtp
 )
 def test_idle_and_uneven_ranks_give_the_answers_of_one_rank(pairs, case, tp_size, attn_dp_size):
     """Three ranks hold 2, 3 and 3 of the experts, and the middle one never gets a request."""
-    pair, last = pairs(case, trained=True), attn_dp_size - 1
+    pair = pairs(case, trained=True)
+    last = attn_dp_size - 1
     layout = {"tp_size": tp_size, "attn_dp_size": attn_dp_size, "ep_size": tp_size}
     with ranks(pair.folder, speculative_adaptive=False, **layout, **pair.flags) as group:
         assert group.info.config.speculative_algorithm == ("FROZEN_KV_MTP" if pair.flags else "NEXTN")

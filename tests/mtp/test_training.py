@@ -17,7 +17,8 @@ pytestmark = pytest.mark.mtp
 
 @pytest.mark.parametrize("case", ["deepseek", "gemma"])
 def test_an_eagle_head_can_be_trained_and_served(pairs, tmp_path, monkeypatch, case):
-    folder, now = shutil.copytree(pairs(case, trained=True).folder, tmp_path / "target"), [0.0]
+    folder = shutil.copytree(pairs(case, trained=True).folder, tmp_path / "target")
+    now = [0.0]
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     monkeypatch.setattr(run_module, "time", SimpleNamespace(monotonic=lambda: now[0]))
 

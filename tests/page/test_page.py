@@ -37,7 +37,8 @@ def browser():
 @pytest.fixture
 def page(browser, server):
     """An unlocked page. It may ask nothing of other hosts, raise nothing, and break none of its policy."""
-    page, faults = browser.new_page(), []
+    page = browser.new_page()
+    faults = []
     page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))

@@ -21,7 +21,8 @@ def logprobs(entry):
 
 
 def test_speculated_pairs_of_tokens_follow_the_softmax():
-    prompt, count = [1, 2, 3], 4000
+    prompt = [1, 2, 3]
+    count = 4000
     loop = fake_engine("STANDALONE", speculative_adaptive=False, speculative_num_steps=1, habit=0.0)
     options = {"max_new_tokens": 3, "temperature": 1.5, "ignore_eos": True}
     answers = run(loop, [request(prompt, seed, sampling_seed=seed, **options) for seed in range(count)])
@@ -72,7 +73,8 @@ def test_min_tokens_holds_back_the_end_and_ignore_eos_runs_past_it():
 
 def test_broken_logits_fail_their_own_request_only():
     loop = fake_engine("EAGLE")
-    real, poisoned = loop.runner.model.logits, state_of([4, 4])
+    real = loop.runner.model.logits
+    poisoned = state_of([4, 4])
     loop.runner.model.logits = lambda hidden: np.where(hidden == poisoned, np.float32("nan"), real(hidden))
     broken, healthy = run(loop, [request([4, 4], 0), request([1, 2], 1)])
     assert (broken.finish.reason, "not finite" in broken.finish.message) == ("error", True)

@@ -9,7 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import wait_for
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 LOOP = "red green blue black white " * 7 + "red green blue black white"
 REPEAT = [{"role": "user", "content": f"Repeat this exactly: {LOOP}"}]
 OK_SCHEMA = {

@@ -139,7 +139,8 @@ def test_every_token_has_the_targets_logprobs(plain, self_draft, prompt):
 
 def test_streamed_logprobs_arrive_once_with_their_own_alternatives(lookup):
     ask = partial(chat, lookup, max_tokens=24, logprobs=True, top_logprobs=3)
-    chunks, whole = ask(stream=True), only(ask())["logprobs"]["content"]
+    chunks = ask(stream=True)
+    whole = only(ask())["logprobs"]["content"]
     assert streamed_entries(chunks) == whole
     assert all(entry["token"] == entry["top_logprobs"][0]["token"] for entry in whole)
     assert max(len(choice["logprobs"]["content"]) for choice in streamed(chunks)) > 1
@@ -157,7 +158,8 @@ def test_streamed_logprobs_arrive_once_with_their_own_alternatives(lookup):
 )
 def test_streamed_logprobs_survive_a_parser(request, name, fields):
     ask = partial(chat, request.getfixturevalue(name), logprobs=True, **fields)
-    chunks, whole = ask(stream=True), ask()
+    chunks = ask(stream=True)
+    whole = ask()
     assert undrafted(streamed_entries(chunks)) == undrafted(only(whole)["logprobs"]["content"])
     assert len(streamed_entries(chunks)) == whole["usage"]["completion_tokens"]
     assert accepted(chunks) > 0
@@ -267,7 +269,8 @@ def test_retraction_changes_no_text_logprob_or_count(lookup, small_pool):
     prompts = [f"{number} {LOOP}" for number in range(4)]
     ask = partial(complete, prompt=prompts, max_tokens=80, ignore_eos=True, echo=True, logprobs=1, cache_salt="retract")
     before = metric(small_pool, "num_retracted_requests_total")
-    squeezed, roomy = ask(small_pool), ask(lookup)
+    squeezed = ask(small_pool)
+    roomy = ask(lookup)
     assert metric(small_pool, "num_retracted_requests_total") > before
     assert (squeezed["choices"], squeezed["usage"]) == (roomy["choices"], roomy["usage"])
     assert accepted(squeezed) > 0
@@ -297,7 +300,8 @@ def test_no_slot_leaks_at_page_edges(small_pool):
 
 @pytest.mark.parametrize("fields", [{"stream": True}, {}, {"n": 3}], ids=str)
 def test_a_disconnect_frees_the_request(one_slot, fields):
-    before, count = metric(one_slot, "num_aborted_requests_total"), fields.get("n", 1)
+    before = metric(one_slot, "num_aborted_requests_total")
+    count = fields.get("n", 1)
     with unread_request(one_slot, ENDLESS | fields):
         wait_until_open(one_slot, count)
     wait_until_open(one_slot, 0)
@@ -320,10 +324,8 @@ def test_one_bos_on_every_path(thinking, thinking_model, tmp_path):
     reference = AutoTokenizer.from_pretrained(thinking_model)
     ids = reference.apply_chat_template([user("Hello there")], add_generation_prompt=True, return_dict=False)
     assert ids.count(reference.bos_token_id) == 1
-    by_chat, by_ids = (
-        chat(thinking, "Hello there", max_tokens=1, logprobs=True),
-        complete(thinking, ids, max_tokens=1, logprobs=0),
-    )
+    by_chat = chat(thinking, "Hello there", max_tokens=1, logprobs=True)
+    by_ids = complete(thinking, ids, max_tokens=1, logprobs=0)
     assert by_chat["usage"]["prompt_tokens"] == len(ids)
     assert [only(by_chat)["logprobs"]["content"][0]["logprob"]] == only(by_ids)["logprobs"]["token_logprobs"]
     assert complete(thinking, "Hello there<think>", max_tokens=1)["usage"]["prompt_tokens"] == len(ids)
@@ -336,7 +338,8 @@ def test_one_bos_on_every_path(thinking, thinking_model, tmp_path):
 
 def test_streamed_tool_calls_equal_the_whole_ones(self_draft):
     ask = partial(chat, self_draft, weather_chat(), tools=[WEATHER], tool_choice="required", max_tokens=100)
-    chunks, whole = ask(stream=True), only(ask())
+    chunks = ask(stream=True)
+    whole = only(ask())
     calls = {}
     for part in (part for choice in streamed(chunks) for part in choice["delta"].get("tool_calls", [])):
         assert ("id" in part) == ("name" in part["function"]) == (part["index"] not in calls)

@@ -111,7 +111,8 @@ def test_health_generate_really_generates(plain):
 
 
 def test_information_routes(plain, self_draft):
-    server, other = plain.http.get("/server_info").json(), self_draft.http.get("/get_server_info").json()
+    server = plain.http.get("/server_info").json()
+    other = self_draft.http.get("/get_server_info").json()
     assert (server["speculative_algorithm"], other["speculative_algorithm"]) == ("NONE", "STANDALONE")
     assert server["numerics_fingerprint"] == other["numerics_fingerprint"]
     assert server["max_total_num_tokens"] == 8192

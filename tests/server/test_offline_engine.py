@@ -23,7 +23,8 @@ def engine():
 
 def test_it_gives_the_servers_answer(engine, plain):
     options = {"return_logprob": True, "top_logprobs_num": 2, "logprob_start_len": 0}
-    ours, theirs = engine.generate(LOOP, GREEDY, **options), generate(plain, LOOP, GREEDY, **options)
+    ours = engine.generate(LOOP, GREEDY, **options)
+    theirs = generate(plain, LOOP, GREEDY, **options)
     assert ours["text"] == theirs["text"]
     assert ours["meta_info"].keys() == theirs["meta_info"].keys()
     for key in ("input_token_logprobs", "output_token_logprobs", "output_top_logprobs"):

@@ -22,7 +22,8 @@ class Capital(pydantic.BaseModel):
 
 
 def test_the_client_streams_what_it_gets_whole(lookup):
-    client, ask = lookup.openai(), {"model": "any", "messages": QUESTION, "temperature": 0}
+    client = lookup.openai()
+    ask = {"model": "any", "messages": QUESTION, "temperature": 0}
     whole = client.chat.completions.create(**ask)
     with client.chat.completions.stream(**ask, stream_options={"include_usage": True}) as stream:
         rebuilt = stream.get_final_completion()
@@ -86,7 +87,8 @@ def test_prediction_feeds_the_drafter_and_speculate_turns_it_off(lookup):
 
     unaided = ask()
     prediction = {"type": "content", "content": [{"type": "text", "text": only(unaided)["message"]["content"]}]}
-    aided, off = ask(prediction=prediction), ask(prediction=prediction, speculate=False)
+    aided = ask(prediction=prediction)
+    off = ask(prediction=prediction, speculate=False)
     assert unaided["choices"] == aided["choices"] == off["choices"]
     assert accepted(aided) > accepted(unaided) + 10
     assert off["sglext"]["spec_tokens_details"]["spec_num_proposed_drafts"] == 0
@@ -115,7 +117,8 @@ def test_reasoning_is_separated_unless_asked_otherwise(thinking):
     def message(**fields):
         return only(chat(thinking, THOUGHT * 8, max_tokens=6, **fields))["message"]
 
-    whole, chunks = message(), chat(thinking, THOUGHT * 8, max_tokens=6, stream=True)
+    whole = message()
+    chunks = chat(thinking, THOUGHT * 8, max_tokens=6, stream=True)
     assert (joined(chunks, "reasoning_content"), joined(chunks, "content")) == ("green blue black", whole["content"])
     assert message(separate_reasoning=False)["content"].startswith(" green blue black</think>")
     off = message(chat_template_kwargs={"enable_thinking": False}, regex="yes")

@@ -44,7 +44,8 @@ class Member:
 
     def wait_until_ready(self):
         ready = self.wait_until(lambda: re.search(r"Ready as worker (\d+).* (http://\S+)", self.log()), "a worker")
-        self.id, self.url = int(ready[1]), ready[2]
+        self.id = int(ready[1])
+        self.url = ready[2]
         return self
 
 
@@ -62,7 +63,8 @@ class Fleet:
             "HF_HUB_CACHE": HF_HUB_CACHE,
             **env,
         }
-        self.members, self.workers = [], []
+        self.members = []
+        self.workers = []
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.http = stack.enter_context(httpx.Client(base_url=self.url, timeout=300, trust_env=False))

@@ -23,7 +23,8 @@ from tercel.models.base import StepOutput
 from tercel.text.tokenizer import Tokenizer
 from tests.support.tiny import write_tokenizer
 
-VOCAB, EOS = 12, 0
+VOCAB = 12
+EOS = 0
 _PRIME = 16_777_213  # below 2^24, so that a state survives as a float32
 _NOISE = np.random.default_rng(0).normal(size=(4099, VOCAB)).astype(np.float32)
 
@@ -61,7 +62,9 @@ class ArrayBackend:
 
     def __init__(self):
         real = CpuBackend(1)
-        self.sample, self.top_logprobs, self.rank_drafts = real.sample, real.top_logprobs, real.rank_drafts
+        self.sample = real.sample
+        self.top_logprobs = real.top_logprobs
+        self.rank_drafts = real.rank_drafts
 
     def take(self, x, rows):
         return x[list(rows)]
@@ -79,15 +82,22 @@ def _shared_parts():
 
 
 class FakeModel:
-    vocab_size, token_ids, kv_bytes_per_token, active_share = VOCAB, None, 0, 1.0
+    vocab_size = VOCAB
+    token_ids = None
+    kv_bytes_per_token = 0
+    active_share = 1.0
 
     def __init__(self, clock, seconds, blur=0.0, habit=2.5):
         self.backend = _shared_parts()[0]
-        self.clock, self.seconds, self.blur, self.habit = clock, seconds, blur, habit
+        self.clock = clock
+        self.seconds = seconds
+        self.blur = blur
+        self.habit = habit
         self.rows = 0
 
     def allocate_kv(self, pages, page_size):
-        self.page_size, self.slots = page_size, [(0, 0)] * (pages * page_size)
+        self.page_size = page_size
+        self.slots = [(0, 0)] * (pages * page_size)
 
     def forward(self, step):
         states = []
@@ -109,7 +119,8 @@ class FakeModel:
     def _span_states(self, span, inputs):
         tree_start = span.start + span.run
         first_new_node = tree_start + len(span.parents) - (len(span.tokens) - span.run)
-        tokens, outputs = iter(span.tokens), []
+        tokens = iter(span.tokens)
+        outputs = []
 
         def visit(index, seen, position, is_row):
             slot = span.pages[index // self.page_size] * self.page_size + index % self.page_size
@@ -165,10 +176,13 @@ def fake_engine(algorithm="NONE", *, tokens=4096, draft_cost=0.04, blur=0.5, hab
     config = EngineConfig(
         "fake", speculative_algorithm=algorithm, speculative_draft_model_path="fake" if has_model else None, **flags
     )
-    pages, shape, clock = tokens // config.page_size, DraftShape.from_config(config), FakeClock()
+    pages = tokens // config.page_size
+    shape = DraftShape.from_config(config)
+    clock = FakeClock()
     room = pages * config.page_size
     info = EngineInfo(config, "", "Fake", "fake", VOCAB, [EOS], {}, config.context_length or room, room, "", "")
-    target, drafter = FakeModel(clock, flat_then_linear(1.0, knee), habit=habit), None
+    target = FakeModel(clock, flat_then_linear(1.0, knee), habit=habit)
+    drafter = None
     target.allocate_kv(pages, config.page_size)
     if has_model:
         draft = (FakeHead if algorithm == "EAGLE" else FakeModel)(
@@ -180,5 +194,6 @@ def fake_engine(algorithm="NONE", *, tokens=4096, draft_cost=0.04, blur=0.5, hab
         else:
             drafter = StandaloneDrafter(draft, shape, measure_costs(draft, config.page_size, 1, clock), clock)
     loop = assemble(info, _shared_parts()[1], target, 1, drafter, shape, clock)
-    loop.clock, loop.drafter = clock, drafter
+    loop.clock = clock
+    loop.drafter = drafter
     return loop

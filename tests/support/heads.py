@@ -17,7 +17,8 @@ def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, 
     With `num_experts`, every layer has experts in the manner of Qwen3-MoE.
     `edit` is called with the dictionary of tensors, and may change it before it is saved.
     """
-    target, rng = read_config(Path(target_folder)), np.random.default_rng(seed)
+    target = read_config(Path(target_folder))
+    rng = np.random.default_rng(seed)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -34,7 +35,8 @@ def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, 
     if experts := config.get("num_experts", 0):
         config = {"num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True, **config}
     mlps = [f"mlp.experts.{index}" for index in range(experts)] or ["mlp"]
-    hidden, mlp = config["hidden_size"], config["moe_intermediate_size" if experts else "intermediate_size"]
+    hidden = config["hidden_size"]
+    mlp = config["moe_intermediate_size" if experts else "intermediate_size"]
     queries, keys = (config[key] * config["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
     eagle3 = algorithm == "EAGLE3"
     shapes = {}
@@ -86,13 +88,18 @@ def draft_logits(head, features, tokens, steps):
 
     The first pass is a causal run over `features`. Each later pass adds one tree node, with the next of `tokens`.
     """
-    ops, length, pages = head.backend, len(features), list(range(len(tokens) // 4 + 1))
+    ops = head.backend
+    length = len(features)
+    pages = list(range(len(tokens) // 4 + 1))
     head.allocate_kv(len(pages), 4)
     states = head.fuse(ops.from_numpy(np.ascontiguousarray(features, np.float32)))
-    span, row, logits = Span(pages, len(tokens), 0, length, tokens[:length]), length - 1, []
+    span = Span(pages, len(tokens), 0, length, tokens[:length])
+    row = length - 1
+    logits = []
     for depth in range(steps):
         states = head.forward(Step([span], [row], features=states)).hidden
         logits.append(head.logits(states)[0].copy())
         if depth + 1 < steps:
-            span, row = Span(pages, len(tokens), length, 0, [tokens[length + depth]], range(ROOT, depth)), 0
+            span = Span(pages, len(tokens), length, 0, [tokens[length + depth]], range(ROOT, depth))
+            row = 0
     return np.array(logits)

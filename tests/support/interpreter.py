@@ -26,10 +26,13 @@ class CaptureError(AssertionError):
 
 
 class Interpreter(Gpu):
-    place, interpreted = torch.device("cpu"), True
+    place = torch.device("cpu")
+    interpreted = True
 
     def __init__(self):
-        self.name, self.shared_memory, self.count = "interpreter", 227 << 10, 2
+        self.name = "interpreter"
+        self.shared_memory = 227 << 10
+        self.count = 2
 
     def upload(self, array, into=None):
         return torch.tensor(array) if into is None else into.copy_(torch.from_numpy(array))
@@ -67,7 +70,9 @@ def no_kernels():
 @contextmanager
 def interpreting():
     """Engines get an `Interpreter` for a GPU. This also mends two faults of Triton's interpreter, and speeds it up."""
-    patch_language, splat, patched = interpreter._patch_lang, interpreter.InterpreterBuilder.create_splat, set()
+    patch_language = interpreter._patch_lang
+    splat = interpreter.InterpreterBuilder.create_splat
+    patched = set()
 
     def patch_once(function):  # it would do so at every call of a function
         if function.__module__ not in patched:
@@ -102,7 +107,8 @@ class Rehearsal:
     """A graph replays the launches that it saw, with their numbers and addresses. So a region must repeat exactly."""
 
     def __init__(self, region):
-        self._region, self.replays = region, 0
+        self._region = region
+        self.replays = 0
         with no_kernels():
             self._captured = _Trace().of(region)
 
@@ -115,7 +121,8 @@ class Rehearsal:
 
 class _Trace(TorchDispatchMode):
     def of(self, region):
-        self._calls, self._scratch = [], {}
+        self._calls = []
+        self._scratch = {}
         launch = interpreter.GridExecutor.__call__
 
         def watched(executor, *args, **options):
@@ -148,7 +155,8 @@ class _Trace(TorchDispatchMode):
         return result
 
     def _note(self, name, args, options):
-        leaves, addresses = [], set()
+        leaves = []
+        addresses = set()
         with torch._C.DisableTorchFunction():
             for leaf in tree_leaves((args, options)):
                 if isinstance(leaf, torch.Tensor):

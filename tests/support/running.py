@@ -27,7 +27,8 @@ class Answer:
         self.text += delta.text
         self.logprobs += delta.logprobs
         self.prompt_logprobs += delta.prompt_logprobs
-        self.finish, self.last = delta.finish, delta
+        self.finish = delta.finish
+        self.last = delta
 
 
 def start(model, **flags):

@@ -35,7 +35,8 @@ def write_thinking_model(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
     tokenizer = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
-    model, template = tokenizer["model"], tokenizer["added_tokens"][0]
+    model = tokenizer["model"]
+    template = tokenizer["added_tokens"][0]
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     model["merges"] = [pair for pair in pairs if not _RENAMED.keys() & {*pair, "".join(pair)}]
     for old, new in _RENAMED.items():

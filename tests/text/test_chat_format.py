@@ -20,7 +20,8 @@ UNENFORCEABLE = {"properties": {"days": {"type": "array", "uniqueItems": True}}}
 LOOSE = {"type": "function", "function": {"name": "loose", "parameters": UNENFORCEABLE}}
 VALID = [("clock", {}), ("weather", {"city": "Paris"}), ("weather", {"city": "Rome"})]
 QWEN3_LIKE = r"{{ tools }} <tool_call>\n{\"name\": ... </think> {{ enable_thinking }}"
-VOCAB_SIZE, EOS = 49_216, 2
+VOCAB_SIZE = 49_216
+EOS = 2
 
 
 @pytest.fixture(scope="module", params=["byte_level", "tagged"])
@@ -49,9 +50,12 @@ def test_detection(byte_level, source, parsers):
 )
 def test_random_logits_under_the_grammar_give_valid_calls(tokenizer_and_compiler, parser, choice, parallel, most):
     tokenizer, compiler = tokenizer_and_compiler
-    form, random, counts = ChatFormat.detect(None, tokenizer, parser), np.random.default_rng(0), set()
+    form = ChatFormat.detect(None, tokenizer, parser)
+    random = np.random.default_rng(0)
+    counts = set()
     for _ in range(8):
-        grammar, ids = compiler.compile(form.tool_grammar([CLOCK, WEATHER], choice, parallel)), []
+        grammar = compiler.compile(form.tool_grammar([CLOCK, WEATHER], choice, parallel))
+        ids = []
         while EOS not in ids:
             logits = random.random(VOCAB_SIZE, dtype=np.float32)
             grammar.mask(logits)
@@ -72,7 +76,8 @@ def test_strict_tools_allow_text_or_valid_calls(tokenizer_and_compiler, parser):
     form = ChatFormat.detect(None, tokenizer, parser)
     assert form.tool_grammar([WEATHER], "auto") is None
     strict = {"type": "function", "function": {**WEATHER["function"], "strict": True}}
-    spec, write = form.tool_grammar([strict, LOOSE], "auto"), form.tool_format.write
+    spec = form.tool_grammar([strict, LOOSE], "auto")
+    write = form.tool_format.write
     texts = {
         "It is sunny.": True,
         write([("weather", {"city": "Rome"})]): True,
@@ -87,7 +92,8 @@ def test_a_response_format_leaves_room_for_calls(tokenizer_and_compiler, parser)
     tokenizer, compiler = tokenizer_and_compiler
     form = ChatFormat.detect(None, tokenizer, parser)
     schema = GrammarSpec("json_schema", '{"type": "object", "additionalProperties": {"type": "string"}}')
-    call, answers = form.tool_format.write([("weather", {"city": "Rome"})]), ['{"a": "b"}', '{"name":"Ann", "b": ""}']
+    call = form.tool_format.write([("weather", {"city": "Rome"})])
+    answers = ['{"a": "b"}', '{"name":"Ann", "b": ""}']
     for choice, expected in (("auto", [call, *answers]), ("required", [call])):
         spec = form.tool_grammar([WEATHER], choice, answer=schema)
         texts = [call, *answers, '{"a": 1}', "It is sunny."]
@@ -130,7 +136,8 @@ def test_smollm2_sees_tools_calls_and_results(smol_folder, byte_level):
 
 
 def test_the_grammar_waits_only_if_reasoning_is_coming(tagged):
-    form, end = ChatFormat.detect(QWEN3_LIKE, tagged), tagged.token_id("</think>")
+    form = ChatFormat.detect(QWEN3_LIKE, tagged)
+    end = tagged.token_id("</think>")
     endings = {"": end, "<think>\n": end, "<think>\n\n</think>\n\n": None, "The answer is": None}
     assert {ending: form.reasoning_end_token("assistant\n" + ending) for ending in endings} == endings
     assert ChatFormat.detect(None, tagged).reasoning_end_token("assistant\n") is None

@@ -48,7 +48,8 @@ def model_folder(smol_folder, folder, config, files):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_renders_as_transformers_does(smol_folder, tmp_path, layout):
     folder = model_folder(smol_folder, tmp_path, *LAYOUTS[layout])
-    ours, reference = ChatTemplate(folder), AutoTokenizer.from_pretrained(folder)
+    ours = ChatTemplate(folder)
+    reference = AutoTokenizer.from_pretrained(folder)
     for options in (
         {"add_generation_prompt": True},
         {"add_generation_prompt": False, "tools": TOOLS, "mood": "glad"},

@@ -37,7 +37,8 @@ def allowed(grammar):
 def test_any_allowed_tokens_match_and_end(compiler, byte_level, kind, source, pattern):
     random = np.random.default_rng(0)
     for _ in range(5):
-        grammar, ids = compiler.compile(GrammarSpec(kind, source)), []
+        grammar = compiler.compile(GrammarSpec(kind, source))
+        ids = []
         while (choices := allowed(grammar)) != sorted(EOS):
             ids.append(int(random.choice(choices)))
             grammar.accept(ids[-1])
@@ -65,7 +66,9 @@ def test_an_ebnf_rule_does_not_swallow_what_follows_it(compiler, byte_level, sou
 
 def test_forced_tokens_are_allowed_and_change_nothing(compiler, byte_level):
     spec = GrammarSpec("regex", "The final answer is: (yes|no), and that is all of it")
-    asked, unasked, drafts = compiler.compile(spec), compiler.compile(spec), []
+    asked = compiler.compile(spec)
+    unasked = compiler.compile(spec)
+    drafts = []
     for token in byte_level.encode("The final answer is: no, and that is all of it"):
         drafts.append(byte_level.decode(forced := asked.forced_tokens()))
         assert allowed(asked) == allowed(unasked)

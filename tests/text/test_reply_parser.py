@@ -16,7 +16,8 @@ def call(arguments, key="arguments"):
 
 
 def parse(pieces, form, thinking="if tagged", parallel=True):
-    parser, whole = ReplyParser(thinking, form, {"weather", "clock"}, parallel), Parsed()
+    parser = ReplyParser(thinking, form, {"weather", "clock"}, parallel)
+    whole = Parsed()
     for piece in pieces:
         whole.extend(parser.push(piece))
     whole.extend(parser.finish())

@@ -10,7 +10,8 @@ seeded = settings(derandomize=True, deadline=None)
 
 
 def run(tokenizer, ids, prompt=(), **sampling):
-    stream, pieces = TextStream(tokenizer, SamplingParams(**sampling), list(prompt)), []
+    stream = TextStream(tokenizer, SamplingParams(**sampling), list(prompt))
+    pieces = []
     for token in ids:
         pieces.append(stream.push(token))
         if stream.matched is not None:

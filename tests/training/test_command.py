@@ -30,7 +30,8 @@ def train(toy, monkeypatch):
 
     def train(out, watch=lambda report: False, step_seconds=0.25, **settings):
         """Returns the last report. A true result of `watch` interrupts the run."""
-        run, reports = Run("toy", toy, out, TrainingSettings(threads=1, **settings)), []
+        run = Run("toy", toy, out, TrainingSettings(threads=1, **settings))
+        reports = []
 
         def report(report):
             now[0] += 0.02 if report.loss is None else step_seconds
@@ -45,7 +46,8 @@ def train(toy, monkeypatch):
 
 
 def test_an_interrupted_run_resumes_and_its_drafts_are_accepted(toy, train, tmp_path):
-    out, settings = tmp_path / "head", {"minutes": 0.5, "draft_vocab_size": 90}
+    out = tmp_path / "head"
+    settings = {"minutes": 0.5, "draft_vocab_size": 90}
     first = train(out, lambda report: report.progress.steps == 25, **settings)
     assert [path.name for path in out.iterdir()] == ["unfinished"]
     with pytest.raises(TercelError, match="interrupted run with a different --seed"):
@@ -96,7 +98,9 @@ def test_a_small_disk_budget_is_kept_by_taking_turns(train, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text(
         "\n".join("abcdefgh"[: 1 + i % 8] + chr(105 + i) for i in range(17))
     )
-    out, sizes, phases = tmp_path / "head", [], []
+    out = tmp_path / "head"
+    sizes = []
+    phases = []
 
     def watch(report):
         if not phases or phases[-1] != (report.loss is None):

@@ -18,7 +18,8 @@ def text():
 
 def test_invented_conversations_follow_the_chat_template(text):
     tokenizer, template = text
-    scripts, lengths = InventedScripts(tokenizer, template, seed=0), set()
+    scripts = InventedScripts(tokenizer, template, seed=0)
+    lengths = set()
     for number in range(200):
         turns = scripts(number)
         assert turns == scripts(number)
@@ -44,7 +45,8 @@ def test_every_form_of_prompt_is_used_and_held_out_ones_are_never_trained_on(tex
     ]
     records = [forms[index % 3](f"Question {index}?") for index in range(30)] + [{"prompt": "long " * 200}]
     (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
-    scripts, seen = FileScripts(path, tokenizer, template, room=100, seed=0), {True: set(), False: set()}
+    scripts = FileScripts(path, tokenizer, template, room=100, seed=0)
+    seen = {True: set(), False: set()}
     for number in range(30):
         seen[is_held_out(number)].add(tokenizer.decode(scripts(number)[0].lead_in, False))
     assert (len(seen[True]), len(seen[False])) == (5, 25)

@@ -30,7 +30,8 @@ from tests.support import running
 from tests.support.heads import draft_logits, write_head
 from tests.support.tiny import write_model
 
-HIDDEN, VOCAB = 48, 96
+HIDDEN = 48
+VOCAB = 96
 
 
 def head_of(toy):
@@ -76,7 +77,8 @@ def exact(monkeypatch):
 def test_recorded_states_are_the_targets(toy, recorded):
     corpus, load = recorded
     assert load.retractions > 0
-    model, taps = transformers.AutoModelForCausalLM.from_pretrained(toy), (*head_of(toy).taps, 4)
+    model = transformers.AutoModelForCausalLM.from_pretrained(toy)
+    taps = (*head_of(toy).taps, 4)
     assert {GIVEN, INVENTED, ANSWER} == set(corpus.read(0).sources.tolist())
     for number in [*corpus.training, *corpus.held_out]:
         tokens, _, features = corpus.read(number)
@@ -86,7 +88,8 @@ def test_recorded_states_are_the_targets(toy, recorded):
 
 @torch.no_grad()
 def test_unrolled_steps_equal_the_served_head(toy, corpus, tmp_path, exact):
-    student, vocabulary = new_student(toy, corpus), torch.arange(0, VOCAB, 2)
+    student = new_student(toy, corpus)
+    vocabulary = torch.arange(0, VOCAB, 2)
     for tensor in student.weights.tensors.values():
         tensor.copy_((tensor + 0.05 * torch.randn_like(tensor)).bfloat16())
     save_file(student.export(vocabulary), tmp_path / "model.safetensors")
@@ -100,7 +103,8 @@ def test_unrolled_steps_equal_the_served_head(toy, corpus, tmp_path, exact):
     steps = list(student.unroll(rows, (ROWS, 1024, 512, 256), reach=torch.rand(ROWS) * (rows.after >= 3)))
     for origin in steps[-1][0][::16].tolist():
         first = origin - int(rows.before[origin])
-        features, tokens = rows.features[first : origin + 1].float().numpy(), rows.tokens[first : origin + 4].tolist()
+        features = rows.features[first : origin + 1].float().numpy()
+        tokens = rows.tokens[first : origin + 4].tolist()
         outputs = torch.cat([output[origins == origin] for origins, output in steps])
         trained = (outputs @ student._lm_head[vocabulary].float().T).numpy()
         np.testing.assert_allclose(draft_logits(served, features, tokens, 4), trained, atol=0.03 * trained.std())
@@ -114,8 +118,10 @@ def test_training_raises_held_out_acceptance_and_resumes_exactly(toy, corpus):
         student.backward(rows, token_frequencies(corpus.token_counts))
         optimizer.step(1.0)
 
-    student, batches = new_student(toy, corpus), training_batches(corpus, HIDDEN, random.Random(0))
-    optimizer, before = Optimizer(student.weights.parameters), measure()
+    student = new_student(toy, corpus)
+    batches = training_batches(corpus, HIDDEN, random.Random(0))
+    optimizer = Optimizer(student.weights.parameters)
+    before = measure()
     for rows in islice(batches, 40):
         step(student, optimizer, rows)
     after = measure()
@@ -133,8 +139,10 @@ def test_training_raises_held_out_acceptance_and_resumes_exactly(toy, corpus):
 
 def test_sampled_tokens_stand_for_the_whole_vocabulary():
     torch.manual_seed(0)
-    frequencies, labels = token_frequencies(torch.zeros(20000)), torch.randint(20000, (ROWS,))
-    masses, totals = frequencies * torch.rand(20000), []
+    frequencies = token_frequencies(torch.zeros(20000))
+    labels = torch.randint(20000, (ROWS,))
+    masses = frequencies * torch.rand(20000)
+    totals = []
     for _ in range(50):
         tokens, offsets, columns = student_module._sample_tokens(labels, frequencies)
         assert torch.equal(tokens[columns], labels)
@@ -143,7 +151,8 @@ def test_sampled_tokens_stand_for_the_whole_vocabulary():
 
 
 def test_the_corpus_keeps_to_its_budget_and_reopens(corpus, tmp_path):
-    conversation, small = corpus.read(0), Corpus(tmp_path, 400_000, VOCAB)
+    conversation = corpus.read(0)
+    small = Corpus(tmp_path, 400_000, VOCAB)
     for number in range(40):
         small.add(number, conversation)
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 400_000
@@ -161,7 +170,8 @@ def test_the_teacher_and_a_borrowed_lm_head_have_the_targets_distribution(tmp_pa
     folder = write_model(tmp_path / "target", family)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     output = model(torch.arange(8)[None], output_hidden_states=True)
-    states, expected = output.hidden_states[-1][0], output.logits[0].log_softmax(1)
+    states = output.hidden_states[-1][0]
+    expected = output.logits[0].log_softmax(1)
     student = Student(head_of(folder), read_config(folder), Checkpoint(folder), torch.device("cpu"))
     torch.testing.assert_close((states @ student._lm_head.float().T).log_softmax(1), expected, rtol=0, atol=0.03)
 

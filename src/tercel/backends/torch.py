@@ -171,7 +171,8 @@ class TorchBackend:
         heads = qkv.unflatten(-1, (-1, attention.head_dim))
         queries, keys, values = heads.tensor_split([attention.heads, attention.heads + attention.kv_heads], -2)
         angles = positions.float()[..., None, None] * torch.tensor(attention.frequencies, device=qkv.device)
-        cos, sin = angles.cos() * attention.rotary_scale, angles.sin() * attention.rotary_scale
+        cos = angles.cos() * attention.rotary_scale
+        sin = angles.sin() * attention.rotary_scale
         half = len(attention.frequencies)
 
         def normed(x: Tensor, norm: Norm | None) -> Tensor:
@@ -184,7 +185,8 @@ class TorchBackend:
         def rounded(x: Tensor) -> Tensor:
             return x.detach().clamp(-F16_MAX, F16_MAX).half().float() + (x - x.detach())
 
-        keys, values = rounded(rotated(keys, attention.key_norm)), rounded(normed(values, attention.value_norm))
+        keys = rounded(rotated(keys, attention.key_norm))
+        values = rounded(normed(values, attention.value_norm))
         return rotated(queries, attention.query_norm), keys, values
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: Batch) -> Tensor:
@@ -197,11 +199,13 @@ class TorchBackend:
 
         outputs = [queries[:0]]
         for span in batch.spans:
-            visible, entries = _visible(span, attention), stored[span.slots].float()
+            visible = _visible(span, attention)
+            entries = stored[span.slots].float()
             if attention.writes:
                 entries = entries.index_copy(0, span.written, fresh[span.rows])
             seen = visible.any(0)
-            keys, values = entries[seen, 0], entries[seen, -1]
+            keys = entries[seen, 0]
+            values = entries[seen, -1]
             scores = torch.einsum("rhgd,ihd->hgri", queries[span.rows].unflatten(1, (attention.kv_heads, -1)), keys)
             scores = scores * attention.score_scale if attention.score_scale else scores / math.sqrt(attention.head_dim)
             weights = scores.masked_fill(~visible[:, seen], -math.inf).softmax(-1)
@@ -272,7 +276,8 @@ class TorchBackend:
         token_ids: Ints | None = None,
     ) -> tuple[list[list[int]], list[list[float]]]:
         ids = np.arange(logits.shape[1], dtype=np.int32) if token_ids is None else token_ids
-        tokens, probabilities = [], []
+        tokens = []
+        probabilities = []
         for row, temperature, key in zip(logits, temperatures, keys, strict=True):
             scores = row + temperature * gumbel_noise(key, ids)
             best = np.lexsort((ids, -scores))[: k if np.isfinite(row.max()) else 0]
@@ -294,9 +299,11 @@ def _best(scores: Tensor, k: int) -> Tensor:
 
 
 def _visible(span: SpanView, attention: AttentionSpec) -> Tensor:
-    visible, latest = span.visible, span.positions[span.written, None]
+    visible = span.visible
+    latest = span.positions[span.written, None]
     if attention.prefix_only:
-        visible, latest = visible & (span.positions < span.start), torch.full_like(latest, span.start - 1)
+        visible = visible & (span.positions < span.start)
+        latest = torch.full_like(latest, span.start - 1)
     return visible if attention.window is None else visible & (span.positions > latest - attention.window)
 
 
@@ -309,8 +316,11 @@ def _paged(store: KVStore, pages: Sequence[int], size: int) -> tuple[Tensor, Ten
 
 
 def _view(span: Span, store: KVStore, first_row: int) -> SpanView:
-    shared, nodes, rows = span.start + span.run, len(span.parents), len(span.tokens)
-    end, size = shared + nodes, store.page_size
+    shared = span.start + span.run
+    nodes = len(span.parents)
+    rows = len(span.tokens)
+    end = shared + nodes
+    size = store.page_size
     if min(span.start, span.run) < 0 or nodes > MAX_TREE_NODES or not span.run <= rows <= span.run + nodes:
         raise InvariantError(f"a span at {span.start} has {rows} tokens for a run of {span.run} and {nodes} nodes")
     if end > min(span.leased, len(span.pages) * size):
@@ -324,7 +334,8 @@ def _view(span: Span, store: KVStore, first_row: int) -> SpanView:
         if parent != ROOT:
             ancestry[node] |= ancestry[parent]
 
-    indices, first_new_node = torch.arange(end), nodes - (rows - span.run)
+    indices = torch.arange(end)
+    first_new_node = nodes - (rows - span.run)
     written = torch.cat([indices[span.start : shared], indices[shared + first_new_node :]])
     visible = indices <= written[:, None]
     visible[span.run :, shared:] = ancestry[first_new_node:]

@@ -87,7 +87,8 @@ async def time_request(http: httpx.AsyncClient, target: Target, query: Query) ->
 
 
 async def _read_stream(response: httpx.Response, sample: Sample) -> None:
-    rest, has_usage = b"", False
+    rest = b""
+    has_usage = False
     # Lines are cut as bytes: text would also be cut at the Unicode line separators that a reply may hold.
     async for data in response.aiter_bytes():
         now = time.perf_counter()
@@ -102,7 +103,8 @@ async def _read_stream(response: httpx.Response, sample: Sample) -> None:
                 _note_choice(choice, sample, now)
             if usage := chunk.get("usage"):
                 has_usage = True
-                sample.prompt_tokens, sample.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+                sample.prompt_tokens = usage["prompt_tokens"]
+                sample.output_tokens = usage["completion_tokens"]
                 sample.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     if not sample.ended:
         raise TercelError("the stream ended without a finish reason")
@@ -113,7 +115,8 @@ async def _read_stream(response: httpx.Response, sample: Sample) -> None:
 def _note_choice(choice: dict[str, Any], sample: Sample, now: float) -> None:
     delta = choice.get("delta") or {}
     if text := choice.get("text") or delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning"):
-        sample.first_text, sample.last_text = sample.first_text or now, now
+        sample.first_text = sample.first_text or now
+        sample.last_text = now
         sample.text += text
     if choice.get("finish_reason"):
         sample.ended = now

@@ -40,7 +40,8 @@ def cpu_name() -> str:
 
 def measure_machine(threads: int | None = None) -> Machine:
     """Times the weight products, which are most of a pass, on random weights."""
-    backend, random = CpuBackend(threads), np.random.default_rng(0)
+    backend = CpuBackend(threads)
+    random = np.random.default_rng(0)
     machine = Machine(cpu_name(), backend.instruction_set, backend.threads, backend.read_rate(), {}, {})
     weights = random.standard_normal(_SHAPE, np.float32)
     inputs = {rows: backend.from_numpy(weights[:rows]) for rows in ROW_COUNTS}

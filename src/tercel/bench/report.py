@@ -97,7 +97,8 @@ def align(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _cells(category: str, summary: Summary) -> tuple[str, ...]:
-    wait, speeds = summary.first_token_seconds, summary.decode_speed_spread
+    wait = summary.first_token_seconds
+    speeds = summary.decode_speed_spread
     return (
         _printable(category),
         str(summary.requests),
@@ -113,7 +114,8 @@ def _printable(text: str) -> str:
 
 
 def _open_seconds(samples: Sequence[Sample]) -> float:
-    total, reached = 0.0, float("-inf")
+    total = 0.0
+    reached = float("-inf")
     for sample in sorted(samples, key=lambda sample: sample.started):
         total += max(0.0, sample.ended - max(sample.started, reached))
         reached = max(reached, sample.ended)

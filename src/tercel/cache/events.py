@@ -28,7 +28,9 @@ class Journal:
     """Collects a pool's changes until they are taken. `namespaced` is SGLang's format "dynamo"."""
 
     def __init__(self, keys: KeyScheme, page_size: int, namespaced: bool = False) -> None:
-        self.keys, self.page_size, self._namespaced = keys, page_size, namespaced
+        self.keys = keys
+        self.page_size = page_size
+        self._namespaced = namespaced
         self._blocks: dict[int, Block] = {}  # by page
         self._changes: list[Change] = [CLEARED]
 
@@ -52,7 +54,8 @@ class Journal:
         self._changes.append(CLEARED)
 
     def take(self) -> list[Change]:
-        changes, self._changes = self._changes, []
+        changes = self._changes
+        self._changes = []
         return changes
 
     def as_events(self, changes: Iterable[Change]) -> list[Event]:

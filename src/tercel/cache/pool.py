@@ -45,7 +45,10 @@ class Lease:
 
 class PagePool:
     def __init__(self, pages: int, page_size: int, keys: KeyScheme, reuse: bool = True) -> None:
-        self.size, self.page_size, self.keys, self.reuse = pages, page_size, keys, reuse
+        self.size = pages
+        self.page_size = page_size
+        self.keys = keys
+        self.reuse = reuse
         self.evictions = 0
         self.journal: Journal | None = None  # set where KV events are published
         self._tree = RadixTree()
@@ -104,7 +107,10 @@ class PagePool:
     def close(self, lease: Lease) -> None:
         self._returned += reversed(lease.pages[len(lease.shared) :])
         self._tree.unlock(lease.shared)
-        lease.pages, lease.shared, lease.length, lease.draft_length = [], [], 0, 0
+        lease.pages = []
+        lease.shared = []
+        lease.length = 0
+        lease.draft_length = 0
 
     def flush(self) -> None:
         """Empty the tree. No lease may be open."""
@@ -115,7 +121,8 @@ class PagePool:
 
     def audit(self, leases: Iterable[Lease]) -> None:
         """Check that every page has exactly one owner, and that locks match their holders."""
-        nodes, holders = list(self._tree), Counter[Node]()
+        nodes = list(self._tree)
+        holders = Counter[Node]()
         owned = self._returned + [node.page for node in nodes]
         for lease in leases:
             holders.update(lease.shared)

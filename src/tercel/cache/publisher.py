@@ -34,7 +34,8 @@ class EventPublisher:
     def __init__(self, config: EventsConfig, pool: PagePool, dp_rank: int = 0) -> None:
         self._dp_rank = dp_rank
         self.boot_id = uuid.uuid4().hex
-        self._config, self._topic = config, config.topic.encode()
+        self._config = config
+        self._topic = config.topic.encode()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._socket, self.endpoint = self._open(zmq.PUB, config.endpoint, bool(config.bind), config.hwm)
@@ -54,7 +55,8 @@ class EventPublisher:
     def publish(self) -> None:
         if not (changes := self._journal.take()):
             return
-        sequence, batch = self._sequence, self._encode(changes)
+        sequence = self._sequence
+        batch = self._encode(changes)
         with self._lock:
             for kind, block in changes:
                 if block is None:
@@ -83,7 +85,9 @@ class EventPublisher:
 
     def _open(self, kind: int, endpoint: str, bind: bool, room: int) -> "tuple[zmq.Socket[bytes], str]":
         socket = self._context.socket(kind)
-        socket.sndhwm, socket.maxmsgsize, socket.ipv6 = room, 1024, "[" in endpoint
+        socket.sndhwm = room
+        socket.maxmsgsize = 1024
+        socket.ipv6 = "[" in endpoint
         try:
             if address := tcp_address(endpoint):
                 endpoint = f"tcp://{address[0]}:{address[1]}"
@@ -114,6 +118,7 @@ class EventPublisher:
 
     def _snapshot(self) -> list[bytes]:
         with self._lock:
-            sequence, blocks = self._sequence, list(self._blocks.values())
+            sequence = self._sequence
+            blocks = list(self._blocks.values())
         changes: list[Change] = [("stored", block) for block in blocks]
         return [b"", self.boot_id.encode(), sequence.to_bytes(8), self._encode([CLEARED, *changes])]

@@ -63,7 +63,8 @@ class _Session:
 def answer_prompt(config: EngineConfig, sampling: dict[str, Any], text: str, raw: bool) -> None:
     with contextlib.closing(_Session(config, sampling)) as session:
         request = session.request("0", Prompt(prompt=text) if raw else Prompt([{"role": "user", "content": text}]))
-        started, arrivals = time.perf_counter(), []
+        started = time.perf_counter()
+        arrivals = []
         for delta in session.engine.deltas([request]):
             arrivals += [time.perf_counter()] * len(delta.token_ids)
             print(delta.text, end="\n" if delta.finish else "", flush=True)
@@ -96,7 +97,8 @@ def answer_file(config: EngineConfig, sampling: dict[str, Any], path: Path, outp
                     "fields": prompts[index].fields,
                 }
                 print(json.dumps(record), file=file or sys.stdout, flush=True)
-        tokens, seconds = session.engine.tracker.load.generated_tokens, time.perf_counter() - started
+        tokens = session.engine.tracker.load.generated_tokens
+        seconds = time.perf_counter() - started
         speed = f"{tokens} tokens in {seconds:.1f} s; {tokens / seconds:.1f} tokens/s"
         print(f"{len(prompts)} prompts, {speed}; {session.acceptance()}", file=sys.stderr)
 
@@ -108,7 +110,8 @@ def _answers_in_order(engine: EngineThread, requests: list[Request]) -> Iterator
         for request in requests
     ]
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    console, written = Console(stderr=True), 0
+    console = Console(stderr=True)
+    written = 0
     # On a terminal, printed answers must pass through the bar, or it would draw over them.
     with Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task("Generating", total=len(requests))

@@ -40,7 +40,8 @@ class SGLangFlagsCommand(TyperCommand):
     """Takes SGLang's flags that Tercel lacks out of the arguments, with an error or a warning for each."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        kept, rest = [], iter(args)
+        kept = []
+        rest = iter(args)
         for argument in rest:
             option, equals, value = argument.partition("=")
             name = option.removeprefix("--").replace("-", "_")

@@ -24,7 +24,8 @@ def flag(default: Any, description: str, **limits: Any) -> Any:
 def check_flags(config: Any) -> None:
     """Hold a dataclass of `flag` fields to their limits."""
     for entry in fields(config):
-        value, limits = getattr(config, entry.name), entry.metadata
+        value = getattr(config, entry.name)
+        limits = entry.metadata
         if value is None:
             continue
         name = as_option(entry.name)
@@ -122,7 +123,8 @@ class EngineConfig:
             raise LoadError("--load-format dummy takes one rank")
 
     def _check_disaggregation(self) -> None:
-        mode, address = self.disaggregation_mode, (self.disaggregation_host, self.disaggregation_bootstrap_port)
+        mode = self.disaggregation_mode
+        address = (self.disaggregation_host, self.disaggregation_bootstrap_port)
         if mode != "prefill" and address != ("127.0.0.1", 0):
             raise LoadError("--disaggregation-host and --disaggregation-bootstrap-port are for a prefill worker only")
         if not is_host_address(self.disaggregation_host):
@@ -136,7 +138,8 @@ class EngineConfig:
 
     def _settle_ranks(self) -> None:
         if self.enable_dp_attention and self.attn_dp_size == 1:
-            self.attn_dp_size, self.dp_size = self.dp_size, 1
+            self.attn_dp_size = self.dp_size
+            self.dp_size = 1
         self.tp_size = self.ranks
         self.ep_size = self.ep_size or self.ranks
         for broken, problem in (

@@ -43,7 +43,8 @@ class EngineInfo:
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` if this engine can never serve the request."""
-        length, sampling = len(request.prompt), request.sampling
+        length = len(request.prompt)
+        sampling = request.sampling
         if length == 0:
             raise RequestError("the prompt is empty")
         output = max(sampling.min_new_tokens, 1) if sampling.max_new_tokens is None else sampling.max_new_tokens

@@ -30,8 +30,10 @@ class _Fetch:
 
     def end(self) -> None:
         """What has arrived counts as computed, like a cache hit, and the sequence computes the rest."""
-        seq, lease = self.seq, self.seq.lease
-        seq.fetch, seq.transferred_tokens = None, self.transfer.stop() * self.pool.page_size
+        seq = self.seq
+        lease = self.seq.lease
+        seq.fetch = None
+        seq.transferred_tokens = self.transfer.stop() * self.pool.page_size
         lease.adopt_draft()
         if lease.draft_length == seq.computed:  # else the draft has a gap to read first, and reads on from there
             lease.draft_length += seq.transferred_tokens
@@ -44,14 +46,17 @@ class HandOffs:
         self, info: EngineInfo, scheduler: Scheduler, models: Sequence[Model], drafter: ModelDrafter | None
     ) -> None:
         config = info.config
-        self._pairing, self._scheduler, self._pool = info.pairing, scheduler, scheduler.pool
+        self._pairing = info.pairing
+        self._scheduler = scheduler
+        self._pool = scheduler.pool
         self._drafter = drafter
         self.transport: Transport = TcpTransport(Pages(models, config.page_size), config.disaggregation_timeout)
         self._offers: dict[Lease, Transfer] = {}
         self._fetches: list[_Fetch] = []
         scheduler.on_first_admission = self._fetch
         if config.disaggregation_mode == "prefill":
-            host, port = config.disaggregation_host, config.disaggregation_bootstrap_port
+            host = config.disaggregation_host
+            port = config.disaggregation_bootstrap_port
             try:
                 self.address = self.transport.listen(host, port)
             except OSError as error:
@@ -64,7 +69,8 @@ class HandOffs:
 
     def conclude(self, seq: SequenceState, completed: bool) -> HandOff | None:
         """Call this as a sequence ends, while it has its lease."""
-        request, pool = seq.request, self._pool
+        request = seq.request
+        pool = self._pool
         if request.hand_off and seq.cached_tokens is None:  # it was never admitted: spare the peer its deadline
             self._start_fetch(request.hand_off, request, 0, [])
         count = pool.keys.whole_pages(len(request.prompt), pool.page_size)
@@ -93,10 +99,13 @@ class HandOffs:
 
     def _fetch(self, seq: SequenceState) -> None:
         """The sequence has been admitted, so its pages are reserved, and no running request loses any."""
-        hand_off, lease, pool = seq.request.hand_off, seq.lease, self._pool
+        hand_off = seq.request.hand_off
+        lease = seq.lease
+        pool = self._pool
         if hand_off is None:
             return
-        first, end = len(lease.pages), min(hand_off.pages, pool.keys.whole_pages(seq.reusable, pool.page_size))
+        first = len(lease.pages)
+        end = min(hand_off.pages, pool.keys.whole_pages(seq.reusable, pool.page_size))
         if first < end and pool.extend([(lease, end * pool.page_size)]):
             seq.fetch = fetch = _Fetch(seq, self._start_fetch(hand_off, seq.request, first, lease.pages[first:]), pool)
             self._fetches.append(fetch)

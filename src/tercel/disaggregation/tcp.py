@@ -19,7 +19,8 @@ from tercel.disaggregation.base import KEY_BYTES, Address, Pages
 
 _MAGIC = b"tercelk1"  # with the version of this format
 _QUESTION = struct.Struct(f"<8s{KEY_BYTES}sII")  # the magic, the key, the first page, the number of pages
-_YES, _NO = b"\1", b"\0"
+_YES = b"\1"
+_NO = b"\0"
 _CHECKSUM_BYTES = 8
 _CHUNK_BYTES = 2**20  # or one page, if that is more
 _SILENT_SECONDS = 10.0  # after which a peer counts as dead
@@ -28,7 +29,8 @@ _MOST_STRANGERS = 256  # connections that have named no key yet; the oldest make
 
 class _Transfer:
     def __init__(self, pages: Sequence[int]) -> None:
-        self.pages, self.moved = list(pages), 0
+        self.pages = list(pages)
+        self.moved = 0
         self.done = self.stopped = False
         self.failure: str | None = None
         self.copying = threading.Lock()  # held for one chunk's copy, never while waiting for the peer
@@ -41,7 +43,8 @@ class _Transfer:
 
 class TcpTransport:
     def __init__(self, pages: Pages, timeout: float) -> None:
-        self._pages, self._timeout = pages, timeout
+        self._pages = pages
+        self._timeout = timeout
         self._ended = threading.Event()
         self._events = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -175,7 +178,8 @@ class TcpTransport:
 
     def _chunks(self, pages: list[int]) -> Iterator[tuple[list[int], Halves, memoryview]]:
         """Some pages, room for their values, and the same room as bytes with the checksum's after it."""
-        values, extra = self._pages.values, _CHECKSUM_BYTES // KV_BYTES
+        values = self._pages.values
+        extra = _CHECKSUM_BYTES // KV_BYTES
         step = max(_CHUNK_BYTES // (values * KV_BYTES), 1)
         buffer = np.empty(min(step, len(pages)) * values + extra, np.uint16)
         for start in range(0, len(pages), step):

@@ -21,7 +21,8 @@ class Collective:
     """Every rank must make the same calls in the same order."""
 
     def __init__(self, process_group: Any, gpu_group: Any = None) -> None:
-        self._group, self._gpu_group = process_group, gpu_group
+        self._group = process_group
+        self._gpu_group = gpu_group
         self.rank: int = process_group.rank()
         self.size: int = process_group.size()
 

@@ -49,7 +49,8 @@ class AllToAllExchange:
         wanted = [np.flatnonzero((owners == rank).any(axis=1)) for rank in range(world.size)]
         own = share_of(total, world.rank, world.size)
         mine = (everyone >= own.start) & (everyone < own.stop)
-        homes, coming = np.repeat(np.arange(world.size), rows.counts), mine.any(axis=1)
+        homes = np.repeat(np.arange(world.size), rows.counts)
+        coming = mine.any(axis=1)
         arrived = world.all_to_all(
             x[np.concatenate(wanted)],
             sent=world.counts(map(len, wanted)),
@@ -64,7 +65,8 @@ class AllToAllExchange:
         )
 
     def combine(self, results: Rows, dispatched: Dispatched) -> Rows:
-        world, owners = self._world, dispatched.owners
+        world = self._world
+        owners = dispatched.owners
         returned = world.all_to_all(results, dispatched.pairs_from, world.counts(np.bincount(owners, None, world.size)))
         return returned[np.argsort(np.argsort(owners, kind="stable"))]
 
@@ -77,7 +79,9 @@ class SharedExperts:
 
     def __init__(self, backend: Backend, world: Collective, twins: Collective | None = None) -> None:
         self.rows: RankCounts | None = None  # of the pass that is running
-        self._backend, self._world, self._twins = backend, world, twins
+        self._backend = backend
+        self._world = world
+        self._twins = twins
         self._exchange: TokenExchange = AllToAllExchange(world)
 
     def own_experts(self, total: int) -> range:
@@ -86,7 +90,8 @@ class SharedExperts:
     def run(self, x: Tensor, choices: Ints, total: int, compute: Callable[[Tensor, Ints, Ints], Tensor]) -> Tensor:
         if self.rows is None:
             raise InvariantError("a pass with shared experts began before the ranks agreed on its rows")
-        ops, sent = self._backend, 0 if self._twins and self._twins.rank else len(choices)
+        ops = self._backend
+        sent = 0 if self._twins and self._twins.rank else len(choices)
         choices = choices.cpu().numpy() if isinstance(choices, torch.Tensor) else choices  # the host needs the counts
         work = self._exchange.dispatch(as_rows(ops, x)[:sent], choices[:sent], total, self.rows)
         results = self._exchange.combine(as_rows(ops, compute(as_tensor(ops, work.x), work.rows, work.experts)), work)

@@ -12,13 +12,16 @@ from tercel.distributed.processes import RankProcesses
 
 class RankGroup:
     def __init__(self, leader: Leader, processes: RankProcesses) -> None:
-        self.info, self.tokenizer = leader.loop.info, leader.loop.tokenizer
-        self._leader, self._processes = leader, processes
+        self.info = leader.loop.info
+        self.tokenizer = leader.loop.tokenizer
+        self._leader = leader
+        self._processes = processes
         self._orders = Orders()
         self._open: set[str] = set()
         self._loads: list[Load] = []
         self._failure: str | None = None
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         self._turn(Orders())
         threading.Thread(target=self._beat, name="rank-heartbeat", daemon=True).start()
 
@@ -38,7 +41,8 @@ class RankGroup:
             self._orders.abort.append(rid)
 
     def step(self) -> list[Delta]:
-        orders, self._orders = self._orders, Orders()
+        orders = self._orders
+        self._orders = Orders()
         orders.step = self.busy
         deltas = [delta for report in self._turn(orders) for delta in report.deltas]
         self._open -= {delta.rid for delta in deltas if delta.finish}

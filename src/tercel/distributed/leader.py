@@ -30,11 +30,14 @@ class Report:
 
 class Leader:
     def __init__(self, loop: EngineLoop, leaders: Collective, lockstep: Lockstep) -> None:
-        self.loop, self._leaders, self._lockstep = loop, leaders, lockstep
+        self.loop = loop
+        self._leaders = leaders
+        self._lockstep = lockstep
 
     def turn(self, orders: Orders) -> list[Report] | None:
         """Carry out rank 0's orders, and return every leader's report, or None when told to stop."""
-        orders, loop = self._leaders.share(orders, Orders)[0], self.loop
+        orders = self._leaders.share(orders, Orders)[0]
+        loop = self.loop
         if orders.stop or not loop.busy:
             self._lockstep.tell(Order(stop=orders.stop))
         if orders.stop:

@@ -50,7 +50,9 @@ class Order:
 
 class Lockstep:
     def __init__(self, leaders: Collective | None, group: Collective, parties: Mapping[Phase, Party]) -> None:
-        self._leaders, self._group, self._parties = leaders, group, parties
+        self._leaders = leaders
+        self._group = group
+        self._parties = parties
         self._verified = False  # has this step's target pass run here?
 
     def run_target(self, step: Step) -> StepOutput:
@@ -93,12 +95,15 @@ class Lockstep:
     def _run(self, phase: Phase, rows: RankCounts, step: Step) -> StepOutput:
         order = Order(phase, list(rows.counts))
         if phase == Phase.TARGET:  # a draft's dense layers are on the leader alone, so the others bring only experts
-            order.spans, order.output_rows, order.taps = list(step.spans), list(step.output_rows), list(step.taps)
+            order.spans = list(step.spans)
+            order.output_rows = list(step.output_rows)
+            order.taps = list(step.taps)
         self.tell(order)
         return self._forward(phase, rows, step)
 
     def _forward(self, phase: Phase, rows: RankCounts, step: Step) -> StepOutput:
-        party, others = self._parties[phase], (0,) * (self._group.size - 1)
+        party = self._parties[phase]
+        others = (0,) * (self._group.size - 1)
         by_rank = tuple(count for leader in rows.counts for count in (leader, *others))
         party.experts.rows = RankCounts(by_rank, rows.ranks * self._group.size)
         if not step.spans:
@@ -110,7 +115,8 @@ class _InLockstep:
     """A `Model` whose passes wait for the other ranks. The engine above it cannot tell."""
 
     def __init__(self, model: Model, lockstep: Lockstep) -> None:
-        self._model, self._lockstep = model, lockstep
+        self._model = model
+        self._lockstep = lockstep
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

@@ -28,7 +28,8 @@ class RankPlacement(Placement):
     def __init__(self, backend: Backend, rendezvous: Rendezvous, neighbours: int) -> None:
         super().__init__(backend)
         layout = rendezvous.layout
-        self._neighbours, self.kv_shards = neighbours, layout.group_size
+        self._neighbours = neighbours
+        self.kv_shards = layout.group_size
         self._rendezvous = rendezvous
         self._gpu: Gpu | None = getattr(backend, "device", None)
         nccl = self._gpu is not None and self._gpu.place.type == "cuda"

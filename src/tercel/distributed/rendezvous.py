@@ -23,7 +23,8 @@ class Rendezvous:
 
     def __init__(self, layout: RankLayout, address: str, timeout: float, check_alive: Callable[[], None]) -> None:
         self.layout = layout
-        self._timeout, self._check_alive = timedelta(seconds=timeout), check_alive
+        self._timeout = timedelta(seconds=timeout)
+        self._check_alive = check_alive
         try:
             self._store, self.own_host = _open_store(address, layout)
         except (OSError, ValueError, RuntimeError) as error:
@@ -59,7 +60,9 @@ class Rendezvous:
         options = gloo._Options()
         interface = os.environ.get("GLOO_SOCKET_IFNAME")
         device = gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=self.own_host)
-        options._devices, options._timeout, options._threads = [device], self._timeout, 1
+        options._devices = [device]
+        options._timeout = self._timeout
+        options._threads = 1
         on_host = gloo(dist.PrefixStore(name, self._store), rank, size, options)
         if not nccl or size == 1:
             return Collective(on_host)

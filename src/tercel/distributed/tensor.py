@@ -56,13 +56,15 @@ class ShardedWeights:
 
     def __init__(self, whole: Weights, group: Collective) -> None:
         self.backend = ShardedBackend(whole.backend, group)
-        self._whole, self._group = whole, group
+        self._whole = whole
+        self._group = group
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._whole, name)
 
     def matrix(self, outputs: Mapping[str, int], inputs: int, **options: Any) -> Matrix:
-        (first, size), group = next(iter(outputs.items())), self._group
+        (first, size) = next(iter(outputs.items()))
+        group = self._group
         if not _SHARDED.fullmatch(first):
             return self._whole.matrix(outputs, inputs, **options)
         shares = {
@@ -75,7 +77,8 @@ class ShardedBackend:
     """A `Backend` whose operations take and give whole tensors, and compute only this rank's share of them."""
 
     def __init__(self, whole: Backend, group: Collective) -> None:
-        self._ops, self._group = whole, group
+        self._ops = whole
+        self._group = group
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)

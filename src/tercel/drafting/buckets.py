@@ -38,10 +38,12 @@ class Bucket(NamedTuple):
 
 def list_buckets(shape: DraftShape, algorithm: str | None, adaptive: bool) -> list[Bucket]:
     """The largest comes first. Without `adaptive` there is one size of tree, besides none."""
-    has_model, most = algorithm not in ("NONE", "NGRAM"), shape.nodes + 1
+    has_model = algorithm not in ("NONE", "NGRAM")
+    most = shape.nodes + 1
     sizes = {TreeSize()}
     for rows in () if algorithm == "NONE" else {min(rows, most) for rows in _ROW_COUNTS} if adaptive else {most}:
-        passes, width = shape.passes, shape.width
+        passes = shape.passes
+        width = shape.width
         if adaptive:
             passes = min(passes, rows - 1, rows.bit_length())
             width = min(width, rows // 2, MAX_TREE_NODES // passes)
@@ -80,9 +82,11 @@ class BucketPlanner:
             tokens = requests + drafting * self._accepted[size] / self._rounds[size] + from_host
             return tokens / (self.seconds[bucket] + self._context_seconds)
 
-        best, largest = max(options, key=rate), options[-1]
+        best = max(options, key=rate)
+        largest = options[-1]
         if drafting and self.seconds[largest] - self.seconds[best] <= _PROBE_SHARE * self._since_probe:
-            best, self._since_probe = largest, 0.0
+            best = largest
+            self._since_probe = 0.0
         return best
 
     def observe(self, bucket: Bucket, seconds: float, paths: Sequence[Sequence[int]]) -> None:

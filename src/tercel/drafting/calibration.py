@@ -30,7 +30,9 @@ class _Record:
         self.claimed += claimed
         self.trials += 1
         if self.trials > _MEMORY:
-            self.hits, self.claimed, self.trials = self.hits / 2, self.claimed / 2, self.trials // 2
+            self.hits = self.hits / 2
+            self.claimed = self.claimed / 2
+            self.trials = self.trials // 2
 
 
 class Calibration:

@@ -16,7 +16,8 @@ _ROW_COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96)
 _EXPERT_ROW_COUNTS = (1, 2, 4, 8, 16, 32, 80, 192)  # the curve rises as rows wake experts, and its knee comes late
 _PAST_THE_KNEE = 2.5  # times the cost of reading every weight; from there on, cost is proportional to rows
 _SECOND_SWEEP_WITHIN = 0.25  # seconds
-_PROBE_ROWS, _PROBE_CONTEXT = 16, 1024
+_PROBE_ROWS = 16
+_PROBE_CONTEXT = 1024
 _TABLE_ROWS = 512
 _COMMON_TOKENS = 8192  # tokenizers number their tokens from frequent to rare, roughly
 
@@ -29,11 +30,14 @@ class CostCurve:
     """
 
     def __init__(self, seconds: Mapping[int, float], read: float = 0.0, pair: float = 0.0) -> None:
-        rows, last = np.arange(_TABLE_ROWS + 1), max(seconds)
+        rows = np.arange(_TABLE_ROWS + 1)
+        last = max(seconds)
         measured = np.interp(rows, list(seconds), list(seconds.values()))
         self._learned = np.where(rows > last, seconds[last] * rows / last, measured)
         self._table = _monotonic(self._learned)
-        self._read, self._pair, self._load = read, pair, 1.0
+        self._read = read
+        self._pair = pair
+        self._load = 1.0
 
     def seconds(self, rows: int, context: int = 0, pairs: float = 0) -> float:
         weights = self._table[rows] if rows <= _TABLE_ROWS else self._table[-1] * rows / _TABLE_ROWS
@@ -65,7 +69,8 @@ def measure_costs(
 ) -> CostCurve:
     """Time passes that write only to page 0, so call this before the pool is in use."""
 
-    sparse, rng = model.active_share < 1, random.Random(0)
+    sparse = model.active_share < 1
+    rng = random.Random(0)
 
     def time_pass(rows: int, context: int = 0, alike: bool = not sparse) -> float:
         """Rows that are alike all choose the same experts."""

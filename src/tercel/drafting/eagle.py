@@ -32,9 +32,12 @@ class EagleDrafter(ModelDrafter):
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
         """Draft-extend: write the KV of every committed row now, since the target's states are gone after this."""
-        spans, rows, last_rows = [], list[int](), {}
+        spans = []
+        rows = list[int]()
+        last_rows = {}
         for outcome in outcomes:
-            seq, start = outcome.seq, outcome.start
+            seq = outcome.seq
+            start = outcome.start
             following = seq.tokens[start + 1 : start + 1 + len(outcome.rows)]
             spans.append(seq.span(start, len(following), following))
             rows += outcome.rows[: len(following)]
@@ -54,7 +57,8 @@ class EagleDrafter(ModelDrafter):
 
     def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
         ops = self.model.backend
-        spans, inputs = [], []
+        spans = []
+        inputs = []
         for tree, nodes in frontier.items():
             if nodes != [0]:
                 spans.append(self._span(tree, nodes, start=tree.seq.computed))

@@ -31,7 +31,8 @@ class FrozenKvDrafter(ModelDrafter):
         self._target_states: dict[SequenceState, Floats] = {}  # at the last committed token
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        ops, decoding = self.model.backend, [outcome for outcome in outcomes if outcome.seq.decoding]
+        ops = self.model.backend
+        decoding = [outcome for outcome in outcomes if outcome.seq.decoding]
         states = ops.to_numpy(ops.take(features, [outcome.rows[-1] for outcome in decoding]))
         for outcome, state in zip(decoding, states, strict=True):
             self._target_states[outcome.seq] = state.copy()
@@ -44,7 +45,8 @@ class FrozenKvDrafter(ModelDrafter):
 
     def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
         ops = self.model.backend
-        spans, inputs = [], []
+        spans = []
+        inputs = []
         for tree, nodes in frontier.items():
             spans.append(
                 tree.seq.span(tree.seq.computed, 0, [tree.tokens[node] for node in nodes], [ROOT] * len(nodes))

@@ -31,7 +31,8 @@ class GramIndex:
 
     def matches(self, tokens: Sequence[int]) -> list[Match]:
         """Places where the end of `tokens` occurs with something after it."""
-        text, ends = self.text, self._ends
+        text = self.text
+        ends = self._ends
         for end in range(self._indexed, len(text)):
             for size in _GRAM_SIZES:
                 if size <= end:
@@ -42,7 +43,8 @@ class GramIndex:
         return [Match(self._length(tokens, end), text, end) for end in places]
 
     def _length(self, tokens: Sequence[int], end: int) -> int:
-        length, limit = 1, min(_LONGEST_MATCH, end, len(tokens))
+        length = 1
+        limit = min(_LONGEST_MATCH, end, len(tokens))
         while length < limit and self.text[end - length - 1] == tokens[-length - 1]:
             length += 1
         return length
@@ -88,7 +90,8 @@ class LookupDrafter:
                 continue
             if token in branches or len(branches) < round_.shape.width:
                 branches.setdefault(token, []).append(Match(length + 1, text, place + 1))
-        opinion, left = {}, 1.0
+        opinion = {}
+        left = 1.0
         for token, group in branches.items():
             opinion[token] = left * _CONTINUES[min(group[0].length - 1, _LONGEST_MATCH)]
             left -= opinion[token]

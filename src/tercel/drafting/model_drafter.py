@@ -37,7 +37,8 @@ class ModelDrafter(ABC):
     reads_chains: bool  # can it read a node in the same pass as the node's parent?
 
     def __init__(self, model: Model, shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
-        self.model, self.shape = model, shape
+        self.model = model
+        self.shape = shape
         self._forecast = Forecast(costs)
         self._clock = clock
         self._parents = DraftBuffer("parents", shape, np.int32)
@@ -73,7 +74,8 @@ class ModelDrafter(ABC):
     def _span(self, tree: DraftTree, nodes: list[int], start: int, run: Sequence[int] = ()) -> Span:
         """Give the nodes their places in the draft's KV, after the run."""
         scratch = self._scratch[tree]
-        written, parents = scratch.nodes, []
+        written = scratch.nodes
+        parents = []
         for node in nodes:
             if node:
                 parents.append(scratch.places[tree.parents[node]])
@@ -89,7 +91,8 @@ class ModelDrafter(ABC):
 
     def _offers(self, tree: DraftTree, least_reach: float) -> list[Expansion]:
         scratch = self._scratch[tree]
-        offers, readable = [], set(scratch.places)
+        offers = []
+        readable = set(scratch.places)
         if not readable:
             backlog = self._backlog(tree)
             if backlog is None:

@@ -40,7 +40,8 @@ class Round:
     plain_seconds = 0.0  # what the step would take with no drafts
 
     def __init__(self, trees: Sequence[DraftTree], shape: DraftShape) -> None:
-        self.trees, self.shape = trees, shape
+        self.trees = trees
+        self.shape = shape
 
     def choose(self, offers: list[Expansion], forecast: Forecast) -> list[Expansion]:
         """Which nodes the next draft pass expands. A parent is offered before its child, and chosen before it."""
@@ -75,7 +76,8 @@ class PricedRound(Round):
         offers = sorted(offers, key=lambda offer: offer.tree.reach[offer.node], reverse=True)
         row_price = self._row_price(len(offers))
         backlog_price = self._rate * forecast.costs.seconds(256) / 256
-        worthy, gains = [], []
+        worthy = []
+        gains = []
         behind: set[DraftTree] = set()
         for offer in offers:
             gain = forecast.gain(offer.tree.uncovered(offer.node), row_price)
@@ -146,7 +148,8 @@ class PricedRound(Round):
 
 class Planner:
     def __init__(self, shape: DraftShape, costs: CostCurve) -> None:
-        self.shape, self.costs = shape, costs
+        self.shape = shape
+        self.costs = costs
         # Fading sums: the time that recent steps took, and that plain decoding would have needed for their tokens.
         self._spent = self._plain = 0.0
         self._credit = _SEARCH_CREDIT

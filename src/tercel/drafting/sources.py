@@ -64,8 +64,11 @@ class DraftSource(ABC):
     def __init__(
         self, config: EngineConfig, algorithm: str, checkpoint: Checkpoint, placement: Placement, target: ModelConfig
     ) -> None:
-        self.algorithm, self.checkpoint = algorithm, checkpoint
-        self._config, self._backend, self._dispatcher = config, placement.backend, placement.draft_experts
+        self.algorithm = algorithm
+        self.checkpoint = checkpoint
+        self._config = config
+        self._backend = placement.backend
+        self._dispatcher = placement.draft_experts
         self._format = self._weight_format()
         self._token_ids = _read_token_map(config.speculative_token_map, target.vocab_size)
         self.weight_bytes = packed_size(checkpoint, self._backend, self._format, self._dispatcher)
@@ -115,10 +118,12 @@ class _Standalone(DraftSource):
 
     def check_tokenizer(self, target_folder: Path, tokenizer: Tokenizer) -> None:
         """Of a model without a tokenizer, only the size of its vocabulary tells."""
-        theirs, ours = self.checkpoint.folder / "tokenizer.json", target_folder / "tokenizer.json"
+        theirs = self.checkpoint.folder / "tokenizer.json"
+        ours = target_folder / "tokenizer.json"
         if theirs.exists() and theirs.read_bytes() == ours.read_bytes():
             return
-        wanted, differing = tokenizer.vocabulary(), abs(self._model_config.vocab_size - self._target_vocab_size)
+        wanted = tokenizer.vocabulary()
+        differing = abs(self._model_config.vocab_size - self._target_vocab_size)
         if theirs.exists():
             found = Tokenizer(self.checkpoint.folder).vocabulary()
             differing = sum(found.get(token) != index for token, index in wanted.items())
@@ -129,7 +134,8 @@ class _Standalone(DraftSource):
             )
 
     def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
-        token_ids, own_size = self._token_ids, self._model_config.vocab_size
+        token_ids = self._token_ids
+        own_size = self._model_config.vocab_size
         if token_ids is not None:
             token_ids = token_ids[token_ids < own_size]
         elif own_size > target.vocab_size:  # padded further than the target's
@@ -186,7 +192,8 @@ def find_draft(
     config: EngineConfig, placement: Placement, target: ModelConfig, own_layer: Checkpoint | None, progress: bool
 ) -> DraftSource | None:
     """`own_layer` is the NEXTN layer of the target's checkpoint."""
-    name, asked = config.speculative_draft_model_path, config.speculative_algorithm
+    name = config.speculative_draft_model_path
+    asked = config.speculative_algorithm
     if asked == "NONE":
         return None
     if name is not None:

@@ -16,10 +16,12 @@ class Speculator:
     """With no drafters this is plain decoding. With no planner, trees have the shape as given."""
 
     def __init__(self, drafters: Sequence[Drafter], shape: DraftShape, planner: Planner | None, clock: Clock) -> None:
-        self.drafters, self.shape = drafters, shape
+        self.drafters = drafters
+        self.shape = shape
         # At most one drafter has a model, and its needs are the speculator's.
         self.needs = next((drafter.needs for drafter in drafters if drafter.needs != DraftNeeds()), DraftNeeds())
-        self._planner, self._clock = planner, clock
+        self._planner = planner
+        self._clock = clock
         self._calibration = Calibration()
         self._started = self._drafted = 0.0
 

@@ -59,9 +59,12 @@ class StandaloneDrafter(ModelDrafter):
             seq.lease.advance_draft(start + len(run))
 
     def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
-        spans, output_rows, rows = [], list[int](), 0
+        spans = []
+        output_rows = list[int]()
+        rows = 0
         for tree, nodes in frontier.items():
-            seq, start = tree.seq, tree.seq.lease.draft_length
+            seq = tree.seq
+            start = tree.seq.lease.draft_length
             spans.append(self._span(tree, nodes, start, seq.tokens[start:]))  # the first run ends with the root
             seq.lease.advance_draft(len(seq.tokens))
             rows += len(spans[-1].tokens)

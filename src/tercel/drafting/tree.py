@@ -15,7 +15,9 @@ class DraftTree:
     """Node 0 is the root, the request's last token. A node's number is above its parent's."""
 
     def __init__(self, seq: SequenceState, draft_slots: int, max_depth: int, calibration: Calibration) -> None:
-        self.seq, self.draft_slots, self.max_depth = seq, draft_slots, max_depth
+        self.seq = seq
+        self.draft_slots = draft_slots
+        self.max_depth = max_depth
         self.tokens = [seq.tokens[-1]]
         self.parents = [-1]
         self.depths = [0]

@@ -64,7 +64,8 @@ def _load(config: EngineConfig, placement: Placement, progress: bool) -> Models:
     whole = reader(folder)
     if head_algorithm(whole):
         raise LoadError(f"{config.model_path} is an EAGLE head: give it as --speculative-draft-model-path")
-    tokenizer, own_layer = Tokenizer(folder), split_nextn(whole)
+    tokenizer = Tokenizer(folder)
+    own_layer = split_nextn(whole)
     model_config = settle_tying(whole, model_config)
     end_tokens, sampling_defaults = read_generation_defaults(folder)
     backend = placement.backend

@@ -42,7 +42,10 @@ class EngineLoop:
     """Not thread-safe: one caller at a time."""
 
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, runner: Launcher) -> None:
-        self.info, self.tokenizer, self.scheduler, self.runner = info, tokenizer, scheduler, runner
+        self.info = info
+        self.tokenizer = tokenizer
+        self.scheduler = scheduler
+        self.runner = runner
         self.publisher: EventPublisher | None = None
         self.hand_offs: HandOffs | None = None  # in a prefill or decode worker
         self._seqs: dict[str, SequenceState] = {}
@@ -98,7 +101,8 @@ class EngineLoop:
             self.hand_offs.transport.wait(_TRANSFER_WAIT)
         if self.publisher:  # before the deltas, so that a router knows of the pages by the time of a follow-up
             self.publisher.publish()
-        deltas, self._deltas = self._deltas, []
+        deltas = self._deltas
+        self._deltas = []
         return deltas
 
     def flush_cache(self) -> bool:
@@ -117,7 +121,9 @@ class EngineLoop:
             self.publisher.close()
 
     def load(self) -> Load:
-        scheduler, pool, totals = self.scheduler, self.scheduler.pool, self.runner.totals
+        scheduler = self.scheduler
+        pool = self.scheduler.pool
+        totals = self.runner.totals
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._compiling),

@@ -61,7 +61,8 @@ def run_child() -> None:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     commands, updates = _open_sockets(zmq.Context(), folder, "commands", "updates")
-    encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Command).decode
+    encode = msgspec.msgpack.Encoder().encode
+    decode = msgspec.msgpack.Decoder(Command).decode
 
     def receive(block: bool) -> Command | None:
         return decode(commands.recv()) if block or commands.poll(0) else None
@@ -88,7 +89,8 @@ def _open_sockets(
     context.setsockopt(zmq.SNDHWM, 0)
     context.setsockopt(zmq.LINGER, 0)
     context.setsockopt(zmq.RECONNECT_IVL, 20)
-    receiver, sender = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+    receiver = context.socket(zmq.PULL)
+    sender = context.socket(zmq.PUSH)
     receiver.bind(f"ipc://{folder}/{incoming}")
     sender.connect(f"ipc://{folder}/{outgoing}")
     return receiver, sender

@@ -89,7 +89,8 @@ def run_rank() -> None:
 def _start_rank(
     config: EngineConfig, rank: int, address: str, check_alive: Callable[[], None], progress: bool
 ) -> Leader | Lockstep:
-    layout, neighbours = RankLayout(rank, config.ranks, config.attn_dp_size), config.ranks // config.nnodes
+    layout = RankLayout(rank, config.ranks, config.attn_dp_size)
+    neighbours = config.ranks // config.nnodes
     rendezvous = Rendezvous(layout, address, config.dist_timeout, check_alive)
     config = replace(config, threads=config.threads or max(thread_count(None) // neighbours, 1))
     try:
@@ -126,7 +127,8 @@ def _start_rank(
 
 def _traits(models: Models) -> dict[str, Any]:
     """A draft's weights cannot change the answer, but its layers and experts decide which collectives a pass enters."""
-    info, draft = models.info, models.draft
+    info = models.info
+    draft = models.draft
     return {
         "algorithm": info.config.speculative_algorithm,
         "instruction set": info.instruction_set,

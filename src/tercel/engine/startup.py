@@ -68,7 +68,8 @@ def choose_device(config: EngineConfig, progress: bool) -> EngineConfig:
 
 def start_loop(models: Models, observer: Drafter | None = None, dp_rank: int = 0) -> EngineLoop:
     """An `observer` is a drafter that only watches, as training does to collect hidden states."""
-    config, clock = models.info.config, time.perf_counter
+    config = models.info.config
+    clock = time.perf_counter
     shape = DraftShape.from_config(config)
     drafter = models.draft.make_drafter(shape, config.page_size, clock) if models.draft else observer
     return assemble(models.info, models.tokenizer, models.target, models.weight_bytes, drafter, shape, clock, dp_rank)
@@ -98,7 +99,8 @@ def assemble(
     pages = info.max_total_tokens // config.page_size
     pool = PagePool(pages, config.page_size, speculator.needs.keys, reuse=not config.disable_radix_cache)
     draft_slots = 0 if config.speculative_algorithm == "NONE" else speculator.draft_slots
-    runner, modelled = Runner(model, speculator, pool, clock), drafter if isinstance(drafter, ModelDrafter) else None
+    runner = Runner(model, speculator, pool, clock)
+    modelled = drafter if isinstance(drafter, ModelDrafter) else None
     models = [model, modelled.model] if modelled else [model]
     return make_loop(info, tokenizer, pool, runner, draft_slots, models, modelled, dp_rank)
 
@@ -114,7 +116,8 @@ def make_loop(
     dp_rank: int = 0,
 ) -> EngineLoop:
     """`models` have KV in the pool's pages. A `drafter` may have fallen behind in writing its part."""
-    config, info.key_lookahead = info.config, pool.keys.lookahead
+    config = info.config
+    info.key_lookahead = pool.keys.lookahead
     scheduler = Scheduler(
         pool,
         config.max_running_requests,

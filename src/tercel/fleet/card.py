@@ -47,7 +47,8 @@ class Card:
 def read_card(url: str, server_info: Object) -> Card:
     """Raises `RequestError`, which names the field at fault."""
     info = Fields(server_info)
-    events, states = info.child("kv_events"), info.children("internal_states") or [Fields({})]
+    events = info.child("kv_events")
+    states = info.children("internal_states") or [Fields({})]
     page_size = events.count("block_size", 1, 2**16) or info.count("page_size", 1, 2**16, 1)
     ranks = events.count("dp_size", 1, 1024, 1)
     publishes = events.values and not info.get("disable_radix_cache", bool, False)
@@ -78,12 +79,14 @@ def read_sources(worker_host: str, events: Fields) -> tuple[EventSource, ...]:
 
 def _source(worker_host: str, events: Fields, rank: int) -> EventSource:
     if rank < len(listed := events.children("ranks") or []):  # Tercel describes each rank's own publisher
-        events, rank = listed[rank], 0
+        events = listed[rank]
+        rank = 0
     host = _bracketed(events.require("endpoint_host", str))
     worker_host = _bracketed(worker_host)
     if host in WILDCARD_HOSTS or (host in _LOCAL and worker_host not in _LOCAL):  # the worker's machine, not ours
         host = worker_host
-    port, replay_port = events.require("endpoint_port_base", int), events.get("replay_endpoint_port_base", int)
+    port = events.require("endpoint_port_base", int)
+    replay_port = events.get("replay_endpoint_port_base", int)
     replay = None if replay_port is None else f"tcp://{host}:{replay_port + rank}"
     return EventSource(f"tcp://{host}:{port + rank}", replay, events.get("topic", str, ""), events.get("boot_id", str))
 

@@ -64,7 +64,8 @@ class FleetClient(EngineClient):
     def _conclude(self, journey: Journey, task: asyncio.Task[None]) -> None:
         journey.prefilled.set()
         self._tasks.discard(task)
-        rid, error = journey.request.rid, None if task.cancelled() else task.exception()
+        rid = journey.request.rid
+        error = None if task.cancelled() else task.exception()
         if self._running.get(rid) is not task:
             return
         if isinstance(error, Exception):

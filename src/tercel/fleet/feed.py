@@ -20,7 +20,9 @@ class Feed:
     """
 
     def __init__(self, source: EventSource, mirror: Mirror, interval: float) -> None:
-        self._source, self._mirror, self._interval = source, mirror, interval
+        self._source = source
+        self._mirror = mirror
+        self._interval = interval
         self._next = 0
         self._last_batch: bytes | None = None
         self._complete = False  # whether the mirror has all batches before `_next`, or is known never to get them
@@ -38,7 +40,8 @@ class Feed:
             self._hang_up()
 
     async def _follow(self, live: zmq.asyncio.Socket) -> None:
-        last_live, due = -1, 0.0
+        last_live = -1
+        due = 0.0
         while True:
             await asyncio.sleep(0)  # a socket that is always ready would never yield
             if time.monotonic() >= due:
@@ -51,7 +54,8 @@ class Feed:
                 self._start_over()
             last_live = sequence
             if sequence == self._next == 0:  # nothing came before it
-                self._mirror.state, self._complete = "synced", True
+                self._mirror.state = "synced"
+                self._complete = True
             if sequence > self._next or not self._complete:
                 await self._catch_up()
             if sequence >= self._next:
@@ -77,7 +81,8 @@ class Feed:
 
     async def _replay(self) -> bool:
         """Fetch what follows our last batch. Returns False if that cannot mend the mirror."""
-        was_silent, self._ask_after = self._ask_after > 0, 0.0
+        was_silent = self._ask_after > 0
+        self._ask_after = 0.0
         if self._mirror.state == "degraded" and (was_silent or self._source.boot_id is not None):
             return False
         start = max(self._next - 1, 0)
@@ -103,19 +108,23 @@ class Feed:
             self._mirror.degrade("its publisher is not the one on its card")  # a new card will replace this feed
         elif not self._mirror.apply(batch):
             self._mirror.degrade("its snapshot cannot be read")
-        self._next, self._complete = int.from_bytes(sequence), True
+        self._next = int.from_bytes(sequence)
+        self._complete = True
 
     def _take(self, sequence: int, batch: bytes) -> None:
         if sequence != self._next:
             self._mirror.degrade(f"batches {self._next} to {sequence - 1} are lost")
         if not self._mirror.apply(batch):
             self._mirror.degrade("its events do not add up")
-        self._next, self._last_batch = sequence + 1, batch
+        self._next = sequence + 1
+        self._last_batch = batch
 
     def _start_over(self) -> None:
         self._mirror.index.clear()
         self._mirror.state = "syncing"
-        self._next, self._last_batch, self._complete = 0, None, False
+        self._next = 0
+        self._last_batch = None
+        self._complete = False
 
     def _accept_loss(self, reason: str) -> None:
         if not self._complete:
@@ -123,7 +132,8 @@ class Feed:
             self._complete = True
 
     async def _ask_for_batches(self, start: int) -> list[tuple[int, bytes]]:
-        socket, batches = await self._ask(start.to_bytes(8)), []
+        socket = await self._ask(start.to_bytes(8))
+        batches = []
         while (frames := await socket.recv_multipart())[-2:] != END_OF_REPLAY[-2:]:  # older releases sent no topic
             if len(frames) >= 3:
                 batches.append((int.from_bytes(frames[-2]), frames[-1]))
@@ -142,7 +152,8 @@ class Feed:
 
 def _connect(kind: int, endpoint: str) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
-    socket.linger, socket.ipv6 = 0, "[" in endpoint
+    socket.linger = 0
+    socket.ipv6 = "[" in endpoint
     socket.rcvtimeo = socket.sndtimeo = int(1000 * _ANSWER_SECONDS)
     socket.connect(endpoint)
     return socket

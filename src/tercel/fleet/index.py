@@ -27,8 +27,10 @@ def local_hashes(tokens: Sequence[int], layout: Layout, salt: str = "", lora: st
     """One for each whole block, of its own tokens alone."""
     seed = _SEED + sum(xxh3_64_intdigest(name.encode(), kind) for kind, name in enumerate((lora, salt)) if name)
     seed %= 2**64
-    data, stride = struct.pack(f"<{len(tokens)}I", *tokens), 4 * layout.page_size
-    width, end = stride + 4 * layout.keys.lookahead, stride * layout.keys.whole_pages(len(tokens), layout.page_size)
+    data = struct.pack(f"<{len(tokens)}I", *tokens)
+    stride = 4 * layout.page_size
+    width = stride + 4 * layout.keys.lookahead
+    end = stride * layout.keys.whole_pages(len(tokens), layout.page_size)
     return [xxh3_64_intdigest(data[start : start + width], seed) for start in range(0, end, stride)]
 
 

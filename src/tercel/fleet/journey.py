@@ -36,7 +36,9 @@ class Journey:
         self.request = request
         self.booking: Booking | None = None  # the latest
         self.prefilled = asyncio.Event()  # or over
-        self._fleet, self._model, self._leader = fleet, model, leader
+        self._fleet = fleet
+        self._model = model
+        self._leader = leader
         self._delivered: list[int] = []
         self._origin: Card | None = None  # of the worker that made the first delta
         self._cached_tokens = 0
@@ -64,7 +66,8 @@ class Journey:
         return Delta(self.request.rid, cached_tokens=self._cached_tokens, finish=Finish("abort"))
 
     def _candidates(self, failures: dict[str, str]) -> list[Rank]:
-        ready, request = self._fleet.ready(self._model), self.request
+        ready = self._fleet.ready(self._model)
+        request = self.request
         length = len(request.prompt) + (request.sampling.max_new_tokens or max(request.sampling.min_new_tokens, 1))
         if upstream.needs_relay(request):
             if ready and not failures and not any(card.fingerprint for _, card in ready):
@@ -82,7 +85,9 @@ class Journey:
         return [followed.rank] if followed and followed.rank in ranks else ranks
 
     async def _attempt(self, worker: Worker, booking: Booking, deliver: Callable[[Delta], None]) -> None:
-        card, position, is_first = worker.card, 0, True
+        card = worker.card
+        position = 0
+        is_first = True
         assert card is not None
         # The guard spans the prefill too: a worker that is removed meanwhile must stay within reach.
         async with worker.guard(), contextlib.aclosing(await self._open(worker, card, booking)) as stream:
@@ -90,7 +95,9 @@ class Journey:
                 if is_first and not (delta.finish and delta.finish.reason == "abort"):
                     booking.end_prefill()
                     booking.rank.mirror.check(booking.overlap, delta.cached_tokens)
-                is_first, start, position = False, position, position + len(delta.token_ids)
+                is_first = False
+                start = position
+                position = position + len(delta.token_ids)
                 if self._origin is None:
                     self._begin(card, delta)
                 else:
@@ -101,13 +108,15 @@ class Journey:
                     deliver(replace(delta, rid=self.request.rid, cached_tokens=self._cached_tokens))
 
     async def _open(self, worker: Worker, card: Card, booking: Booking) -> AsyncGenerator[Delta, None]:
-        request, leader = self.request, self._leader and self._leader.booking
+        request = self.request
+        leader = self._leader and self._leader.booking
         if card.role == "decode" and not (leader and leader.rank is booking.rank):
             request = replace(request, hand_off=await prefill(self._fleet, card, request, booking.held))
         return upstream.deltas(worker.http, card, booking.rank.number, request)
 
     def _begin(self, card: Card, first: Delta) -> None:
-        self._origin, self._cached_tokens = card, first.cached_tokens
+        self._origin = card
+        self._cached_tokens = first.cached_tokens
         self.prefilled.set()
         sampling = self.request.sampling
         if sampling.max_new_tokens is None:  # the end of this worker's context, and no other's

@@ -37,7 +37,8 @@ def launch_replicas(engine: EngineConfig, config: RouterConfig, replica_module: 
 
 
 async def _route(listener: socket.socket, config: RouterConfig, replicas: Replicas | None) -> None:
-    fleet, url = Fleet(config), url_of(listener)
+    fleet = Fleet(config)
+    url = url_of(listener)
     routes = FleetRoutes(fleet)
     logger.info("Routing at %s", url)
     for worker in config.urls():
@@ -57,13 +58,15 @@ async def _route(listener: socket.socket, config: RouterConfig, replicas: Replic
 
 async def _follow(fleet: Fleet, routes: FleetRoutes, url: str, quorum: int) -> None:
     """Serve once `quorum` workers are ready, and from then on keep the model, the limits and the load up to date."""
-    config, engine_client = fleet.config, None
+    config = fleet.config
+    engine_client = None
     deadline = time.monotonic() + config.worker_startup_timeout_secs
     while True:
         fleet.changed.clear()
         ready = fleet.ready(fleet.model)
         if len(ready) >= (1 if engine_client else quorum):
-            (worker, card), service = ready[0], routes.service
+            (worker, card) = ready[0]
+            service = routes.service
             if engine_client is None or service is None or engine_client.model != card.model:
                 engine_client = FleetClient(fleet, card.model)
                 try:

@@ -56,7 +56,8 @@ class Mirror:
         if self.state != "synced" or not (predicted or reported):
             return
         self._wrong.append(abs(predicted - reported) > self.index.layout.page_size)
-        wrong, was_drifting = sum(self._wrong), self.drifting
+        wrong = sum(self._wrong)
+        was_drifting = self.drifting
         self.drifting = wrong > _SOUND_UP_TO if was_drifting else wrong >= _DRIFTING_FROM
         if self.drifting and not was_drifting:
             logger.warning(
@@ -79,9 +80,11 @@ class Mirror:
         return True
 
     def _store(self, event: dict[str, Any]) -> bool:
-        tokens, keys = event["token_ids"], UNIGRAM
+        tokens = event["token_ids"]
+        keys = UNIGRAM
         if isinstance(tokens[0], list):
-            tokens, keys = [*(first for first, _ in tokens), tokens[-1][1]], BIGRAM
+            tokens = [*(first for first, _ in tokens), tokens[-1][1]]
+            keys = BIGRAM
         layout = Layout(keys, event["block_size"])
         if len(event["token_ids"]) != layout.page_size * len(event["block_hashes"]):
             raise ValueError("token_ids does not fill the blocks")

@@ -36,7 +36,9 @@ class Booking:
         self.rank = rank
         self.held = held  # tokens of the prompt that its cache has now
         self.overlap = overlap  # and with those that its open requests will bring
-        self._prompt_tokens, self._prefill_tokens, self._hashes = prompt_tokens, prompt_tokens - overlap, hashes
+        self._prompt_tokens = prompt_tokens
+        self._prefill_tokens = prompt_tokens - overlap
+        self._hashes = hashes
         rank.requests += 1
         rank.prompt_tokens += prompt_tokens
         rank.prefill_tokens += self._prefill_tokens
@@ -64,7 +66,8 @@ class Policy:
 
     def book(self, request: Request, ranks: Sequence[Rank]) -> Booking:
         """Take the cheapest rank, and among equals the one that has waited longest for a turn."""
-        length, start = len(request.prompt), request.logprobs.prompt_start if request.logprobs else None
+        length = len(request.prompt)
+        start = request.logprobs.prompt_start if request.logprobs else None
         reusable = request.prompt[: length - 1 if start is None else min(start, length - 1)]
         by_layout: dict[Layout, list[int]] = {}
         offers = []

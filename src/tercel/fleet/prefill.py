@@ -15,7 +15,8 @@ logger = logging.getLogger("tercel")
 
 async def prefill(fleet: Fleet, decoder: Card, request: Request, held: int) -> HandOff | None:
     """None leaves the prompt to the decode worker, whose cache is known to have `held` tokens of it."""
-    request, layout = request.for_prefill(), decoder.layout
+    request = request.for_prefill()
+    layout = decoder.layout
     if layout.keys.whole_pages(len(request.prompt) - 1, layout.page_size) * layout.page_size <= held:
         return None
     partners = {
@@ -25,7 +26,8 @@ async def prefill(fleet: Fleet, decoder: Card, request: Request, held: int) -> H
     }
     if not (ranks := [rank for worker, _ in partners.values() for rank in worker.ranks]):
         return None
-    booking, hand_off = fleet.policy.book(request, ranks), None
+    booking = fleet.policy.book(request, ranks)
+    hand_off = None
     worker, card = partners[booking.rank.url]
     try:
         stream = upstream.deltas(worker.http, card, booking.rank.number, request)

@@ -34,7 +34,8 @@ _POLL_SECONDS = 0.2
 
 class Replicas:
     def __init__(self, engine: EngineConfig, front: ServerConfig, module: str) -> None:
-        self.count, self.api_key = engine.dp_size, secrets.token_hex(16)
+        self.count = engine.dp_size
+        self.api_key = secrets.token_hex(16)
         engine = choose_device(engine, progress=True)  # once, so that all replicas give the same bits
         shared = replace(
             engine,
@@ -69,7 +70,8 @@ class Replicas:
     async def _keep_alive(self, rank: int, fleet: Fleet) -> None:
         while True:
             fleet.add(url := self._start(rank))
-            worker, child = fleet.workers[url], self._children[rank]
+            worker = fleet.workers[url]
+            child = self._children[rank]
             while child.poll() is None:
                 await asyncio.sleep(_POLL_SECONDS)
             child.communicate()

@@ -87,7 +87,8 @@ class FleetRoutes(Routes):
         report = {key: value for key, value in reports[0].items() if all(each.get(key) == value for each in reports)}
         report |= asdict(self.service.config)
         report |= {key: report[key] and "<redacted>" for key in ("api_key", "worker_api_key")}
-        info, chat_format = self.service.info, self.service.chat_format
+        info = self.service.info
+        chat_format = self.service.chat_format
         report |= {"tool_call_parser": chat_format.tool_call_parser, "reasoning_parser": chat_format.reasoning_parser}
         report |= {"max_req_len": info.room, "max_req_input_len": info.room - 1, "dp_size": len(reports)}
         report |= {"max_total_num_tokens": info.max_total_tokens, "version": __version__}

@@ -55,7 +55,8 @@ def load_service(engine_client: FleetClient, config: RouterConfig, server_info: 
 
 def set_limits(service: Service, cards: list[Card]) -> None:
     """A request is accepted if some worker can hold it. One that only prefills never holds a whole request."""
-    info, engine_client = service.info, service.engine_client
+    info = service.info
+    engine_client = service.engine_client
     cards = [card for card in cards if card.role != "prefill"] or cards
     info.context_length = max(card.room for card in cards)
     info.max_total_tokens = max(sum(card.pool_tokens for card in cards), info.context_length, 1)

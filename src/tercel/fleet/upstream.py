@@ -37,11 +37,15 @@ async def deltas(http: httpx.AsyncClient, card: Card, rank: int, request: Reques
         request.dp_rank = rank
     read: Callable[[Object], Delta]
     if card.fingerprint is None:
-        path, body, read = "/generate", _generate_body(request), _GenerateStream(card.incremental).read
+        path = "/generate"
+        body = _generate_body(request)
+        read = _GenerateStream(card.incremental).read
     else:
-        path, body = "/relay", {"version": RELAY_VERSION, "numerics_fingerprint": card.fingerprint, "request": request}
+        path = "/relay"
+        body = {"version": RELAY_VERSION, "numerics_fingerprint": card.fingerprint, "request": request}
         read = _read_relayed
-    finished, rest = False, b""
+    finished = False
+    rest = b""
     async with http.stream("POST", path, content=msgspec.json.encode(body), headers=_JSON) as response:
         if response.status_code != 200:
             await response.aread()
@@ -117,7 +121,8 @@ class _GenerateStream:
 
     def read(self, chunk: Object) -> Delta:
         meta = chunk["meta_info"]
-        tokens, text = chunk["output_ids"][self._tokens :], chunk["text"][self._characters :]
+        tokens = chunk["output_ids"][self._tokens :]
+        text = chunk["text"][self._characters :]
         delta = Delta("", tokens, [*[""] * (len(tokens) - 1), text], [False] * len(tokens))
         delta.logprobs = _logprobs(meta, "output", self._tokens)
         if not self._has_prompt_logprobs:
@@ -126,7 +131,8 @@ class _GenerateStream:
         if not self._incremental:
             self._tokens += len(tokens)
             self._characters += len(text)
-        delta.cached_tokens, delta.retractions = int(meta.get("cached_tokens", 0)), meta.get("num_retractions", 0)
+        delta.cached_tokens = int(meta.get("cached_tokens", 0))
+        delta.retractions = meta.get("num_retractions", 0)
         delta.queue_seconds = meta.get("queue_time") or 0.0
         if reason := meta["finish_reason"]:
             if reason.get("status_code"):

@@ -37,7 +37,8 @@ class Worker:
             verify=_tls_context(),
             trust_env=False,
         )
-        self._config, self._on_change = config, on_change
+        self._config = config
+        self._on_change = on_change
         self._feeds: list[asyncio.Task[None]] = []
         self._streams: set[asyncio.Timeout] = set()
         self._check_now = asyncio.Event()
@@ -113,7 +114,8 @@ class Worker:
         logger.info("%s serves %r with %s", self.url, card.model, card.layout)
         if not self._feeds and self._config.policy != "round_robin":
             logger.warning("%s publishes no KV events (--kv-events-config), so it is picked by load alone", self.url)
-        self.card, self.problem = card, None
+        self.card = card
+        self.problem = None
         self._on_change()
 
     def _report(self, problem: str | None) -> None:
@@ -126,7 +128,8 @@ class Worker:
     def _forget_caches(self) -> None:
         for feed in self._feeds:
             feed.cancel()
-        self._feeds, self.ranks = [], []
+        self._feeds = []
+        self.ranks = []
 
 
 def _describe(error: Exception) -> str:

@@ -17,7 +17,9 @@ class DummyCheckpoint(Checkpoint):
     """It has whatever tensor is asked for, in bfloat16."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.files, self.tensors = folder, [], {}
+        self.folder = folder
+        self.files = []
+        self.tensors = {}
         self._noise = (0.02 * np.random.default_rng(0).standard_normal(_PERIOD)).astype(ml_dtypes.bfloat16)
         self.find("model.embed_tokens.weight", (1,))  # shows the format; the model names its real shape
 

@@ -17,8 +17,10 @@ class CausalLM(PagedDecoder):
         # Only norms read it, and they give the same result once their epsilon is scaled to match.
         self.multipliers = config.multipliers
         config = replace(config, norm_eps=config.norm_eps / self.multipliers.residual**2)
-        hidden, eps = config.hidden_size, config.norm_eps
-        self.token_ids, self.format = token_ids, weights.format
+        hidden = config.hidden_size
+        eps = config.norm_eps
+        self.token_ids = token_ids
+        self.format = weights.format
         self.head_name = "model.embed_tokens" if config.tied_embeddings else "lm_head"
         # The largest tensors load first, while their unpacked copies add nothing to the peak.
         self.embedding = weights.matrix({"model.embed_tokens": config.vocab_size}, hidden)
@@ -29,7 +31,8 @@ class CausalLM(PagedDecoder):
         self.norm = weights.norm("model.norm", hidden, eps)
 
     def _load_layers(self, weights: Weights, config: ModelConfig) -> None:
-        hidden, eps = config.hidden_size, config.norm_eps
+        hidden = config.hidden_size
+        eps = config.norm_eps
         names = [f"model.layers.{index}" for index in range(config.layers)]
         self.layers = [
             (weights.norm(f"{name}.input_layernorm", hidden, eps), DecoderLayer(weights, config, name, index))
@@ -37,7 +40,8 @@ class CausalLM(PagedDecoder):
         ]
 
     def forward(self, step: Step) -> StepOutput:
-        ops, depth = self.backend, len(self.layers)
+        ops = self.backend
+        depth = len(self.layers)
         batch = ops.prepare(step, self.store)
         multipliers = self.multipliers
         x = self._scaled(ops.embed(self.embedding, step.token_ids()), multipliers.embedding / multipliers.residual)

@@ -97,10 +97,12 @@ def load_pickled(file: Path) -> Any:
 
 def _apply_scales(tensors: dict[str, StoredTensor], folder: Path) -> None:
     """Join each FP8 matrix with its scales."""
-    names, path = [name for name, tensor in tensors.items() if tensor.dtype == FP8], folder / "config.json"
+    names = [name for name, tensor in tensors.items() if tensor.dtype == FP8]
+    path = folder / "config.json"
     block = block_size(read_json(path), path) if names else None
     for name in names:
-        codes, scales = tensors[name], tensors.pop(name + SCALES, None)
+        codes = tensors[name]
+        scales = tensors.pop(name + SCALES, None)
         if block is None:
             raise LoadError(f"the tensor {name} is FP8, but {path} has no quantization_config")
         if len(codes.shape) != 2:

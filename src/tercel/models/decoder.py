@@ -16,7 +16,8 @@ from tercel.models.weights import CheckpointWeights, Weights
 class DenseMLP:
     def __init__(self, weights: Weights, config: ModelConfig, mlp: str, size: int) -> None:
         self.backend = weights.backend
-        hidden, bias = config.hidden_size, config.mlp_bias
+        hidden = config.hidden_size
+        bias = config.mlp_bias
         self.gate_up = weights.matrix({f"{mlp}.gate_proj": size, f"{mlp}.up_proj": size}, hidden, bias=bias, gated=True)
         self.down = weights.matrix({f"{mlp}.down_proj": hidden}, size, bias=bias)
 
@@ -30,7 +31,8 @@ class DecoderLayer:
 
     def __init__(self, weights: Weights, config: ModelConfig, name: str, index: int, inputs: int | None = None) -> None:
         self.backend = weights.backend
-        attention, hidden = f"{name}.self_attn", config.hidden_size
+        attention = f"{name}.self_attn"
+        hidden = config.hidden_size
         self.latent = None
         if config.latent:
             self.latent = LatentAttention(cast(CheckpointWeights, weights), config, config.latent, attention, index)
@@ -42,7 +44,8 @@ class DecoderLayer:
         self.mlp = _load_mlp(weights, config, name, index)
 
     def _load_attention(self, weights: Weights, config: ModelConfig, attention: str, index: int, inputs: int) -> None:
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        queries = config.heads * config.head_dim
+        keys = config.kv_heads * config.head_dim
 
         def head_norm(part: str) -> Norm | None:
             return weights.norm(f"{attention}.{part}", config.head_dim, config.norm_eps) if config.head_norms else None
@@ -77,7 +80,8 @@ class DecoderLayer:
         else:
             attended = ops.attend(ops.linear(x, self.qkv, norm), self.attention, batch)
         if keep is not None:
-            attended, residual = ops.take(attended, keep), ops.take(residual, keep)
+            attended = ops.take(attended, keep)
+            residual = ops.take(residual, keep)
         return self.mlp(ops.linear(attended, self.output, None, residual), self.mlp_norm)
 
 
@@ -97,7 +101,8 @@ class PagedDecoder:
     store: KVStore
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        self.backend, self.config = weights.backend, config
+        self.backend = weights.backend
+        self.config = config
         self.vocab_size = config.vocab_size
         self.kv_bytes_per_token = config.kv_bytes_per_token
         self.active_share = config.active_share

@@ -50,7 +50,8 @@ def in_common_layout(name: str, tensor: "StoredTensor") -> Iterator[tuple[str, "
     if not parts or len(tensor.shape) != 3 or tensor.shape[1] % len(parts):
         yield name, tensor
         return
-    experts, outputs = tensor.shape[0], tensor.shape[1] // len(parts)
+    experts = tensor.shape[0]
+    outputs = tensor.shape[1] // len(parts)
     for index in range(experts):
         for place, part in enumerate(parts):
             yield f"{expert_name(layer, index)}.{part}.weight", tensor.part(index, place * outputs, outputs)

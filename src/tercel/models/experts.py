@@ -64,7 +64,9 @@ class ExpertMLP:
         hidden: int,
         shared: Callable[[Tensor, Norm], Tensor] | None = None,
     ) -> None:
-        self.backend, self.dispatcher, self.config = weights.backend, weights.dispatcher, config
+        self.backend = weights.backend
+        self.dispatcher = weights.dispatcher
+        self.config = config
         self.shared = shared
         # The families with sigmoid routing were trained with a router in float32.
         self.router = weights.router(layer, config.total, hidden, "f32" if config.sigmoid else None)
@@ -76,7 +78,8 @@ class ExpertMLP:
         self.down = self.backend.make_group([down for _, down in experts])
 
     def __call__(self, residual: Tensor, norm: Norm) -> Tensor:
-        ops, config = self.backend, self.config
+        ops = self.backend
+        config = self.config
         x = ops.norm(residual, norm)
         logits = ops.linear(x, self.router)
         if routing := config.sigmoid:

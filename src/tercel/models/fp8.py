@@ -41,7 +41,8 @@ class CodeReader:
         self._file = file
         with file.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")
-            self._header, self._start = json.loads(stream.read(length)), 8 + length
+            self._header = json.loads(stream.read(length))
+            self._start = 8 + length
 
     def read(self, name: str) -> NDArray[np.uint8]:
         begin, end = self._header[name]["data_offsets"]

@@ -8,7 +8,8 @@ from typing import Any
 
 from tercel.core.errors import LoadError
 
-SAFETENSORS, PICKLED = "model.safetensors", "pytorch_model.bin"
+SAFETENSORS = "model.safetensors"
+PICKLED = "pytorch_model.bin"
 _SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", "*.index.json"]
 
 

@@ -18,8 +18,10 @@ class LatentAttention:
         self, weights: CheckpointWeights, config: ModelConfig, latent: LatentConfig, name: str, index: int
     ) -> None:
         self.backend = ops = weights.backend
-        self.latent, self.heads = latent, config.heads
-        hidden, bias = config.hidden_size, config.qkv_bias
+        self.latent = latent
+        self.heads = config.heads
+        hidden = config.hidden_size
+        bias = config.qkv_bias
         order = _output_order(latent, latent.plain_dim)
         order = (np.arange(config.heads, dtype=np.int32)[:, None] * len(order) + order).ravel()
         self.query_down = self.query_norm = None
@@ -49,8 +51,10 @@ class LatentAttention:
         )
 
     def __call__(self, x: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
-        ops, latent = self.backend, self.latent
-        rank, rotated = latent.rank, latent.rotated_dim
+        ops = self.backend
+        latent = self.latent
+        rank = latent.rank
+        rotated = latent.rotated_dim
         x = x if norm is None else ops.norm(x, norm)
         compressed, position_key = ops.split(ops.linear(x, self.down), (rank, rotated))
         queries = ops.linear(

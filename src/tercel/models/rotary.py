@@ -33,7 +33,9 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 def read_rotary(config: dict[str, Any], head_dim: int, context_length: int, partial: bool = False) -> Rotary:
     """With `partial`, the family may rotate only the first dimensions of a head."""
     rope = rope_settings(config)
-    theta, share, proportional = rope["rope_theta"], rope["partial_rotary_factor"], rope["rope_type"] == "proportional"
+    theta = rope["rope_theta"]
+    share = rope["partial_rotary_factor"]
+    proportional = rope["rope_type"] == "proportional"
     rotated = head_dim if proportional else int(head_dim * share)
     if not (share == 1 or (0 < share < 1 and (partial or proportional) and rotated and rotated % 2 == 0)):
         raise LoadError(f"partial_rotary_factor {share} is not supported")
@@ -64,15 +66,19 @@ def yarn_magnitude(factor: float, weight: float) -> float:
 
 
 def _yarn(frequencies: NDArray[np.float64], rope: dict[str, Any], theta: float, trained_context: int) -> Rotary:
-    factor, pairs = rope["factor"], len(frequencies)
+    factor = rope["factor"]
+    pairs = len(frequencies)
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(trained_context / (2 * math.pi * times)) / math.log(theta)
 
-    first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    first = pair_that_turns(rope.get("beta_fast") or 32)
+    last = pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
     kept = 1 - (np.arange(pairs) - first) / max(last - first, 1e-3)
     scale = yarn_magnitude(factor, 1.0)
     if rope.get("mscale") and rope.get("mscale_all_dim"):

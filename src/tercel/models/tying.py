@@ -7,7 +7,8 @@ import numpy as np
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 
 
 def settle_tying(checkpoint: Checkpoint, config: ModelConfig) -> ModelConfig:

@@ -70,7 +70,9 @@ class CheckpointWeights:
         on_read: Callable[[int], object] = lambda elements: None,
         use_cache: bool = False,
     ) -> None:
-        self.checkpoint, self.backend, self.format = checkpoint, backend, fmt
+        self.checkpoint = checkpoint
+        self.backend = backend
+        self.format = fmt
         self.dispatcher: Dispatcher = LocalDispatcher()
         self.expert_digests: dict[tuple[str, int], bytes] = {}  # by layer and index; ranks join theirs
         self._on_read = on_read
@@ -101,12 +103,14 @@ class CheckpointWeights:
     def experts(
         self, layer: str, total: int, hidden: int, size: int, gated: bool = True
     ) -> list[tuple[Matrix, Matrix]]:
-        own, loaded = self.dispatcher.own_experts(total), []
+        own = self.dispatcher.own_experts(total)
+        loaded = []
         if not own:
             raise LoadError(f"{self.checkpoint.folder} has {total} experts in a layer, which leaves none for this rank")
         for index in range(total):
             name = expert_name(layer, index)
-            first, second = {f"{name}.gate_proj": size, f"{name}.up_proj": size}, {f"{name}.down_proj": hidden}
+            first = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
+            second = {f"{name}.down_proj": hidden}
             if index in own:
                 gate_up, first_digest = self._load(first, hidden, gated=gated)
                 down, second_digest = self._load(second, size)

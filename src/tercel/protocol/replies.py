@@ -103,7 +103,9 @@ class _Reply:
         logprobs = {key: list(entries) for key, entries in self._logprobs.items()}
         reply = {"text": self._text, "output_ids": list(self._ids), "meta_info": self._meta | logprobs}
         if forget:
-            self._text, self._ids, self._logprobs = "", [], {}
+            self._text = ""
+            self._ids = []
+            self._logprobs = {}
         return reply
 
     def _add_logprobs(self, side: str, positions: list[TokenLogprob]) -> None:

@@ -83,7 +83,8 @@ class RequestReader:
     def read_generate(self, fields: Fields, text_field: str = "text") -> tuple[list[Request], bool]:
         """The requests of a /generate call, and whether its reply is a list."""
         fields.refuse(UNSUPPORTED_FIELDS)
-        text, ids = fields.get(text_field, str | list[str]), fields.get("input_ids", list[int] | list[list[int]])
+        text = fields.get(text_field, str | list[str])
+        ids = fields.get("input_ids", list[int] | list[list[int]])
         if (text is None) == (ids is None):
             raise RequestError(f"give exactly one of {text_field} and input_ids")
         given = ids if text is None else text

@@ -99,7 +99,8 @@ def _read_grammars(fields: Fields) -> list[GrammarSpec]:
 
 
 def _read_logit_bias(fields: Fields) -> dict[int, float]:
-    name, biases = fields.path("logit_bias"), {}
+    name = fields.path("logit_bias")
+    biases = {}
     for token, bias in fields.get("logit_bias", dict, {}).items():
         if not re.fullmatch(r"[0-9]{1,10}", str(token)):
             raise RequestError(f"the keys of {name} must be token ids, not {reprlib.repr(token)}")

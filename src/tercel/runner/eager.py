@@ -42,16 +42,22 @@ class Pass:
 
 class Runner:
     def __init__(self, model: Model, speculator: Speculator, pool: PagePool, clock: Clock) -> None:
-        self.model, self.speculator = model, speculator
+        self.model = model
+        self.speculator = speculator
         self.totals = SpeculationStats()
-        self._pool, self._clock = pool, clock
+        self._pool = pool
+        self._clock = clock
 
     def launch(self, plan: Sequence[ScheduledSequence], processors: Mapping[SequenceState, OutputProcessor]) -> Pass:
         trees = self.speculator.draft(plan)
         started = self._clock()
-        entries, spans, output_rows, row = [], [], list[int](), 0
+        entries = []
+        spans = []
+        output_rows = list[int]()
+        row = 0
         for scheduled in plan:
-            seq, tree = scheduled.seq, trees.get(scheduled.seq)
+            seq = scheduled.seq
+            tree = trees.get(scheduled.seq)
             tokens = seq.tokens[seq.computed : seq.computed + scheduled.run]
             if tree and tree.verified:
                 tokens += [tree.tokens[node] for node in tree.verified]
@@ -71,9 +77,11 @@ class Runner:
         return Pass(entries, logits, hidden, features, self._clock() - started)
 
     def settle(self, result: Pass, processors: Mapping[SequenceState, OutputProcessor]) -> None:
-        outcomes, moves = [], []
+        outcomes = []
+        moves = []
         for entry in result.entries:
-            seq, run = entry.scheduled.seq, entry.scheduled.run
+            seq = entry.scheduled.seq
+            run = entry.scheduled.run
             accepted: list[int] = []
             try:
                 self._score(result, entry, processors[seq])
@@ -97,14 +105,16 @@ class Runner:
 
     def _verify(self, logits: Floats, entry: Entry, processor: OutputProcessor, accepted: list[int]) -> None:
         """Verification is sampling: sample as plain decoding would, and go on while the token is a verified child."""
-        seq, tree = processor.seq, entry.tree
+        seq = processor.seq
+        tree = entry.tree
         if not entry.sampled:
             if entry.scheduled.run == seq.pending:  # it asked for no tokens
                 processor.finish = Finish("length")
             return
         after_prefill = seq.generated > 0
         verified = tree.verified if tree else []
-        node, row = 0, 0
+        node = 0
+        row = 0
         while True:
             token = processor.emit(logits[entry.sampled[row]])
             child = tree.children[node].get(token) if tree else None
@@ -112,7 +122,8 @@ class Runner:
                 break
             processor.mark_drafted()
             accepted.append(verified.index(child))
-            node, row = child, accepted[-1] + 1
+            node = child
+            row = accepted[-1] + 1
         if after_prefill:
             processor.stats.record(len(verified), len(accepted))
             self.totals.record(len(verified), len(accepted))

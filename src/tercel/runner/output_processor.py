@@ -15,7 +15,8 @@ from tercel.text.tokenizer import Tokenizer
 
 class OutputProcessor:
     def __init__(self, seq: SequenceState, info: EngineInfo, backend: Backend, tokenizer: Tokenizer) -> None:
-        request, params = seq.request, seq.request.sampling
+        request = seq.request
+        params = seq.request.sampling
         self.seq = seq
         self.finish: Finish | None = None
         self.stats = SpeculationStats()
@@ -39,7 +40,8 @@ class OutputProcessor:
 
     def score_prompt(self, logits: Floats) -> None:
         """Take the rows from `seq.score_from` on. Row i scores token i + 1."""
-        first, options = self.seq.score_from, self.seq.request.logprobs
+        first = self.seq.score_from
+        options = self.seq.request.logprobs
         assert first is not None
         assert options is not None
         tokens = self.seq.tokens
@@ -59,7 +61,8 @@ class OutputProcessor:
 
     def append(self, token: int, logprob: TokenLogprob | None) -> None:
         """Take the next token, and see whether it ends the request."""
-        seq, delta = self.seq, self._delta
+        seq = self.seq
+        delta = self._delta
         seq.tokens.append(token)
         is_end = token in self.end_tokens
         piece = "" if is_end and not seq.request.sampling.no_stop_trim else self._text.push(token)
@@ -82,15 +85,18 @@ class OutputProcessor:
         self.finish = Finish("error", message=str(error))
 
     def take_delta(self) -> Delta | None:
-        delta, seq = self._delta, self.seq
+        delta = self._delta
+        seq = self.seq
         if not delta.token_ids and not self.finish:
             return None
         self._delta = Delta(delta.rid)
-        delta.cached_tokens, delta.retractions = seq.cached_tokens or 0, seq.retractions
+        delta.cached_tokens = seq.cached_tokens or 0
+        delta.retractions = seq.retractions
         delta.transferred_tokens = seq.transferred_tokens
         delta.queue_seconds = self._queue_seconds or 0.0
         if self.finish:
-            delta.finish, delta.speculation = self.finish, self.stats
+            delta.finish = self.finish
+            delta.speculation = self.stats
         return delta
 
     def _score_from(self, row: int) -> None:

@@ -21,7 +21,9 @@ class Sampler:
         self, backend: Backend, request: Request, seed: int, end_tokens: Collection[int], original_logprobs: bool
     ) -> None:
         self.grammar: Grammar | None = None
-        self._backend, self._request, self._seed = backend, request, seed
+        self._backend = backend
+        self._request = request
+        self._seed = seed
         self._end_tokens = list(end_tokens)
         self._original_logprobs = original_logprobs
         params = request.sampling
@@ -32,7 +34,8 @@ class Sampler:
 
     def sample(self, logits: Floats, position: int) -> tuple[int, TokenLogprob | None]:
         """Changes `logits`."""
-        request, params = self._request, self._request.sampling
+        request = self._request
+        params = self._request.sampling
         original = logits.copy() if request.logprobs and self._original_logprobs else None
         self._adjust(logits, position - len(request.prompt))
         key = noise_key(self._seed, request.choice, position) if params.temperature else 0

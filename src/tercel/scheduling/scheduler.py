@@ -30,7 +30,8 @@ class Scheduler:
 
     def plan(self) -> list[ScheduledSequence]:
         """An empty plan may only mean that the step in flight has to be settled first."""
-        plan, budget = [], self._chunk_size
+        plan = []
+        budget = self._chunk_size
         for seq in self.running:
             if seq.decoding:
                 if seq.remaining > 1 or not seq.ahead:  # else the step in flight ends it
@@ -58,7 +59,8 @@ class Scheduler:
 
     def park(self, seq: SequenceState) -> Lease:
         """Take over the sequence's pages, so that they outlive it."""
-        lease, seq.lease = seq.lease, Lease(seq.lease.page_size, seq.lease.salt)
+        lease = seq.lease
+        seq.lease = Lease(seq.lease.page_size, seq.lease.salt)
         self.parked.add(lease)
         return lease
 
@@ -121,7 +123,8 @@ class Scheduler:
 
     def _about_to_be_cached(self, seq: SequenceState) -> bool:
         """Waiting for a twin's prefill beats repeating it, as the choices of one request would."""
-        pool, page = self.pool, len(seq.lease.pages)
+        pool = self.pool
+        page = len(seq.lease.pages)
         if not pool.reuse or page >= pool.keys.whole_pages(seq.reusable, pool.page_size):
             return False
         prefix = pool.keys.page_key(seq.tokens, 0, (page + 1) * pool.page_size)

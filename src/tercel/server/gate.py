@@ -27,7 +27,8 @@ class Gate:
         self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, started = _CLIENT_LEFT, time.monotonic()
+        status = _CLIENT_LEFT
+        started = time.monotonic()
         metrics = self._routes.service.metrics if self._routes.service else None
 
         async def send_noting_status(message: Message) -> None:

@@ -94,7 +94,8 @@ class Generation:
         self._changed.clear()
         if self._error is not None:
             raise self._error
-        deltas, self._pending = self._pending, []
+        deltas = self._pending
+        self._pending = []
         self._unfinished -= sum(delta.finish is not None for delta in deltas)
         return self._call.push(deltas)
 

@@ -38,7 +38,8 @@ def serve(listener: socket.socket, process: EngineProcess, config: ServerConfig)
 
 
 async def _serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
-    engine_client, routes = ProcessClient(process, config), Routes()
+    engine_client = ProcessClient(process, config)
+    routes = Routes()
     await serve_routes(listener, routes, config, _run_engine(engine_client, routes, config, url_of(listener)))
 
 

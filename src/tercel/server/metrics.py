@@ -63,7 +63,8 @@ class Metrics:
         progress: dict[str, tuple[int, float, float]] = {}  # tokens so far, and the times of the first and the last
 
         def observe(delta: Delta) -> None:
-            now, new = time.monotonic(), len(delta.token_ids)
+            now = time.monotonic()
+            new = len(delta.token_ids)
             count, first, last = progress.get(delta.rid, (0, now, now))
             if new and count:
                 for _ in range(new):
@@ -80,7 +81,9 @@ class Metrics:
 
     def gauges(self, rates: Rates) -> dict[str, tuple[float, str]]:
         """Of the whole engine, or of one rank."""
-        info, load, config = self._info, rates.load, self._info.config
+        info = self._info
+        load = rates.load
+        config = self._info.config
         tokens = info.max_total_tokens * max(len(load.ranks), 1)
         return {
             "num_running_reqs": (load.running, "Requests that hold KV."),

@@ -18,8 +18,11 @@ class Rates:
     def observe(self, load: Load) -> None:
         now = time.monotonic()
         if _is_idle(self.load):
-            self._window_start, self._window_time = self.load, now
-        self.load, start, seconds = load, self._window_start, now - self._window_time
+            self._window_start = self.load
+            self._window_time = now
+        self.load = load
+        start = self._window_start
+        seconds = now - self._window_time
         if not _is_idle(load) and seconds < _WINDOW_SECONDS:
             return
         self.throughput = 0.0 if _is_idle(load) else (load.generated_tokens - start.generated_tokens) / seconds
@@ -27,7 +30,8 @@ class Rates:
             accepted = load.accepted_drafts - start.accepted_drafts
             self.accept_length = 1 + accepted / passes
             self.accept_rate = accepted / max(load.proposed_drafts - start.proposed_drafts, 1)
-        self._window_start, self._window_time = load, now
+        self._window_start = load
+        self._window_time = now
 
 
 def _is_idle(load: Load) -> bool:

@@ -138,7 +138,8 @@ async def _page(_: Service, __: Request) -> Response:
     return page()
 
 
-_GET, _POST = ("GET", "HEAD"), ("POST",)
+_GET = ("GET", "HEAD")
+_POST = ("POST",)
 ROUTES: dict[str, tuple[tuple[str, ...], Handler]] = {
     "/": (_GET, _page),
     "/v1/chat/completions": (_POST, _generating(ChatCall)),

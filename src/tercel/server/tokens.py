@@ -7,7 +7,8 @@ from tercel.server.service import Service
 
 
 def tokenize(service: Service, fields: Fields) -> Object:
-    prompt, special = fields.require("prompt", str | list[str]), fields.get("add_special_tokens", bool, True)
+    prompt = fields.require("prompt", str | list[str])
+    special = fields.get("add_special_tokens", bool, True)
     texts = [prompt] if isinstance(prompt, str) else prompt
     service.reader.check_count(len(texts))
     tokens = [service.reader.encode(text, add_special_tokens=special) for text in texts]
@@ -19,8 +20,10 @@ def tokenize(service: Service, fields: Fields) -> Object:
 
 
 def detokenize(service: Service, fields: Fields) -> Object:
-    tokens, skip = fields.require("tokens", list[int] | list[list[int]]), fields.get("skip_special_tokens", bool, True)
-    batch, texts = as_batch(tokens), []
+    tokens = fields.require("tokens", list[int] | list[list[int]])
+    skip = fields.get("skip_special_tokens", bool, True)
+    batch = as_batch(tokens)
+    texts = []
     service.reader.check_count(len(batch))
     for ids in batch:
         if len(ids) > service.info.context_length:

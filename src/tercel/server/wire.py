@@ -63,12 +63,15 @@ def _parse(body: bytearray, read: Callable[[Fields], T]) -> T:
 def describe_error(error: Exception) -> Object:
     """OpenAI's error object, with SGLang's extra keys."""
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = error.detail
     elif isinstance(error, RequestError | EngineUnavailable):
-        status, message = 400 if isinstance(error, RequestError) else 503, str(error)
+        status = 400 if isinstance(error, RequestError) else 503
+        message = str(error)
     else:
         logger.error("A request failed through a bug in Tercel", exc_info=error)
-        status, message = 500, "an internal error, which the server's log describes"
+        status = 500
+        message = "an internal error, which the server's log describes"
     kind = HTTPStatus(status).phrase.replace(" ", "") + "Error"
     return {"message": message, "type": kind, "param": None, "code": status, "retryable": status == 503}
 

@@ -25,7 +25,8 @@ def joined_text(content: Any, name: str) -> str:
 def _plain_message(message: Any, name: str) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise RequestError(f"{name} must be an object with a role, not {reprlib.repr(message)}")
-    role, content = message.get("role"), message.get("content")
+    role = message.get("role")
+    content = message.get("content")
     if role not in _ROLES:
         raise RequestError(f"{name}.role must be one of {', '.join(_ROLES)}, not {reprlib.repr(role)}")
     if content is None and role != "assistant":

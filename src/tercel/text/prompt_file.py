@@ -61,9 +61,13 @@ def _from_lines(text: str) -> list[Prompt]:
 
 def _from_json(text: str) -> list[Prompt]:
     prompts: list[Prompt] = []
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    decoder = json.JSONDecoder()
+    line = 1
+    start = 0
+    end = 0
     while (following := _skip_space(text, end)) < len(text):
-        line, start = line + text.count("\n", start, following), following
+        line = line + text.count("\n", start, following)
+        start = following
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:

@@ -29,7 +29,8 @@ class TextStream:
 
     def flush(self) -> str:
         released = self._release(self._decoder.flush())
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return released + held
 
     def _release(self, new: str) -> str:

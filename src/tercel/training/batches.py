@@ -13,7 +13,8 @@ from tercel.training.corpus import GIVEN, Conversation, Corpus
 
 ROWS = 2048
 _LONGEST_GAP = 2048
-_JOIN_CHANCE, _JOINED = 0.15, 4
+_JOIN_CHANCE = 0.15
+_JOINED = 4
 
 
 class Rows(NamedTuple):
@@ -53,7 +54,8 @@ def training_batches(corpus: Corpus, hidden_size: int, rng: random.Random) -> It
 
 def pack(conversations: Iterable[Rows]) -> Iterator[Rows]:
     """A conversation that does not fit loses its end. The last batch is padded with rows that do not count."""
-    parts, free = [], ROWS
+    parts = []
+    free = ROWS
     for rows in conversations:
         length = min(len(rows.tokens), free)
         rows = Rows(*(column[:length] for column in rows))
@@ -61,7 +63,8 @@ def pack(conversations: Iterable[Rows]) -> Iterator[Rows]:
         free -= length
         if not free:
             yield _join(parts)
-            parts, free = [], ROWS
+            parts = []
+            free = ROWS
     if parts:
         yield Rows(*(pad(column, (0, 0, 0, free)[-2 * column.ndim :], value=GIVEN) for column in _join(parts)))
 
@@ -69,7 +72,8 @@ def pack(conversations: Iterable[Rows]) -> Iterator[Rows]:
 def as_rows(conversation: Conversation, hidden_size: int) -> Rows:
     tokens, sources, features = conversation
     index = torch.arange(len(features) - 1)
-    taps, final = features[:-1, :-hidden_size], features[1:, -hidden_size:]
+    taps = features[:-1, :-hidden_size]
+    final = features[1:, -hidden_size:]
     return Rows(taps, tokens[1:-1], final, tokens[2:], sources[2:], index, index, index.flip(0))
 
 

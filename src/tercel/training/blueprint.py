@@ -17,12 +17,16 @@ from tercel.models.eagle.config import LAYER_IDS
 
 OUTPUT_MAP = "output_map"  # between the head's state and the target's LM head; folded into `lm_head` at the end
 _SELF_SCORE, _MATCH_SCORE = 12.0, 9.0  # attention scores at the start
-_SELF_GAIN, _COPY_GAIN, _FEATURE_GAIN, _LOGIT_SPREAD = 0.8, 0.4, 0.5, 1.5
+_SELF_GAIN = 0.8
+_COPY_GAIN = 0.4
+_FEATURE_GAIN = 0.5
+_LOGIT_SPREAD = 1.5
 
 
 def head_config(target: ModelConfig) -> dict[str, Any]:
     """config.json, as SGLang reads it, but for the draft vocabulary."""
-    hidden, last = target.hidden_size, target.layers - 1
+    hidden = target.hidden_size
+    last = target.layers - 1
     head_dim = 128 if hidden >= 256 else max(hidden // 16 * 8, 4)
     # The values are wide, because they carry the token. transformers wants the heads to divide the hidden size.
     kv_heads = max(count for count in range(1, max(2 * hidden // (3 * head_dim), 1) + 1) if hidden % (2 * count) == 0)
@@ -58,7 +62,9 @@ def initialise(
     tokens: Tensor,
 ) -> None:
     """Fill `tensors`. `features` is a sample of the target's, and `tokens` has the token at each of its rows."""
-    hidden, head_dim, half = config.hidden_size, config.head_dim, config.head_dim // 2
+    hidden = config.hidden_size
+    head_dim = config.head_dim
+    half = config.head_dim // 2
 
     def put(name: str, value: Tensor) -> None:
         tensors[f"{name}.weight"].copy_(value)

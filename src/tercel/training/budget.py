@@ -25,7 +25,8 @@ class Budget(NamedTuple):
 
 def plan_budget(settings: TrainingSettings, target: ModelConfig, head: HeadConfig, generation_seconds: float) -> Budget:
     """The engine and the student take turns, so each may use all of the memory."""
-    hidden, layer = target.hidden_size, head.decoder
+    hidden = target.hidden_size
+    layer = head.decoder
     attention = (layer.heads + 2 * layer.kv_heads) * layer.head_dim
     parameters = hidden * (3 * attention + 3 * layer.mlp_size + (len(head.taps) + 1) * hidden)
     feature_bytes = 2 * (len(head.taps) + 1) * hidden
@@ -38,7 +39,8 @@ def plan_budget(settings: TrainingSettings, target: ModelConfig, head: HeadConfi
         raise TercelError(f"this model needs --max-memory-gb {needed / _GB + 0.05:.1f} or more")
     # The optimizer's state, twice while it is replaced, and the finished head.
     reserved = 18 * parameters + 2 * min(settings.draft_vocab_size, target.vocab_size) * hidden
-    corpus_bytes, least = int(settings.max_disk_gb * _GB) - reserved, 4 * ROWS * feature_bytes
+    corpus_bytes = int(settings.max_disk_gb * _GB) - reserved
+    least = 4 * ROWS * feature_bytes
     if corpus_bytes < least:
         raise TercelError(f"this model needs --max-disk-gb {(reserved + least) / _GB + 0.005:.2f} or more")
     pool_tokens = min(int(0.8 * memory) // token_bytes, _MOST_CONVERSATIONS * _TYPICAL_TOKENS)

@@ -24,7 +24,8 @@ class Corpus:
     """Over the budget, the oldest training conversations go."""
 
     def __init__(self, folder: Path, budget: int, vocab_size: int) -> None:
-        self.folder, self.budget = folder, budget
+        self.folder = folder
+        self.budget = budget
         self.training: deque[int] = deque()
         self.held_out: list[int] = []
         self.next_number = self.bytes = self._held_out_bytes = 0

@@ -13,7 +13,8 @@ _LOG_LINES = 20
 
 class Display:
     def __init__(self, minutes: float) -> None:
-        self._total, self._next_line = 60 * minutes, 0.0
+        self._total = 60 * minutes
+        self._next_line = 0.0
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(),

@@ -51,14 +51,16 @@ class Recorder:
     def __init__(self, config: EngineConfig, taps: tuple[int, ...], hidden_size: int, scripts: Scripts) -> None:
         self.needs = DraftNeeds(taps=taps)
         self.written_tokens = 0
-        self._scripts, self._width = scripts, len(taps) * hidden_size
+        self._scripts = scripts
+        self._width = len(taps) * hidden_size
         self._recordings: dict[str, _Recording] = {}
         self._backend = create_backend(config.device, config.threads)
         self._loop = start_loop(load_models(config, Placement(self._backend), progress=False), observer=self)
 
     def record(self, first_number: int, seed: int, go_on: Callable[[], bool]) -> Iterator[tuple[int, Conversation]]:
         """Yield numbered conversations as they end, and at last the unfinished ones."""
-        info, number = self._loop.info, first_number
+        info = self._loop.info
+        number = first_number
         while go_on():
             if len(self._recordings) < info.config.max_running_requests:
                 # One at a time, so that the first ones are finished even if the time is short.

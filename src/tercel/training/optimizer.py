@@ -5,8 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-MATRIX_RATE, VECTOR_RATE = 0.02, 0.005
-_MOMENTUM, _SQUARES_DECAY, _WEIGHT_DECAY = 0.9, 0.99, 0.1
+MATRIX_RATE = 0.02
+VECTOR_RATE = 0.005
+_MOMENTUM = 0.9
+_SQUARES_DECAY = 0.99
+_WEIGHT_DECAY = 0.1
 _BLOCK_ROWS = 384  # the work of orthogonalising grows with a block's shorter side
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -29,7 +32,9 @@ class Optimizer:
         steps = int(self.state["steps"].add_(1))
         for name, parameter in self._parameters.items():
             assert parameter.grad is not None
-            value, mean, gradient = self.state[f"value/{name}"], self.state[f"mean/{name}"], parameter.grad.float()
+            value = self.state[f"value/{name}"]
+            mean = self.state[f"mean/{name}"]
+            gradient = parameter.grad.float()
             mean.lerp_(gradient, 1 - _MOMENTUM)
             if parameter.ndim == 1:
                 squares = self.state[f"squares/{name}"].lerp_(gradient.square(), 1 - _SQUARES_DECAY)

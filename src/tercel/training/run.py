@@ -51,10 +51,12 @@ class Run:
     def __init__(self, name: str, folder: Path, out: Path, settings: TrainingSettings) -> None:
         if settings.device == "cuda" and not torch.cuda.is_available():
             raise TercelError("--device cuda needs a GPU and a CUDA build of PyTorch")
-        self.settings, self.interrupted = settings, threading.Event()
+        self.settings = settings
+        self.interrupted = threading.Event()
         self._checkpoint = Checkpoint(folder)
         self._target = settle_tying(self._checkpoint, read_config(folder))
-        self._stamp, self._config = make_stamp(name, self._checkpoint), head_config(self._target)
+        self._stamp = make_stamp(name, self._checkpoint)
+        self._config = head_config(self._target)
         self._head = parse_head_config(self._config, "EAGLE3", (), self._target, out / "config.json")
         self._total = 60 * settings.minutes
         self._generation_total = self._total * _GENERATION_SHARE[settings.device]
@@ -73,7 +75,8 @@ class Run:
 
     def complete(self, report: Callable[[Report], None], started: float) -> bool:
         """The run's time counts from `started`, by `time.monotonic`. Returns False if it was interrupted."""
-        self._report, self._ticked = report, started
+        self._report = report
+        self._ticked = started
         torch.set_num_threads(self._threads)
         with self._workspace as workspace:
             self._progress = workspace.progress
@@ -98,7 +101,8 @@ class Run:
             max_running_requests=self.budget.conversations,
             speculative_algorithm="NONE",
         )
-        progress, saved = self._progress, self._progress.seconds
+        progress = self._progress
+        saved = self._progress.seconds
         written = 0 if progress.steps else corpus.bytes
         recorder = Recorder(config, (*self._head.taps, self._target.layers), self._target.hidden_size, self._scripts)
         earlier_tokens = progress.generated_tokens
@@ -123,7 +127,9 @@ class Run:
 
     def _train(self, corpus: Corpus) -> bool:
         """Train until the time is up, and write the head, or until more conversations are due."""
-        progress, workspace, hidden = self._progress, self._workspace, self._target.hidden_size
+        progress = self._progress
+        workspace = self._workspace
+        hidden = self._target.hidden_size
         seed = self.settings.seed + progress.steps
         torch.manual_seed(seed)
         batches = training_batches(corpus, hidden, random.Random(seed))
@@ -155,7 +161,8 @@ class Run:
             closing_seconds = closing_steps * self._tick() + min(_EXIT_SECONDS, self._total / 50)
             acceptance = None
             if progress.seconds > measured + max(self._total / _MEASUREMENTS, 10 * closing_seconds):
-                acceptance, measured = measure(), progress.seconds
+                acceptance = measure()
+                measured = progress.seconds
             self._report(Report(progress, loss, acceptance))
             if progress.seconds > saved + _SAVE_SECONDS:
                 saved = progress.seconds
@@ -181,12 +188,15 @@ class Run:
 
     def _tick(self) -> float:
         """Charge the time since the last call to the run."""
-        before, self._ticked = self._ticked, time.monotonic()
+        before = self._ticked
+        self._ticked = time.monotonic()
         self._progress.seconds += self._ticked - before
         return self._ticked - before
 
     def _read_scripts(self, folder: Path) -> Scripts:
-        tokenizer, template, settings = Tokenizer(folder), ChatTemplate(folder), self.settings
+        tokenizer = Tokenizer(folder)
+        template = ChatTemplate(folder)
+        settings = self.settings
         if settings.prompts is None:
             return InventedScripts(tokenizer, template, settings.seed)
         return FileScripts(Path(settings.prompts), tokenizer, template, self._room, settings.seed)

@@ -53,7 +53,8 @@ class InventedScripts:
     """A chat model that is shown the start of a user's turn writes the user's message itself."""
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, seed: int) -> None:
-        self._tokenizer, self._seed = tokenizer, seed
+        self._tokenizer = tokenizer
+        self._seed = seed
         self.digest: str | None = None
         if template.source is None:
             raise TercelError("this model has no chat template to invent prompts from; give --prompts with raw text")
@@ -69,7 +70,8 @@ class InventedScripts:
 
     def __call__(self, number: int) -> list[Turn]:
         rng = random.Random(f"{self._seed} {number}")
-        turns, before = [], self._before_user
+        turns = []
+        before = self._before_user
         for kinds in (openers.FIRST, openers.FOLLOW_UPS):
             (kind,) = rng.choices(kinds, [kind.weight for kind in kinds])
             start, end = (openers.fill(rng.choice(texts), rng, self._topics) for texts in (kind.starts, kind.ends))
@@ -114,11 +116,14 @@ class FileScripts:
         held_out = min(len(usable) // _HELD_OUT.step, len(_HELD_OUT))
         if not held_out:
             _log.warning("%s has too few prompts to hold some out, so the acceptance shown will be too high", path)
-        self._training, self._held_out = usable[held_out:], usable[:held_out] or usable
+        self._training = usable[held_out:]
+        self._held_out = usable[:held_out] or usable
 
     def __call__(self, number: int) -> list[Turn]:
         if is_held_out(number):
-            prompts, index = self._held_out, _HELD_OUT.index(number)
+            prompts = self._held_out
+            index = _HELD_OUT.index(number)
         else:
-            prompts, index = self._training, number - bisect_left(_HELD_OUT, number)
+            prompts = self._training
+            index = number - bisect_left(_HELD_OUT, number)
         return [_answer(prompts[index % len(prompts)], number, random.Random(f"{self._seed} {number}"))]

@@ -39,7 +39,9 @@ class Student:
     """The target's LM head stays frozen behind a learnt square map, so rare tokens need no examples of their own."""
 
     def __init__(self, config: HeadConfig, target: ModelConfig, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.config, self.device, self.dtype = config, device, _fastest_format(device)
+        self.config = config
+        self.device = device
+        self.dtype = _fastest_format(device)
         self._embedding = _read(checkpoint, "model.embed_tokens.weight", target)
         lm_head = self._embedding if target.tied_embeddings else _read(checkpoint, "lm_head.weight", target)
         lm_head = lm_head.mul(target.multipliers.logits)
@@ -58,12 +60,15 @@ class Student:
         """Fill the gradients. Returns the first step's cross-entropy with the tokens that really came."""
         tokens, offsets, labels = (part.to(self.device) for part in _sample_tokens(rows.labels, frequencies))
         rows = rows.to(self.device)
-        lm_head, offsets = self._lm_head[tokens].to(self.dtype), offsets.to(self.dtype)
+        lm_head = self._lm_head[tokens].to(self.dtype)
+        offsets = offsets.to(self.dtype)
         teacher = torch.addmm(offsets, rows.teacher.to(self.dtype), lm_head.T, alpha=1 / _TEACHER_TEMPERATURE).softmax(
             1
         )
         reach = torch.ones(ROWS, device=self.device)  # of each chain: the chance that the head gave to the real tokens
-        outputs, gradients, loss = [], [], 0.0
+        outputs = []
+        gradients = []
+        loss = 0.0
         for step, (origins, output) in enumerate(self.unroll(rows, _CHAINS, reach)):
             at = (origins + step).clamp(max=ROWS - 1)
             counted = (rows.after[origins] >= step) & (rows.sources[at] != GIVEN)
@@ -91,7 +96,8 @@ class Student:
         for step, count in enumerate(counts):
             if step:
                 kept = everything if reach is None else reach[chains.origins].topk(count).indices.sort().values
-                chains, states = chains.continued(kept), states.index_select(0, kept)
+                chains = chains.continued(kept)
+                states = states.index_select(0, kept)
             tokens: Any = rows.tokens[(chains.origins + step).clamp(max=ROWS - 1)]
             states = self.head.advance(tokens, states, chains)
             yield chains.origins, states @ self._output_map.T
@@ -104,7 +110,8 @@ class Student:
         for batch in batches:
             rows = batch.to(self.device)
             answers = rows.sources == ANSWER
-            alive, accepted = answers.clone(), torch.zeros_like(rows.labels)
+            alive = answers.clone()
+            accepted = torch.zeros_like(rows.labels)
             for step, (origins, output) in enumerate(self.unroll(rows, [ROWS] * MEASURED_STEPS)):
                 at = (origins + step).clamp(max=ROWS - 1)
                 alive &= (rows.after >= step) & answers[at]
@@ -112,11 +119,9 @@ class Student:
                 guesses = torch.cat([(part @ lm_head.T).topk(min(4, len(lm_head))).indices for part in parts])
                 hits = vocabulary[guesses] == rows.labels[at][alive, None]
                 if step == 0:
-                    tokens, first, top_four = (
-                        tokens + len(hits),
-                        first + int(hits[:, 0].sum()),
-                        top_four + int(hits.sum()),
-                    )
+                    tokens = tokens + len(hits)
+                    first = first + int(hits[:, 0].sum())
+                    top_four = top_four + int(hits.sum())
                 alive[alive.clone()] = hits[:, 0]
                 accepted += alive
             passes += _count_passes(answers.tolist(), accepted.tolist())

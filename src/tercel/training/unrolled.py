@@ -35,7 +35,8 @@ class UnrolledBackend:
     """The operations that a one-layer head's `fuse_separate` and `advance` use, in one float format throughout."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
 
     def make_attention(self, spec: AttentionSpec) -> AttentionSpec:
         return spec
@@ -60,7 +61,8 @@ class UnrolledBackend:
         return torch.cat(list(parts), axis)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, chains: Chains) -> Tensor:
-        rows, group = len(qkv), spec.heads // spec.kv_heads
+        rows = len(qkv)
+        group = spec.heads // spec.kv_heads
         turned, values = qkv.view(rows, -1, spec.head_dim).split([spec.heads + spec.kv_heads, spec.kv_heads], 1)
         queries, keys = self._rotate(turned, chains.positions, spec).split([spec.heads, spec.kv_heads], 1)
         entry = keys.transpose(0, 1).contiguous(), values.transpose(0, 1).contiguous()
@@ -71,7 +73,8 @@ class UnrolledBackend:
         queries = queries.unflatten(1, (spec.kv_heads, group)).transpose(0, 1).flatten(1, 2)
         context_keys, context_values = (part.split(_TILE, 1) for part in chains.context)
         own = [(keys.split(_TILE, 1), values.split(_TILE, 1)) for keys, values in chains.own]
-        starts, ends = chains.first_rows[::_TILE].tolist(), chains.origins[_TILE - 1 :: _TILE].tolist()
+        starts = chains.first_rows[::_TILE].tolist()
+        ends = chains.origins[_TILE - 1 :: _TILE].tolist()
         attended = []
         for tile, tile_queries in enumerate(queries.split(_TILE * group, 1)):
             seen = slice(starts[tile] // _TILE, ends[tile] // _TILE + 1)
@@ -92,7 +95,8 @@ class UnrolledBackend:
 
     def _rotate(self, x: Tensor, positions: Tensor, spec: AttentionSpec) -> Tensor:
         angles = positions[:, None, None] * torch.from_numpy(spec.frequencies).to(self.device)
-        cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
+        cos = angles.cos().to(self.dtype)
+        sin = angles.sin().to(self.dtype)
         return x * torch.cat([cos, cos], -1) + x.roll(spec.head_dim // 2, -1) * torch.cat([-sin, sin], -1)
 
 

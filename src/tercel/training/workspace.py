@@ -29,8 +29,11 @@ class Workspace:
     """`identity` is what a run must share with the interrupted one in order to resume it."""
 
     def __init__(self, out: Path, identity: Mapping[str, Any]) -> None:
-        self.out, self.folder, self._identity = out, out / "unfinished", dict(identity)
-        self._record, self._state = self.folder / "progress.json", self.folder / "optimizer.safetensors"
+        self.out = out
+        self.folder = out / "unfinished"
+        self._identity = dict(identity)
+        self._record = self.folder / "progress.json"
+        self._state = self.folder / "optimizer.safetensors"
         self.progress = Progress()
 
     def __enter__(self) -> Self:

@@ -26,7 +26,8 @@ _PAIRS = tl.constexpr(64)  # of a row and a query head, in one program
 _F16_MAX = tl.constexpr(65504.0)
 _FOLDED_HEADS = 8
 _MOVED_HEADS = 16
-MOST_GROUP, MOST_HEAD_DIM = _PAIRS.value, 256
+MOST_GROUP = _PAIRS.value
+MOST_HEAD_DIM = 256
 
 
 @dataclass(slots=True)
@@ -50,13 +51,18 @@ class Layout:
 def attend(
     qkv: Tensor, spec: AttentionSpec, frequencies: Tensor, store: KVStore, layout: Layout, dtype: torch.dtype
 ) -> Tensor:
-    rows, heads, dim, group = len(qkv), spec.heads, spec.head_dim, spec.heads // spec.kv_heads
+    rows = len(qkv)
+    heads = spec.heads
+    dim = spec.head_dim
+    group = spec.heads // spec.kv_heads
     out = qkv.new_empty(rows, heads * dim, dtype=dtype)
     if not rows:
         return out
-    layer, wide = store.slots[spec.layer], max(triton.next_power_of_2(dim), 16)
+    layer = store.slots[spec.layer]
+    wide = max(triton.next_power_of_2(dim), 16)
     queries = torch.empty_like(out, dtype=torch.float16)
-    query_norm, key_norm = spec.query_norm, spec.key_norm
+    query_norm = spec.query_norm
+    key_norm = spec.key_norm
     _rotate_and_store[(rows,)](
         *(qkv, queries, layer, layout.positions, layout.slots, frequencies),
         *(query_norm and query_norm.weight, key_norm and key_norm.weight),
@@ -99,15 +105,19 @@ def _rotate_and_store(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
-    slot, inside = tl.load(slots + row), column < DIM // 2
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, HALF_BLOCK)[None, :]
+    slot = tl.load(slots + row)
+    inside = column < DIM // 2
     angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + column, inside, 0.0)
-    cos, sin = tl.cos(angles) * scale, tl.sin(angles) * scale
+    cos = tl.cos(angles) * scale
+    sin = tl.sin(angles) * scale
     qkv += row * (HEADS + 2 * KV_HEADS) * DIM
 
     head = tl.arange(0, HEAD_BLOCK)[:, None]
     places = head * DIM + column
-    source, target = qkv + places, queries + row * HEADS * DIM + places
+    source = qkv + places
+    target = queries + row * HEADS * DIM + places
     _rotate(source, target, inside & (head < HEADS), column, cos, sin, query_norm, query_eps, DIM)
 
     kv_head = tl.arange(0, KV_BLOCK)[:, None]
@@ -122,7 +132,8 @@ def _rotate_and_store(
 
 @triton.jit
 def _rotate(source, target, mask, column, cos, sin, norm, eps, DIM: tl.constexpr):
-    first, second = tl.load(source, mask, 0.0), tl.load(source + DIM // 2, mask, 0.0)
+    first = tl.load(source, mask, 0.0)
+    second = tl.load(source + DIM // 2, mask, 0.0)
     if norm is not None:
         factor = tl.rsqrt(tl.sum(first * first + second * second, 1) / DIM + eps)[:, None]
         first *= factor * tl.load(norm + column, column < DIM // 2, 0.0)
@@ -143,9 +154,15 @@ def _attend(
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
     """A piece has `items` programs: `together` for a block of its pairs and a split each, then one for each row."""
-    piece, item, kv_head = pieces + tl.program_id(0) // items * 4, tl.program_id(0) % items, tl.program_id(1)
-    first, rows, table, tree = tl.load(piece), tl.load(piece + 1), pages + tl.load(piece + 2), tl.load(piece + 3)
-    lane, alone = tl.arange(0, _PAIRS), item >= together
+    piece = pieces + tl.program_id(0) // items * 4
+    item = tl.program_id(0) % items
+    kv_head = tl.program_id(1)
+    first = tl.load(piece)
+    rows = tl.load(piece + 1)
+    table = pages + tl.load(piece + 2)
+    tree = tl.load(piece + 3)
+    lane = tl.arange(0, _PAIRS)
+    alone = item >= together
     pair = tl.where(alone, (item - together) * GROUP, item // _SPLITS * _PAIRS) + lane
     live = (pair < rows * GROUP) & (lane < tl.where(alone, GROUP, _PAIRS))
     position = tl.load(positions + first + pair // GROUP, live, -1)
@@ -175,16 +192,19 @@ def _attend(
                 slot = tl.where(at < tree, page * PAGE + at % PAGE, node)
                 places = stored + slot.to(tl.int64)[:, None] * (2 * DIM) + column
                 present = (at <= last)[:, None] & (column < DIM)
-                keys, values = tl.load(places, present, 0.0), tl.load(places + DIM, present, 0.0)
+                keys = tl.load(places, present, 0.0)
+                values = tl.load(places + DIM, present, 0.0)
                 behind = position[:, None] - at[None, :]
                 scores = tl.dot(query, tl.trans(keys)) * scale
                 scores = tl.where((behind >= 0) & (behind < window), scores, -float("inf"))
                 new_top = tl.maximum(top, tl.max(scores, 1))
-                odds, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+                odds = tl.exp2(scores - new_top[:, None])
+                fade = tl.exp2(top - new_top)
                 mass = mass * fade + tl.sum(odds, 1)
                 total = tl.dot(odds.to(tl.float16), values, total * fade[:, None])
                 top = new_top
-            place, empty = head * _SPLITS + split, mass == 0
+            place = head * _SPLITS + split
+            empty = mass == 0
             mass = tl.where(empty, 1.0, mass)
             tl.store(weights + place, tl.where(empty, -float("inf"), top + tl.log2(mass)), position >= 0)
             tl.store(parts + place[:, None] * DIM + column, _to_half(total / mass[:, None]), mask & ~empty[:, None])
@@ -194,13 +214,16 @@ def _attend(
 def _fold(
     parts, weights, positions, out, HEADS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr
 ):
-    row, own = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    head, column = row * HEADS + own, tl.arange(0, WIDE)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    own = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    head = row * HEADS + own
+    column = tl.arange(0, WIDE)[None, :]
     live = (own < HEADS) & (tl.load(positions + row) >= 0)
     top = tl.full((BLOCK, 1), -1e30, tl.float32)
     for split in tl.static_range(_SPLITS):
         top = tl.maximum(top, tl.load(weights + head * _SPLITS + split, live, -float("inf")))
-    mass, total = tl.zeros((BLOCK, 1), tl.float32), tl.zeros((BLOCK, WIDE), tl.float32)
+    mass = tl.zeros((BLOCK, 1), tl.float32)
+    total = tl.zeros((BLOCK, WIDE), tl.float32)
     for split in tl.static_range(_SPLITS):
         odds = tl.exp2(tl.load(weights + head * _SPLITS + split, live, -float("inf")) - top)
         part = tl.load(parts + (head * _SPLITS + split) * DIM + column, (odds != 0) & (column < DIM), 0.0)
@@ -214,10 +237,13 @@ def _fold(
 def _move_slots(
     store, sources, targets, pairs, heads, capacity, SIZE: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr
 ):
-    head, column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDE)[None, :]
-    places, mask = store + head.to(tl.int64) * capacity * SIZE + column, (head < heads) & (column < SIZE)
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    column = tl.arange(0, WIDE)[None, :]
+    places = store + head.to(tl.int64) * capacity * SIZE + column
+    mask = (head < heads) & (column < SIZE)
     for pair in range(tl.program_id(0) * pairs, (tl.program_id(0) + 1) * pairs):
-        source, target = tl.load(sources + pair).to(tl.int64), tl.load(targets + pair).to(tl.int64)
+        source = tl.load(sources + pair).to(tl.int64)
+        target = tl.load(targets + pair).to(tl.int64)
         if (source >= 0) & (source != target):
             tl.store(places + target * SIZE, tl.load(places + source * SIZE, mask), mask)
             tl.debug_barrier()  # the next pair may overwrite this one's source

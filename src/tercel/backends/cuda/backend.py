@@ -30,7 +30,8 @@ class DeviceStep(Step):
         self, layout: Layout, tokens: Tensor, output_rows: Any = None, taps: Sequence[int] = (), features: Any = None
     ) -> None:
         super().__init__((), output_rows, taps, features)
-        self.layout, self._tokens = layout, tokens
+        self.layout = layout
+        self._tokens = tokens
 
     def token_ids(self) -> Any:
         return self._tokens
@@ -47,7 +48,8 @@ class CudaBackend(TorchBackend):
 
     def __init__(self, device: Gpu, threads: int | None = None, cublas: bool = False) -> None:
         super().__init__(threads)
-        self.device, self.products = device, Products(device, cublas)
+        self.device = device
+        self.products = Products(device, cublas)
         self.instruction_set = device.name + " cublas" * cublas
         self.operand: Any = None  # the first matrix decides, and later float weights are converted to it
 
@@ -136,7 +138,8 @@ class CudaBackend(TorchBackend):
         out[:] = stored.permute(2, 0, 3, 1, 4).flatten().cpu().numpy().view(np.uint16)
 
     def import_pages(self, store: Any, pages: Sequence[int], data: Halves) -> None:
-        slots, (layers, heads, _, _, dim) = self._slots_of(store, pages), store.slots.shape
+        slots = self._slots_of(store, pages)
+        (layers, heads, _, _, dim) = store.slots.shape
         values = self._to_device(data.view(np.float16)).view(len(slots), layers, 2, heads, dim)
         store.slots[:, :, slots] = values.permute(1, 3, 0, 2, 4)
 
@@ -164,10 +167,16 @@ class CudaBackend(TorchBackend):
         return self._to_device((own[:, None] * size + np.arange(size)).ravel())
 
     def _lay_out(self, spans: Sequence[Span], store: KVStore) -> Layout:
-        size, most = store.page_size, PIECE.value
-        pages, positions, slots, pieces, trails = list[int](), list[int](), list[int](), [], {}
+        size = store.page_size
+        most = PIECE.value
+        pages = list[int]()
+        positions = list[int]()
+        slots = list[int]()
+        pieces = []
+        trails = {}
         for span in spans:
-            tree, new_nodes = span.start + span.run, len(span.tokens) - span.run
+            tree = span.start + span.run
+            new_nodes = len(span.tokens) - span.run
             if not 0 <= new_nodes <= len(span.parents) <= most or span.leased > len(span.pages) * size:
                 raise InvariantError(f"a span at {span.start} has rows or nodes that do not fit its pages or its tree")
             own = _checked(span.pages, store.slots.shape[2] // size, "page")

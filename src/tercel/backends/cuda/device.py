@@ -50,7 +50,8 @@ class Gpu:
 
     def timed(self, region: Region) -> Callable[[], float]:
         """Launch the region. The result waits for it, and gives its seconds on the device."""
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         start.record()
         region()
         end.record()
@@ -67,7 +68,9 @@ class Gpu:
 
     def capture(self, regions: Sequence[Region]) -> list[Region]:
         """The graphs share their scratch memory, so pass the largest first."""
-        pool, stream, replays = torch.cuda.graph_pool_handle(), torch.cuda.Stream(), list[Region]()
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
+        replays = list[Region]()
         for region in regions:
             torch.cuda.synchronize()
             with torch.cuda.stream(stream):

@@ -64,7 +64,8 @@ class Products:
     """With `cublas`, speed alone decides, and a row's bits may depend on the rows beside it."""
 
     def __init__(self, device: Gpu, cublas: bool = False) -> None:
-        self._device, self._cublas = device, cublas
+        self._device = device
+        self._cublas = cublas
         self.chosen: dict[tuple[object, ...], Tile | None] = {}  # None stands for cuBLAS
 
     def multiply(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
@@ -99,7 +100,8 @@ def multiply(x: Tensor, matrix: Matrix, residual: Tensor | None, tile: Tile | No
         y = y if matrix.bias is None else y + matrix.bias
         y = (functional.silu(y[:, 0::2]) * y[:, 1::2]).to(x.dtype) if matrix.gated else y
         return residual + y if residual is not None else y if matrix.gated else y.float()
-    out, (outputs, inputs) = _result(x, len(x), matrix), matrix.weight.shape
+    out = _result(x, len(x), matrix)
+    (outputs, inputs) = matrix.weight.shape
     if len(x):
         # An absent bias or residual is masked, not compiled out, which keeps the variants few.
         unread = x.new_empty(1, dtype=torch.float32) if matrix.gated else out
@@ -114,11 +116,15 @@ def multiply(x: Tensor, matrix: Matrix, residual: Tensor | None, tile: Tile | No
 
 def multiply_grouped(x: Tensor, group: Matrix, members: Tensor, rows: Tensor | None) -> Tensor:
     """One tile serves every row count. A member that no row chose is not read."""
-    pairs, (experts, outputs, inputs) = len(members), group.weight.shape
-    out, tile = _result(x, pairs, group), _FLOAT32 if x.dtype == torch.float32 else _GROUPED
+    pairs = len(members)
+    (experts, outputs, inputs) = group.weight.shape
+    out = _result(x, pairs, group)
+    tile = _FLOAT32 if x.dtype == torch.float32 else _GROUPED
     if pairs:
-        lists, width = min(pairs, experts), out.shape[1]
-        order, heads = members.new_empty(lists, pairs), members.new_empty(lists, 2)
+        lists = min(pairs, experts)
+        width = out.shape[1]
+        order = members.new_empty(lists, pairs)
+        heads = members.new_empty(lists, 2)
         _list_pairs[(lists,)](members, order, heads, pairs, experts, BLOCK=1024)
         _grouped_linear[triton.cdiv(outputs, tile.outputs), lists](
             x, group.weight, group.scales, out, rows, order, heads, pairs, width, inputs, **_options(tile, group)
@@ -142,7 +148,9 @@ def _linear(
     GATED: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    first, live, outputs = tl.program_id(1) * OUTPUTS, row < rows, width * (2 if GATED else 1)
+    first = tl.program_id(1) * OUTPUTS
+    live = row < rows
+    outputs = width * (2 if GATED else 1)
     y = _sum(x, weight, scales, row, live, first, outputs, inputs, OUTPUTS, ROWS, INPUTS)
     output = first + tl.arange(0, OUTPUTS)
     y += tl.load(bias + output, (output < outputs) & (has_bias != 0), 0.0)[None, :]
@@ -174,7 +182,9 @@ def _grouped_linear(
     x, weight, scales, out, rows, order, heads, pairs, width, inputs,
     GATED: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    first, index, outputs = tl.program_id(0) * OUTPUTS, tl.program_id(1), width * (2 if GATED else 1)
+    first = tl.program_id(0) * OUTPUTS
+    index = tl.program_id(1)
+    outputs = width * (2 if GATED else 1)
     skipped = tl.load(heads + 2 * index).to(tl.int64) * outputs
     count = tl.load(heads + 2 * index + 1)
     weight += skipped * inputs
@@ -195,7 +205,8 @@ def _sum(
     x, weight, scales, row, live, first, outputs, inputs,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    output, column = first + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
+    output = first + tl.arange(0, OUTPUTS)
+    column = tl.arange(0, INPUTS)
     left = weight + output.to(tl.int64)[:, None] * inputs + column[None, :]
     right = x + row.to(tl.int64)[None, :] * inputs + column[:, None]
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
@@ -221,5 +232,6 @@ def _finish(y, row, live, first, width, GATED: tl.constexpr, OUTPUTS: tl.constex
         result = gate * up / (1 + tl.exp(-gate))
         column = tl.multiple_of(first // 2, OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
     else:
-        result, column = y, first + tl.arange(0, OUTPUTS)
+        result = y
+        column = first + tl.arange(0, OUTPUTS)
     return result, row.to(tl.int64)[:, None] * width + column[None, :], live[:, None] & (column < width)[None, :]

@@ -10,7 +10,8 @@ _COLUMNS = 1024
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    out, block = x.new_empty(x.shape, dtype=dtype), triton.next_power_of_2(x.shape[1])
+    out = x.new_empty(x.shape, dtype=dtype)
+    block = triton.next_power_of_2(x.shape[1])
     if len(x):
         _rms_norm[(len(x),)](x.contiguous(), weight, out, x.shape[1], eps, BLOCK=block, num_warps=8)
     return out
@@ -30,7 +31,8 @@ def scatter(x: Tensor, out: Tensor, rows: Tensor) -> None:
 
 def route(logits: Tensor, k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
-    choices, shares = logits.new_empty(rows, k, dtype=torch.int32), logits.new_empty(rows, k)
+    choices = logits.new_empty(rows, k, dtype=torch.int32)
+    shares = logits.new_empty(rows, k)
     if rows:
         block = triton.next_power_of_2(experts)
         _route[(rows,)](logits, choices, shares, experts, K=k, RENORMALISE=renormalise, BLOCK=block, num_warps=1)
@@ -38,7 +40,8 @@ def route(logits: Tensor, k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
 
 
 def mix(results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
-    out, (rows, width) = torch.empty_like(residual), residual.shape
+    out = torch.empty_like(residual)
+    (rows, width) = residual.shape
     if rows:
         grid = (rows, triton.cdiv(width, _COLUMNS))
         _mix[grid](results, shares, residual, out, width, K=shares.shape[1], BLOCK=_COLUMNS)
@@ -47,23 +50,28 @@ def mix(results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
 
 def _copy(x: Tensor, out: Tensor, rows: Tensor, scales: Tensor | None, scatters: bool) -> None:
     if rows.numel():
-        grid, limit = (rows.numel(), triton.cdiv(x.shape[1], _COLUMNS)), len(out if scatters else x)
+        grid = (rows.numel(), triton.cdiv(x.shape[1], _COLUMNS))
+        limit = len(out if scatters else x)
         _copy_rows[grid](x, out, rows, scales, limit, x.shape[1], SCATTERS=scatters, BLOCK=_COLUMNS)
 
 
 @triton.jit
 def _rms_norm(x, weight, out, width, eps, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
-    values, weights = tl.load(x + places, inside, 0.0).to(tl.float32), tl.load(weight + column, inside, 0.0)
+    places = tl.program_id(0).to(tl.int64) * width + column
+    inside = column < width
+    values = tl.load(x + places, inside, 0.0).to(tl.float32)
+    weights = tl.load(weight + column, inside, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
     tl.store(out + places, (values * weights).to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["limit"])
 def _copy_rows(x, out, rows, scales, limit, width, SCATTERS: tl.constexpr, BLOCK: tl.constexpr):
-    index, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, inside = tl.load(rows + index).to(tl.int64), column < width
+    index = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(rows + index).to(tl.int64)
+    inside = column < width
     exists = (row >= 0) & (row < limit)
     if SCATTERS:
         tl.store(out + row * width + column, tl.load(x + index * width + column, inside), inside & exists)
@@ -76,7 +84,8 @@ def _copy_rows(x, out, rows, scales, limit, width, SCATTERS: tl.constexpr, BLOCK
 
 @triton.jit
 def _route(logits, choices, shares, experts, K: tl.constexpr, RENORMALISE: tl.constexpr, BLOCK: tl.constexpr):
-    row, expert = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    expert = tl.arange(0, BLOCK)
     raw = tl.load(logits + row * experts + expert, expert < experts, -float("inf"))
     scores = tl.where(raw == raw, raw, -float("inf"))  # a row of NaN must still name real experts
     taken = expert < 0
@@ -92,7 +101,8 @@ def _route(logits, choices, shares, experts, K: tl.constexpr, RENORMALISE: tl.co
 
 @triton.jit
 def _mix(results, shares, residual, out, width, K: tl.constexpr, BLOCK: tl.constexpr):
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
     total = tl.load(residual + row * width + column, inside)
     for j in tl.static_range(K):

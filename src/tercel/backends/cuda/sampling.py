@@ -54,8 +54,10 @@ def sample(
     """What `Sampler` would pick after each node of the trees, or -1. The adjusted logits are left in `out`."""
     rows, vocabulary = logits.shape
     chunks = triton.cdiv(vocabulary, _CHUNK.value)
-    noisy, sums = torch.empty_like(logits), logits.new_empty(rows, chunks, 4)
-    sampled, nodes = tokens.new_empty(rows), tokens.shape[1]
+    noisy = torch.empty_like(logits)
+    sums = logits.new_empty(rows, chunks, 4)
+    sampled = tokens.new_empty(rows)
+    nodes = tokens.shape[1]
     _perturb[rows, chunks](
         logits, out, noisy, sums, inbox, tokens, parents, positions, *lanes, nodes, vocabulary, num_warps=8
     )
@@ -79,7 +81,8 @@ def rank(
     rows, width = scores.shape
     chunks = triton.cdiv(width, _CHUNK.value)
     inbox, starts, distance = noise or (None, None, 0)
-    values, sums = scores.new_empty(rows, chunks, most), scores.new_empty(rows, chunks, 2)
+    values = scores.new_empty(rows, chunks, most)
+    sums = scores.new_empty(rows, chunks, 2)
     columns = torch.empty_like(values, dtype=torch.int32)
     each = 1 if starts is None else rows // len(starts)
     _rank_chunk[rows, chunks](
@@ -144,15 +147,19 @@ def _odds(scores, top):
 
 @triton.jit(do_not_specialize=["nodes"])
 def _perturb(logits, out, noisy, sums, inbox, tokens, parents, positions, counts, biases, ends, nodes, vocabulary):
-    row, token = tl.program_id(0), tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
+    row = tl.program_id(0)
+    token = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
     position = tl.load(positions + row) + 1
     if position > 0:
-        record, root, inside = inbox + row // nodes * RECORD, row // nodes * nodes, token < vocabulary
+        record = inbox + row // nodes * RECORD
+        root = row // nodes * nodes
+        inside = token < vocabulary
         places = row.to(tl.int64) * vocabulary + token
         x = tl.load(logits + places, inside, -float("inf"))
         if tl.load(record + ADJUSTS) != 0:
             own = tl.load(record + LANE).to(tl.int64) * vocabulary + token
-            count, node = tl.load(counts + own, inside, 0), row - root
+            count = tl.load(counts + own, inside, 0)
+            node = row - root
             while node > 0:  # the output so far includes the path to this row
                 count += (token == tl.load(tokens + root + node)).to(tl.int32)
                 node = tl.load(parents + root + node)
@@ -167,8 +174,10 @@ def _perturb(logits, out, noisy, sums, inbox, tokens, parents, positions, counts
             x = tl.where((words >> token % 32) & 1 != 0, x, -float("inf"))
         tl.store(out + places, x, inside)
 
-        temperature, scores = _float(record + TEMPERATURE), x
-        top, mass = tl.max(tl.where(x == x, x, float("inf")), 0), 0.0
+        temperature = _float(record + TEMPERATURE)
+        scores = x
+        top = tl.max(tl.where(x == x, x, float("inf")), 0)
+        mass = 0.0
         if temperature > 0:
             scores = x + temperature * _noise(record, position, token)
             tl.store(noisy + places, scores, inside)
@@ -184,7 +193,9 @@ def _perturb(logits, out, noisy, sums, inbox, tokens, parents, positions, counts
 @triton.jit(do_not_specialize=["nodes"])
 def _pick(logits, noisy, sums, sampled, inbox, positions, nodes, vocabulary, CHUNKS: tl.constexpr):
     """Needs no sort. If the noisy winner fails a filter, so does every lesser token, and the rest compete again."""
-    row, chunk, chunks = tl.program_id(0), tl.arange(0, CHUNKS), (vocabulary + _CHUNK - 1) // _CHUNK
+    row = tl.program_id(0)
+    chunk = tl.arange(0, CHUNKS)
+    chunks = (vocabulary + _CHUNK - 1) // _CHUNK
     present = (chunk < chunks) & (tl.load(positions + row) >= 0)
     sums += (row * chunks + chunk) * 4
     tops = tl.load(sums, present, -float("inf"))
@@ -192,8 +203,10 @@ def _pick(logits, noisy, sums, sampled, inbox, positions, nodes, vocabulary, CHU
     _, winner = _best(tl.load(sums + 2, present, 0.0), tl.load(sums + 3, present, 0.0).to(tl.int32), present)
     winner = tl.where((tl.abs(top) < float("inf")) & (winner < vocabulary), winner, -1)
     record = inbox + row // nodes * RECORD
-    temperature, top_k = _float(record + TEMPERATURE), tl.load(record + TOP_K)
-    top_p, min_p = _float(record + TOP_P), _float(record + MIN_P)
+    temperature = _float(record + TEMPERATURE)
+    top_k = tl.load(record + TOP_K)
+    top_p = _float(record + TOP_P)
+    min_p = _float(record + MIN_P)
     logits += row.to(tl.int64) * vocabulary
     noisy += row.to(tl.int64) * vocabulary
     if (winner >= 0) & (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
@@ -201,8 +214,10 @@ def _pick(logits, noisy, sums, sampled, inbox, positions, nodes, vocabulary, CHU
         doubtful = winner >= 0
         while doubtful:
             logit = tl.load(logits + winner)
-            counts, masses = tl.zeros((_SWEEP,), tl.int32), tl.zeros((_SWEEP,), tl.float32)
-            scores, rivals = tl.full((_SWEEP,), -float("inf"), tl.float32), tl.full((_SWEEP,), NO_COLUMN, tl.int32)
+            counts = tl.zeros((_SWEEP,), tl.int32)
+            masses = tl.zeros((_SWEEP,), tl.float32)
+            scores = tl.full((_SWEEP,), -float("inf"), tl.float32)
+            rivals = tl.full((_SWEEP,), NO_COLUMN, tl.int32)
             for start in range(0, vocabulary, _SWEEP):
                 token = start + tl.arange(0, _SWEEP)
                 x = tl.load(logits + token, token < vocabulary, -float("inf"))
@@ -211,8 +226,10 @@ def _pick(logits, noisy, sums, sampled, inbox, positions, nodes, vocabulary, CHU
                 counts += ahead.to(tl.int32)
                 masses += tl.where(ahead, tl.exp((x - top) / temperature), 0.0)
                 better = ahead & (score > scores)
-                scores, rivals = tl.where(better, score, scores), tl.where(better, token, rivals)
-            count, mass = tl.sum(counts, 0), tl.sum(masses, 0)
+                scores = tl.where(better, score, scores)
+                rivals = tl.where(better, token, rivals)
+            count = tl.sum(counts, 0)
+            mass = tl.sum(masses, 0)
             doubtful = (count > 0) & (
                 ((top_k > 0) & (count >= top_k))
                 | ((top_p < 1) & (mass >= top_p * total))
@@ -226,7 +243,8 @@ def _pick(logits, noisy, sums, sampled, inbox, positions, nodes, vocabulary, CHU
 @triton.jit
 def _list_best(scores, columns, k, values_out, columns_out, first, second):
     """Write the k best in order, each less `first` and `second`."""
-    score, column = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
+    score = tl.full((), float("inf"), tl.float32)
+    column = tl.full((), -1, tl.int32)
     for index in range(k):
         later = (scores < score) | ((scores == score) & (columns > column))
         score, column = _best(scores, columns, later & (columns < NO_COLUMN))
@@ -238,8 +256,10 @@ def _list_best(scores, columns, k, values_out, columns_out, first, second):
 def _rank_chunk(
     x, values, columns, sums, inbox, starts, token_ids, each, distance, k, width, sharpness, MOST: tl.constexpr
 ):
-    row, column = tl.program_id(0), tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
-    inside, chunk = column < width, row * tl.num_programs(1) + tl.program_id(1)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
+    inside = column < width
+    chunk = row * tl.num_programs(1) + tl.program_id(1)
     scores = tl.load(x + row.to(tl.int64) * width + column, inside, -float("inf"))
     if inbox is not None:
         record = inbox + row // each * RECORD
@@ -256,13 +276,17 @@ def _rank_chunk(
 
 @triton.jit(do_not_specialize=["k", "chunks"])
 def _rank_row(values, columns, sums, best, logprobs, totals, k, chunks, MOST: tl.constexpr, CHUNKS: tl.constexpr):
-    row, chunk, entry = tl.program_id(0), tl.arange(0, CHUNKS), tl.arange(0, CHUNKS * MOST)
+    row = tl.program_id(0)
+    chunk = tl.arange(0, CHUNKS)
+    entry = tl.arange(0, CHUNKS * MOST)
     sums += 2 * (row * chunks + chunk)
     tops = tl.load(sums, chunk < chunks, -float("inf"))
     top = tl.max(tops, 0)
     log_mass = tl.log(tl.sum(tl.load(sums + 1, chunk < chunks, 0.0) * _odds(tops, top), 0))
     tl.store(totals + 2 * row, top)
     tl.store(totals + 2 * row + 1, log_mass)
-    places, listed = row * chunks * MOST + entry, (entry < chunks * MOST) & (entry % MOST < k)
-    scores, candidates = tl.load(values + places, listed, -float("inf")), tl.load(columns + places, listed, NO_COLUMN)
+    places = row * chunks * MOST + entry
+    listed = (entry < chunks * MOST) & (entry % MOST < k)
+    scores = tl.load(values + places, listed, -float("inf"))
+    candidates = tl.load(columns + places, listed, NO_COLUMN)
     _list_best(scores, candidates, k, logprobs + row * k, best + row * k, top, log_mass)

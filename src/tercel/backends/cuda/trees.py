@@ -57,8 +57,11 @@ def lay_out(
     inbox: Tensor, starts: Tensor, parents: Tensor, nodes: range, page_size: int, chain: bool, shift: int = 0
 ) -> Layout:
     """Rows for some nodes of trees whose node 0 has the index start + shift. A `chain` has no branches."""
-    requests, rows = len(starts), len(starts) * len(nodes)
-    pieces, positions, slots = inbox.new_empty(requests, 4), inbox.new_empty(rows), inbox.new_empty(rows)
+    requests = len(starts)
+    rows = len(starts) * len(nodes)
+    pieces = inbox.new_empty(requests, 4)
+    positions = inbox.new_empty(rows)
+    slots = inbox.new_empty(rows)
     trails = None if chain else inbox.new_empty(rows, PIECE.value)
     _lay_out[(requests,)](
         *(inbox, starts, parents, pieces, positions, slots, trails),
@@ -73,7 +76,8 @@ def grow(
 ) -> tuple[Tensor, Tensor]:
     """Add a level's children. Returns the best of them, to expand next: their tokens, and their parents' rows."""
     width = children.columns.shape[1]
-    tokens, rows = inbox.new_empty(requests * width), inbox.new_empty(requests * width)
+    tokens = inbox.new_empty(requests * width)
+    rows = inbox.new_empty(requests * width)
     _grow[(requests,)](
         *(inbox, *growth, children.columns, children.logprobs, token_ids, tokens, rows),
         *(growth.expanded.stride(0), growth.tokens.stride(0), level, width),
@@ -101,7 +105,8 @@ def accept(
 
     A row of `outbox` gets the number of drafts in the tree, and then the path's following tokens and its nodes.
     """
-    (requests, nodes), longest = trees.tokens.shape, outbox.shape[1] // 2
+    (requests, nodes) = trees.tokens.shape
+    longest = outbox.shape[1] // 2
     path = Path._make([*(inbox.new_empty(requests, longest) for _ in Path._fields[:-1]), inbox.new_empty(requests)])
     _accept[(requests,)](
         inbox, *trees[1:], sampled, slots, latest, counts, outbox, *path, nodes, longest, counts.shape[1], num_warps=1
@@ -111,13 +116,17 @@ def accept(
 
 @triton.jit(do_not_specialize=["nodes"])
 def _plant(inbox, latest, lanes, starts, tokens, parents, nodes):
-    request, node = tl.program_id(0), tl.arange(0, PIECE)
+    request = tl.program_id(0)
+    node = tl.arange(0, PIECE)
     record = inbox + request * RECORD
-    lane, start, count = tl.load(record + LANE), tl.load(record + START), tl.load(record + NODES)
+    lane = tl.load(record + LANE)
+    start = tl.load(record + START)
+    count = tl.load(record + NODES)
     root = tl.where(start < 0, tl.load(latest + 2 * lane + 1, start < 0, 0), tl.load(record + TOKEN))
     tl.store(lanes + request, lane)
     tl.store(starts + request, tl.where(start < 0, tl.load(latest + 2 * lane, start < 0, 0), start))
-    given, drafted = inbox + tl.load(record + TREE) + node - 1, (node > 0) & (node <= count)
+    given = inbox + tl.load(record + TREE) + node - 1
+    drafted = (node > 0) & (node <= count)
     token = tl.where(node == 0, root, tl.load(given, drafted, 0))
     parent = tl.where((node == 0) & (lane >= 0), -1, tl.load(given + count, drafted, ABSENT))
     tl.store(tokens + request * nodes + node, token, node < nodes)
@@ -126,8 +135,11 @@ def _plant(inbox, latest, lanes, starts, tokens, parents, nodes):
 
 @triton.jit(do_not_specialize=["stride", "first", "count", "shift", "page_size"])
 def _lay_out(inbox, starts, parents, pieces, positions, slots, trails, stride, first, count, shift, page_size):
-    request, own = tl.program_id(0), tl.arange(0, PIECE)
-    record, row, start = inbox + request * RECORD, request * count + own, tl.load(starts + request) + shift
+    request = tl.program_id(0)
+    own = tl.arange(0, PIECE)
+    record = inbox + request * RECORD
+    row = request * count + own
+    start = tl.load(starts + request) + shift
     pages = tl.load(record + PAGES)
     parents += request * stride
     node = first + own
@@ -161,10 +173,14 @@ def _grow(
     inbox, expanded, parents, tokens, scores, columns, logprobs, token_ids, next_tokens, next_rows,
     entries, candidates, level, width,
 ):  # fmt: skip
-    request, child = tl.program_id(0), tl.arange(0, MOST_WIDTH * MOST_WIDTH)
-    expanded, parents = expanded + request * entries, parents + request * entries
-    tokens, scores = tokens + request * candidates, scores + request * candidates
-    first, ranked = level * width * width, tl.where(level == 0, 1, width)
+    request = tl.program_id(0)
+    child = tl.arange(0, MOST_WIDTH * MOST_WIDTH)
+    expanded = expanded + request * entries
+    parents = parents + request * entries
+    tokens = tokens + request * candidates
+    scores = scores + request * candidates
+    first = level * width * width
+    ranked = tl.where(level == 0, 1, width)
     real = (child < ranked * width) & (tl.load(inbox + request * RECORD + NODES) == DRAFTS)
     origin = tl.load(expanded + level * width + child // width, real & (level > 0), -1)
     before = tl.where(level == 0, 0.0, tl.load(scores + origin, origin >= 0, -float("inf")))
@@ -177,7 +193,8 @@ def _grow(
     tl.store(scores + first + child, score, child < width * width)
     for index in range(width):
         top = tl.max(score, 0)
-        best, found = tl.min(tl.where(score == top, child, NO_COLUMN), 0), top > -float("inf")
+        best = tl.min(tl.where(score == top, child, NO_COLUMN), 0)
+        found = top > -float("inf")
         score = tl.where(child == best, -float("inf"), score)
         parent = tl.where(level == 0, -1, (level - 1) * width + best // width)
         tl.store(parents + level * width + index, tl.where(found, parent, ABSENT))
@@ -193,7 +210,8 @@ def _select(
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A child never outscores its parent, and ties go to the earlier level, so any prefix is a tree."""
-    request, candidate = tl.program_id(0), tl.arange(0, BLOCK)
+    request = tl.program_id(0)
+    candidate = tl.arange(0, BLOCK)
     if tl.load(inbox + request * RECORD + NODES) == DRAFTS:
         score = tl.load(scores + request * candidates + candidate, candidate < count, -float("inf"))
         token = tl.load(tokens + request * candidates + candidate, candidate < count, 0)
@@ -202,11 +220,13 @@ def _select(
         parent = tl.zeros((BLOCK,), tl.int32)
         for node in range(1, nodes):
             top = tl.max(score, 0)
-            best, found = tl.min(tl.where(score == top, candidate, BLOCK), 0), top > -float("inf")
+            best = tl.min(tl.where(score == top, candidate, BLOCK), 0)
+            found = top > -float("inf")
             chosen = candidate == best
             tl.store(tree_tokens + request * nodes + node, tl.sum(tl.where(chosen, token, 0), 0), found)
             tl.store(tree_parents + request * nodes + node, tl.sum(tl.where(chosen, parent, 0), 0), found)
-            score, parent = tl.where(chosen, -float("inf"), score), tl.where(origin == best, node, parent)
+            score = tl.where(chosen, -float("inf"), score)
+            parent = tl.where(origin == best, node, parent)
 
 
 @triton.jit(do_not_specialize=["nodes", "longest", "vocabulary"])
@@ -214,21 +234,26 @@ def _accept(
     inbox, starts, tokens, parents, sampled, slots, latest, counts, outbox,
     rows, path_tokens, following, chain, sources, targets, last, nodes, longest, vocabulary,
 ):  # fmt: skip
-    request, index = tl.program_id(0), tl.arange(0, PIECE)
-    root, record = request * nodes, inbox + request * RECORD
+    request = tl.program_id(0)
+    index = tl.arange(0, PIECE)
+    root = request * nodes
+    record = inbox + request * RECORD
     lane = tl.load(record + LANE)
-    token, parent = (
-        tl.load(tokens + root + index, index < nodes),
-        tl.load(parents + root + index, index < nodes, ABSENT),
-    )
+    token = tl.load(tokens + root + index, index < nodes)
+    parent = tl.load(parents + root + index, index < nodes, ABSENT)
     picks = tl.load(sampled + root + index, index < nodes, -1)
-    path, node = tl.full((PIECE,), -1, tl.int32), tl.where(lane < 0, -1, 0)
-    length, pick = tl.zeros_like(node), tl.zeros_like(node)
+    path = tl.full((PIECE,), -1, tl.int32)
+    node = tl.where(lane < 0, -1, 0)
+    length = tl.zeros_like(node)
+    pick = tl.zeros_like(node)
     while (node >= 0) & (length < longest):
-        path, pick = tl.where(index == length, node, path), tl.sum(tl.where(index == node, picks, 0), 0)
+        path = tl.where(index == length, node, path)
+        pick = tl.sum(tl.where(index == node, picks, 0), 0)
         node = tl.max(tl.where((parent == node) & (token == pick), index, -1), 0)
         length += 1
-    on, wanted, places = path >= 0, index < longest, request * longest + index
+    on = path >= 0
+    wanted = index < longest
+    places = request * longest + index
     emitted = tl.load(sampled + root + path, on, -1)
     outbox += request * (1 + 2 * longest)
     tl.store(outbox, tl.sum((parent >= 0).to(tl.int32), 0))

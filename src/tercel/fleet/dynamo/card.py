@@ -41,7 +41,8 @@ class Card:
     """Create it early: it learns the peers' cards in the background."""
 
     def __init__(self, endpoint: Endpoint, text_mode: bool, partners: Endpoint | None) -> None:
-        self._endpoint, self._text_mode = endpoint, text_mode
+        self._endpoint = endpoint
+        self._text_mode = text_mode
         self._id = str(endpoint.connection_id())
         self._watch = FpmEventSubscriber(endpoint)  # the one view of the cards that works with every discovery backend
         self._watch.start_tracking()
@@ -95,13 +96,16 @@ class Card:
             check_partners(service.info, self._cards(self._partners, service))
 
     def _runtime_config(self, service: Service, publishes_events: bool) -> ModelRuntimeConfig:
-        info, flags, card = service.info, service.info.config, ModelRuntimeConfig()
+        info = service.info
+        flags = service.info.config
+        card = ModelRuntimeConfig()
         card.enable_eagle = has_bigram_keys(info)
         card.context_length = info.room
         card.total_kv_blocks = info.max_total_tokens // flags.page_size
         card.max_num_seqs = flags.max_running_requests
         card.max_num_batched_tokens = flags.chunked_prefill_size if flags.chunked_prefill_size > 0 else info.room
-        card.data_parallel_start_rank, card.data_parallel_size = 0, flags.attn_dp_size
+        card.data_parallel_start_rank = 0
+        card.data_parallel_size = flags.attn_dp_size
         card.kv_event_publishing_enabled = card.enable_local_indexer = publishes_events
         # The frontend only displays `context_length`; this is what makes it refuse a request before its stream begins.
         budget = {"combined_limit": info.room, "reject_prompt_overflow": True, "reject_total_overflow": True}

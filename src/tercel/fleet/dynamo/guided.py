@@ -12,7 +12,8 @@ def grammar_fields(fields: Fields, prefix: str = "") -> Object:
         if regex:
             raise RequestError("give at most one of guided_regex and guided_choice")
         regex = "(" + "|".join(map(_literal, choices)) + ")"
-    schema, ebnf = fields.get(prefix + "json", str | Object), fields.get(prefix + "grammar", str)
+    schema = fields.get(prefix + "json", str | Object)
+    ebnf = fields.get(prefix + "grammar", str)
     return {"json_schema": schema, "regex": regex, "ebnf": ebnf}
 
 

@@ -28,11 +28,14 @@ PROBE = {"token_ids": [0], "stop_conditions": {"max_tokens": 1, "ignore_eos": Tr
 
 class Handler:
     def __init__(self, service: Service, text_mode: bool) -> None:
-        self._service, self._text_mode = service, text_mode
+        self._service = service
+        self._text_mode = text_mode
         self._reader = ThreadPoolExecutor(1, "tercel-reader")  # a long prompt then delays no stream
 
     async def generate(self, request: Object, context: Context) -> AsyncIterator[Object]:
-        engine_client, outcome, started = self._service.engine_client, "ended", time.monotonic()
+        engine_client = self._service.engine_client
+        outcome = "ended"
+        started = time.monotonic()
         try:
             engine_client.check_room(1)
             call = await asyncio.get_running_loop().run_in_executor(self._reader, self._read, request, context.id())
@@ -55,7 +58,8 @@ class Handler:
                 logger.info("Request %r %s after %.3f s", context.id(), outcome, time.monotonic() - started)
 
     def _read(self, request: Object, request_id: str) -> TokenCall | PrefillCall | OpenAICall:
-        service, fields = self._service, Fields(request)
+        service = self._service
+        fields = Fields(request)
         is_probe = fields.get("_HEALTH_CHECK", bool)
         if self._text_mode and not is_probe:
             return read_text_call(service, fields)
@@ -66,7 +70,8 @@ class Handler:
         return TokenCall(service, fields, request_id)
 
     async def _run(self, call: TokenCall | PrefillCall | OpenAICall, context: Context) -> AsyncGenerator[Object, None]:
-        engine_client, observe = self._service.engine_client, self._service.metrics.observer(call.requests)
+        engine_client = self._service.engine_client
+        observe = self._service.metrics.observer(call.requests)
         inbox: asyncio.Queue[Delta | TercelError | None] = asyncio.Queue()
 
         def listen(event: Delta | TercelError) -> None:

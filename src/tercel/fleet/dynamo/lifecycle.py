@@ -33,7 +33,8 @@ _SECONDS_TO_LEAVE = 5
 
 
 async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConfig, role: str, folder: Path) -> None:
-    events, signalled = asyncio.get_running_loop(), asyncio.Event()
+    events = asyncio.get_running_loop()
+    signalled = asyncio.Event()
     with _explained(f"cannot start Dynamo's runtime with {config.discovery_backend} discovery"):
         runtime = DistributedRuntime(events, config.discovery_backend, config.request_plane)
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -60,7 +61,10 @@ class _Worker:
         config: DynamoConfig,
         role: str,
     ) -> None:
-        self._runtime, self._engine_client, self._server, self._config = runtime, engine_client, server, config
+        self._runtime = runtime
+        self._engine_client = engine_client
+        self._server = server
+        self._config = config
         self._name = config.endpoint(role)
         self._endpoint = runtime.endpoint(self._name)
         partners = runtime.endpoint(config.endpoint("decode" if role == "prefill" else "prefill"))
@@ -70,7 +74,9 @@ class _Worker:
 
     async def run(self, folder: Path) -> None:
         """Ends only in an error."""
-        endpoint, text_mode, url = self._endpoint, self._config.use_engine_tokenizer, _status_url()
+        endpoint = self._endpoint
+        text_mode = self._config.use_engine_tokenizer
+        url = _status_url()
         info = await self._engine_client.start()
         service = Service(self._engine_client, info, self._server)
         with _explained("cannot register with Dynamo"):
@@ -123,7 +129,8 @@ def _status_url() -> str:
         if connection.status == psutil.CONN_LISTEN and connection.laddr:
             host, port = connection.laddr
             return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    host, port_text = os.environ["DYN_SYSTEM_HOST"], os.environ["DYN_SYSTEM_PORT"]
+    host = os.environ["DYN_SYSTEM_HOST"]
+    port_text = os.environ["DYN_SYSTEM_PORT"]
     raise LoadError(f"cannot listen on {host} port {port_text}; each worker on a machine needs its own --port")
 
 

@@ -32,7 +32,8 @@ class TokenCall:
 
     def __init__(self, service: Service, fields: Fields, request_id: str) -> None:
         fields.refuse(_UNSUPPORTED)
-        routing, output = fields.child("routing"), fields.child("output_options")
+        routing = fields.child("routing")
+        output = fields.child("output_options")
         routing.refuse({"lora_name": None})
         self._tokenizer = service.tokenizer
         self._top = output.count("logprobs", 0, MAX_TOP_LOGPROBS)
@@ -115,7 +116,8 @@ def _read_prompt(fields: Fields) -> list[int]:
 
 
 def _read_sampling(service: Service, fields: Fields, request_id: str) -> SamplingParams:
-    options, stops = fields.child("sampling_options"), fields.child("stop_conditions")
+    options = fields.child("sampling_options")
+    stops = fields.child("stop_conditions")
     options.refuse({"best_of": read_choices(options), "use_beam_search": False, "length_penalty": 1})
     stops.refuse({"max_thinking_tokens": None})
     values = options.values | stops.values | grammar_fields(options.child("guided_decoding"))
@@ -133,7 +135,8 @@ def _reasoning_end_token(service: Service, prompt: list[int]) -> int | None:
     """A grammar waits for the end of the reasoning. Nothing marks a chat request, but its prompt ends like one."""
     if service.chat_format.reasoning_parser is None:
         return None
-    tail, endings = service.tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False), [THINK_OPEN]
+    tail = service.tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False)
+    endings = [THINK_OPEN]
     with contextlib.suppress(RequestError):
         endings.append(service.template.render([{"role": "user", "content": _MARK}]).rpartition(_MARK)[2].strip())
     is_chat = tail.rstrip().endswith(tuple(filter(None, endings)))

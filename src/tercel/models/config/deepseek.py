@@ -14,13 +14,12 @@ def parse_deepseek(config: Settings, family: str) -> ModelConfig:
     only(config, "index_topk", None)  # V3.2's sparse attention
     only(config, "num_key_value_heads", config["num_attention_heads"], None)
     config = {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3} | config
-    rank, rotated, plain = (
-        size(config, "kv_lora_rank"),
-        size(config, "qk_rope_head_dim"),
-        size(config, "qk_nope_head_dim"),
-    )
+    rank = size(config, "kv_lora_rank")
+    rotated = size(config, "qk_rope_head_dim")
+    plain = size(config, "qk_nope_head_dim")
     check_heads(1, 1, rotated + rank)
-    model, rope = parse_llama(config | {"head_dim": rotated}, family), rope_settings(config)
+    model = parse_llama(config | {"head_dim": rotated}, family)
+    rope = rope_settings(config)
     score_scale = 1 / math.sqrt(plain + rotated)
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
         score_scale *= yarn_magnitude(rope["factor"], rope["mscale_all_dim"]) ** 2
@@ -59,8 +58,10 @@ def _experts(config: Settings, layers: int) -> ExpertConfig:
     only(config, "scoring_func", "sigmoid")
     only(config, "topk_method", "noaux_tc")
     only(config, "moe_layer_freq", 1)
-    total, active = size(config, "n_routed_experts"), size(config, "num_experts_per_tok")
-    groups, best_groups = size(config, "n_group", 1), size(config, "topk_group", 1)
+    total = size(config, "n_routed_experts")
+    active = size(config, "num_experts_per_tok")
+    groups = size(config, "n_group", 1)
+    best_groups = size(config, "topk_group", 1)
     if total % groups or total < 2 * groups or best_groups > groups:
         raise LoadError(f"n_group must be at least topk_group, and cut the {total} experts into groups of 2 or more")
     if active > (reachable := total // groups * best_groups):

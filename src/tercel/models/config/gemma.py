@@ -7,7 +7,8 @@ from tercel.models.config.shape import AttentionKind, ExpertConfig, GemmaConfig,
 from tercel.models.config.values import Settings, check_heads, count, number, only, size
 from tercel.models.rotary import read_rotary
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING = "sliding_attention"
+_FULL = "full_attention"
 _ROPE = {
     _SLIDING: {"rope_theta": 1e4},
     _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -20,16 +21,20 @@ def parse_gemma(whole: Settings, family: str) -> ModelConfig:
         config = {"sliding_window": 1024, "max_position_embeddings": 262144, "hidden_size_per_layer_input": 0} | config
     only(config, "hidden_activation", "gelu_pytorch_tanh")
     only(config, "use_bidirectional_attention", None, "vision")  # among the tokens of an image, which never come
-    hidden_size, layers = size(config, "hidden_size"), size(config, "num_hidden_layers")
-    vocab_size, per_layer_size = size(config, "vocab_size"), count(config, "hidden_size_per_layer_input", 256)
+    hidden_size = size(config, "hidden_size")
+    layers = size(config, "num_hidden_layers")
+    vocab_size = size(config, "vocab_size")
+    per_layer_size = count(config, "hidden_size_per_layer_input", 256)
     if per_layer_size:
         only({"vocab_size_per_layer_input": 262144} | config, "vocab_size_per_layer_input", vocab_size)
-    context_length, types = size(config, "max_position_embeddings", 131072), _layer_types(config, layers)
+    context_length = size(config, "max_position_embeddings", 131072)
+    types = _layer_types(config, layers)
     kinds = {name: _kind(config, name, types, context_length) for name in dict.fromkeys(types)}
     writers = layers - count(config, "num_kv_shared_layers")
     if writers < 0 or (writers and set(types[:writers]) != set(types)):
         raise LoadError("num_kv_shared_layers leaves a type of layer with no KV to read")
-    bias, capped = bool(config.get("attention_bias")), config.get("final_logit_softcapping") is not None
+    bias = bool(config.get("attention_bias"))
+    capped = config.get("final_logit_softcapping") is not None
     first = kinds[types[0]]
     return ModelConfig(
         family=family,
@@ -76,7 +81,8 @@ def _kind(config: Settings, name: str, types: list[str], context_length: int) ->
         config = config | {"head_dim": size(config, "global_head_dim", 512)}
         if keys_as_values and config.get("num_global_key_value_heads"):
             config["num_key_value_heads"] = config["num_global_key_value_heads"]
-    kv_heads, head_dim = size(config, "num_key_value_heads"), size(config, "head_dim", 256)
+    kv_heads = size(config, "num_key_value_heads")
+    head_dim = size(config, "head_dim", 256)
     check_heads(size(config, "num_attention_heads"), kv_heads, head_dim)
     rotary = read_rotary({"rope_parameters": (config.get("rope_parameters") or _ROPE)[name]}, head_dim, context_length)
     window = size(config, "sliding_window", 512) if name == _SLIDING else None
@@ -94,7 +100,8 @@ def _overrides(by_layer: Settings, name: str, types: list[str]) -> Settings:
 
 
 def _experts(config: Settings, layers: int) -> ExpertConfig:
-    total, active = size(config, "num_experts"), size(config, "top_k_experts")
+    total = size(config, "num_experts")
+    active = size(config, "top_k_experts")
     if active > total:
         raise LoadError(f"top_k_experts is {active}, but there are only {total} experts")
     expert_size = size(config, "moe_intermediate_size")

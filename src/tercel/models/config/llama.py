@@ -11,11 +11,9 @@ from tercel.models.rotary import read_rotary
 def parse_llama(config: Settings, family: str) -> ModelConfig:
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise LoadError(f"the activation {config['hidden_act']!r} is not supported")
-    hidden_size, heads, layers = (
-        size(config, "hidden_size"),
-        size(config, "num_attention_heads"),
-        size(config, "num_hidden_layers"),
-    )
+    hidden_size = size(config, "hidden_size")
+    heads = size(config, "num_attention_heads")
+    layers = size(config, "num_hidden_layers")
     head_dim = size(config, "head_dim", 128 if family == "qwen3" else hidden_size // heads)
     kv_heads = size(config, "num_key_value_heads", heads)
     check_heads(heads, kv_heads, head_dim)
@@ -55,7 +53,8 @@ def _experts(config: Settings, family: str, layers: int) -> ExpertConfig | None:
         raise LoadError(f"num_experts_per_tok is {active}, but there are only {total} experts")
     if family != "qwen3_moe":
         return ExpertConfig(total, active, size(config, "intermediate_size"), True, tuple(range(layers)))
-    step, dense = size(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or []
+    step = size(config, "decoder_sparse_step", 1)
+    dense = config.get("mlp_only_layers") or []
     if not (isinstance(dense, list) and all(type(layer) is int for layer in dense)):
         raise LoadError(f"mlp_only_layers must be a list of integers, not {dense!r}")
     sparse = tuple(layer for layer in range(step - 1, layers, step) if layer not in dense)

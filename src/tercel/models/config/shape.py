@@ -128,7 +128,8 @@ class ModelConfig:
         # Counted in vectors of the hidden size.
         sparse = len(experts.layers)
         dense = self.vocab_size + self.layers * self._attention_size + (self.layers - sparse) * 3 * self.mlp_size
-        always, each = dense + sparse * (experts.total + 3 * experts.shared_size), sparse * 3 * experts.size
+        always = dense + sparse * (experts.total + 3 * experts.shared_size)
+        each = sparse * 3 * experts.size
         return (always + experts.active * each) / (always + experts.total * each)
 
     @property

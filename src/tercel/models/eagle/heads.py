@@ -26,7 +26,8 @@ class Head(PagedDecoder):
     def __init__(self, weights: Weights, config: HeadConfig, vocabulary: Vocabulary, first_inputs: int) -> None:
         decoder = config.decoder
         super().__init__(weights, decoder)
-        self.options, self.taps = config, config.taps
+        self.options = config
+        self.taps = config.taps
         self.embedding, self.head, self.token_ids, self.logit_scale = vocabulary
         self.first_layer = DecoderLayer(weights, decoder, "layers.0", 0, first_inputs)
         self.later_layers = [
@@ -93,7 +94,9 @@ class Eagle3Head(Head):
     """Reads several of the target's layers, which `fc` fuses once. The token enters only through attention."""
 
     def __init__(self, weights: Weights, config: HeadConfig, vocabulary: Vocabulary) -> None:
-        hidden, width, count = config.decoder.hidden_size, config.target_hidden_size, len(config.taps)
+        hidden = config.decoder.hidden_size
+        width = config.target_hidden_size
+        count = len(config.taps)
         super().__init__(weights, config, vocabulary, 2 * hidden)
         self.fc = weights.matrix({"fc": hidden}, count * width, bias=config.fc_bias)
         self.joined_norm = self._norm(weights, "input_norm", count * width) if config.norm_before_fc else None

@@ -51,9 +51,11 @@ def load_head(
     columns = token_ids if draft_tokens is None else draft_tokens
     tied = config.decoder.tied_embeddings and hidden == target.config.hidden_size
     if config.draft_vocab_size is None or (tied and "lm_head.weight" not in checkpoint.tensors):
-        head, scale = borrow_head(target, target_checkpoint, fmt, columns), target.multipliers.logits
+        head = borrow_head(target, target_checkpoint, fmt, columns)
+        scale = target.multipliers.logits
     else:
-        head, scale = weights.matrix({"lm_head": config.draft_vocab_size}, hidden, rows=token_ids), 1.0
+        head = weights.matrix({"lm_head": config.draft_vocab_size}, hidden, rows=token_ids)
+        scale = 1.0
     vocabulary = Vocabulary(embedding, head, columns, scale)
     model = (EagleHead if algorithm == "EAGLE" else Eagle3Head)(weights, config, vocabulary)
     weights.finish(*_REDUNDANT)
@@ -62,7 +64,8 @@ def load_head(
 
 def _draft_tokens(weights: CheckpointWeights, config: HeadConfig) -> Ints | None:
     """`d2t` holds offsets: column i stands for token i + d2t[i]. None if every column is its own token."""
-    vocab_size, folder = config.decoder.vocab_size, weights.checkpoint.folder
+    vocab_size = config.decoder.vocab_size
+    folder = weights.checkpoint.folder
     size = config.draft_vocab_size or vocab_size
     if size == vocab_size and "d2t" not in weights.checkpoint.tensors:
         return None
@@ -81,7 +84,8 @@ def _draft_tokens(weights: CheckpointWeights, config: HeadConfig) -> Ints | None
 
 def borrow_head(target: CausalLM, checkpoint: Checkpoint, fmt: WeightFormat, rows: Ints | None) -> Matrix:
     """The LM head is most of what a draft pass reads, so a smaller copy is worth its memory."""
-    backend, shape = target.backend, (target.vocab_size, target.config.hidden_size)
+    backend = target.backend
+    shape = (target.vocab_size, target.config.hidden_size)
     copy_bytes, own_bytes = (backend.matrix_bytes(*shape, delicate_format(each)) for each in (fmt, target.format))
     if rows is None and copy_bytes >= own_bytes:
         return target.head

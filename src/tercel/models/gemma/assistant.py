@@ -31,7 +31,8 @@ def is_assistant(checkpoint: Checkpoint) -> bool:
 
 
 def read_assistant_config(folder: Path, target: ModelConfig) -> AssistantConfig:
-    path, clusters = folder / "config.json", None
+    path = folder / "config.json"
+    clusters = None
     config = read_json(path)
     with naming(path):
         text = config["text_config"]
@@ -73,10 +74,14 @@ class Assistant:
     def __init__(
         self, weights: CheckpointWeights, config: AssistantConfig, target: GemmaLM, token_ids: Ints | None
     ) -> None:
-        self.backend, self.target, self.token_ids = weights.backend, target, token_ids
-        decoder, backbone = config.decoder, target.config.hidden_size
+        self.backend = weights.backend
+        self.target = target
+        self.token_ids = token_ids
+        decoder = config.decoder
+        backbone = target.config.hidden_size
         assert decoder.gemma
-        self.vocab_size, self.taps = target.vocab_size, (target.config.layers,)
+        self.vocab_size = target.vocab_size
+        self.taps = (target.config.layers,)
         self.project_in = weights.matrix({"pre_projection": decoder.hidden_size}, 2 * backbone)
         last_written = {kind.name: layers - 1 for kind, layers in target.gemma.stored.items()}
         self.layers = [
@@ -125,7 +130,8 @@ class _Clusters:
         ordering = weights.array("masked_embedding.token_ordering", (config.vocab_size,))
         if ordering.dtype.kind not in "iu" or not np.array_equal(np.sort(ordering), np.arange(config.vocab_size)):
             raise LoadError(f"the tensor token_ordering in {weights.checkpoint.folder} must name every token once")
-        self.tokens, self.scored = ordering.reshape(count, -1), scored
+        self.tokens = ordering.reshape(count, -1)
+        self.scored = scored
         self.centroids = weights.matrix({"masked_embedding.centroids": count}, config.hidden_size)
         rows = weights.floats(f"{head}.weight", (config.vocab_size, config.hidden_size))
         self.heads = ops.make_group([ops.make_matrix([rows[tokens]], weights.format) for tokens in self.tokens])
@@ -133,7 +139,8 @@ class _Clusters:
     def __call__(self, hidden: Tensor) -> Floats:
         ops = self.backend
         choices, _ = ops.route(ops.linear(hidden, self.centroids), self.scored, True)
-        clusters, rows = choices.ravel(), np.arange(len(choices), dtype=np.int32).repeat(self.scored)
+        clusters = choices.ravel()
+        rows = np.arange(len(choices), dtype=np.int32).repeat(self.scored)
         logits = np.full((len(choices), self.tokens.size), -np.inf, np.float32)
         logits[rows[:, None], self.tokens[clusters]] = ops.to_numpy(
             ops.grouped_linear(hidden, self.heads, clusters, rows)

@@ -19,15 +19,20 @@ class GemmaLayer:
         self, weights: CheckpointWeights, config: ModelConfig, index: int, stored_layer: int, frozen: bool = False
     ) -> None:
         assert config.gemma
-        self.backend, self.kind = weights.backend, config.gemma.kinds[index]
-        gemma, name, hidden = config.gemma, f"model.layers.{index}", config.hidden_size
+        self.backend = weights.backend
+        self.kind = config.gemma.kinds[index]
+        gemma = config.gemma
+        name = f"model.layers.{index}"
+        hidden = config.hidden_size
 
         def norm(part: str) -> Norm:
             return weights.norm(f"{name}.{part}", hidden, config.norm_eps)
 
         self.attention = _Attention(weights, config, gemma, index, stored_layer, frozen)
-        self.before_attention, self.after_attention = norm("input_layernorm"), norm("post_attention_layernorm")
-        self.before_mlp, self.after_mlp = norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")
+        self.before_attention = norm("input_layernorm")
+        self.after_attention = norm("post_attention_layernorm")
+        self.before_mlp = norm("pre_feedforward_layernorm")
+        self.after_mlp = norm("post_feedforward_layernorm")
         size = config.mlp_size * (2 if gemma.double_wide and index >= gemma.writers else 1)
         self.gate_up = weights.matrix({f"{name}.mlp.gate_proj": size, f"{name}.mlp.up_proj": size}, hidden)
         self.down = weights.matrix({f"{name}.mlp.down_proj": hidden}, size)
@@ -48,7 +53,8 @@ class GemmaLayer:
         ops = self.backend
         attended = self.attention(x, self.before_attention, batch)
         if keep is not None:
-            x, attended = ops.take(x, keep), ops.take(attended, keep)
+            x = ops.take(x, keep)
+            attended = ops.take(attended, keep)
             own_input = None if own_input is None else ops.take(own_input, keep)
         x = ops.add(x, ops.norm(ops.linear(attended, self.attention.output), self.after_attention))
         y = ops.linear(ops.geglu(ops.linear(x, self.gate_up, self.before_mlp)), self.down)
@@ -72,9 +78,13 @@ class _Attention:
         frozen: bool,
     ) -> None:
         self.backend = ops = weights.backend
-        name, kind, writes = f"model.layers.{index}.self_attn", gemma.kinds[index], index < gemma.writers
-        dim, eps = kind.head_dim, config.norm_eps
-        queries, keys = config.heads * dim, kind.kv_heads * dim
+        name = f"model.layers.{index}.self_attn"
+        kind = gemma.kinds[index]
+        writes = index < gemma.writers
+        dim = kind.head_dim
+        eps = config.norm_eps
+        queries = config.heads * dim
+        keys = kind.kv_heads * dim
         outputs = {f"{name}.q_proj": queries}
         if writes:
             outputs |= {f"{name}.{part}_proj": keys for part in ("k" if kind.keys_as_values else "kv")}
@@ -114,8 +124,12 @@ class _Experts:
     """They run beside the dense MLP."""
 
     def __init__(self, weights: CheckpointWeights, config: ModelConfig, experts: ExpertConfig, name: str) -> None:
-        self.backend, self.dispatcher, self.config = weights.backend, weights.dispatcher, experts
-        ops, hidden, eps = weights.backend, config.hidden_size, config.norm_eps
+        self.backend = weights.backend
+        self.dispatcher = weights.dispatcher
+        self.config = experts
+        ops = weights.backend
+        hidden = config.hidden_size
+        eps = config.norm_eps
         scale = weights.floats(f"{name}.router.scale", (hidden,)).astype(np.float32)
         self.router_norm = ops.make_norm(scale * np.float32(hidden**-0.5), eps)
         self.router = weights.router(name, experts.total, hidden)

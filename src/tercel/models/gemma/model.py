@@ -28,7 +28,9 @@ class GemmaLM(CausalLM):
         ]
 
     def forward(self, step: Step) -> StepOutput:
-        ops, depth, tokens = self.backend, len(self.stack), step.token_ids()
+        ops = self.backend
+        depth = len(self.stack)
+        tokens = step.token_ids()
         batches = {name: ops.prepare(step, store) for name, store in self.stores.items()}
         x = self.embed(tokens)
         own_inputs = self.own_inputs(tokens, x) if self.own_inputs else [None] * depth
@@ -47,7 +49,8 @@ class GemmaLM(CausalLM):
         return self.backend.scale(self.backend.embed(self.embedding, tokens), self.multipliers.embedding)
 
     def logits(self, hidden: Tensor) -> Floats:
-        ops, cap = self.backend, self.gemma.soft_cap
+        ops = self.backend
+        cap = self.gemma.soft_cap
         logits = ops.linear(hidden, self.head)
         return ops.to_numpy(ops.soft_cap(logits, cap) if cap else logits)
 
@@ -81,13 +84,16 @@ class _PerLayerInputs:
     """The small models give each layer an embedding of its own, mixed with a projection of the common one."""
 
     def __init__(self, weights: CheckpointWeights, config: ModelConfig, size: int) -> None:
-        self.backend, self.widths, self.hidden = weights.backend, [size] * config.layers, config.hidden_size
+        self.backend = weights.backend
+        self.widths = [size] * config.layers
+        self.hidden = config.hidden_size
         self.embedding = weights.matrix({"model.embed_tokens_per_layer": config.vocab_size}, sum(self.widths))
         self.projection = weights.matrix({"model.per_layer_model_projection": sum(self.widths)}, self.hidden)
         self.norm = weights.norm("model.per_layer_projection_norm", size, config.norm_eps)
 
     def __call__(self, tokens: Sequence[int], embedded: Tensor) -> list[Tensor]:
-        ops, size = self.backend, self.widths[0]
+        ops = self.backend
+        size = self.widths[0]
         projected = ops.scale(ops.linear(embedded, self.projection), 1 / math.sqrt(self.hidden))
         projected = ops.reshape(ops.norm(ops.reshape(projected, size), self.norm), sum(self.widths))
         own = ops.scale(ops.embed(self.embedding, tokens), math.sqrt(size))

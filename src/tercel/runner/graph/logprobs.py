@@ -24,7 +24,8 @@ class Logprobs:
         options: Sequence[LogprobOptions],
         temperatures: Sequence[float],
     ) -> None:
-        self._options, self._vocabulary = options, logits.shape[1]
+        self._options = options
+        self._vocabulary = logits.shape[1]
         scores = logits / device.upload(np.array(temperatures, np.float32))[:, None]
         best = rank(scores, max(option.top for option in options), MAX_TOP_LOGPROBS)
         listed = np.zeros((len(options), 1 + max(len(option.token_ids) for option in options)), np.int64)
@@ -37,7 +38,9 @@ class Logprobs:
         self._download = device.download(torch.cat([best.columns.float(), best.logprobs, values], 1))
 
     def entry(self, row: int, token: int) -> TokenLogprob:
-        options, ranks, values = self._options[row], self._ranks, self._download()[row]
+        options = self._options[row]
+        ranks = self._ranks
+        values = self._download()[row]
         if np.isnan(values[2 * ranks]):
             raise RequestError("the model's logits are not finite")
         logprobs = values[ranks:].clip(LOWEST_LOGPROB, 0.0).tolist()

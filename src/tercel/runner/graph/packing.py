@@ -34,7 +34,9 @@ class Inbox:
     """One step's upload, while it is being written."""
 
     def __init__(self, requests: int) -> None:
-        self._requests, self._records, self._lists = requests, list[bytes](), array("i")
+        self._requests = requests
+        self._records = list[bytes]()
+        self._lists = array("i")
 
     def add_list(self, values: Sequence[int] | bytes) -> int:
         """Returns its offset."""
@@ -67,13 +69,16 @@ class Lanes:
     def pack(self, roots: Sequence[Root], requests: int) -> Inbox:
         inbox = Inbox(requests)
         for root in roots:
-            seq, lease, tree = root.processor.seq, root.processor.seq.lease, root.tree
+            seq = root.processor.seq
+            lease = root.processor.seq.lease
+            tree = root.tree
             start = len(seq.tokens) - 1
             if (end := start + seq.ahead + 1 + root.draft_slots) > lease.length:
                 raise InvariantError(f"the lease covers {lease.length} KV slots, but the step needs {end}")
             tokens = [tree.tokens[node] for node in tree.verified] if tree else []
             parents = [parent + 1 for parent in tree.verified_parents()] if tree else []
-            grammar, fixed = root.processor.sampler.grammar, self._records.get(lease) or self._open(root.processor)
+            grammar = root.processor.sampler.grammar
+            fixed = self._records.get(lease) or self._open(root.processor)
             masks = self._masks(grammar, root.processor, tokens, parents) if grammar else None
             inbox.add(
                 fixed._replace(
@@ -91,13 +96,16 @@ class Lanes:
     def _open(self, processor: OutputProcessor) -> Record:
         for lease in [lease for lease in self._records if not lease.pages]:
             self._free.append(self._records.pop(lease).lane)
-        seq, lane = processor.seq, self._free.pop()
-        request, params = seq.request, seq.request.sampling
+        seq = processor.seq
+        lane = self._free.pop()
+        request = seq.request
+        params = seq.request.sampling
         penalised = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
         least = 0 if params.grammar else params.min_new_tokens  # a grammar's masks see to it
         if adjusts := bool(penalised or params.logit_bias or least):
             seen = np.unique(np.array(seq.tokens[len(request.prompt) :], np.int64), return_counts=True)
-            biases, ends = params.logit_bias, list(processor.end_tokens)
+            biases = params.logit_bias
+            ends = list(processor.end_tokens)
             entries = (seen, (list(biases), list(biases.values())), (ends, [1] * len(ends)))
             for table, (tokens, values) in zip(self._round.adjustments, entries, strict=True):
                 self._fill(table[lane], np.array(tokens, np.int64), np.array(values, np.float32))

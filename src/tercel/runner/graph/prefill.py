@@ -21,22 +21,29 @@ class Chunk:
 
 
 def launch_prefill(round_: Round, chunks: Sequence[Chunk]) -> None:
-    spans, following, scored, rows = [], [], [], 0
+    spans = []
+    following = []
+    scored = []
+    rows = 0
     for chunk in chunks:
         seq = chunk.processor.seq
-        start, end = seq.computed, seq.computed + chunk.run
+        start = seq.computed
+        end = seq.computed + chunk.run
         spans.append(seq.span(start, chunk.run, seq.tokens[start:end]))
         following.append(seq.tokens[start + 1 : end + 1])
         first, last = (0, 0) if seq.score_from is None else (seq.score_from, min(end, len(seq.request.prompt) - 1))
         scored.append((range(first + rows - start, last + rows - start), seq.tokens[first + 1 : last + 1]))
         rows += chunk.run
     hidden = run_prefill(round_, Step(spans, [row for wanted, _ in scored for row in wanted]), following)
-    device, target = round_.backend.device, round_.target
+    device = round_.backend.device
+    target = round_.target
     for chunk, (_, tokens) in zip(chunks, scored, strict=True):
         for done in range(0, len(tokens), SCORED_AT_ONCE):
-            part, options = tokens[done : done + SCORED_AT_ONCE], chunk.processor.seq.request.logprobs
+            part = tokens[done : done + SCORED_AT_ONCE]
+            options = chunk.processor.seq.request.logprobs
             assert options
-            logits, hidden = target.project(hidden[: len(part)]), hidden[len(part) :]
+            logits = target.project(hidden[: len(part)])
+            hidden = hidden[len(part) :]
             logprobs = Logprobs(device, logits, upload_ints(device, part), [options] * len(part), [1.0] * len(part))
             chunk.scores.append((logprobs, part))
 
@@ -46,7 +53,9 @@ def run_prefill(round_: Round, step: Step, following: Sequence[list[int]]) -> Te
     hidden, features = round_.target.forward(replace(step, taps=round_.needs.taps))
     if round_.head:
         assert features is not None
-        spans, rows, first = [], list[int](), 0
+        spans = []
+        rows = list[int]()
+        first = 0
         for span, tokens in zip(step.spans, following, strict=True):
             spans.append(replace(span, run=len(tokens), tokens=tokens))
             rows += range(first, first + len(tokens))

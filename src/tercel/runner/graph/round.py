@@ -30,8 +30,10 @@ class Round:
     """Owns the static buffers. A *lane* is one running request's row in those that outlast a step."""
 
     def __init__(self, models: Models, shape: DraftShape, buckets: Sequence[Bucket]) -> None:
-        config, draft = models.info.config, models.draft
-        self.target, self.backend = cast(CausalLM, models.target), cast(CudaBackend, models.target.backend)
+        config = models.info.config
+        draft = models.draft
+        self.target = cast(CausalLM, models.target)
+        self.backend = cast(CudaBackend, models.target.backend)
         self.draft = cast(CausalLM | Head, draft.model) if draft else None
         self.head = self.draft if isinstance(self.draft, Head) else None
         self.needs = DraftNeeds(taps=self.head.taps if self.head else (), keys=BIGRAM if self.head else UNIGRAM)
@@ -40,7 +42,9 @@ class Round:
         def zeros(*size: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(size, dtype=dtype, device=self.backend.device.place)
 
-        lanes, rows, vocabulary = shape.requests, max(bucket.rows for bucket in buckets), self.target.vocab_size
+        lanes = shape.requests
+        rows = max(bucket.rows for bucket in buckets)
+        vocabulary = self.target.vocab_size
         # A lease may reach past the context by a step in flight, a root and a window.
         pages = -(-(models.info.context_length + 3 * MAX_TREE_NODES) // config.page_size)
         self.inbox = zeros(lanes * (RECORD.value + pages) + rows * (2 + -(-vocabulary // 32)))
@@ -66,7 +70,8 @@ class Round:
         return self._outbox[: bucket.requests * width].view(bucket.requests, width)
 
     def run(self, bucket: Bucket) -> None:
-        size, inbox = bucket.size, self.inbox
+        size = bucket.size
+        inbox = self.inbox
         planted = trees.plant(inbox, self._latest, bucket.requests, size.rows)
         if size.passes:
             self._grow(planted, size)
@@ -86,7 +91,10 @@ class Round:
 
     def _grow(self, planted: trees.Trees, size: TreeSize) -> None:
         """Each pass expands the likeliest children of the pass before. The likeliest of all candidates get the rows."""
-        draft, ops, inbox, requests = self.draft, self.backend, self.inbox, len(planted.lanes)
+        draft = self.draft
+        ops = self.backend
+        inbox = self.inbox
+        requests = len(planted.lanes)
         assert draft
         self._check_growth(requests, size.passes * size.width)
         if self.head:  # it read the root in the last step's draft-extend
@@ -96,7 +104,8 @@ class Round:
             states = draft.forward(DeviceStep(root, planted.tokens[:, 0].contiguous())).hidden
         for level in range(size.passes):
             # Ranking under the target's own noise keeps acceptance high at any temperature.
-            noise, most = (inbox, planted.starts, level + 1), trees.MOST_WIDTH.value
+            noise = (inbox, planted.starts, level + 1)
+            most = trees.MOST_WIDTH.value
             children = sampling.rank(draft.project(states), size.width, most, _SHARPNESS, noise, self._token_ids)
             tokens, parent_rows = trees.grow(inbox, self._growth, children, self._token_ids, level, requests)
             if level + 1 < size.passes:

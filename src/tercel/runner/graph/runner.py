@@ -61,16 +61,22 @@ class CudaRunner:
         seconds: Mapping[Bucket, float],
         pool: PagePool,
     ) -> None:
-        self.model, self.round, self.graphs = round_.target, round_, graphs
+        self.model = round_.target
+        self.round = round_
+        self.graphs = graphs
         self.planner = BucketPlanner(seconds, config.speculative_adaptive)
         self.totals = SpeculationStats()
         self.device_seconds = 0.0  # spent in rounds
-        self._config, self._shape, self._pool = config, DraftShape.from_config(config), pool
+        self._config = config
+        self._shape = DraftShape.from_config(config)
+        self._pool = pool
         self._lanes = Lanes(round_)
-        self._lookup, self._calibration = LookupDrafter(), Calibration()
+        self._lookup = LookupDrafter()
+        self._calibration = Calibration()
 
     def launch(self, plan: Sequence[ScheduledSequence], processors: Mapping[SequenceState, OutputProcessor]) -> Launch:
-        chunks, roots = [], []
+        chunks = []
+        roots = []
         for scheduled in plan:
             seq = scheduled.seq
             samples = scheduled.run == seq.pending and seq.remaining > 0
@@ -149,8 +155,11 @@ class CudaRunner:
 
     def _launch_logprobs(self, roots: list[Root], verifying: Verifying) -> None:
         """For the accepted paths, before the next round overwrites the logits."""
-        bucket, device = verifying.bucket, self.round.backend.device
-        longest, options, temperatures = bucket.size.depth + 1, [], list[float]()
+        bucket = verifying.bucket
+        device = self.round.backend.device
+        longest = bucket.size.depth + 1
+        options = []
+        temperatures = list[float]()
         for index, root in enumerate(roots):
             request = root.processor.seq.request
             if request.logprobs:
@@ -166,16 +175,19 @@ class CudaRunner:
             verifying.logprobs = Logprobs(device, logits, tokens.flatten(), options, temperatures)
 
     def _settle_round(self, roots: list[Root], verifying: Verifying) -> None:
-        longest, drafted_paths = verifying.bucket.size.depth + 1, []
+        longest = verifying.bucket.size.depth + 1
+        drafted_paths = []
         for index, (root, (proposed, *rest)) in enumerate(zip(roots, verifying.outbox().tolist(), strict=False)):
-            processor, seq = root.processor, root.processor.seq
+            processor = root.processor
+            seq = root.processor.seq
             seq.ahead -= root.ahead
             path = [node for node in rest[longest:] if node >= 0]
             if root.drafts:
                 drafted_paths.append(path[1:])
             if processor.finish:
                 continue
-            after_prefill, length = seq.generated > 0, len(seq.tokens)
+            after_prefill = seq.generated > 0
+            length = len(seq.tokens)
             try:
                 self._emit(processor, rest[: len(path)], verifying, index)
             except RequestError as error:
@@ -193,7 +205,8 @@ class CudaRunner:
 
     def _emit(self, processor: OutputProcessor, tokens: list[int], verifying: Verifying, index: int) -> None:
         """Take the path's tokens, up to the first that ends the request."""
-        grammar, first = processor.sampler.grammar, verifying.first_logprobs.get(index)
+        grammar = processor.sampler.grammar
+        first = verifying.first_logprobs.get(index)
         for depth, token in enumerate(tokens):
             if depth:
                 processor.mark_drafted()

@@ -54,11 +54,13 @@ def start_cuda(config: EngineConfig, progress: bool) -> EngineLoop:
 
 
 def _start(models: Models, asked_tokens: int | None) -> EngineLoop:
-    info, config = models.info, replace(models.info.config, max_total_tokens=asked_tokens)
+    info = models.info
+    config = replace(models.info.config, max_total_tokens=asked_tokens)
     shape = DraftShape.from_config(config)
     buckets = list_buckets(shape, config.speculative_algorithm, config.speculative_adaptive)
     round_ = Round(models, shape, buckets)
-    device, stores = round_.backend.device, [model for model in (round_.target, round_.draft) if model]
+    device = round_.backend.device
+    stores = [model for model in (round_.target, round_.draft) if model]
 
     # A graph holds the pool's address, so a first capture, over a single page, only shows what memory it leaves.
     graphs = _capture(round_, buckets, config)
@@ -90,8 +92,11 @@ def _capture(round_: Round, buckets: Sequence[Bucket], config: EngineConfig) -> 
 
 def _time(round_: Round, bucket: Bucket, graph: Region) -> float:
     """Every request has a full tree, no context, and only page 0. Their tokens differ, so that experts wake."""
-    inbox, size, vocabulary = Inbox(bucket.requests), bucket.size, round_.target.vocab_size
-    leased, nodes = 2 * MAX_TREE_NODES, size.rows - 1
+    inbox = Inbox(bucket.requests)
+    size = bucket.size
+    vocabulary = round_.target.vocab_size
+    leased = 2 * MAX_TREE_NODES
+    nodes = size.rows - 1
     pages = inbox.add_list([0] * -(-leased // round_.page_size))
     for lane in range(bucket.requests):
         root, *tokens = (token % vocabulary for token in range(lane * size.rows, (lane + 1) * size.rows))
@@ -105,6 +110,7 @@ def _warm_up_prefill(round_: Round, chunk: int) -> None:
     """Compile and tune now, and let PyTorch's allocator take the memory that the largest pass needs."""
     device = round_.backend.device
     for rows in sorted({chunk, *(rows for rows in CANDIDATES if rows < chunk)}, reverse=True):
-        span, scored = Span([0] * -(-rows // round_.page_size), rows, 0, rows, [0] * rows), min(rows, SCORED_AT_ONCE)
+        span = Span([0] * -(-rows // round_.page_size), rows, 0, rows, [0] * rows)
+        scored = min(rows, SCORED_AT_ONCE)
         logits = round_.target.project(run_prefill(round_, Step([span], range(scored)), [[0] * rows]))
         Logprobs(device, logits, upload_ints(device, [0] * scored), [LogprobOptions(1)] * scored, [1.0] * scored)

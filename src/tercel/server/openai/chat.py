@@ -31,7 +31,8 @@ class ChatCall(OpenAICall):
     def read(self, fields: Fields) -> list[Request]:
         fields.refuse(_UNSUPPORTED)
         form = self.service.chat_format
-        tools, tool_choice = _read_tools(fields), fields.get("tool_choice", str | Object)
+        tools = _read_tools(fields)
+        tool_choice = fields.get("tool_choice", str | Object)
         parallel = fields.get("parallel_tool_calls", bool, True)
         offered = form.offered_tools(tools, tool_choice)
         messages = form.prepare_messages(_read_messages(fields, self.service.info.context_length), offered)

@@ -41,7 +41,9 @@ class Choice(ABC):
 
     def count(self, delta: Delta) -> None:
         self.completion_tokens += len(delta.token_ids)
-        self.cached_tokens, self.finish, self.speculation = delta.cached_tokens, delta.finish, delta.speculation
+        self.cached_tokens = delta.cached_tokens
+        self.finish = delta.finish
+        self.speculation = delta.speculation
 
     @abstractmethod
     def add(self, delta: Delta) -> Object | None:
@@ -58,7 +60,8 @@ class Choice(ABC):
         return self.finish.reason if self.finish else None
 
     def take_unsent(self) -> list[Object]:
-        entries, self._sent = unsent_logprobs(self.entries, self._sent), len(self.entries)
+        entries = unsent_logprobs(self.entries, self._sent)
+        self._sent = len(self.entries)
         return entries
 
     def render(self, text_fields: Object, entries: list[Object]) -> Object:

@@ -26,7 +26,8 @@ class CompletionCall(OpenAICall):
         prompts = as_batch(fields.require("prompt", str | list[str] | list[int] | list[list[int]]))
         reader.check_count(len(prompts) * self.choices_per_prompt)
         sampling = read_sampling(fields, {"max_new_tokens": 16}, SPELLING, read_response_format(fields))
-        echo, top = fields.get("echo", bool, False), fields.count("logprobs", 0, MAX_TOP_LOGPROBS)
+        echo = fields.get("echo", bool, False)
+        top = fields.count("logprobs", 0, MAX_TOP_LOGPROBS)
         logprobs = None if top is None else LogprobOptions(top, prompt_start=0 if echo else None)
         self._echoed = prompts if echo else None
         ids = [reader.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
@@ -57,7 +58,8 @@ class _CompletionChoice(Choice):
             self.entries.append(self._entry(position, self._offset))
             self._offset += len(self._ruler.push(position.token))
         self._text += delta.text
-        new, self._text_sent = self._text[self._text_sent :], len(self._text)
+        new = self._text[self._text_sent :]
+        self._text_sent = len(self._text)
         return {"text": new} if new else None
 
     def whole(self) -> Object:

@@ -8,7 +8,8 @@ from typing import Literal
 from tercel.text.parsers.scanner import Reading, Scanner
 from tercel.text.parsers.tool_formats import ToolFormat
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 _LLAMA_CALL_TAG = "<|python_tag|>"
 
 Thinking = Literal["never", "if tagged", "already"]
@@ -60,7 +61,8 @@ class ReplyParser:
     def push(self, text: str) -> Parsed:
         self._scanner.feed(text)
         next(self._reading, None)
-        new, self._new = self._new, Parsed()
+        new = self._new
+        self._new = Parsed()
         return new
 
     def finish(self) -> Parsed:
@@ -69,7 +71,8 @@ class ReplyParser:
         return self.push("")
 
     def _reply(self, thinking: Thinking, tools: ToolFormat | None) -> Reading[None]:
-        scanner, space = self._scanner, ""
+        scanner = self._scanner
+        space = ""
         if thinking != "never":
             space = yield from scanner.space()
             if (yield from scanner.accept(THINK_OPEN)) or thinking == "already":
@@ -125,7 +128,9 @@ class ReplyParser:
 
     def _call(self) -> Reading[bool]:
         """The members of one object, in any order. Arguments stream once the name is known."""
-        scanner, named, has_arguments = self._scanner, False, False
+        scanner = self._scanner
+        named = False
+        has_arguments = False
         early: list[str] = []
         while (key := (yield from self._key())) is not None:
             if key == "name" and not named:

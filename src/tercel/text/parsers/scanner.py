@@ -19,7 +19,8 @@ class Scanner:
         self._at = 0
 
     def feed(self, piece: str) -> None:
-        self._text, self._at = self._text[self._at :] + piece, 0
+        self._text = self._text[self._at :] + piece
+        self._at = 0
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
@@ -51,7 +52,8 @@ class Scanner:
 
     def json_value(self, emit: Callable[[str], None]) -> Reading[None]:
         """Pass on the text of one JSON value. Only strings and brackets are followed; a tag ends a broken value."""
-        depth, quoted = 0, False
+        depth = 0
+        quoted = False
         while character := (yield from self.peek()):
             if not quoted and (character == "<" or (depth == 0 and character in ",]}")):
                 return

@@ -29,7 +29,8 @@ def calls_grammar(
         token = tokenizer.token_id(text) if text in (form.open_tag, form.close_tag) else None
         return json.dumps(text, ensure_ascii=False) if token is None else f"<[{token}]>"
 
-    opening, newline = literal(form.open_tag), literal("\n")
+    opening = literal(form.open_tag)
+    newline = literal("\n")
     if required:
         rules = [f"start: {opening} calls"]
     elif answer_schema is not None:
@@ -48,7 +49,8 @@ def calls_grammar(
     rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
     for index, function in enumerate(functions):
         # Cut as JSON's own lexemes are. The lexer is greedy, and a longer one would shut out an answer that is JSON.
-        name, key = json.dumps(function["name"], ensure_ascii=False), json.dumps(form.arguments_key)
+        name = json.dumps(function["name"], ensure_ascii=False)
+        key = json.dumps(form.arguments_key)
         head = " ".join(map(literal, ("{", '"name"', ": ", name, ", ", key, ": ")))
         schema = _parameters(function) if required or function.get("strict") else {"type": "object"}
         rules.append(f'call_{index}: {head} arguments_{index} "}}"')
