@@ -7,7 +7,8 @@ from tercel.core.errors import LoadError, RequestError
 from tercel.core.request import GrammarSpec
 from tercel.sampling.grammar import GrammarCompiler
 from tercel.text.chat_template import ChatTemplate
-from tercel.text.parsers import ChatFormat
+from tercel.text.parsers import ChatFormat, Parsed, ToolCall
+from tercel.text.parsers.registry import TOOL_FORMATS
 
 PARAMETERS = {
     "properties": {"city": {"$ref": "#/$defs/city"}},
@@ -36,12 +37,39 @@ def tokenizer_and_compiler(request):
         (QWEN3_LIKE, ("hermes", "qwen3")),
         ("<|start_header_id|>ipython<|end_header_id|>", ("llama3", None)),
         ("<tool_call><function=", (None, None)),
+        ("<|start_header_id|>ipython <tool_call><function=", (None, None)),
+        ("named SmolLM", ("smollm2", None)),
+        ("named SmolLM <tool_call><function=", (None, None)),
         (None, (None, None)),
     ],
 )
 def test_detection(byte_level, source, parsers):
     form = ChatFormat.detect(source, byte_level)
     assert (form.tool_call_parser, form.reasoning_parser) == parsers
+
+
+def test_every_name_selects_its_format(byte_level):
+    names = {"hermes": "hermes", "qwen": "hermes", "qwen25": "hermes", "llama3": "llama3", "smollm2": "smollm2"}
+    assert {name: ChatFormat.detect(None, byte_level, name).tool_call_parser for name in names} == names
+    for name, expected in (("qwen3", ""), ("qwen3-thinking", "Hm."), ("deepseek-r1", "Hm.")):
+        form = ChatFormat.detect(None, byte_level, reasoning_parser=name)
+        assert form.reasoning_parser == name
+        assert form.parser("assistant\n").push("Hm.</think>Yes.").reasoning == expected
+
+
+@pytest.mark.parametrize("parser", [tool_format.name for tool_format in TOOL_FORMATS])
+def test_what_a_format_writes_is_allowed_and_read_back_at_any_cut(tokenizer_and_compiler, parser):
+    tokenizer, compiler = tokenizer_and_compiler
+    form = ChatFormat.detect(None, tokenizer, parser)
+    text = form.tool_format.write(VALID)
+    assert accepts(compiler, tokenizer, form.tool_grammar([CLOCK, WEATHER], "required"), text)
+    calls = [ToolCall(index, name, json.dumps(arguments)) for index, (name, arguments) in enumerate(VALID)]
+    for cut in range(len(text)):
+        reader = form.parser("", [CLOCK, WEATHER])
+        reply = reader.push(text[:cut])
+        reply.extend(reader.push(text[cut:]))
+        reply.extend(reader.finish())
+        assert reply == Parsed(tool_calls=calls)
 
 
 @pytest.mark.parametrize("parser", ["qwen25", "llama3", "smollm2"])
@@ -133,6 +161,36 @@ def test_smollm2_sees_tools_calls_and_results(smol_folder, byte_level):
     for_own_template = ChatFormat.detect(QWEN3_LIKE, byte_level).prepare_messages(messages, [WEATHER])
     assert for_own_template[2]["tool_calls"][0]["function"]["arguments"] == {"city": "Rome"}
     assert for_own_template[::3] == messages[::3]
+
+
+SHOWS_CALLS = "{% for call in m.tool_calls %}[{{ call.function.arguments.values() | join }}]{% endfor %}"
+WRITTEN_CALL = '{"name": "weather", "arguments": {"city": "Rome"}}'
+
+
+@pytest.mark.parametrize(
+    ("body", "parser", "expected"),
+    [
+        ("{{ m.content }}" + SHOWS_CALLS, "hermes", "Rome?|[Rome]|sunny|"),
+        ("{{ m.content }}{# no tool_calls #}", "hermes", f"Rome?|<tool_call>\n{WRITTEN_CALL}\n</tool_call>|sunny|"),
+        ("{{ m.content }}", None, f"Rome?|[{WRITTEN_CALL}]|sunny|"),
+        (
+            "{{ m.content if m.role != 'tool' }}" + SHOWS_CALLS,
+            "hermes",
+            "Rome?|[Rome]|The function returned: sunny\nNow answer in plain words.|",
+        ),
+    ],
+    ids=["shows all", "omits calls", "omits calls of an unknown format", "omits results"],
+)
+def test_a_tool_loop_is_written_out_only_where_the_template_omits_it(byte_level, tmp_path, body, parser, expected):
+    source = "{{ tools or '' }}{% for m in messages %}" + body + "|{% endfor %}"
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Rome"}'}}
+    messages = [
+        {"role": "user", "content": "Rome?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "sunny"},
+    ]
+    prepared = ChatFormat.detect(source, byte_level, parser).prepare_messages(messages, None)
+    assert ChatTemplate(tmp_path, source).render(prepared) == expected
 
 
 def test_the_grammar_waits_only_if_reasoning_is_coming(tagged):

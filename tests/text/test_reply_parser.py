@@ -3,8 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercel.text.parsers import Parsed, ReplyParser, ToolCall
-from tercel.text.parsers.tool_formats import HERMES, LLAMA3, SMOLLM2
+from tercel.text.parsers.registry import REASONING_PARSERS, TOOL_CALL_PARSERS
 
+HERMES = TOOL_CALL_PARSERS["hermes"]
+LLAMA3 = TOOL_CALL_PARSERS["llama3"]
+SMOLLM2 = TOOL_CALL_PARSERS["smollm2"]
+FUNCTIONS = {name: {"name": name} for name in ("weather", "clock")}
 PARIS = r'{"city": "Paris \"}</tool_call>\\", "days": [1, {}]}'
 ROME = '{"city": "Rome"}'
 BOTH = [ToolCall(0, "weather", PARIS), ToolCall(1, "weather", ROME)]
@@ -16,7 +20,7 @@ def call(arguments, key="arguments"):
 
 
 def parse(pieces, form, thinking="if tagged", parallel=True):
-    parser = ReplyParser(thinking, form, {"weather", "clock"}, parallel)
+    parser = ReplyParser(REASONING_PARSERS["qwen3"], thinking, form, FUNCTIONS, parallel)
     whole = Parsed()
     for piece in pieces:
         whole.extend(parser.push(piece))
@@ -71,7 +75,7 @@ def test_other_text_is_kept_exactly(form, text):
 
 
 def test_arguments_stream_before_the_call_ends():
-    parser = ReplyParser("never", HERMES, {"weather"})
+    parser = ReplyParser(None, "never", HERMES, FUNCTIONS)
     assert parser.push('<tool_call>\n{"name": "weather", "arguments": {"ci').tool_calls == [
         ToolCall(0, "weather", '{"ci')
     ]

@@ -1,8 +1,9 @@
-"""Chat messages to prompt text, with the model's Jinja template, as transformers renders it."""
+"""Renders chat messages as prompt text with the model's Jinja template, as transformers does."""
 
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,27 +16,26 @@ from tercel.core.errors import LoadError, RequestError
 from tercel.text.tokenizer_config import named_tokens, read_text, read_tokenizer_config
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_CUT = "TERCEL_CONTINUES_HERE"
+_CUT = "TERCEL_CONTINUES_HERE"  # marks the end of a final message that the model should continue
 
 
 class ChatTemplate:
-    """`override` is a template file, the name of one of the model's templates, or a template's text."""
+    """A model's chat templates, or the `override`: a file, the name of one of those templates, or template text."""
 
     def __init__(self, folder: str | Path, override: str | None = None) -> None:
         config = read_tokenizer_config(Path(folder))
         self._tokens = named_tokens(config)
         self._sources = _model_templates(Path(folder), config)
-        self._compiled: dict[str, jinja2.Template] = {}
         if override is not None:
             self._sources = {"default": self._sources.get(override) or _read_override(override)}
             try:
-                self._template("default")
+                _compile(self._sources["default"])
             except jinja2.TemplateError as error:
                 raise LoadError(f"--chat-template is not a valid template: {error}") from None
 
     @property
     def source(self) -> str | None:
-        """The template's text. Of several, the one that requests with tools use."""
+        """The template's text. If the model has several, this is the one for requests with tools."""
         return self._sources.get("tool_use", self._sources.get("default"))
 
     def render(
@@ -48,7 +48,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         **variables: Any,
     ) -> str:
-        """The text holds the special tokens already. `continue_final_message` overrides `add_generation_prompt`."""
+        """Return the prompt, special tokens included. `continue_final_message` overrides `add_generation_prompt`."""
         name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise RequestError("this model has no default chat template; use plain prompts, or give --chat-template")
@@ -61,21 +61,22 @@ class ChatTemplate:
             chat[-1]["content"] += _CUT + " "
         context = {"documents": None, **self._tokens, **variables, "messages": chat, "tools": tools}
         context["add_generation_prompt"] = add_generation_prompt and not continue_final_message
-        try:
-            text = self._template(name).render(context)
-        except Exception as error:  # a template is a program, and fails on odd messages in any way that Python can
-            raise RequestError(f"the chat template refused these messages: {error}") from None
+        text = render_source(self._sources[name], context)
         return _cut_after_final_message(text) if continue_final_message else text
 
-    def _template(self, name: str) -> jinja2.Template:
-        if name not in self._compiled:
-            self._compiled[name] = _environment().from_string(self._sources[name])
-        return self._compiled[name]
+
+def render_source(source: str, variables: Mapping[str, object]) -> str:
+    """Render the template that has this text. Any failure raises `RequestError`."""
+    try:
+        return _compile(source).render(variables)
+    except Exception as error:  # a template is a program, and fails on odd messages in any way that Python can
+        raise RequestError(f"the chat template refused these messages: {error}") from None
 
 
 def _model_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
-    if (default := folder / "chat_template.jinja").exists():
+    default = folder / "chat_template.jinja"
+    if default.exists():
         files["default"] = default
     if files:
         return {name: read_text(path) for name, path in files.items()}
@@ -100,7 +101,7 @@ def _read_override(override: str) -> str:
 
 
 def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates test whether a key is there, and know earlier reasoning under two names."""
+    """Drop null fields, because templates test for keys, and give earlier reasoning both names that templates use."""
     given = {key: value for key, value in message.items() if value is not None}
     for key in _REASONING_KEYS:
         if key in given:
@@ -126,14 +127,15 @@ class _GenerationTag(Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def _environment() -> jinja2.Environment:
+@cache
+def _compile(source: str) -> jinja2.Template:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
     def tojson(
         value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
     ) -> str:
-        """Jinja's own filter escapes HTML and sorts the keys."""
+        """Write plain JSON. Jinja's own filter would escape HTML and sort the keys."""
         return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
     extensions = [_GenerationTag, loopcontrols]
@@ -141,4 +143,4 @@ def _environment() -> jinja2.Environment:
     environment.filters["tojson"] = tojson
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
+    return environment.from_string(source)

@@ -18,7 +18,6 @@ from tercel.protocol.requests import read_choices
 from tercel.protocol.sampling import read_sampling
 from tercel.server.openai.common import SPELLING
 from tercel.server.service import Service
-from tercel.text.parsers.reply import THINK_OPEN
 
 _UNSUPPORTED = dict.fromkeys(("prompt_embeds", "multi_modal_data", "bootstrap_info"))
 _STOP_TOKEN_LISTS = ("stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible")
@@ -133,10 +132,10 @@ def _read_sampling(service: Service, fields: Fields, request_id: str) -> Samplin
 
 def _reasoning_end_token(service: Service, prompt: list[int]) -> int | None:
     """A grammar waits for the end of the reasoning. Nothing marks a chat request, but its prompt ends like one."""
-    if service.chat_format.reasoning_parser is None:
+    if service.chat_format.reasoning_format is None:
         return None
     tail = service.tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False)
-    endings = [THINK_OPEN]
+    endings = [service.chat_format.reasoning_format.open_tag]
     with contextlib.suppress(RequestError):
         endings.append(service.template.render([{"role": "user", "content": _MARK}]).rpartition(_MARK)[2].strip())
     is_chat = tail.rstrip().endswith(tuple(filter(None, endings)))

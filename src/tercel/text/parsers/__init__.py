@@ -1,6 +1,8 @@
 """How a chat model spells reasoning and tool calls: in its prompt, in a grammar, and in its reply."""
 
-from tercel.text.parsers.chat_format import ChatFormat, named_parsers
-from tercel.text.parsers.reply import Parsed, ReplyParser, ToolCall
+from tercel.text.parsers.chat_format import ChatFormat
+from tercel.text.parsers.registry import named_parsers
+from tercel.text.parsers.reply import Parsed, ToolCall
+from tercel.text.parsers.reply_parser import ReplyParser
 
 __all__ = ["ChatFormat", "Parsed", "ReplyParser", "ToolCall", "named_parsers"]

@@ -1,10 +1,11 @@
-"""Reading text that arrives in pieces.
+"""Reads text that arrives in pieces.
 
-Each reading method is a generator that yields while it needs more text. A parser written with them cannot see where
-the pieces were cut.
+Each reading method is a generator that yields while it needs more text. A parser written with these methods cannot see
+where the pieces were cut.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -13,8 +14,8 @@ Reading: TypeAlias = Generator[None, None, T]
 
 class Scanner:
     def __init__(self) -> None:
-        self.ended = False
-        self.record: list[str] | None = None  # while set, it collects all that is read
+        self.ended = False  # no more pieces will come
+        self._record: list[str] | None = None
         self._text = ""
         self._at = 0
 
@@ -22,13 +23,26 @@ class Scanner:
         self._text = self._text[self._at :] + piece
         self._at = 0
 
+    def unread(self, text: str) -> None:
+        """Put back the text that was just read."""
+        self._text = text + self._text[self._at :]
+        self._at = 0
+
+    @contextmanager
+    def recording(self) -> Iterator[list[str]]:
+        """Collect in a list all that is read within the block."""
+        self._record = []
+        yield self._record
+        self._record = None
+
     def peek(self) -> Reading[str]:
-        """The next character, or "" at the end."""
+        """Return the next character without reading it, or "" at the end."""
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]
 
     def take(self) -> Reading[str]:
+        """Read the next character, or "" at the end."""
         yield from self.peek()
         return self._advance(1)
 
@@ -46,9 +60,30 @@ class Scanner:
     def space(self, also: str = "") -> Reading[str]:
         """Read a run of whitespace, and of the characters in `also`."""
         run = []
-        while (character := (yield from self.peek())) and (character.isspace() or character in also):
+        while character := (yield from self.peek()):
+            if not character.isspace() and character not in also:
+                break
             run.append(self._advance(1))
         return "".join(run)
+
+    def text_until(self, tag: str, emit: Callable[[str], None]) -> Reading[str | None]:
+        """Pass on the text up to `tag`, and read the tag.
+
+        The whitespace before the tag is returned, not passed on. If the tag never comes, the result is None.
+        """
+        while True:
+            space = yield from self.space()
+            if (yield from self.accept(tag)):
+                return space
+            character = yield from self.take()
+            emit(space + character)
+            if not character:
+                return None
+
+    def rest(self, emit: Callable[[str], None]) -> Reading[None]:
+        """Pass on all the remaining text."""
+        while (yield from self.peek()):
+            emit(self._advance(len(self._text)))
 
     def json_value(self, emit: Callable[[str], None]) -> Reading[None]:
         """Pass on the text of one JSON value. Only strings and brackets are followed; a tag ends a broken value."""
@@ -62,14 +97,16 @@ class Scanner:
                 emit((yield from self.take()))
             elif character == '"':
                 quoted = not quoted
-            elif not quoted:
-                depth += (character in "[{") - (character in "]}")
+            elif not quoted and character in "[{":
+                depth += 1
+            elif not quoted and character in "]}":
+                depth -= 1
             if depth == 0 and not quoted and character in '"]}':
                 return
 
     def _advance(self, count: int) -> str:
         text = self._text[self._at : self._at + count]
         self._at += len(text)
-        if self.record is not None:
-            self.record.append(text)
+        if self._record is not None:
+            self._record.append(text)
         return text

@@ -1,0 +1,1 @@
+"""One file for each tool-call or reasoning format. `parsers/registry.py` lists them."""

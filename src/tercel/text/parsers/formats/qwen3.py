@@ -1,0 +1,25 @@
+"""Qwen3's reasoning, which SmolLM3, GLM and others write too: a block in think tags, which may start the reply."""
+
+from tercel.text.parsers.reasoning_format import ReasoningFormat
+
+
+class Qwen3(ReasoningFormat):
+    name = "qwen3"
+    open_tag = "<think>"
+    close_tag = "</think>"
+
+    def matches(self, template: str) -> bool:
+        return self.close_tag in template
+
+    def is_on_by_default(self, template: str) -> bool:
+        # A model that never reasons may have the tags in its template too, but it has no switch.
+        return "enable_thinking" in template
+
+
+class Qwen3Thinking(ReasoningFormat):
+    """For the models that always reason. Only `--reasoning-parser` selects this format."""
+
+    name = "qwen3-thinking"
+    open_tag = "<think>"
+    close_tag = "</think>"
+    open_tag_is_optional = True

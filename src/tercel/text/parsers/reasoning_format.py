@@ -1,0 +1,53 @@
+"""The base class of the ways in which models set their reasoning apart."""
+
+from typing import Literal
+
+from tercel.text.parsers.reply import ReplyBuilder
+from tercel.text.parsers.scanner import Reading, Scanner
+
+# Whether a reply starts with reasoning: never, only if it starts with the opening tag, or with or without that tag.
+ReasoningStart = Literal["never", "if tagged", "already"]
+
+_PROMPT_TAIL = 64  # characters: enough for a tag and the whitespace after it
+
+
+class ReasoningFormat:
+    """Reasoning that starts a reply, between two tags. A format of another shape overrides `start` and `read`."""
+
+    name: str  # for --reasoning-parser, as in SGLang
+    open_tag: str
+    close_tag: str  # a grammar waits for this token
+    open_tag_is_optional = False
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The markers that `read` must see, even if they are special tokens."""
+        return (self.open_tag, self.close_tag)
+
+    def matches(self, template: str) -> bool:
+        """Tell whether a chat template with this source asks for this format."""
+        return False
+
+    def is_on_by_default(self, template: str) -> bool:
+        """Tell whether a model with this chat template reasons whenever its prompt allows that."""
+        return False
+
+    def start(self, prompt: str) -> ReasoningStart:
+        """Tell how the reply to this prompt starts. A template may open the reasoning, or close it to turn it off."""
+        ending = prompt[-_PROMPT_TAIL:].rstrip()
+        if ending.endswith(self.close_tag):
+            return "never"
+        return "already" if self.open_tag_is_optional or ending.endswith(self.open_tag) else "if tagged"
+
+    def read(self, scanner: Scanner, reply: ReplyBuilder, start: ReasoningStart) -> Reading[None]:
+        """Read the reasoning, if there is any, and leave the scanner at the start of the answer."""
+        if start == "never":
+            return
+        space = yield from scanner.space()
+        tagged = yield from scanner.accept(self.open_tag)
+        if not tagged and start == "if tagged":
+            scanner.unread(space)
+            return
+        yield from scanner.space()
+        yield from scanner.text_until(self.close_tag, reply.add_reasoning)
+        yield from scanner.space()

@@ -1,0 +1,145 @@
+"""SmolLM3's real chat template and tokenizer, with no flags. The weights are not needed."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from tercel.core.request import GrammarSpec, SamplingParams
+from tercel.sampling.grammar import GrammarCompiler
+from tercel.text.chat_template import ChatTemplate
+from tercel.text.parsers import ChatFormat, Parsed, ToolCall
+from tercel.text.stream import TextStream
+from tercel.text.tokenizer import Tokenizer
+
+VOCAB_SIZE = 128_256
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today's, in °C", "parameters": CITY}}]
+SCHEMA = GrammarSpec("json_schema", json.dumps(CITY))
+QUESTION = {"role": "user", "content": "Is it sunny in Rome, or in Paris? 東京 🦅 <code>1234</code>"}
+THOUGHT = "<think>\nI could use <tool_call> here.\n</think>"
+ROME = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
+PARIS = ROME.replace("Rome", "Paris")
+BOTH = [ToolCall(0, "weather", '{"city": "Rome"}'), ToolCall(1, "weather", '{"city": "Paris"}')]
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+# The messages, the template's variables, and whether the model then thinks.
+MODES = {
+    "default": ([QUESTION], {}, True),
+    "enable_thinking off": ([QUESTION], {"enable_thinking": False}, False),
+    "/no_think": ([system("Be brief. /no_think"), QUESTION], {}, False),
+    "/think wins": ([system("/think"), QUESTION], {"enable_thinking": False}, True),
+    "later turn": ([QUESTION, {"role": "assistant", "content": f"{THOUGHT}\nYes."}, QUESTION], {}, True),
+    "later turn, /no_think": ([system("/no_think"), QUESTION, {"role": "assistant", "content": "\nYes."}], {}, False),
+}
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return Path(snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=["*.json", "*.jinja"]))
+
+
+@pytest.fixture(scope="module")
+def template(folder):
+    return ChatTemplate(folder)
+
+
+@pytest.fixture(scope="module")
+def form(folder, template):
+    return ChatFormat.detect(template.source, Tokenizer(folder))
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def compiler(form):
+    return GrammarCompiler(form.tokenizer.to_json(), VOCAB_SIZE, [form.tokenizer.eos_token_id])
+
+
+def stream(form, prompt, text):
+    """Parse a reply token by token, as the server does. Return the parts, and the whole."""
+    pieces = TextStream(form.tokenizer, SamplingParams(skip_special_tokens=not form.needs_special_tokens), [])
+    parser = form.parser(prompt, TOOLS)
+    parts = [parser.push(pieces.push(token)) for token in form.tokenizer.encode(text + "<|im_end|>")]
+    whole = Parsed()
+    for part in [*parts, parser.finish()]:
+        whole.extend(part)
+    return parts, whole
+
+
+def test_both_formats_are_detected(form):
+    assert (form.tool_call_parser, form.reasoning_parser) == ("hermes", "qwen3")
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS])
+@pytest.mark.parametrize("mode", MODES)
+def test_prompts_equal_those_of_transformers(template, form, reference, mode, tools):
+    messages, variables, _ = MODES[mode]
+    options = {"tools": tools, "add_generation_prompt": True, **variables}
+    text = template.render(form.prepare_messages(messages, tools), **options)
+    assert text == reference.apply_chat_template(messages, tokenize=False, **options)
+    ids = form.tokenizer.encode(text, add_special_tokens=False)
+    assert ids == reference.apply_chat_template(messages, return_dict=False, **options)
+    assert text.count("'name': 'weather'") == (1 if tools else 0)
+
+
+def test_a_final_message_is_continued_as_in_transformers(template, reference):
+    messages = [QUESTION, {"role": "assistant", "content": "It is "}]
+    expected = reference.apply_chat_template(messages, tokenize=False, continue_final_message=True)
+    assert template.render(messages, continue_final_message=True) == expected
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS])
+@pytest.mark.parametrize("thinks", [True, False])
+def test_earlier_calls_stay_in_the_prompt_as_the_model_wrote_them(template, form, reference, thinks, tools):
+    calls = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in BOTH]
+    results = [{"role": "tool", "content": "sunny"}, {"role": "tool", "content": "rain"}]
+    sent = [QUESTION, {"role": "assistant", "content": "Let me look.", "tool_calls": calls}, *results]
+    written = [QUESTION, {"role": "assistant", "content": f"Let me look.\n{ROME}\n{PARIS}"}, *results]
+    options = {"tools": tools, "add_generation_prompt": True, "enable_thinking": thinks}
+    text = template.render(form.prepare_messages(sent, tools), **options)
+    assert text == reference.apply_chat_template(written, tokenize=False, **options)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_reasoning_and_calls_are_parsed_as_they_stream(template, form, mode):
+    messages, variables, thinks = MODES[mode]
+    prompt = template.render(messages, tools=TOOLS, **variables)
+    thought = f"{THOUGHT}\n" if thinks else ""
+    parts, whole = stream(form, prompt, f"{thought}Let me look.\n{ROME}\n{PARIS}")
+    assert whole == Parsed("Let me look.", "I could use <tool_call> here." if thinks else "", BOTH)
+    assert sum(call.name is None for part in parts for call in part.tool_calls) > len(BOTH)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_grammar_waits_for_the_reasoning_only_if_thinking_is_on(template, form, compiler, mode):
+    messages, variables, thinks = MODES[mode]
+    prompt = template.render(messages, tools=TOOLS, **variables)
+    thought = THOUGHT if thinks else ""
+    answers = ['{"city": "Rome"}', f"{ROME}\n{PARIS}", '{"city": "Oslo"}', ROME.replace("Rome", "Oslo"), "Sunny."]
+    for spec, expected in ((SCHEMA, answers[:1]), (form.tool_grammar(TOOLS, "required"), answers[1:2])):
+        waiting = replace(spec, after_token=form.reasoning_end_token(prompt))
+        assert [text for text in answers if allows(compiler, form.tokenizer, waiting, thought + text)] == expected
+
+
+def allows(compiler, tokenizer, spec, text):
+    """Tell whether the masks let the model write this text and then stop."""
+    grammar = compiler.compile(spec)
+    for token in tokenizer.encode(text + "<|im_end|>"):
+        logits = np.zeros(VOCAB_SIZE, np.float32)
+        grammar.mask(logits)
+        if logits[token] < 0:
+            return False
+        grammar.accept(token)
+    return True
