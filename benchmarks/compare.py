@@ -48,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure(arguments: argparse.Namespace, results: Results, names: list[str]) -> None:
+    """Measure the rows with these names, and save each row as it ends."""
     setup = Setup(arguments.llama_bin, arguments.gguf_folder, CpuBackend(arguments.threads))
     options = {key: getattr(arguments, key) for key in ("model", "draft", "per_category", "max_tokens", "repeats")}
     options["peer_settings"] = PEER_SETTINGS | dict(arguments.peer_setting)
@@ -56,17 +57,19 @@ def measure(arguments: argparse.Namespace, results: Results, names: list[str]) -
     prompts = read_prompts(arguments.prompts)
     for name in names:
         started = time.monotonic()
-        (run, fmt) = ALL_ROWS[name]
+        run, fmt = ALL_ROWS[name]
         trial = Trial(setup, fmt, prompts=prompts, read_rate=setup.backend.read_rate(), **options)
         foreign = foreign_cpu_seconds()
         figures = run(trial)
         other_load = max(0.0, foreign_cpu_seconds() - foreign) / (time.monotonic() - started)
         if other_load > TOLERATED_LOAD:
             print(f"{name}: other programs used {other_load:.0%} of a core; run this row again", file=sys.stderr)
-        own = conditions | {"read_rate": trial.read_rate, "other_load": other_load}
-        results.save(
-            name, {"conditions": own, "figures": list(map(asdict, figures)), "measurements": trial.measurements}
-        )
+        row = {
+            "conditions": conditions | {"read_rate": trial.read_rate, "other_load": other_load},
+            "figures": list(map(asdict, figures)),
+            "measurements": trial.measurements,
+        }
+        results.save(name, row)
         ratios = ", ".join(f"{figure.ratio:.2f}x" for figure in figures)
         print(f"{name}: {ratios} ({time.monotonic() - started:.0f} s)", file=sys.stderr)
 
@@ -74,7 +77,8 @@ def measure(arguments: argparse.Namespace, results: Results, names: list[str]) -
 def main() -> None:
     arguments = parse_arguments()
     results = Results(arguments.out)
-    if names := [name for name in ALL_ROWS if {name, *name.split("/")} & set(arguments.only)]:
+    names = [name for name in ALL_ROWS if {name, *name.split("/")} & set(arguments.only)]
+    if names:
         measure(arguments, results, names)
     if not results.rows:
         raise TercelError(f"{arguments.out} has no results yet")

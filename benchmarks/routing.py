@@ -17,7 +17,7 @@ from pathlib import Path
 
 import httpx
 
-from tercel.bench.client import Query, Sample, Target, time_request
+from tercel.bench.client import Endpoint, Query, Timing, time_request
 from tercel.cache.keys import BIGRAM
 from tercel.models.hub import find_model
 from tercel.text.chat_template import ChatTemplate
@@ -41,7 +41,7 @@ DYNAMO_FLAGS = {"dynamo": (), "dynamo-scale-8": ("--router-prefill-load-scale", 
 ROUTERS = ("round-robin", "tercel", *DYNAMO_FLAGS)
 _WORDS = "river stone market window garden paper winter horse table music letter bridge forest engine island".split()  # noqa: SIM905
 
-Exchange = tuple[list[dict[str, str]], Sample]
+Exchange = tuple[list[dict[str, str]], Timing]
 
 
 def words(rng: random.Random, count: int) -> str:
@@ -51,7 +51,7 @@ def words(rng: random.Random, count: int) -> str:
 async def converse(url: str, seed: int) -> tuple[list[Exchange], float]:
     """Each round gives every conversation a turn, in a fresh order, so that round-robin follows none by accident."""
     rng = random.Random(seed)
-    target = Target("", url, {"model": MODEL_NAME, "temperature": 0, "max_tokens": REPLY_TOKENS})
+    endpoint = Endpoint("", url, {"model": MODEL_NAME, "temperature": 0, "max_tokens": REPLY_TOKENS})
     documents = [words(rng, DOCUMENT_WORDS) for _ in range(DOCUMENTS)]
     histories = [[{"role": "system", "content": documents[each % DOCUMENTS]}] for each in range(CONVERSATIONS)]
     turns = deque(
@@ -65,13 +65,13 @@ async def converse(url: str, seed: int) -> tuple[list[Exchange], float]:
             each, text = turns.popleft()
             async with speaking[each]:
                 messages = [*histories[each], {"role": "user", "content": text}]
-                sample = await time_request(http, target, Query("", {"messages": messages}))
-                histories[each] = [*messages, {"role": "assistant", "content": sample.text}]
-                exchanges.append((messages, sample))
+                timing = await time_request(http, endpoint, Query("", {"messages": messages}))
+                histories[each] = [*messages, {"role": "assistant", "content": timing.text}]
+                exchanges.append((messages, timing))
 
     async with httpx.AsyncClient(timeout=300, trust_env=False) as http:
         warm_up = Query("", {"prompt": "Hello"})  # shorter than a page, so it leaves nothing in a cache
-        await asyncio.gather(*(time_request(http, target, warm_up) for _ in range(4)))
+        await asyncio.gather(*(time_request(http, endpoint, warm_up) for _ in range(4)))
         started = time.perf_counter()
         await asyncio.gather(*(client(http) for _ in range(CLIENTS)))
         return exchanges, time.perf_counter() - started
@@ -83,27 +83,27 @@ def best_hit_rate(exchanges: list[Exchange], folder: Path) -> float:
     template = ChatTemplate(folder)
     earlier: list[list[int]] = [[]]
     hits = total = 0
-    for messages, sample in sorted(exchanges, key=lambda exchange: exchange[1].started):
+    for messages, timing in sorted(exchanges, key=lambda exchange: exchange[1].started):
         prompt = tokenizer.encode(template.render(messages), add_special_tokens=False)
-        assert sample.error or len(prompt) == sample.prompt_tokens, "the server saw another prompt"
+        assert timing.error or len(prompt) == timing.prompt_tokens, "the server saw another prompt"
         shared = max(len(os.path.commonprefix([prompt[:-1], text])) for text in earlier)  # noqa: RUF071
         hits = hits + BIGRAM.whole_pages(shared, PAGE_SIZE) * PAGE_SIZE
         total = total + len(prompt)
-        earlier.append(prompt + tokenizer.encode(sample.text, add_special_tokens=False)[: sample.output_tokens - 1])
+        earlier.append(prompt + tokenizer.encode(timing.text, add_special_tokens=False)[: timing.output_tokens - 1])
     return hits / total
 
 
 def measure(pool: str, router: str, url: str, seed: int, folder: Path) -> None:
     exchanges, seconds = asyncio.run(converse(url, seed))
-    samples = [sample for _, sample in exchanges if sample.error is None]
-    waits = [1000 * sample.first_token_seconds for sample in samples]
-    hit_rate = sum(sample.cached_tokens for sample in samples) / sum(sample.prompt_tokens for sample in samples)
+    timings = [timing for _, timing in exchanges if timing.error is None]
+    waits = [1000 * timing.first_token_seconds for timing in timings]
+    hit_rate = sum(timing.cached_tokens for timing in timings) / sum(timing.prompt_tokens for timing in timings)
     times = (statistics.mean(waits), statistics.median(waits), statistics.quantiles(waits, n=10)[-1])
     cells = [pool, router, f"{hit_rate:.1%}", f"{best_hit_rate(exchanges, folder):.1%}"]
     cells += [
         *(f"{each:.0f}" for each in times),
         f"{seconds:.1f}",
-        f"{len(exchanges) - len(samples)} of {len(exchanges)}",
+        f"{len(exchanges) - len(timings)} of {len(exchanges)}",
     ]
     print("|", " | ".join(cells), "|", flush=True)
 

@@ -1,7 +1,6 @@
 """The README's chart: decode speed of one request, by weight format and server."""
 
 from html import escape
-from typing import Any
 
 from comparison.results import TOLERATED_LOAD, Results, number
 from comparison.setup import GGUF_TYPES
@@ -16,7 +15,7 @@ _PEER_COLOUR = "#9aa5b1"
 
 
 def draw_chart(results: Results) -> str | None:
-    """SVG, or None if no `single` row has been measured."""
+    """Draw the chart as SVG, or return None if no `single` row has been measured."""
     rows = {fmt: results.rows[f"single/{fmt}"] for fmt in GGUF_TYPES if f"single/{fmt}" in results.rows}
     if not rows:
         return None
@@ -49,6 +48,6 @@ def draw_chart(results: Results) -> str | None:
     return "\n".join([head, f'<rect {size} rx="8" fill="#fff"/>', *parts, "</svg>\n"])
 
 
-def _text(x: int, y: int, text: Any, size: int = 13, weight: int = 400, anchor: str = "start") -> str:
+def _text(x: int, y: int, text: str, size: int = 13, weight: int = 400, anchor: str = "start") -> str:
     style = f'font-size="{size}" font-weight="{weight}" text-anchor="{anchor}"'
     return f'<text x="{x}" y="{y}" {style}>{escape(text)}</text>'

@@ -9,13 +9,13 @@ from typing import Any
 from tercel.core.errors import TercelError
 
 FORMAT_VERSION = 1
-TOLERATED_LOAD = 0.05  # of a core. llama.cpp's threads wait for each other, so other programs slow it far more than us.
+TOLERATED_LOAD = 0.05  # of a core. Other programs slow llama.cpp most, because its threads wait for each other.
 _MUST_MATCH = ("cpu", "threads", "instruction_set", "model", "draft")
 
 
 @dataclass(slots=True)
 class Figure:
-    """One line of the table: `ours` over `other` should reach `target`, or stay below it if `at_most`."""
+    """One line of the table: `ours` over `other` should reach `target`, or stay below `target` if `at_most`."""
 
     work: str
     unit: str
@@ -34,11 +34,19 @@ class Figure:
     def verdict(self) -> str:
         if self.target is None:
             return ""
-        return "met" if (self.ratio <= self.target if self.at_most else self.ratio >= self.target) else "**missed**"
+        met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
+        return "met" if met else "**missed**"
+
+    def markdown(self) -> str:
+        bound = "at most " if self.at_most else ""
+        target = "" if self.target is None else f"{bound}{self.target:g}x"
+        ours = f"{number(self.ours)} {self.unit}"
+        other = f"{number(self.other)}, {self.against}"
+        return f"| {self.work} | {ours} | {other} | {self.ratio:.2f}x | {target} | {self.verdict} | {self.note} |"
 
 
 class Results:
-    """`rows` maps a name such as "single/bf16" to its conditions, its figures and the measurements behind them."""
+    """The results file. `rows` maps a name such as "single/bf16" to that row's conditions, figures and measurements."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -54,9 +62,11 @@ class Results:
                 raise TercelError(f"{path} has format version {version}, not {FORMAT_VERSION}")
 
     def check_mergeable(self, conditions: dict[str, Any]) -> None:
+        """Refuse to add to results that came from another machine or other models."""
         for row in self.rows.values():
             for key in _MUST_MATCH:
-                if (saved := row["conditions"][key]) != conditions[key]:
+                saved = row["conditions"][key]
+                if saved != conditions[key]:
                     raise TercelError(f"{self._path} is for {key} {saved}, not {conditions[key]}; name another --out")
 
     def save(self, name: str, row: dict[str, Any]) -> None:
@@ -68,7 +78,8 @@ class Results:
 
     def figures(self, name: str) -> list[Figure]:
         figures = [Figure(**figure) for figure in self.rows[name]["figures"]]
-        if (load := self.rows[name]["conditions"]["other_load"]) > TOLERATED_LOAD:
+        load = self.rows[name]["conditions"]["other_load"]
+        if load > TOLERATED_LOAD:
             warning = f"**unreliable**: other programs used {load:.0%} of a core"
             return [replace(figure, target=None, note=warning) for figure in figures]
         return figures
@@ -77,9 +88,7 @@ class Results:
         yield "| Work | Tercel | Compared with | Ratio | Target | | Note |"
         yield "|---|--:|---|--:|--:|---|---|"
         for figure in (figure for name in order if name in self.rows for figure in self.figures(name)):
-            target = "" if figure.target is None else f"{'at most ' * figure.at_most}{figure.target:g}x"
-            cells = [figure.work, f"{number(figure.ours)} {figure.unit}", f"{number(figure.other)}, {figure.against}"]
-            yield f"| {' | '.join([*cells, f'{figure.ratio:.2f}x', target, figure.verdict, figure.note])} |"
+            yield figure.markdown()
         yield ""
         for key in ("cpu", "threads", "instruction_set", "model", "draft", "tercel", "llama.cpp"):
             yield f"- {key}: " + "; ".join(dict.fromkeys(str(row["conditions"][key]) for row in self.rows.values()))
@@ -88,4 +97,7 @@ class Results:
 
 
 def number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 3 else f"{value:.2f}"
+    """Write a value with two or three significant digits."""
+    if value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.1f}" if value >= 3 else f"{value:.2f}"

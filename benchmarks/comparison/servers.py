@@ -32,13 +32,13 @@ class Server:
         return sum(sum(process.cpu_times()[:2]) for process in self.processes())
 
     def peak_bytes(self) -> int:
-        """The sum of each process's highest resident size, mapped files included. Linux only."""
+        """Add up each process's highest resident size, mapped files included. Linux only."""
         reports = [Path(f"/proc/{process.pid}/status").read_text() for process in self.processes()]
         return sum(int(report.partition("VmHWM:")[2].split()[0]) * 1024 for report in reports)
 
 
 def tercel_command(setup: Setup, model: str, fmt: WeightFormat, draft: str | None) -> list[str]:
-    """Without a draft, speculation is off."""
+    """Return the command that starts Tercel. Without a draft, speculation is off."""
     command = [sys.executable, "-m", "tercel", "serve", model, "--threads", str(setup.backend.threads)]
     command += ["--dtype", "bfloat16"] if fmt == "bf16" else ["--quantization", fmt]
     command += ["--speculative-draft-model-path", draft] if draft else ["--speculative-algorithm", "NONE"]
@@ -46,7 +46,7 @@ def tercel_command(setup: Setup, model: str, fmt: WeightFormat, draft: str | Non
 
 
 def llama_command(setup: Setup, model: str, fmt: WeightFormat, slots: int, context: int) -> list[str]:
-    """`context` is for each slot."""
+    """Return the command that starts llama-server, with `context` tokens for each slot."""
     command = [str(setup.program("llama-server")), "--model", str(setup.gguf(model, fmt))]
     command += ["--threads", str(setup.backend.threads), "--parallel", str(slots), "--ctx-size", str(slots * context)]
     return [*command, "--no-cache-prompt", "--cache-ram", "0", "--offline", "--no-ui"]
@@ -54,6 +54,7 @@ def llama_command(setup: Setup, model: str, fmt: WeightFormat, slots: int, conte
 
 @contextmanager
 def running(command: Sequence[str]) -> Iterator[Server]:
+    """Start a server on a free port, wait until it is healthy, and stop it after the block."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -71,33 +72,36 @@ def running(command: Sequence[str]) -> Iterator[Server]:
         finally:
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
-                if psutil.wait_procs([process], timeout=30)[1]:
+                _, alive = psutil.wait_procs([process], timeout=30)
+                if alive:
                     process.kill()
 
 
 @contextmanager
 def all_running(commands: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Server]]:
-    """One starts after another, because Tercel times its own kernels as it starts."""
+    """Start the servers one after another, because Tercel times its own kernels as it starts."""
     with ExitStack() as stack:
         yield {name: stack.enter_context(running(command)) for name, command in commands.items()}
 
 
 def check_quiet(servers: Mapping[str, Server], seconds: float = 0.5) -> None:
-    """A server that spins while it is idle would slow the one whose turn it is."""
+    """Raise if an idle server uses the CPU, because that would slow the server under test."""
     time.sleep(0.1)
     before = {name: server.cpu_seconds() for name, server in servers.items()}
     time.sleep(seconds)
     for name, server in servers.items():
-        if (share := (server.cpu_seconds() - before[name]) / seconds) > _QUIET_SHARE:
+        share = (server.cpu_seconds() - before[name]) / seconds
+        if share > _QUIET_SHARE:
             raise TercelError(f"{name} uses {share:.0%} of a core while idle, which spoils the comparison")
 
 
 def foreign_cpu_seconds() -> float:
-    """A counter of the CPU time that went to neither this script nor its servers."""
+    """Read a counter of the CPU time that went to neither this script nor its servers."""
     machine = psutil.cpu_times()
     script = psutil.Process()
     busy = machine.user + machine.nice + machine.system
-    return float(busy - sum(sum(process.cpu_times()[:4]) for process in [script, *script.children(recursive=True)]))
+    own = sum(sum(process.cpu_times()[:4]) for process in [script, *script.children(recursive=True)])
+    return float(busy - own)
 
 
 def _is_healthy(http: httpx.Client, server: Server) -> bool:

@@ -1,4 +1,4 @@
-"""What every row is made of: the servers' commands, the prompts, and races between servers."""
+"""What every row is made of: the servers' commands, the prompts, and timed runs."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from comparison.servers import all_running, check_quiet, llama_command, tercel_command
 from comparison.setup import GGUF_TYPES, Setup, model_folder
 from tercel.backends.base import WeightFormat
-from tercel.bench.client import Query, Sample, Target
+from tercel.bench.client import Endpoint, Query, Timing
 from tercel.bench.load import as_query, evenly_spaced, fixed_sample, run_load
 from tercel.bench.report import by_category, summarize
 from tercel.core.errors import TercelError
@@ -22,7 +22,16 @@ PEER = "llama.cpp"
 DRAFT_FORMAT: WeightFormat = "int8"  # Tercel's default
 SHORT_PROMPT = 128  # tokens
 
-Samples = dict[str, list[Sample]]
+Timings = dict[str, list[Timing]]
+
+
+@dataclass(slots=True)
+class Load:
+    """The queries that each server gets, how many run at once, and how often."""
+
+    queries: Sequence[Query]
+    concurrency: int = 1
+    repeats: int = 1
 
 
 @dataclass(slots=True)
@@ -42,10 +51,12 @@ class Trial:
     measurements: dict[str, Any] = field(default_factory=dict)
 
     def ours(self) -> dict[str, list[str]]:
+        """Return Tercel's commands by name, with the draft and without."""
         drafts = {DRAFTED: self.draft, PLAIN: None}
         return {name: tercel_command(self.setup, self.model, self.fmt, draft) for name, draft in drafts.items()}
 
     def peers(self, slots: int, context: int, speculating: bool = True) -> dict[str, list[str]]:
+        """Return llama-server's commands by name, one for each setting."""
         base = llama_command(self.setup, self.model, self.fmt, slots, context)
         commands = {}
         for name, flags in self.peer_settings.items():
@@ -58,11 +69,11 @@ class Trial:
     def queries(self, prompts: Sequence[Prompt]) -> list[Query]:
         return [as_query(prompt, max_tokens=self.max_tokens, temperature=0) for prompt in prompts]
 
-    def sample(self) -> list[Prompt]:
+    def chosen_prompts(self) -> list[Prompt]:
         return fixed_sample(self.prompts, self.per_category)
 
     def short_prompts(self, count: int) -> list[Prompt]:
-        """For rows about decoding, which long prompts would turn into rows about prefill."""
+        """Choose short prompts for the rows about decoding, which long prompts would turn into rows about prefill."""
         spread = fixed_sample(self.prompts, count)
         lengths = map(len, self.token_ids(spread))
         short = [prompt for prompt, length in zip(spread, lengths, strict=True) if length <= SHORT_PROMPT]
@@ -78,36 +89,34 @@ class Trial:
         return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
 
     def long_text(self, length: int) -> list[int]:
+        """Join the longest prompts into `length` tokens."""
         ids = [token for part in sorted(self.token_ids(self.prompts), key=len, reverse=True) for token in part]
         if len(ids) < length:
             raise TercelError(f"this row needs {length} tokens of prompts")
         return ids[:length]
 
-    def race(
-        self, label: str, targets: Sequence[Target], queries: Sequence[Query], concurrency: int = 1, repeats: int = 1
-    ) -> Samples:
-        """Run the queries and record the result, unless the servers did not all do the same work."""
-        samples: Samples = {target.name: [] for target in targets}
-        for repeat in range(repeats):
-            for name, own in run_load(targets[:: -1 if repeat % 2 else 1], queries, concurrency).items():
-                samples[name] += own
-        for name, own in samples.items():
+    def measure(self, label: str, endpoints: Sequence[Endpoint], load: Load) -> Timings:
+        """Run the load and record the result. Raise if the servers did not all do the same work."""
+        timings: Timings = {endpoint.name: [] for endpoint in endpoints}
+        for repeat in range(load.repeats):
+            order = endpoints[::-1] if repeat % 2 else endpoints
+            for name, own in run_load(order, load.queries, load.concurrency).items():
+                timings[name] += own
+        for name, own in timings.items():
             total = summarize(own)
             if total.errors or total.cached_tokens:
                 raise TercelError(f"{name} had the errors {total.errors}, and {total.cached_tokens} cached tokens")
-            if [one.prompt_tokens for one in own] != [one.prompt_tokens for one in samples[targets[0].name]]:
-                raise TercelError(f"{name} and {targets[0].name} tokenise the prompts differently")
+            if [one.prompt_tokens for one in own] != [one.prompt_tokens for one in timings[endpoints[0].name]]:
+                raise TercelError(f"{name} and {endpoints[0].name} tokenise the prompts differently")
             speeds = {category: summary.decode_speed for category, summary in by_category(own).items()}
             self.measurements.setdefault(label, {})[name] = asdict(total) | {"decode_speed_by_category": speeds}
-        return samples
+        return timings
 
-    def contest(
-        self, commands: Mapping[str, Sequence[str]], loads: Mapping[str, tuple[Sequence[Query], int, int]]
-    ) -> dict[str, Samples]:
-        """Start the servers, and race them under each load: its queries, concurrency and repeats."""
+    def measure_servers(self, commands: Mapping[str, Sequence[str]], loads: Mapping[str, Load]) -> dict[str, Timings]:
+        """Start the servers, and measure them under each load."""
         with all_running(commands) as servers:
-            targets = [Target(name, server.url) for name, server in servers.items()]
-            samples = {label: self.race(label, targets, *load) for label, load in loads.items()}
+            endpoints = [Endpoint(name, server.url) for name, server in servers.items()]
+            timings = {label: self.measure(label, endpoints, load) for label, load in loads.items()}
             check_quiet(servers)
             self.measurements["peak_bytes"] = {name: server.peak_bytes() for name, server in servers.items()}
-        return samples
+        return timings

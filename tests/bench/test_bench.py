@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from typer.testing import CliRunner
 
-from tercel.bench.client import Query, Target
+from tercel.bench.client import Endpoint, Query
 from tercel.bench.load import run_load
 from tercel.cli.app import app
 from tercel.core.errors import TercelError
@@ -35,7 +35,8 @@ def test_reports_each_category_of_each_server(server, tmp_path):
         {"category": "loop", "prompt": LOOP},
         {"category": "too long", "prompt": LOOP * 10},
     ]
-    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("\n".join(map(json.dumps, records)))
     urls = [server.url, server.url + "/v1/"]
     path = tmp_path / "report.json"
     done = bench(*urls, "--prompts", prompts, "--max-tokens", 20, "--api-key", KEY, "--report", path)
@@ -51,20 +52,21 @@ def test_reports_each_category_of_each_server(server, tmp_path):
         assert entry["all"]["decode_speed"] > 0
 
 
-def test_targets_take_turns_and_keep_the_concurrency(server):
+def test_endpoints_take_turns_and_keep_the_concurrency(server):
     query = Query("loop", {"prompt": LOOP, "max_tokens": 6, "temperature": 0})
-    samples = run_load([Target("a", server.url), Target("b", server.url)], [query] * 10, concurrency=2, api_key=KEY)
-    events = sorted((sample.started, sample.ended, name) for name, own in samples.items() for sample in own)
+    timings = run_load([Endpoint("a", server.url), Endpoint("b", server.url)], [query] * 10, concurrency=2, api_key=KEY)
+    events = sorted((timing.started, timing.ended, name) for name, own in timings.items() for timing in own)
     assert "".join(name for *_, name in events) == "a" * 8 + "b" * 10 + "aa"
     assert all(before[1] <= after[0] for before, after in pairwise(events) if before[2] != after[2])
     assert max(sum(start <= moment < end for start, end, _ in events) for moment, *_ in events) == 2
-    assert {sample.text for own in samples.values() for sample in own} == {
+    assert {timing.text for own in timings.values() for timing in own} == {
         server.http.post("/v1/completions", json=query.body, headers=AUTHORISED).json()["choices"][0]["text"]
     }
 
 
 def test_errors_name_the_cause(server, tmp_path):
-    (prompts := tmp_path / "prompts.txt").write_text("Hello")
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("Hello")
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         for arguments, cause in [

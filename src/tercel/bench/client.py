@@ -13,8 +13,8 @@ _ERROR_CHARACTERS = 300
 
 
 @dataclass(slots=True)
-class Target:
-    """A server under test. `fields` go into each of its requests."""
+class Endpoint:
+    """A server under test. `fields` go into each request to that server."""
 
     name: str
     url: str  # with or without /v1
@@ -26,13 +26,15 @@ class Target:
 
 @dataclass(slots=True)
 class Query:
+    """A request to send, and the category under which to report it."""
+
     category: str
     body: dict[str, Any]  # with `messages` for chat, or else `prompt`
 
 
 @dataclass(slots=True)
-class Sample:
-    """One request. Times are readings of one clock, in seconds; token counts are the server's own."""
+class Timing:
+    """One timed request. Times are readings of one clock, in seconds; token counts are the server's own."""
 
     category: str
     started: float
@@ -47,49 +49,51 @@ class Sample:
 
     @property
     def first_token_seconds(self) -> float:
+        """The time to first token (TTFT)."""
         return (self.first_text or self.ended) - self.started
 
     @property
     def decode_seconds(self) -> float | None:
-        """For all tokens but the first. A reply that came in one piece says nothing about it."""
+        """The time that all tokens but the first took, or None for a reply that came in one piece."""
         return self.ended - self.first_text if self.first_text and self.last_text != self.first_text else None
 
 
-async def served_model(http: httpx.AsyncClient, target: Target) -> str:
+async def served_model(http: httpx.AsyncClient, endpoint: Endpoint) -> str:
+    """Ask the server for the name of its first model."""
     try:
-        response = await http.get(target.route("models"))
+        response = await http.get(endpoint.route("models"))
         if response.is_error:
-            raise TercelError(f"{target.route('models')} answered {_describe(response)}")
+            raise TercelError(f"{endpoint.route('models')} answered {_describe(response)}")
         return str(response.json()["data"][0]["id"])
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise TercelError(f"cannot reach {target.url}: {str(error) or type(error).__name__}") from None
+        raise TercelError(f"cannot reach {endpoint.url}: {str(error) or type(error).__name__}") from None
     except (ValueError, LookupError, TypeError):
-        raise TercelError(f"{target.route('models')} lists no model; name it with --model") from None
+        raise TercelError(f"{endpoint.route('models')} lists no model; name it with --model") from None
 
 
-async def time_request(http: httpx.AsyncClient, target: Target, query: Query) -> Sample:
-    """A failure goes into the sample."""
-    body = query.body | target.fields | {"stream": True, "stream_options": {"include_usage": True}}
-    url = target.route("chat/completions" if "messages" in body else "completions")
-    sample = Sample(query.category, time.perf_counter())
+async def time_request(http: httpx.AsyncClient, endpoint: Endpoint, query: Query) -> Timing:
+    """Send the query as a stream, and time the reply. A failure is returned in `Timing.error`, not raised."""
+    body = query.body | endpoint.fields | {"stream": True, "stream_options": {"include_usage": True}}
+    url = endpoint.route("chat/completions" if "messages" in body else "completions")
+    timing = Timing(query.category, time.perf_counter())
     try:
         async with http.stream("POST", url, json=body) as response:
             if response.is_error:
                 await response.aread()
                 raise TercelError(_describe(response))
-            await _read_stream(response, sample)
+            await _read_stream(response, timing)
     except (httpx.HTTPError, httpx.InvalidURL, TercelError) as error:
-        sample.error = str(error)[:_ERROR_CHARACTERS] or type(error).__name__
+        timing.error = str(error)[:_ERROR_CHARACTERS] or type(error).__name__
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        sample.error = f"not in OpenAI's format: {error!r}"[:_ERROR_CHARACTERS]
-    sample.ended = sample.ended or time.perf_counter()
-    return sample
+        timing.error = f"not in OpenAI's format: {error!r}"[:_ERROR_CHARACTERS]
+    timing.ended = timing.ended or time.perf_counter()
+    return timing
 
 
-async def _read_stream(response: httpx.Response, sample: Sample) -> None:
+async def _read_stream(response: httpx.Response, timing: Timing) -> None:
     rest = b""
     has_usage = False
-    # Lines are cut as bytes: text would also be cut at the Unicode line separators that a reply may hold.
+    # Split bytes, because text would also be split at the Unicode line separators that a reply may hold.
     async for data in response.aiter_bytes():
         now = time.perf_counter()
         *lines, rest = (rest + data).split(b"\n")
@@ -100,26 +104,26 @@ async def _read_stream(response: httpx.Response, sample: Sample) -> None:
             if chunk.get("error"):
                 raise TercelError(str(chunk["error"]))
             for choice in chunk.get("choices") or ():
-                _note_choice(choice, sample, now)
+                _note_choice(choice, timing, now)
             if usage := chunk.get("usage"):
                 has_usage = True
-                sample.prompt_tokens = usage["prompt_tokens"]
-                sample.output_tokens = usage["completion_tokens"]
-                sample.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    if not sample.ended:
+                timing.prompt_tokens = usage["prompt_tokens"]
+                timing.output_tokens = usage["completion_tokens"]
+                timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    if not timing.ended:
         raise TercelError("the stream ended without a finish reason")
     if not has_usage:
         raise TercelError("the server reported no usage, so its tokens cannot be counted")
 
 
-def _note_choice(choice: dict[str, Any], sample: Sample, now: float) -> None:
+def _note_choice(choice: dict[str, Any], timing: Timing, now: float) -> None:
     delta = choice.get("delta") or {}
     if text := choice.get("text") or delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning"):
-        sample.first_text = sample.first_text or now
-        sample.last_text = now
-        sample.text += text
+        timing.first_text = timing.first_text or now
+        timing.last_text = now
+        timing.text += text
     if choice.get("finish_reason"):
-        sample.ended = now
+        timing.ended = now
 
 
 def _describe(response: httpx.Response) -> str:

@@ -1,4 +1,4 @@
-"""This machine's cost curve, and what it means for speculation."""
+"""Measures what a pass costs on this machine by its number of rows, and says what that means for speculation."""
 
 import platform
 import time
@@ -39,10 +39,12 @@ def cpu_name() -> str:
 
 
 def measure_machine(threads: int | None = None) -> Machine:
-    """Times the weight products, which are most of a pass, on random weights."""
+    """Time the weight products, which are most of a pass, on random weights."""
     backend = CpuBackend(threads)
     random = np.random.default_rng(0)
-    machine = Machine(cpu_name(), backend.instruction_set, backend.threads, backend.read_rate(), {}, {})
+    read_rate = backend.read_rate()
+    bytes_per_weight: dict[str, float] = {}
+    seconds: dict[str, dict[int, float]] = {}
     weights = random.standard_normal(_SHAPE, np.float32)
     inputs = {rows: backend.from_numpy(weights[:rows]) for rows in ROW_COUNTS}
     for fmt in _FORMATS:
@@ -54,12 +56,13 @@ def measure_machine(threads: int | None = None) -> Machine:
             for matrix in copies:
                 backend.linear(inputs[rows], matrix)
             best[rows] = min(best[rows], time.perf_counter() - started)
-        machine.bytes_per_weight[fmt] = len(packed) / weights.size
-        machine.seconds[fmt] = {rows: best[rows] * _BILLION / (len(copies) * weights.size) for rows in ROW_COUNTS}
-    return machine
+        bytes_per_weight[fmt] = len(packed) / weights.size
+        seconds[fmt] = {rows: best[rows] * _BILLION / (len(copies) * weights.size) for rows in ROW_COUNTS}
+    return Machine(cpu_name(), backend.instruction_set, backend.threads, read_rate, bytes_per_weight, seconds)
 
 
 def describe_machine(machine: Machine) -> Iterator[str]:
+    """Yield the report's lines for a terminal."""
     curves = machine.seconds
     yield f"{machine.cpu}, {machine.threads} threads, {machine.instruction_set} kernels"
     yield f"Memory read rate: {machine.read_rate / 1e9:.1f} GB/s"

@@ -1,4 +1,4 @@
-"""Figures from timed requests."""
+"""Sums up timed requests, as JSON or as a table."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tercel.bench.client import Sample
+from tercel.bench.client import Timing
 
 
 @dataclass(slots=True)
@@ -19,7 +19,10 @@ class Spread:
 
 @dataclass(slots=True)
 class Summary:
-    """Speeds are in output tokens a second. Failed requests add nothing but their time to `throughput`."""
+    """The figures of a set of requests.
+
+    Speeds are in output tokens a second. Failed requests add nothing but their time to `throughput`.
+    """
 
     requests: int
     errors: dict[str, int]  # how often each message came
@@ -32,27 +35,29 @@ class Summary:
     throughput: float  # over the time during which any of these requests was open
 
 
-def summarize(samples: Sequence[Sample]) -> Summary:
-    good = [sample for sample in samples if sample.error is None]
-    decodes = [(sample.output_tokens - 1, seconds) for sample in good if (seconds := sample.decode_seconds)]
-    output_tokens = sum(sample.output_tokens for sample in good)
+def summarize(timings: Sequence[Timing]) -> Summary:
+    good = [timing for timing in timings if timing.error is None]
+    decodes = [(timing.output_tokens - 1, timing.decode_seconds) for timing in good if timing.decode_seconds]
+    decode_tokens = sum(tokens for tokens, _ in decodes)
+    decode_seconds = sum(seconds for _, seconds in decodes)
+    output_tokens = sum(timing.output_tokens for timing in good)
     return Summary(
-        requests=len(samples),
-        errors=dict(Counter(sample.error for sample in samples if sample.error is not None)),
-        prompt_tokens=sum(sample.prompt_tokens for sample in good),
-        cached_tokens=sum(sample.cached_tokens for sample in good),
+        requests=len(timings),
+        errors=dict(Counter(timing.error for timing in timings if timing.error is not None)),
+        prompt_tokens=sum(timing.prompt_tokens for timing in good),
+        cached_tokens=sum(timing.cached_tokens for timing in good),
         output_tokens=output_tokens,
-        first_token_seconds=spread([sample.first_token_seconds for sample in good]),
-        decode_speed=sum(pair[0] for pair in decodes) / sum(pair[1] for pair in decodes) if decodes else None,
+        first_token_seconds=spread([timing.first_token_seconds for timing in good]),
+        decode_speed=decode_tokens / decode_seconds if decodes else None,
         decode_speed_spread=spread([tokens / seconds for tokens, seconds in decodes]),
-        throughput=output_tokens / _open_seconds(samples),
+        throughput=output_tokens / _open_seconds(timings),
     )
 
 
-def by_category(samples: Sequence[Sample]) -> dict[str, Summary]:
-    categories: dict[str, list[Sample]] = {}
-    for sample in samples:
-        categories.setdefault(sample.category, []).append(sample)
+def by_category(timings: Sequence[Timing]) -> dict[str, Summary]:
+    categories: dict[str, list[Timing]] = {}
+    for timing in timings:
+        categories.setdefault(timing.category, []).append(timing)
     return {name: summarize(members) for name, members in categories.items()}
 
 
@@ -60,38 +65,40 @@ def spread(values: Sequence[float]) -> Spread | None:
     return Spread(*np.percentile(values, [10, 50, 90]).tolist()) if values else None
 
 
-def json_report(samples: Mapping[str, Sequence[Sample]], options: Mapping[str, Any]) -> dict[str, Any]:
+def json_report(timings: Mapping[str, Sequence[Timing]], options: Mapping[str, Any]) -> dict[str, Any]:
     servers = [
         {
             "url": url,
             "all": asdict(summarize(own)),
             "categories": {name: asdict(summary) for name, summary in by_category(own).items()},
         }
-        for url, own in samples.items()
+        for url, own in timings.items()
     ]
     return {"options": dict(options), "servers": servers}
 
 
-def text_report(samples: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
-    """Lines for a terminal. Text from files and servers is stripped of control characters."""
+def text_report(timings: Mapping[str, Sequence[Timing]]) -> Iterator[str]:
+    """Yield the report's lines for a terminal. Text from files and servers is stripped of control characters."""
     header = ("category", "requests", "errors", "first token, ms", "decode, tokens/s", "throughput, tokens/s")
-    first_name, first = next((name, summarize(own)) for name, own in samples.items())
-    for name, own in samples.items():
+    first_name = next(iter(timings))
+    first = summarize(timings[first_name])
+    for name, own in timings.items():
         total = summarize(own)
         rows = [*by_category(own).items(), ("all", total)]
         yield name
         yield from align([header, *(_cells(category, summary) for category, summary in rows)])
         yield f"Tokens: {total.prompt_tokens} in prompts ({total.cached_tokens} cached), {total.output_tokens} output."
         if name != first_name and total.decode_speed and first.decode_speed:
-            ratios = total.decode_speed / first.decode_speed, total.throughput / first.throughput
-            yield f"Against {first_name}: decode {ratios[0]:.2f}x, throughput {ratios[1]:.2f}x."
+            decode_ratio = total.decode_speed / first.decode_speed
+            throughput_ratio = total.throughput / first.throughput
+            yield f"Against {first_name}: decode {decode_ratio:.2f}x, throughput {throughput_ratio:.2f}x."
         yield from (f"{count} failed: {_printable(message)}" for message, count in total.errors.items())
         yield ""
     yield "First token is the median. Brackets hold the 10th and 90th percentiles of the requests."
 
 
 def align(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A table with its first column to the left, and the others to the right."""
+    """Lay out a table, with its first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
@@ -113,10 +120,11 @@ def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def _open_seconds(samples: Sequence[Sample]) -> float:
+def _open_seconds(timings: Sequence[Timing]) -> float:
+    """Add up the time during which at least one request was open."""
     total = 0.0
     reached = float("-inf")
-    for sample in sorted(samples, key=lambda sample: sample.started):
-        total += max(0.0, sample.ended - max(sample.started, reached))
-        reached = max(reached, sample.ended)
+    for timing in sorted(timings, key=lambda timing: timing.started):
+        total += max(0.0, timing.ended - max(timing.started, reached))
+        reached = max(reached, timing.ended)
     return total

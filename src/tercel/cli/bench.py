@@ -47,7 +47,7 @@ def bench(
     from rich.console import Console
     from rich.progress import Progress
 
-    from tercel.bench.client import Target
+    from tercel.bench.client import Endpoint
     from tercel.bench.load import as_query, fixed_sample, run_load
     from tercel.bench.report import json_report, text_report
     from tercel.text.prompt_file import read_prompts
@@ -60,19 +60,19 @@ def bench(
     chosen = read_prompts(prompts)
     chosen = fixed_sample(chosen, per_category) if per_category else chosen
     queries = [as_query(prompt, max_tokens=max_tokens, temperature=temperature) for prompt in chosen]
-    targets = [Target(url, url, {"model": model} if model else {}) for url in urls]
+    endpoints = [Endpoint(url, url, {"model": model} if model else {}) for url in urls]
 
     console = Console(stderr=True)
     # Drawn only between requests: an animation would take CPU time from a local server.
     with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Requests", total=len(queries) * len(targets))
-        samples = run_load(
-            targets, queries, concurrency, api_key, timeout, lambda: progress.update(task, advance=1, refresh=True)
+        task = progress.add_task("Requests", total=len(queries) * len(endpoints))
+        timings = run_load(
+            endpoints, queries, concurrency, api_key, timeout, lambda: progress.update(task, advance=1, refresh=True)
         )
-    print(*text_report(samples), sep="\n")
+    print(*text_report(timings), sep="\n")
     options = {name: context.params[name] for name in _REPORTED_OPTIONS}
-    _write_report(report, json_report(samples, options | {"prompts": str(prompts)}))
-    if any(sample.error for own in samples.values() for sample in own):
+    _write_report(report, json_report(timings, options | {"prompts": str(prompts)}))
+    if any(timing.error for own in timings.values() for timing in own):
         raise typer.Exit(1)
 
 
