@@ -31,12 +31,13 @@ def test_speculated_pairs_of_tokens_follow_the_softmax():
     def softmax(tokens):
         return special.softmax(logits_of(state_of(tokens), habit=0.0)[0].astype(np.float64) / 1.5)
 
-    expected = count * np.array([chance * softmax([*prompt, first]) for first, chance in enumerate(softmax(prompt))])
+    expected = count * np.array([p * softmax([*prompt, first]) for first, p in enumerate(softmax(prompt))])
     observed = np.zeros_like(expected)
     for answer in answers:
         observed[answer.tokens[0], answer.tokens[1]] += 1
     common = expected >= 5
-    observed, expected = (np.append(table[common], table[~common].sum()) for table in (observed, expected))
+    observed = np.append(observed[common], observed[~common].sum())
+    expected = np.append(expected[common], expected[~common].sum())
     assert stats.chisquare(observed, expected).pvalue > 0.001
 
 
@@ -77,7 +78,8 @@ def test_broken_logits_fail_their_own_request_only():
     poisoned = state_of([4, 4])
     loop.runner.model.logits = lambda hidden: np.where(hidden == poisoned, np.float32("nan"), real(hidden))
     broken, healthy = run(loop, [request([4, 4], 0), request([1, 2], 1)])
-    assert (broken.finish.reason, "not finite" in broken.finish.message) == ("error", True)
+    assert broken.finish.reason == "error"
+    assert "not finite" in broken.finish.message
     assert healthy == run(fake_engine(), [request([1, 2], 1)])[0]
 
 

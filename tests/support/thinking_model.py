@@ -1,6 +1,6 @@
 """SmolLM2-135M dressed as a thinking model whose template and tokenizer both add a BOS.
 
-Its tokens " red" and " white" are renamed <think> and </think>. After a prompt that repeats `THOUGHT`, the real weights
+The tokens " red" and " white" are renamed <think> and </think>. After a prompt that repeats `THOUGHT`, the real weights
 therefore reason, close the reasoning, and carry on, all in a way that drafts can predict.
 """
 

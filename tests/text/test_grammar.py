@@ -8,7 +8,8 @@ from tercel.core.errors import RequestError
 from tercel.core.request import GrammarSpec
 from tercel.sampling.grammar import GrammarCompiler
 
-VOCAB_SIZE, EOS = 49_200, [2, 0]  # padded, and not a multiple of 32
+VOCAB_SIZE = 49_200  # padded, and not a multiple of 32
+EOS = [2, 0]
 OK = json.dumps(
     {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
 )
@@ -70,7 +71,8 @@ def test_forced_tokens_are_allowed_and_change_nothing(compiler, byte_level):
     unasked = compiler.compile(spec)
     drafts = []
     for token in byte_level.encode("The final answer is: no, and that is all of it"):
-        drafts.append(byte_level.decode(forced := asked.forced_tokens()))
+        forced = asked.forced_tokens()
+        drafts.append(byte_level.decode(forced))
         assert allowed(asked) == allowed(unasked)
         assert set(forced[:1]) <= set(allowed(asked))
         asked.accept(token)

@@ -1,4 +1,4 @@
-"""Puts a known bug back, in memory, so that the real code needs no switch for it."""
+"""Puts a known bug back, in memory, so that the real code needs no switch for the bug."""
 
 import importlib
 import inspect
@@ -19,7 +19,7 @@ _TESTS_FAILED = 1  # pytest's exit status; a missing test or a broken import giv
 
 
 def apply_from_environment() -> None:
-    """Every process calls this once, before it does any work."""
+    """Apply the revert that the environment names, if any. Every process calls this before it does any work."""
     if name := os.environ.get(VARIABLE):
         revert = next((revert for revert in REVERTS if revert.name == name), None)
         if revert is None:
@@ -29,7 +29,7 @@ def apply_from_environment() -> None:
 
 
 def apply(revert: Revert) -> None:
-    """Swap the function's code, which reaches every name that it was imported under."""
+    """Patch the revert's function. Swapping the code object reaches every module that has imported the function."""
     module, _, qualified_name = revert.function.partition(":")
     try:
         function: Any = reduce(getattr, qualified_name.split("."), importlib.import_module(module))
@@ -39,9 +39,10 @@ def apply(revert: Revert) -> None:
         return
     lines, first_line = inspect.getsourcelines(function)
     source = "".join(lines)
-    if (count := source.count(revert.anchor)) != 1:
+    count = source.count(revert.anchor)
+    if count != 1:
         raise LoadError(f"the revert {revert.name} no longer applies: {revert.function} has its anchor {count} times")
-    # A method's source is indented, so it needs a block to stand in. The blank lines keep tracebacks near the mark.
+    # A method's source is indented, so it compiles only inside a block. The blank lines keep the line numbers right.
     block = "if True:" if source[0] == " " else ""
     patched = block + "\n" * (first_line - 1) + source.replace(revert.anchor, revert.replacement)
     constants = compile(patched, function.__code__.co_filename, "exec").co_consts
@@ -55,7 +56,7 @@ def apply(revert: Revert) -> None:
 
 
 def check_guard(revert: Revert) -> str | None:
-    """Run the guard test without the revert and with it. Returns what is wrong, if anything."""
+    """Run the guard test without the revert and with it. Return what is wrong, if anything."""
     if not Path(revert.guard.partition("::")[0]).exists():
         raise LoadError("the guards are tests: run this in the root of a Tercel checkout")
     for name, expected in (("", 0), (revert.name, _TESTS_FAILED)):

@@ -27,7 +27,7 @@ _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_sepa
 
 
 def prepare_schema(schema: Any) -> str:
-    """A JSON schema as text for llguidance."""
+    """Write a JSON schema as text for llguidance, with Tercel's rules for whitespace."""
     if schema is True:
         schema = {}
     if not isinstance(schema, dict):
@@ -41,7 +41,7 @@ class Grammar:
     def __init__(self, matcher: "LLMatcher", eos_token_ids: list[int], after_token: int | None) -> None:
         self._matcher = matcher
         self._eos_token_ids = eos_token_ids
-        self._awaited = after_token
+        self._awaited = after_token  # the grammar constrains nothing until this token has come
         self._check()
 
     def mask(self, logits: Floats) -> None:
@@ -55,7 +55,7 @@ class Grammar:
         np.copyto(logits, -np.inf, where=forbidden.view(np.bool_))
 
     def allowed(self, words: int) -> NDArray[np.uint32]:
-        """What `mask` would leave, as that many words with a bit for each token."""
+        """Return the tokens that `mask` would leave, as a bitmask of `words` 32-bit words."""
         if self._awaited is not None:
             bits = ~np.isin(np.arange(32 * words), self._eos_token_ids)
             return np.packbits(bits, bitorder="little").view(np.uint32)
@@ -64,11 +64,13 @@ class Grammar:
         return allowed[:words]
 
     def fork(self) -> "Grammar":
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+        """Return a copy that advances on its own."""
+        forked = copy.copy(self)
+        forked._matcher = self._matcher.deep_copy()
+        return forked
 
     def accept(self, token: int) -> None:
+        """Advance past a sampled token."""
         if self._awaited is not None:
             if token == self._awaited:
                 self._awaited = None
@@ -77,7 +79,7 @@ class Grammar:
             self._check()
 
     def forced_tokens(self) -> list[int]:
-        """The usual spelling of the text that must come next. Asking changes nothing."""
+        """Return the usual tokens of the text that must come next, without advancing."""
         return [] if self._awaited is not None else self._matcher.compute_ff_tokens()
 
     def _check(self) -> None:
@@ -87,7 +89,7 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Safe to share between threads. llguidance compiles without the GIL."""
+    """Compiles grammars for one vocabulary. Threads may share a compiler, and llguidance works without the GIL."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: list[int]) -> None:
         self._tokenizer_json = tokenizer_json
@@ -108,7 +110,7 @@ class GrammarCompiler:
 
         def build() -> LLMatcher:
             matcher = LLMatcher(index, definition, log_level=0, limits=limits)
-            matcher.compute_bitmask()  # the lexer is built lazily, and this thread is the one that may be slow
+            matcher.compute_bitmask()  # builds the lazy lexer here, not in a step of the engine
             return matcher
 
         return Grammar(_on_deep_stack(build), self._eos_token_ids, spec.after_token)
@@ -136,15 +138,20 @@ def _definition(spec: GrammarSpec) -> str:
 
 
 def _below_new_root(gbnf: str) -> str:
-    """llguidance makes a greedy lexeme of each rule without recursion, the root excepted. `[a-z]+` then swallows the
-    "s" that the root wants next. Below a new root, a grammar without recursion is one lexeme, which is exact.
+    """Put a GBNF grammar's root below a new root.
+
+    llguidance makes a greedy lexeme of each rule without recursion, except the root. A rule `[a-z]+` then swallows the
+    "s" that the root wants next. Below a new root, a grammar without recursion is one lexeme, which matches exactly.
     """
     renamed, found = re.subn(r"(?m)^([ \t]*)root(?=[ \t]*::=)", r"\1root-as-given", gbnf)
     return f"{renamed}\nroot ::= root-as-given\n" if found else gbnf
 
 
 def _on_deep_stack(build: "Callable[[], LLMatcher]") -> "LLMatcher":
-    """llguidance recurses along chains of rules or `$ref`s. On a usual stack, a long chain kills the process."""
+    """Run `build` in a thread with a large stack.
+
+    llguidance recurses along chains of rules or `$ref`s. On a usual stack, a long chain kills the process.
+    """
     with ThreadPoolExecutor(1) as thread:
         with _stack_size_lock:
             usual = threading.stack_size(_STACK_BYTES)

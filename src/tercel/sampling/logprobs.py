@@ -11,6 +11,7 @@ from tercel.core.request import LogprobOptions
 def describe(
     backend: Backend, logits: Floats, token: int, options: LogprobOptions, temperature: float = 1.0
 ) -> TokenLogprob:
+    """Return the logprob of `token`, and those of the best and the listed tokens that `options` asks for."""
     log_total, best = backend.top_logprobs(logits, temperature, min(options.top, len(logits)))
     if not math.isfinite(log_total):
         raise RequestError("the model's logits are not finite")

@@ -1,4 +1,4 @@
-"""Picks one request's tokens in turn. It cannot tell whether a row was drafted, so neither can the answer."""
+"""Picks a request's tokens. The sampler never learns whether a row was drafted, so drafts cannot change the answer."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -17,10 +17,12 @@ NO_TOKEN = "no token can be sampled: the logits are not finite, or every token i
 
 
 class Sampler:
+    """Samples one request's tokens in order, and keeps the state of its penalties and its grammar."""
+
     def __init__(
         self, backend: Backend, request: Request, seed: int, end_tokens: Collection[int], original_logprobs: bool
     ) -> None:
-        self.grammar: Grammar | None = None
+        self.grammar: Grammar | None = None  # the engine sets this once the grammar has compiled
         self._backend = backend
         self._request = request
         self._seed = seed
@@ -29,13 +31,13 @@ class Sampler:
         params = request.sampling
         self._penalised = bool(params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1)
         self._counts = Counter[int]()  # penalties look at the output, not at the prompt
-        self._biased = np.array(list(params.logit_bias), np.intp)
+        self._biased_tokens = np.array(list(params.logit_bias), np.intp)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
 
     def sample(self, logits: Floats, position: int) -> tuple[int, TokenLogprob | None]:
-        """Changes `logits`."""
+        """Pick the token at this absolute position, with its logprobs if the request wants them. Changes `logits`."""
         request = self._request
-        params = self._request.sampling
+        params = request.sampling
         original = logits.copy() if request.logprobs and self._original_logprobs else None
         self._adjust(logits, position - len(request.prompt))
         key = noise_key(self._seed, request.choice, position) if params.temperature else 0
@@ -53,6 +55,7 @@ class Sampler:
         return token, describe(self._backend, logits, token, request.logprobs, params.temperature or 1.0)
 
     def _adjust(self, logits: Floats, generated: int) -> None:
+        """Apply the penalties, the logit bias, the grammar and `min_new_tokens`, in place."""
         params = self._request.sampling
         if self._counts:
             seen = np.fromiter(self._counts, np.intp)
@@ -61,11 +64,11 @@ class Sampler:
             scores = np.where(scores > 0, scores / params.repetition_penalty, scores * params.repetition_penalty)
             logits[seen] = scores - params.frequency_penalty * counts - params.presence_penalty
         if params.logit_bias:
-            logits[self._biased] += self._biases
+            logits[self._biased_tokens] += self._biases
         if self.grammar:
             self.grammar.mask(logits)
         if generated < params.min_new_tokens:
-            allowed = logits[self._end_tokens]
+            end_logits = logits[self._end_tokens]
             logits[self._end_tokens] = -np.inf
             if self.grammar and np.isneginf(logits).all():  # a complete grammar leaves nothing else
-                logits[self._end_tokens] = allowed
+                logits[self._end_tokens] = end_logits

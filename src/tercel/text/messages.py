@@ -1,4 +1,4 @@
-"""OpenAI's messages, from a request or a file, in the one form that chat templates understand."""
+"""Checks OpenAI's messages, from a request or a file, and gives them the one form that chat templates understand."""
 
 import reprlib
 from typing import Any
@@ -9,12 +9,12 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def plain_messages(messages: list[Any], name: str = "messages") -> list[dict[str, Any]]:
-    """Each gets text as its `content`, and a role that templates know. An error gives the path below `name`."""
+    """Give each message a string as `content`, and a role that templates know. Errors call the list `name`."""
     return [_plain_message(message, f"{name}[{index}]") for index, message in enumerate(messages)]
 
 
 def joined_text(content: Any, name: str) -> str:
-    """A string, or a list of text parts."""
+    """Return the text of a string, or of a list of text parts. Errors call the content `name`."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):

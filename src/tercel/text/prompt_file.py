@@ -1,8 +1,9 @@
-"""The one reader of users' prompt files."""
+"""Reads users' prompt files, for every command that takes one."""
 
 import json
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,15 @@ _PROMPT_KEYS = ("messages", "turns", "prompt", "text")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 @dataclass(slots=True)
 class Prompt:
-    """Exactly one of `messages` and `prompt` is set."""
+    """One record of a prompt file. Exactly one of `messages` and `prompt` is set."""
 
     messages: list[dict[str, Any]] | None = None
-    prompt: str | None = None  # raw text, for no chat template
+    prompt: str | None = None  # raw text, to which no chat template is applied
     category: str = DEFAULT_CATEGORY
     fields: dict[str, Any] = field(default_factory=dict)  # the record's other fields
     line: int = 0  # where the record starts in the file
@@ -34,7 +35,8 @@ def read_prompts(path: str | Path) -> list[Prompt]:
     An object has `messages`, `turns` (the first is a user's message), or raw text as `prompt` or `text`, and may have
     a `category`. A plain line is a user's message.
     """
-    if Path(path).suffix.lower() in _TABLE_SUFFIXES:  # as plain lines, its header and quotes would pass for prompts
+    suffix = Path(path).suffix.lower()
+    if suffix in _TABLE_SUFFIXES:  # read as plain lines, a table's header and quotes would pass for prompts
         raise TercelError(f"{path} is a table; save it as JSON lines, or as a .txt file with one prompt on each line")
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
@@ -45,7 +47,7 @@ def read_prompts(path: str | Path) -> list[Prompt]:
     if "\0" in text:
         raise TercelError(f"{path} is not UTF-8 text; save it as UTF-8")
     try:
-        is_json = Path(path).suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text)
+        is_json = suffix in _JSON_SUFFIXES or _JSON_START.match(text)
         prompts = _from_json(text) if is_json else _from_lines(text)
     except (ValueError, RecursionError) as error:
         raise TercelError(f"{path}: {error}") from None
@@ -65,9 +67,9 @@ def _from_json(text: str) -> list[Prompt]:
     line = 1
     start = 0
     end = 0
-    while (following := _skip_space(text, end)) < len(text):
-        line = line + text.count("\n", start, following)
-        start = following
+    while following := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, following.start())
+        start = following.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -79,30 +81,24 @@ def _from_json(text: str) -> list[Prompt]:
     return prompts
 
 
-def _skip_space(text: str, start: int) -> int:
-    space = _SPACE.match(text, start)
-    return space.end() if space else start
-
-
 def _from_record(record: Any, line: int, where: str) -> Prompt:
     # Tables exported as JSON have every column in every record, and null where it does not apply.
     keys = [key for key in _PROMPT_KEYS if record.get(key) is not None] if isinstance(record, dict) else []
     if not keys:
         raise ValueError(f"{where} must be an object with one of the keys {', '.join(_PROMPT_KEYS)}")
     category = record.get("category")
-    result = Prompt(
+    make_prompt = partial(
+        Prompt,
         category=DEFAULT_CATEGORY if category in (None, "") else str(category),
         fields={key: value for key, value in record.items() if key not in (keys[0], "category")},
         line=line,
     )
     match keys[0], record[keys[0]]:
         case "messages" | "prompt", [_, *_] as messages if isinstance(messages[0], dict):
-            result.messages = plain_messages(list(messages), f"{where}: {keys[0]}")
+            return make_prompt(messages=plain_messages(list(messages), f"{where}: {keys[0]}"))
         case "turns", [str(first), *_]:
-            result.messages = [{"role": "user", "content": first}]
+            return make_prompt(messages=[{"role": "user", "content": first}])
         case "prompt" | "text", str(prompt) if prompt:
-            result.prompt = prompt
-        case key, _:
-            wanted = {"messages": "a list of objects, each with a role", "turns": "a list of strings"}
-            raise ValueError(f"{where}: `{key}` must be {wanted.get(key, 'a string')}, and not empty")
-    return result
+            return make_prompt(prompt=prompt)
+    wanted = {"messages": "a list of objects, each with a role", "turns": "a list of strings"}
+    raise ValueError(f"{where}: `{keys[0]}` must be {wanted.get(keys[0], 'a string')}, and not empty")

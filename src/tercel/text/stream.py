@@ -1,4 +1,4 @@
-"""One request's tokens to text as they come, cut at its stop strings."""
+"""Incremental detokenisation: turns a request's tokens into text as they come, and finds its stop strings."""
 
 from collections.abc import Sequence
 
@@ -7,27 +7,29 @@ from tokenizers.decoders import DecodeStream
 from tercel.core.request import SamplingParams
 from tercel.text.tokenizer import Tokenizer
 
-_MAX_UNDECODED_TOKENS = 32  # the decoder rereads them at each step, and broken bytes would pile up for ever
+_MAX_UNDECODED_TOKENS = 32  # the decoder rereads these at each step, and broken bytes would pile up for ever
 
 
 class TextStream:
-    """The pieces from `push`, then `flush`, join to the text before the earliest stop string.
+    """Streams one request's text. The pieces from `push`, then `flush`, join to the text before the first stop string.
 
     A stop string that ends within the first `min_new_tokens` tokens is ordinary text.
     """
 
     def __init__(self, tokenizer: Tokenizer, sampling: SamplingParams, prompt: Sequence[int]) -> None:
-        self.matched: str | None = None
+        self.matched: str | None = None  # the stop string that ended the text
         self._sampling = sampling
         self._decoder = _Decoder(tokenizer, sampling.skip_special_tokens, prompt)
         self._held = ""  # may be the start of a stop string
-        self._count = 0
+        self._token_count = 0
 
     def push(self, token: int) -> str:
-        self._count += 1
+        """Add a token, and return the text that has become final."""
+        self._token_count += 1
         return self._release(self._decoder.push(token))
 
     def flush(self) -> str:
+        """Return the text that was held back, once the request has ended."""
         released = self._release(self._decoder.flush())
         held = self._held
         self._held = ""
@@ -40,19 +42,20 @@ class TextStream:
         if not stops or not new:
             return new
         text = self._held + new
-        if self._count > self._sampling.min_new_tokens:
+        if self._token_count > self._sampling.min_new_tokens:
             starts = [(text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in stops]
-            if matches := [match for match in starts if match[0] >= 0]:
+            matches = [(start, stop) for start, stop in starts if start >= 0]
+            if matches:
                 start, self.matched = min(matches)
                 self._held = ""
-                return text[: start + len(self.matched) * self._sampling.no_stop_trim]
-        end = partial_match_start(text, stops)
+                return text[:start] + (self.matched if self._sampling.no_stop_trim else "")
+        end = _partial_match_start(text, stops)
         self._held = text[end:]
         return text[:end]
 
 
-def partial_match_start(text: str, markers: Sequence[str]) -> int:
-    """Where the longest end of `text` that could grow into a marker starts; the text's length if there is none."""
+def _partial_match_start(text: str, markers: Sequence[str]) -> int:
+    """Find the longest end of `text` that could grow into a marker. Return its start, or else the text's length."""
     for start in range(max(0, len(text) - max(map(len, markers))), len(text)):
         tail = text[start:]
         if any(marker.startswith(tail) for marker in markers):
@@ -66,7 +69,8 @@ class _Decoder:
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        # Earlier text decides whether a SentencePiece word keeps its space. Part of a character would leak out.
+        # Earlier text decides whether a SentencePiece word keeps its space, so the decoder starts with a prompt token.
+        # That token must hold whole characters, or its bytes would leak into the output.
         shown = filter(self._is_shown, reversed(prompt))
         self._context = next(([token] for token in shown if "\ufffd" not in tokenizer.token_text(token)), [])
         self._stream = DecodeStream(self._context, skip_special_tokens=False)
@@ -78,7 +82,7 @@ class _Decoder:
         self._undecoded.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer.native, token)
-        except Exception:  # a bad fallback byte spoils the good ones before it, and the library raises no narrower type
+        except Exception:  # the library's only error type: a bad fallback byte has spoiled the good bytes before it
             return self.flush()
         if text is None:
             return self.flush() if len(self._undecoded) >= _MAX_UNDECODED_TOKENS else ""

@@ -1,4 +1,4 @@
-"""Text to token ids and back, from a model's tokenizer.json."""
+"""Turns text into token ids and back, with a model's tokenizer.json."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Safe to share between threads. Ids beyond the vocabulary, which padded models have, are empty text."""
+    """A model's tokenizer, which threads may share. Ids beyond the vocabulary, as in padded models, are empty text."""
 
     def __init__(self, folder: str | Path) -> None:
         path = Path(folder) / "tokenizer.json"
@@ -53,7 +53,7 @@ class Tokenizer:
             raise RequestError("a token id must be from 0 to 2^32 - 1") from None
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds in the middle of a text. This may be part of a character."""
+        """Return the bytes that the token adds in the middle of a text. They may be part of a character."""
         name = self.native.id_to_token(token)
         if name is None:
             return b""
@@ -63,13 +63,15 @@ class Tokenizer:
         if byte := _FALLBACK_BYTE.fullmatch(name):
             return bytes.fromhex(byte[1])
         # SentencePiece drops the space that starts a text, so look at the token after a copy of itself.
-        return self.decode([token, token], False)[len(self.decode([token], False)) :].encode()
+        once = self.decode([token], skip_special_tokens=False)
+        twice = self.decode([token, token], skip_special_tokens=False)
+        return twice[len(once) :].encode()
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 
     def token_id(self, text: str) -> int | None:
-        """The id of the vocabulary entry with exactly this spelling."""
+        """Return the id of the vocabulary entry with exactly this spelling."""
         token: int | None = self.native.token_to_id(text)
         return token
 

@@ -1,4 +1,4 @@
-"""What a model's folder says about its tokenizer, beside tokenizer.json."""
+"""Reads a model's tokenizer_config.json, and the older special_tokens_map.json."""
 
 import json
 from pathlib import Path
@@ -17,12 +17,12 @@ def read_text(path: Path) -> str:
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     config = _read_object(folder / "tokenizer_config.json")
     legacy = _read_object(folder / "special_tokens_map.json")
-    # The legacy file wins only over a config that is as old as it.
+    # The legacy file wins only over an old config, which is one without `added_tokens_decoder`.
     return legacy | config if "added_tokens_decoder" in config else config | legacy
 
 
 def named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token`, `eos_token` and their like, which are saved as text or as an object with `content`."""
+    """Return `bos_token`, `eos_token` and their like. Each is saved as text, or as an object with `content`."""
     values = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
     return {name: value for name, value in values.items() if name.endswith("_token") and isinstance(value, str)}
 
