@@ -13,8 +13,8 @@ from collections import Counter, defaultdict
 
 from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
+from tercel.engine.build import build_engine
 from tercel.engine.loop import EngineLoop
-from tercel.engine.startup import start_engine
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.prompt_file import read_prompts
 
@@ -58,7 +58,7 @@ def main() -> None:
     }
     common = {"threads": args.threads, "disable_radix_cache": True, "max_running_requests": 1}
     loops = {
-        mode: start_engine(EngineConfig(args.model, **common, **flags))
+        mode: build_engine(EngineConfig(args.model, **common, **flags))
         for mode, flags in modes.items()
         if mode == "fixed" or not args.fixed_only
     }

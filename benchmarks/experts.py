@@ -10,8 +10,8 @@ from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
 from tercel.core.step import Span, Step
 from tercel.drafting.costs import measure_costs
+from tercel.engine.build import build_engine
 from tercel.engine.loop import EngineLoop
-from tercel.engine.startup import start_engine
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config
 from tercel.models.hub import find_model
@@ -43,7 +43,7 @@ def measure(name: str, fmt: WeightFormat) -> None:
     unread = 0 if config.tied_embeddings else backend.matrix_bytes(config.vocab_size, config.hidden_size, fmt)
     active_bytes = (weight_bytes - unread) * config.active_share
     quantization = None if fmt == "bf16" else fmt
-    loop = start_engine(
+    loop = build_engine(
         EngineConfig(
             name, dtype="bfloat16", quantization=quantization, speculative_algorithm="NONE", max_total_tokens=4096
         )
@@ -61,16 +61,19 @@ def measure(name: str, fmt: WeightFormat) -> None:
         f"{speed * active_bytes / rate:.0%} of the read rate, {rate / 1e9:.1f} GB/s"
     )
 
-    model = loop.runner.model
+    target = loop.runner.target
+    model = target.model
     started = time.perf_counter()
     costs = measure_costs(model, PAGE_SIZE, weight_bytes, time.perf_counter)
     print(f"  ms for a pass over the model's own text, and as predicted in {time.perf_counter() - started:.2f} s:")
     for rows in (1, 2, 4, 8, 16, 32, 64):
-        step = Step([Span(range(TOKENS // PAGE_SIZE), rows, 0, rows, tokens[:rows])], range(rows))
+        step = Step(
+            [Span([range(TOKENS // PAGE_SIZE)] * len(target.store.groups), rows, 0, rows, tokens[:rows])], range(rows)
+        )
         times = []
         for _ in range(ROUNDS):
             started = time.perf_counter()
-            model.logits(model.forward(step).hidden)
+            model.logits(target.forward(step).hidden)
             times.append(time.perf_counter() - started)
         print(f"  {rows:4} rows {min(times) * 1e3:7.1f} {costs.seconds(rows) * 1e3:7.1f}")
 

@@ -20,7 +20,7 @@ from tercel.backends.cuda.device import Gpu
 from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
 from tercel.core.step import Span, Step
-from tercel.engine.startup import start_engine
+from tercel.engine.build import build_engine
 from tests.support.heads import write_head
 from tests.support.tiny import write_tokenizer
 
@@ -62,7 +62,7 @@ def write_models(folder: Path, sizes: Sizes) -> tuple[Path, Path]:
 def time_steps(target: Path, sizes: Sizes, **flags: object) -> tuple[float, float]:
     """For one request: the seconds of a step, and the share of them in which the device runs no round."""
     common = {"device": "cuda", "load_format": "dummy", "max_running_requests": 1, "max_total_tokens": 8192}
-    loop = start_engine(EngineConfig(str(target), **common, **flags))
+    loop = build_engine(EngineConfig(str(target), **common, **flags))
     prompt = [token % sizes.vocabulary for token in range(sizes.prompt)]
     loop.add(Request("timed", prompt, SamplingParams(None, temperature=0, ignore_eos=True)))
     for _ in range(2 + sizes.steps // 10):
@@ -86,7 +86,7 @@ def time_attention(device: Gpu, sizes: Sizes) -> tuple[float, float]:
     frequencies = np.geomspace(1, 1e-5, dim // 2, dtype=np.float32)
     layer = ops.make_attention(AttentionSpec(0, sizes.heads, sizes.kv_heads, dim, frequencies))
     tables = np.random.default_rng(0).permutation(sizes.attending * each).reshape(-1, each).tolist()
-    batch = ops.prepare(Step([Span(pages, each * PAGE_SIZE, sizes.context, 1, [0]) for pages in tables], ()), store)
+    batch = ops.prepare(Step([Span([pages], each * PAGE_SIZE, sizes.context, 1, [0]) for pages in tables], ()), store)
     qkv = torch.randn(sizes.attending, (sizes.heads + 2 * sizes.kv_heads) * dim, device=device.place)
     graphs = device.capture([lambda: ops.attend(qkv, layer, batch), kv.sum, kv.clone])
     attending, summing, copying = map(device.cold_seconds, graphs)

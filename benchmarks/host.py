@@ -10,9 +10,10 @@ import time
 from tercel.backends.cpu import CpuBackend
 from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
-from tercel.engine.loading import load_models
-from tercel.engine.startup import start_loop
+from tercel.engine.assembly import build_loop
 from tercel.loader.placement import Placement
+from tercel.runner.eager import build_eager_runner
+from tercel.runner.loading import load_models
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KERNELS = ("embed", "norm", "linear", "attend", "move_slots", "take", "concat", "sample", "rank_drafts")
@@ -66,7 +67,9 @@ def main():
     for algorithm, counts in (("NONE", (1, 32)), ("NGRAM", (1, 32, 32 + 100, 32 + 1000))):
         backend = TimedBackend()
         config = EngineConfig(MODEL, speculative_algorithm=algorithm, max_running_requests=32)
-        loop = start_loop(load_models(config, Placement(backend), progress=False))
+        models = load_models(config, Placement(backend), progress=False)
+        runner = build_eager_runner(models, models.allocate(models.pool_shape))
+        loop = build_loop(models.describe(models.pool_shape), models.tokenizer, runner)
         for count in counts:
             step, outside = measure(loop, backend, count)
             label = count if count <= 32 else f"32, and {count - 32:,} queued"

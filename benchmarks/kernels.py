@@ -83,7 +83,7 @@ def time_attention(backend: CpuBackend, model: Model) -> None:
     layers = [backend.make_attention(spec) for spec in specs]
 
     def step(start: int, run: int, nodes: int) -> Callable[[], None]:
-        span = Span(pages, 4096, start, run, [0] * (run + nodes), [node // 2 - 1 for node in range(nodes)])
+        span = Span([pages], 4096, start, run, [0] * (run + nodes), [node // 2 - 1 for node in range(nodes)])
         qkv = backend.from_numpy(normal(run + nodes, model.qkv_width))
 
         def attend() -> None:
@@ -94,7 +94,7 @@ def time_attention(backend: CpuBackend, model: Model) -> None:
         return attend
 
     # A window of one fills the store without the cost of a long prefill.
-    batch = backend.prepare(Step([Span(pages, 4096, 0, 4096, [0] * 4096)], []), store)
+    batch = backend.prepare(Step([Span([pages], 4096, 0, 4096, [0] * 4096)], []), store)
     qkv = backend.from_numpy(normal(4096, model.qkv_width))
     for spec in specs:
         backend.attend(qkv, backend.make_attention(replace(spec, window=1)), batch)

@@ -23,6 +23,7 @@ from tercel.core.step import Span, Step
 from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config
+from tercel.models.executor import Executor
 from tercel.models.weights import CheckpointWeights
 from tercel.text.prompt_file import read_prompts
 
@@ -54,9 +55,9 @@ def llama_logprobs(
 def tercel_logprobs(setup: Setup, name: str, fmt: WeightFormat, tokens: NDArray[np.int32]) -> Floats:
     folder = model_folder(name)
     model = CausalLM(CheckpointWeights(Checkpoint(folder), setup.backend, fmt), read_config(folder))
-    model.allocate_kv(WINDOW // PAGE, PAGE)
-    steps = [Step([Span(range(WINDOW // PAGE), WINDOW, 0, WINDOW, window)], SCORED) for window in tokens.tolist()]
-    return np.concatenate([normalised(model.logits(model.forward(step).hidden)) for step in steps])
+    executor = Executor.alone(model, WINDOW // PAGE, PAGE)
+    steps = [Step([Span([range(WINDOW // PAGE)], WINDOW, 0, WINDOW, window)], SCORED) for window in tokens.tolist()]
+    return np.concatenate([normalised(model.logits(executor.forward(step).hidden)) for step in steps])
 
 
 def normalised(logits: Floats) -> Floats:

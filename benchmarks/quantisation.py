@@ -15,6 +15,7 @@ from tercel.core.step import Span, Step
 from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config
+from tercel.models.executor import Executor
 from tercel.models.hub import find_model
 from tercel.models.weights import CheckpointWeights
 from tercel.text.tokenizer import Tokenizer
@@ -52,9 +53,9 @@ def logprobs(folder: Path, backend: CpuBackend, fmt: WeightFormat, passages: np.
     """[passage, position, token]"""
     model = CausalLM(CheckpointWeights(Checkpoint(folder), backend, fmt), read_config(folder))
     count, length = passages.shape
-    model.allocate_kv(count, length)
-    spans = [Span([page], length, 0, length, tokens.tolist()) for page, tokens in enumerate(passages)]
-    logits = model.logits(model.forward(Step(spans, range(passages.size))).hidden)
+    executor = Executor.alone(model, count, length)
+    spans = [Span([[page]], length, 0, length, tokens.tolist()) for page, tokens in enumerate(passages)]
+    logits = model.logits(executor.forward(Step(spans, range(passages.size))).hidden)
     return log_softmax(logits, -1).reshape(count, length, -1)
 
 

@@ -14,7 +14,7 @@ import psutil
 from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
 from tercel.distributed.leader import Orders
-from tercel.engine.startup import start_engine
+from tercel.engine.build import build_engine
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = 64
@@ -38,7 +38,7 @@ def decode_speed(loop, requests):
 
 def measure(model, ranks):
     config = EngineConfig(model, attn_dp_size=ranks, speculative_algorithm="NONE", max_total_tokens=2048)
-    with contextlib.closing(start_engine(config)) as loop:
+    with contextlib.closing(build_engine(config)) as loop:
         speeds = ", ".join(f"{decode_speed(loop, count):.0f} tokens/s at {count}" for count in (1, 8))
         processes = [psutil.Process(), *psutil.Process().children()]
         memory = " and ".join(f"{process.memory_info().rss / 1e9:.2f} GB" for process in processes)

@@ -61,7 +61,7 @@ def main() -> None:
             if not moved.transferred_tokens == held.cached_tokens == tokens:
                 sys.exit(f"{moved.transferred_tokens} of {tokens} tokens arrived; give a multiple of the page size")
         costs = [with_fetch - without for with_fetch, without in zip(fetched, cached, strict=True)]
-        size = tokens * model.kv_bytes_per_token
+        size = tokens * model.cache_layout.bytes_per_token
         cost = statistics.median(costs)
         times = prefills[0], statistics.median(cached), statistics.median(fetched), cost, min(costs), max(costs)
         print(

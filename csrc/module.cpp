@@ -78,13 +78,13 @@ Matrix from_packed(Machine& machine, Array<uint8_t, 1> packed, int64_t outputs, 
     });
 }
 
-Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store) {
+Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store, size_t group) {
     std::vector<Span> spans;
     for (nb::handle span : step.attr("spans")) {
         auto number = [&](const char* name) { return nb::cast<int64_t>(span.attr(name)); };
-        spans.push_back({nb::cast<Indices>(span.attr("pages")), nb::cast<Indices>(span.attr("parents")),
-                         number("leased"), number("start"), number("run"),
-                         int64_t(nb::len(nb::object(span.attr("tokens"))))});
+        nb::object pages = span.attr("page_tables")[nb::int_(group)];
+        spans.push_back({nb::cast<Indices>(pages), nb::cast<Indices>(span.attr("parents")), number("leased"),
+                         number("start"), number("run"), int64_t(nb::len(nb::object(span.attr("tokens"))))});
     }
     return Batch(std::move(store), spans);
 }
@@ -232,7 +232,7 @@ void bind_attention(nb::class_<Machine>& backend) {
                 return std::make_shared<KVStore>(layers, 1, head_dim, pages, page_size, true);
             },
             "layers"_a, "head_dim"_a, "pages"_a, "page_size"_a)
-        .def("prepare", prepare, "step"_a, "store"_a)
+        .def("prepare", prepare, "step"_a, "store"_a, "group"_a = 0)
         .def(
             "attend",
             [](Machine& machine, const Tensor& qkv, const Attention& attention, Batch& batch) {

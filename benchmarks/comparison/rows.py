@@ -49,7 +49,8 @@ def single(trial: Trial) -> list[Figure]:
 def _peak_memory(trial: Trial, tokens: int) -> Figure:
     needed = 0
     for model, fmt in ((trial.model, trial.fmt), (trial.draft, DRAFT_FORMAT)):
-        needed += trial.setup.weight_bytes(model, fmt) + tokens * read_config(model_folder(model)).kv_bytes_per_token
+        kv_bytes = tokens * read_config(model_folder(model)).cache_layout.bytes_per_token
+        needed += trial.setup.weight_bytes(model, fmt) + kv_bytes
     peak = trial.measurements["peak_bytes"][DRAFTED] / 1e6
     allowed = 1.15 * needed / 1e6 + 300
     return Figure(f"Peak memory with the draft, {trial.fmt}", "MB", peak, allowed, "the allowance", 1, at_most=True)

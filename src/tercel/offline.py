@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
-from tercel.engine.startup import start_engine
+from tercel.engine.build import build_engine
 from tercel.engine.thread import EngineThread, refuse_role
 from tercel.protocol import status
 from tercel.protocol.fields import Fields, Object
@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(self, model_path: Any = None, *, incremental_streaming_output: bool = False, **flags: Any) -> None:
         refuse_role(config := engine_config({"model_path": model_path} | flags))
-        loop = start_engine(config)
+        loop = build_engine(config)
         self._reader = RequestReader(loop.info, loop.tokenizer)
         self._incremental = incremental_streaming_output
         self._thread = EngineThread(loop)

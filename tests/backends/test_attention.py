@@ -42,7 +42,7 @@ class Layer:
     def span(self, start, run, parents=(), new_nodes=None, pages=None):
         pages = pages or self.pages
         rows = run + (len(parents) if new_nodes is None else new_nodes)
-        return Span(pages, len(pages) * self.page_size, start, run, [0] * rows, parents)
+        return Span([pages], len(pages) * self.page_size, start, run, [0] * rows, parents)
 
     def slot(self, index):
         return self.pages[index // self.page_size] * self.page_size + index % self.page_size
@@ -186,15 +186,15 @@ def test_the_twin_passes_gradients_to_queries_keys_and_values(twin):
 @pytest.mark.parametrize(
     "span",
     [
-        Span([4], 16, 0, 1, [0]),
-        Span([-1], 16, 0, 1, [0]),
-        Span([0], 99, 16, 1, [0]),
-        Span([0], 16, -1, 1, [0]),
-        Span([0], 16, 0, 2, [0]),
-        Span([0], 16, 0, 0, [0, 0], [ROOT]),
-        Span([0], 16, 0, 0, [0], [0]),
-        Span([0], 16, 0, 0, [0], [-2]),
-        Span([0, 1, 2, 3, 0], 80, 0, 0, [0], [ROOT] * 65),
+        Span([[4]], 16, 0, 1, [0]),
+        Span([[-1]], 16, 0, 1, [0]),
+        Span([[0]], 99, 16, 1, [0]),
+        Span([[0]], 16, -1, 1, [0]),
+        Span([[0]], 16, 0, 2, [0]),
+        Span([[0]], 16, 0, 0, [0, 0], [ROOT]),
+        Span([[0]], 16, 0, 0, [0], [0]),
+        Span([[0]], 16, 0, 0, [0], [-2]),
+        Span([[0, 1, 2, 3, 0]], 80, 0, 0, [0], [ROOT] * 65),
     ],
 )
 def test_a_span_out_of_range_raises(cpu, twin, span):
@@ -205,7 +205,7 @@ def test_a_span_out_of_range_raises(cpu, twin, span):
 
 def test_a_layer_that_does_not_fit_its_store_raises(cpu, normal):
     store = cpu.make_kv_store(1, 2, 16, 4, 16)
-    batch = cpu.prepare(Step([Span([0], 16, 0, 1, [0])], []), store)
+    batch = cpu.prepare(Step([Span([[0]], 16, 0, 1, [0])], []), store)
 
     def attend(layer=0, heads=2, kv_heads=2, dim=16, frequencies=8, rows=1, width=96):
         attention = cpu.make_attention(AttentionSpec(layer, heads, kv_heads, dim, normal(frequencies)))

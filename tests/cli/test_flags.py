@@ -121,7 +121,7 @@ def test_failed_launches_end_with_one_line(tmp_path):
             "tercel.cli.app, tercel.server.launch, tercel.server.lifecycle",
             {"tercel.engine.loop", "llguidance", "torch"},
         ),
-        ("tercel.cli.child, tercel.engine.startup", {"starlette", "uvicorn", "typer", "llguidance", "torch"}),
+        ("tercel.cli.child, tercel.engine.build", {"starlette", "uvicorn", "typer", "llguidance", "torch"}),
     ],
     ids=["command line", "front end", "engine process"],
 )

@@ -120,7 +120,7 @@ def test_the_next_step_is_launched_before_this_one_is_read_and_an_abort_harms_no
         loop.add(entry)
     for _ in range(3):
         step(loop, answers)
-    assert all(seq.ahead for seq in loop.scheduler.running)
+    assert all(seq.in_flight for seq in loop.scheduler.running)
     loop.abort("aborted")
     while loop.busy:
         step(loop, answers)
@@ -228,7 +228,7 @@ def test_what_it_lacks_is_refused_by_name(on_device, flags, cause):
 
 def test_replicas_take_gpus_only_if_there_is_one_for_each(device, target, monkeypatch):
     replicas = pytest.importorskip("tercel.fleet.replicas")
-    monkeypatch.setattr("tercel.engine.startup.gpu_likely", lambda: True)
+    monkeypatch.setattr("tercel.runner.device.gpu_likely", lambda: True)
     for count, expected in ((device.count, ("cuda", 0.8)), (64, ("cpu", 0.8 / 64))):
         started = replicas.Replicas(EngineConfig(str(target), dp_size=count), replicas.ServerConfig(), "")
         assert {(engine.device, engine.mem_fraction_static) for engine in started._engines} == {expected}
@@ -241,7 +241,7 @@ def test_a_path_fits_the_kernels_lanes_whatever_the_steps():
 
 
 def test_auto_takes_the_gpu_unless_it_cannot_run_the_model(device, target, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("tercel.engine.startup.gpu_likely", lambda: True)
+    monkeypatch.setattr("tercel.runner.device.gpu_likely", lambda: True)
     assert start(target, speculative_algorithm="NONE", max_running_requests=1).info.config.device == "cuda"
     experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "first_k_dense_replace": 2}
     edit_config(write_model(tmp_path, **SIZES), architectures=["Glm4MoeForCausalLM"], **experts)

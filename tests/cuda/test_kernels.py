@@ -110,9 +110,9 @@ def test_attention(device, normal, heads, kv_heads, dim, page_size, window):
     long = pages[: 624 // page_size]
     short = pages[624 // page_size :]
     # A tree whose nodes cross a tile's edge, after more tiles than splits, beside a run of two pieces.
-    first = [Span(long, 624, 572, 2, [0] * 5, [ROOT, ROOT, 1]), Span(short, 300, 3, 66, [0] * 66)]
-    second = [Span(long, 624, 574, 0, [0] * 2, [ROOT, ROOT, 1, 2, 0])]
-    third = [Span(long, 624, 577, 1, [0]), Span(short, 300, 5, 0, [])]
+    first = [Span([long], 624, 572, 2, [0] * 5, [ROOT, ROOT, 1]), Span([short], 300, 3, 66, [0] * 66)]
+    second = [Span([long], 624, 574, 0, [0] * 2, [ROOT, ROOT, 1, 2, 0])]
+    third = [Span([long], 624, 577, 1, [0]), Span([short], 300, 5, 0, [])]
     qkv = normal(74, (heads + 2 * kv_heads) * dim)
 
     def compute(ops, fmt):
@@ -134,9 +134,9 @@ def test_a_row_has_the_same_bits_as_a_decode_a_node_and_in_a_prefill(device, nor
     pages = range(64)
     qkv = normal(25, (heads + 2 * kv_heads) * dim)
     for start in starts:
-        prefill = attend(qkv[:23], Span(pages, 1024, start - 20, 23, [0] * 23))[20:]
-        decodes = [attend(qkv[20 + row : 21 + row], Span(pages, 1024, start + row, 1, [0])) for row in range(3)]
-        tree = attend(qkv[[23, 20, 24, 21, 22]], Span(pages, 1024, start, 0, [0] * 5, [ROOT, ROOT, 1, 1, 3]))
+        prefill = attend(qkv[:23], Span([pages], 1024, start - 20, 23, [0] * 23))[20:]
+        decodes = [attend(qkv[20 + row : 21 + row], Span([pages], 1024, start + row, 1, [0])) for row in range(3)]
+        tree = attend(qkv[[23, 20, 24, 21, 22]], Span([pages], 1024, start, 0, [0] * 5, [ROOT, ROOT, 1, 1, 3]))
         assert torch.equal(prefill, torch.cat(decodes))
         assert torch.equal(prefill, tree[[1, 3, 4]])
 
@@ -157,7 +157,7 @@ def test_pages_have_the_twins_layout_on_the_wire(device, normal):
 def test_a_page_outside_the_store_is_an_error(device, normal):
     _, attend = attention_layer(backends(device)[0], normal(32, 2, 1, 16), 1, 1, 16, 16)
     with pytest.raises(InvariantError, match=r"page 2 is outside \[0, 2\)"):
-        attend(normal(1, 48), Span([2], 16, 0, 1, [0]))
+        attend(normal(1, 48), Span([[2]], 16, 0, 1, [0]))
 
 
 def test_a_tile_with_other_bits_is_never_chosen_unless_speed_alone_decides(device, normal, monkeypatch):

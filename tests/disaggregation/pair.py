@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from tests.support.running import Answer, request
+from tests.support.running import request, step
 
 PROMPT = random.Random(0).choices(range(96), k=70)
 DRAFTERS = ("NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3")
@@ -11,14 +11,6 @@ DRAFTERS = ("NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3")
 
 def ask(prompt=PROMPT, rid="r", **options):
     return request(prompt, rid, **{"max_new_tokens": 24, "temperature": 0.7, "sampling_seed": 5, **options})
-
-
-def step(loop, answers):
-    """One step, and the page audit."""
-    for delta in loop.step():
-        answers.setdefault(delta.rid, Answer()).extend(delta)
-    scheduler = loop.scheduler
-    scheduler.pool.audit([*(seq.lease for seq in scheduler.running), *scheduler.parked])
 
 
 def serve(loop, entry):

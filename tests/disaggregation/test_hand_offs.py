@@ -58,10 +58,10 @@ def counts(answer):
     return answer.last.cached_tokens, answer.last.transferred_tokens
 
 
-def watch_rows(model):
+def watch_rows(executor):
     rows = []
-    forward = model.forward
-    model.forward = lambda step: (rows.append(len(step.token_ids())), forward(step))[1]
+    forward = executor.forward
+    executor.forward = lambda step: (rows.append(len(step.token_ids())), forward(step))[1]
     return rows
 
 
@@ -70,11 +70,11 @@ def watch_rows(model):
 def test_the_answer_and_the_drafts_are_those_of_one_worker(engine, drafts, expected, drafter, radix):
     flags = drafts[drafter] | {"chunked_prefill_size": 24, "disable_radix_cache": not radix}
     prefill, decode, alone = (engine(role, **flags) for role in ("prefill", "decode", "null"))
-    rows = watch_rows(decode.runner.model)
+    rows = watch_rows(decode.runner.target)
     draft_rows = []
     seen = {decode: [], alone: []}
     if has_model := "speculative_draft_model_path" in flags:
-        draft_rows = watch_rows(decode.runner.speculator.drafters[-1].model)
+        draft_rows = watch_rows(decode.runner.speculator.drafters[-1].executor)
         for loop, found in seen.items():
             watch_drafts(loop.runner.speculator.drafters[-1], lambda text, logits, found=found: found.append(logits))
 

@@ -26,7 +26,9 @@ def test_pages_hold_what_attention_stored_and_serve_another_store(backend, page_
 
     def attend(store, pages, layer, start, end):
         unrotated = AttentionSpec(layer, HEADS, HEADS, dim, np.zeros(dim // 2, np.float32))
-        batch = backend.prepare(Step([Span(pages, 3 * page_size, start, end - start, [0] * (end - start))], []), store)
+        batch = backend.prepare(
+            Step([Span([pages], 3 * page_size, start, end - start, [0] * (end - start))], []), store
+        )
         x = backend.from_numpy(qkv[layer, start:end].reshape(end - start, -1))
         return backend.to_numpy(backend.attend(x, backend.make_attention(unrotated), batch))
 

@@ -4,35 +4,23 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from tercel.disaggregation import tcp
 from tests.disaggregation.pair import settle, step
-from tests.engine.test_schedules import check_draft, random_request
-from tests.support.fake import FakeModel, fake_engine
+from tests.engine.test_schedules import check_draft, random_groups, random_request
+from tests.support.fake import fake_engine
 from tests.support.running import run, watch_drafts
 
 
 @pytest.fixture(autouse=True)
-def fake_pages(monkeypatch):
-    def slots(model, pages):
-        return [page * model.page_size + offset for page in pages for offset in range(model.page_size)]
-
-    def export_kv(model, pages, out):
-        out[:] = np.array([model.slots[slot] for slot in slots(model, pages)], np.int64).view(np.uint16).flatten()
-
-    def import_kv(model, pages, data):
-        for slot, entry in zip(slots(model, pages), data.view(np.int64).reshape(-1, 2).tolist(), strict=True):
-            model.slots[slot] = tuple(entry)
-
-    for name, value in (("export_kv", export_kv), ("import_kv", import_kv), ("kv_bytes_per_token", 16)):
-        monkeypatch.setattr(FakeModel, name, value, raising=False)
+def one_page_in_each_chunk(monkeypatch):
     monkeypatch.setattr(tcp, "_CHUNK_BYTES", 1)
 
 
 def random_pair(rng, algorithm):
     shared = {"tokens": rng.choice([32, 48, 64]), "page_size": rng.choice([1, 2, 3, 4]), "speculative_adaptive": False}
+    shared |= random_groups(rng)
     return [
         fake_engine(
             algorithm,
@@ -40,6 +28,7 @@ def random_pair(rng, algorithm):
             chunked_prefill_size=rng.choice([3, 8, -1]),
             schedule_conservativeness=rng.choice([0.0, 0.0, 1.0]),
             disable_radix_cache=rng.random() < 0.1,
+            spare_pages=rng.choice([0, 4, None]),
             **shared,
         )
         for role in ("prefill", "decode")

@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from tercel.core.step import Span, Step
+from tercel.core.step import Step
 from tests.support.heads import write_head
-from tests.support.running import request, run, start, watch_drafts
+from tests.support.running import request, run, span_in, start, watch_drafts
 from tests.support.tiny import write_model
 
 PROMPT = random.Random(0).choices(range(96), k=65)
@@ -101,16 +101,17 @@ def test_tree_passes_see_what_a_plain_pass_would(target, draft):
 
 def left_to_right(loop, text, known):
     """The draft's logits after `text`, from causal passes alone. A head has true states for the first tokens."""
-    model = loop.drafter.model
+    draft = loop.drafter.executor
+    model = draft.model
 
     def step(start, tokens, **options):
-        span = Span(range(8), 128, start, len(tokens), tokens)
+        span = span_in(draft, start, len(tokens), tokens)
         return Step([span], [len(tokens) - 1], **options)
 
     if not loop.drafter.needs.taps:
-        return model.logits(model.forward(step(0, text)).hidden)[0]
-    features = loop.runner.model.forward(step(0, text[: known - 1], taps=model.taps)).features
-    state = model.forward(step(0, text[1:known], features=model.fuse(features))).hidden
+        return model.logits(draft.forward(step(0, text)).hidden)[0]
+    features = loop.runner.target.forward(step(0, text[: known - 1], taps=model.taps)).features
+    state = draft.forward(step(0, text[1:known], features=model.fuse(features))).hidden
     for index in range(known, len(text)):
-        state = model.forward(step(index - 1, [text[index]], features=state)).hidden
+        state = draft.forward(step(index - 1, [text[index]], features=state)).hidden
     return model.logits(state)[0]

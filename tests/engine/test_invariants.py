@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tercel.core.errors import InvariantError
-from tercel.core.step import ROOT, Span
+from tercel.core.step import ROOT, Span, Step
 from tercel.drafting.shape import DraftBuffer, DraftShape
 from tests.support.fake import fake_engine
 from tests.support.running import accepted, request, run
@@ -40,4 +40,13 @@ def test_an_overfull_buffer_names_itself_the_need_and_the_capacity():
 
 def test_a_step_cannot_write_past_its_lease_even_inside_a_page():
     with pytest.raises(InvariantError, match="covers 6 KV slots, but the step needs 7"):
-        Span(pages=[0], leased=6, start=4, run=1, tokens=[1, 2, 3], parents=[ROOT, 0])
+        Span(page_tables=[[0]], leased=6, start=4, run=1, tokens=[1, 2, 3], parents=[ROOT, 0])
+
+
+def test_a_row_cannot_look_at_a_page_that_has_left_its_window():
+    loop = fake_engine(windows=(4,), page_size=2)
+    loop.add(request(range(1, 11), max_new_tokens=5, ignore_eos=True))
+    loop.step()
+    (seq,) = loop.scheduler.running
+    with pytest.raises(InvariantError, match="a row at 5 sees position 2, whose page has left the window"):
+        loop.runner.target.forward(Step([seq.span(5, 1, [1])], []))

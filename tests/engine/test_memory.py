@@ -1,5 +1,6 @@
 import pytest
 
+from tercel.cache.groups import CacheGroup, CacheSpec
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.loader import memory
@@ -37,7 +38,10 @@ def test_a_cgroup_v1_limit_counts_where_a_container_mounts_its_own_group_as_the_
 
 def test_the_pool_takes_its_share_of_what_the_weights_leave():
     def pages(weight_bytes, **flags):
-        return memory.pool_pages(EngineConfig("m", **flags), 8192, 1000 * MB, weight_bytes, MB // 16)
+        groups = [CacheGroup(CacheSpec(kv_heads=8, head_dim=128), layers=16)]  # a page takes 1 MB
+        return memory.size_pool(EngineConfig("m", context_length=8192, **flags), groups, 1000 * MB, weight_bytes).pages[
+            0
+        ]
 
     assert pages(200 * MB, mem_fraction_static=0.5) == 400
     with pytest.raises(LoadError, match=r"too little memory: the weights need 2\.10 GB"):

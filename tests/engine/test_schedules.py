@@ -41,12 +41,23 @@ def random_request(rng, rid, stems, room):
     return entry
 
 
+def random_windows(rng):
+    """For each layer of a model. Most have a cache group of their own."""
+    return rng.choice([(None,), (2,), (5,), (None, 3), (7, None), (2, None, 9)])
+
+
+def random_groups(rng):
+    return {"windows": random_windows(rng), "draft_windows": random_windows(rng)}
+
+
 def random_engine(rng, algorithm):
     page_size = rng.choice([1, 2, 3, 4, 16])
     return fake_engine(
         algorithm,
         tokens=rng.choice([32, 48, 64, 256]),
         page_size=page_size,
+        **random_groups(rng),
+        spare_pages=rng.choice([0, 2, 8, None]),
         chunked_prefill_size=rng.choice([1, 3, 8, 17, -1]),
         max_running_requests=rng.choice([1, 3, 8]),
         schedule_conservativeness=rng.choice([0.0, 0.0, 1.0]),
@@ -68,6 +79,7 @@ def run_schedule(seed, algorithm, plain, seen):
     loop = random_engine(rng, algorithm)
     if loop.drafter:
         watch_drafts(loop.drafter, check_draft)
+    windows = [group.window for group in loop.scheduler.pool.groups if group.window]
     stems = [rng.choices(range(1, 6), k=24) for _ in range(2)]
     requests = [random_request(rng, rid, stems, loop.info.room) for rid in range(rng.randint(1, 6))]
     arriving = requests.copy()
@@ -78,6 +90,7 @@ def run_schedule(seed, algorithm, plain, seen):
         if rng.random() < 0.02:
             loop.abort(rng.choice(requests).rid)
         step(loop, answers)
+        seen["slid"] += any(table.first for seq in loop.scheduler.running for table in seq.lease.tables)
     assert loop.load().held_tokens == 0
     for entry in requests:
         answer = answers[entry.rid]
@@ -92,6 +105,7 @@ def run_schedule(seed, algorithm, plain, seen):
         assert answer.last.cached_tokens < len(entry.prompt)
         assert entry.speculate or not stats.proposed
         seen.update(accepted=stats.accepted, retractions=answer.last.retractions, cached=answer.last.cached_tokens)
+        seen["cached past a window"] += any(answer.last.cached_tokens > window for window in windows)
     seen["evicted"] += loop.load().evicted_tokens
 
 
@@ -101,7 +115,9 @@ def test_any_schedule_gives_the_answer_of_plain_decoding_alone_and_cold(algorith
     seen = Counter()
     for seed in range(SCHEDULES[algorithm]):
         run_schedule(seed, algorithm, plain, seen)
-    assert all(seen[event] > 5 for event in ("aborts", "retractions", "cached", "evicted")), seen
+    assert all(
+        seen[event] > 5 for event in ("aborts", "retractions", "cached", "evicted", "slid", "cached past a window")
+    ), seen
     assert algorithm == "NONE" or seen["accepted"] > SCHEDULES[algorithm]
 
 
@@ -119,3 +135,22 @@ def test_choices_under_one_seed_differ_and_share_their_prefill():
     answers = run(loop, [dataclasses.replace(first, rid=str(choice), choice=choice) for choice in range(3)])
     assert len({answer.text for answer in answers}) == 3
     assert [answer.last.cached_tokens for answer in answers] == [0, 48, 48]
+
+
+def test_the_cache_is_told_the_accepted_path_of_every_step_also_when_nothing_moves():
+    loop = fake_engine("EAGLE", speculative_adaptive=False, chunked_prefill_size=4)
+    store = loop.runner.target.store
+    commit = store.commit
+    committed = []
+
+    def watched(spans, paths):
+        for span, path in zip(spans, paths, strict=True):
+            assert span.start == len(committed)
+            committed.extend([*span.tokens[: span.run], *(span.tokens[span.run + node] for node in path)])
+        commit(spans, paths)
+
+    store.commit = watched
+    prompt = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3]
+    (answer,) = run(loop, [request(prompt, max_new_tokens=40, ignore_eos=True)])
+    assert answer.last.speculation.accepted
+    assert committed == prompt + answer.tokens[:-1]

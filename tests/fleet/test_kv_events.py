@@ -195,5 +195,5 @@ def test_a_port_is_refused_while_taken_and_free_after_closing():
 
 def test_without_the_flag_nothing_is_hashed_or_imported():
     assert fake_engine(kv_events_config='{"publisher": "null"}').scheduler.pool.journal is None
-    check = "import sys, tercel.engine.startup; assert 'zmq' not in sys.modules"
+    check = "import sys, tercel.engine.build; assert 'zmq' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -17,6 +17,7 @@ from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import read_config
 from tercel.models.eagle import load_head
+from tercel.models.executor import Executor
 from tercel.models.experts import LocalDispatcher
 from tercel.models.weights import CheckpointWeights, packed_size
 from tests.models.test_architectures import TOKENS, our_logprobs, their_logprobs
@@ -61,12 +62,15 @@ def load(folder, dispatcher=None, fmt="f32", **options):
     weights = CheckpointWeights(Checkpoint(folder), CpuBackend(1), fmt, **options)
     weights.dispatcher = dispatcher or weights.dispatcher
     model = CausalLM(weights, read_config(folder))
-    model.allocate_kv(8, 16)
     return model, weights
 
 
 def causal_step(tokens, **options):
-    return Step([Span(range(8), len(tokens), 0, len(tokens), tokens)], range(len(tokens)), **options)
+    return Step([Span([range(8)], len(tokens), 0, len(tokens), tokens)], range(len(tokens)), **options)
+
+
+def forward(model, step):
+    return Executor.alone(model, 8, 16).forward(step)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -82,7 +86,7 @@ def test_granites_features_are_the_hidden_states_of_transformers(granite):
     with torch.no_grad():
         states = AutoModelForCausalLM.from_pretrained(granite)(torch.tensor([TOKENS]), output_hidden_states=True)
     model, _ = load(granite)
-    features = model.backend.to_numpy(model.forward(causal_step(TOKENS, taps=(0, 1, 2, 3))).features)
+    features = model.backend.to_numpy(forward(model, causal_step(TOKENS, taps=(0, 1, 2, 3))).features)
     np.testing.assert_allclose(features, torch.cat(states.hidden_states, 2)[0], atol=0.01)
 
 
@@ -137,14 +141,14 @@ def test_a_head_whose_experts_are_all_alike_equals_a_dense_head(granite, tmp_pat
 def test_a_head_that_borrows_granites_lm_head_scales_its_logits_alike(granite, tmp_path):
     target, weights = load(granite)
     head = load_head(Checkpoint(write_head(tmp_path, granite, "EAGLE")), "f32", target, weights.checkpoint, None)
-    hidden = target.forward(causal_step(TOKENS)).hidden
+    hidden = forward(target, causal_step(TOKENS)).hidden
     np.testing.assert_allclose(head.logits(hidden), target.logits(hidden), atol=1e-4)
 
 
 def test_the_dispatcher_is_called_in_every_layer_even_with_no_rows(granite):
     model, _ = load(granite, share := Share())
-    model.forward(Step([], []))
-    model.forward(Step(causal_step(TOKENS).spans, []))
+    forward(model, Step([], []))
+    forward(model, Step(causal_step(TOKENS).spans, []))
     assert [choices.shape for choices in share.calls] == [(0, 3)] * 3 + [(70, 3), (70, 3), (0, 3)]
     assert (np.diff(share.calls[3]) > 0).all()
 
@@ -176,7 +180,7 @@ def test_the_memory_estimate_is_what_is_loaded(tmp_path, monkeypatch, fmt, own):
 def test_a_second_start_takes_the_experts_from_the_cache(tmp_path, monkeypatch):
     def behaviour():
         model, weights = load(folder, fmt="int8", use_cache=True)
-        return weights.finish(), model.logits(model.forward(causal_step(TOKENS)).hidden).tobytes()
+        return weights.finish(), model.logits(forward(model, causal_step(TOKENS)).hidden).tobytes()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = write_model(tmp_path / "model", "granitemoe", hidden_size=512, intermediate_size=512, num_hidden_layers=1)
@@ -193,11 +197,11 @@ def test_measured_costs_rise_as_rows_wake_experts(tmp_path):
     def clock():
         return sum(len(np.unique(choices)) for choices in share.calls)
 
-    costs = measure_costs(model, 16, 1 << 20, clock)
+    costs = measure_costs(Executor.alone(model, 8, 16), 1 << 20, clock)
     assert costs.seconds(1) == 3 * 2
     for rows in (4, 16, 64):
         before = clock()
-        model.forward(causal_step(TOKENS[:rows]))
+        forward(model, causal_step(TOKENS[:rows]))
         assert costs.seconds(rows) == pytest.approx(clock() - before, rel=0.3)
     assert costs.seconds(128) <= 3 * 32
 

@@ -124,9 +124,11 @@ def test_kv_moves_from_a_prefill_worker_to_a_decode_worker(trained):
     ("case", "values"), [("deepseek", 3 * (20 + 8)), ("gemma", 2 * 2 * (8 + 24 + 8)), ("glm", 3 * 2 * 2 * 16)]
 )
 def test_the_cache_holds_only_compressed_and_unshared_kv(pairs, case, values):
-    model = start(pairs(case).folder, speculative_algorithm="NONE").runner.model
-    assert model.kv_bytes_per_token == 2 * values
-    model.export_kv([0], np.empty(16 * values, np.uint16))  # the store checks this size against its own
+    store = start(pairs(case).folder, speculative_algorithm="NONE").runner.target.store
+    sizes = {group: store.shape.groups[group].bytes_per_token for group in store.groups}
+    assert sum(sizes.values()) == 2 * values
+    for group, size in sizes.items():
+        store.export_pages(group, [0], np.empty(8 * size, np.uint16))  # the store checks this size against its own
 
 
 @pytest.mark.parametrize("case", ["deepseek", "gemma"])

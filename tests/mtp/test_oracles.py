@@ -8,10 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.modeling_layers import MtpModel
 
-from tercel.core.step import Span, Step
+from tercel.core.step import Step
 from tests.mtp.checkpoints import TOKENS, VOCABULARY, YARN, edit_tensors, randomise, text_config
 from tests.support.oracle import half_cache
-from tests.support.running import request, run, start, watch_drafts
+from tests.support.running import request, run, span_in, start, watch_drafts
 from tests.support.tiny import edit_config, write_tokenizer
 
 pytestmark = pytest.mark.mtp
@@ -21,9 +21,9 @@ GAP = 0.01  # among logits that spread over about 10; a key may round to the nei
 
 def our_logits(folder, **flags):
     """In two chunks, so that the second reads the cache."""
-    model = start(folder, speculative_algorithm="NONE", threads=1, **flags).runner.model
-    steps = [Step([Span(range(8), 128, at, 35, TOKENS[at : at + 35])], range(35)) for at in (0, 35)]
-    return np.concatenate([model.logits(model.forward(step).hidden) for step in steps])
+    target = start(folder, speculative_algorithm="NONE", threads=1, **flags).runner.target
+    steps = [Step([span_in(target, at, 35, TOKENS[at : at + 35])], range(35)) for at in (0, 35)]
+    return np.concatenate([target.model.logits(target.forward(step).hidden) for step in steps])
 
 
 @torch.no_grad()

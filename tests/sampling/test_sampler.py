@@ -74,9 +74,9 @@ def test_min_tokens_holds_back_the_end_and_ignore_eos_runs_past_it():
 
 def test_broken_logits_fail_their_own_request_only():
     loop = fake_engine("EAGLE")
-    real = loop.runner.model.logits
+    real = loop.runner.target.model.logits
     poisoned = state_of([4, 4])
-    loop.runner.model.logits = lambda hidden: np.where(hidden == poisoned, np.float32("nan"), real(hidden))
+    loop.runner.target.model.logits = lambda hidden: np.where(hidden == poisoned, np.float32("nan"), real(hidden))
     broken, healthy = run(loop, [request([4, 4], 0), request([1, 2], 1)])
     assert broken.finish.reason == "error"
     assert "not finite" in broken.finish.message

@@ -5,12 +5,17 @@ planner's choices repeat from run to run.
 """
 
 import tempfile
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from tercel.backends.cpu import CpuBackend
+from tercel.cache.groups import CacheLayout, CacheSpec
+from tercel.cache.keys import scheme_of
+from tercel.cache.shape import PoolShape, most_pages_held
+from tercel.cache.store import CacheStore
 from tercel.core.config import EngineConfig
 from tercel.core.info import EngineInfo
 from tercel.core.step import ROOT
@@ -18,14 +23,18 @@ from tercel.drafting.costs import measure_costs
 from tercel.drafting.eagle import EagleDrafter
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.standalone import StandaloneDrafter
-from tercel.engine.startup import assemble
+from tercel.engine.assembly import build_loop
 from tercel.models.base import StepOutput
+from tercel.models.executor import Executor
+from tercel.runner.eager import EagerRunner, build_speculator
+from tercel.runner.loading import Executors
 from tercel.text.tokenizer import Tokenizer
 from tests.support.tiny import write_tokenizer
 
 VOCAB = 12
 EOS = 0
 _PRIME = 16_777_213  # below 2^24, so that a state survives as a float32
+_WEIGHT_BYTES = float("inf")  # so that reading KV costs nothing beside them, as on the fake clock
 _NOISE = np.random.default_rng(0).normal(size=(4099, VOCAB)).astype(np.float32)
 
 
@@ -57,6 +66,17 @@ class FakeClock:
         return self.now
 
 
+@dataclass
+class FakeStore:
+    """A slot holds a token and a state."""
+
+    slots: list
+    page_size: int
+
+    def slots_of(self, pages):
+        return [page * self.page_size + offset for page in pages for offset in range(self.page_size)]
+
+
 class ArrayBackend:
     """The real sampling kernels, over plain arrays."""
 
@@ -65,6 +85,23 @@ class ArrayBackend:
         self.sample = real.sample
         self.top_logprobs = real.top_logprobs
         self.rank_drafts = real.rank_drafts
+
+    def make_kv_store(self, layers, kv_heads, head_dim, pages, page_size):
+        return FakeStore([(0, 0)] * (pages * page_size), page_size)
+
+    def prepare(self, step, store, group):
+        return store, group
+
+    def move_slots(self, store, sources, targets):
+        for source, target in zip(sources, targets, strict=True):
+            store.slots[target] = store.slots[source]
+
+    def export_pages(self, store, pages, out):
+        out[:] = np.array([store.slots[slot] for slot in store.slots_of(pages)], np.int64).view(np.uint16).flatten()
+
+    def import_pages(self, store, pages, data):
+        for slot, entry in zip(store.slots_of(pages), data.view(np.int64).reshape(-1, 2).tolist(), strict=True):
+            store.slots[slot] = tuple(entry)
 
     def take(self, x, rows):
         return x[list(rows)]
@@ -82,12 +119,15 @@ def _shared_parts():
 
 
 class FakeModel:
+    """It has one layer for each of `windows`. They all reach the same state, unless one of them reads a wrong slot."""
+
     vocab_size = VOCAB
     token_ids = None
-    kv_bytes_per_token = 0
     active_share = 1.0
 
-    def __init__(self, clock, seconds, blur=0.0, habit=2.5):
+    def __init__(self, clock, seconds, blur=0.0, habit=2.5, windows=(None,)):
+        self.windows = windows
+        self.cache_layout = CacheLayout([CacheSpec(1, 4, window) for window in windows])  # 16 bytes for each slot
         self.backend = _shared_parts()[0]
         self.clock = clock
         self.seconds = seconds
@@ -95,15 +135,9 @@ class FakeModel:
         self.habit = habit
         self.rows = 0
 
-    def allocate_kv(self, pages, page_size):
-        self.page_size = page_size
-        self.slots = [(0, 0)] * (pages * page_size)
-
-    def forward(self, step):
-        states = []
-        inputs = iter(step.features[:, 0].astype(int).tolist()) if step.features is not None else None
-        for span in step.spans:
-            states += self._span_states(span, inputs)
+    def forward(self, step, batches):
+        layers = [self._layer_states(step, *batch, window) for batch, window in zip(batches, self.windows, strict=True)]
+        states = [row[0] if len(set(row)) == 1 else next_state(sum(row), 0, 0) for row in zip(*layers, strict=True)]
         self.clock.now += self.seconds(len(states))
         self.rows += len(states)
         states = np.array(states, np.float32).reshape(-1, 1)
@@ -112,27 +146,28 @@ class FakeModel:
     def logits(self, hidden):
         return logits_of(hidden, self.blur, self.habit)
 
-    def move_kv(self, sources, targets):
-        for source, target in zip(sources, targets, strict=True):
-            self.slots[target] = self.slots[source]
+    def _layer_states(self, step, store, group, window):
+        inputs = iter(step.features[:, 0].astype(int).tolist()) if step.features is not None else None
+        return [state for span in step.spans for state in self._span_states(span, inputs, store, group, window)]
 
-    def _span_states(self, span, inputs):
+    def _span_states(self, span, inputs, store, group, window):
+        pages = span.page_tables[group]
         tree_start = span.start + span.run
         first_new_node = tree_start + len(span.parents) - (len(span.tokens) - span.run)
         tokens = iter(span.tokens)
         outputs = []
 
         def visit(index, seen, position, is_row):
-            slot = span.pages[index // self.page_size] * self.page_size + index % self.page_size
+            slot = pages[index // store.page_size] * store.page_size + index % store.page_size
             if is_row:
-                self.slots[slot] = self._entry(seen, next(tokens), position, inputs)
-            seen = self._read(seen, self.slots[slot], position)
+                store.slots[slot] = self._entry(seen, next(tokens), position, inputs)
+            seen = self._read(seen, store.slots[slot], position)
             if is_row:
                 outputs.append(seen)
             return seen
 
         seen = None
-        for index in range(tree_start):
+        for index in range(max(span.start - window + 1, 0) if window else 0, tree_start):
             seen = visit(index, seen, index, index >= span.start)
         views = {ROOT: (seen, tree_start)}
         for node, parent in enumerate(span.parents):
@@ -147,6 +182,8 @@ class FakeModel:
     def _read(self, seen, entry, position):
         """A slot that was written for another context or position spoils every row that sees it."""
         token, written = entry
+        if seen is None and position:  # the oldest slot of a window stands for all before it
+            return written
         state = next_state(seen or 0, token, position)
         return state if state == written else next_state(state, token, written)
 
@@ -171,29 +208,62 @@ def flat_then_linear(base, knee):
     return lambda rows: base * max(1 + rows / knee / 10, rows / knee)
 
 
-def fake_engine(algorithm="NONE", *, tokens=4096, draft_cost=0.04, blur=0.5, habit=2.5, knee=16, **flags):
+def pool_shape(tokens, groups, config, spare_pages):
+    """With `spare_pages`, a window group has only that many more than one request's largest step needs."""
+    shape = PoolShape.for_tokens(tokens, groups, config)
+    if spare_pages is None:
+        return shape
+    pages = [
+        min(most_pages_held(group.window, config.chunk_size, config.page_size) + spare_pages, size)
+        if group.window
+        else size
+        for group, size in zip(shape.groups, shape.pages, strict=True)
+    ]
+    return replace(shape, pages=tuple(pages))
+
+
+def fake_engine(
+    algorithm="NONE",
+    *,
+    tokens=4096,
+    draft_cost=0.04,
+    blur=0.5,
+    habit=2.5,
+    knee=16,
+    windows=(None,),
+    draft_windows=(None,),
+    spare_pages=None,
+    **flags,
+):
     has_model = algorithm in ("STANDALONE", "EAGLE")
     config = EngineConfig(
         "fake", speculative_algorithm=algorithm, speculative_draft_model_path="fake" if has_model else None, **flags
     )
-    pages = tokens // config.page_size
-    shape = DraftShape.from_config(config)
+    backend, tokenizer = _shared_parts()
     clock = FakeClock()
-    room = pages * config.page_size
-    info = EngineInfo(config, "", "Fake", "fake", VOCAB, [EOS], {}, config.context_length or room, room, "", "")
-    target = FakeModel(clock, flat_then_linear(1.0, knee), habit=habit)
-    drafter = None
-    target.allocate_kv(pages, config.page_size)
+    model = FakeModel(clock, flat_then_linear(1.0, knee), habit=habit, windows=windows)
+    kind = FakeHead if algorithm == "EAGLE" else FakeModel
+    draft_model = kind(clock, flat_then_linear(draft_cost, knee), blur, habit, draft_windows)
+    groups = model.cache_layout.groups
     if has_model:
-        draft = (FakeHead if algorithm == "EAGLE" else FakeModel)(
-            clock, flat_then_linear(draft_cost, knee), blur, habit
-        )
-        draft.allocate_kv(pages, config.page_size)
+        groups += tuple(replace(group, lazy=algorithm == "STANDALONE") for group in draft_model.cache_layout.groups)
+    shape = pool_shape(tokens, groups, config, spare_pages)
+
+    target = Executor(model, CacheStore(backend, shape, range(len(windows))))
+    draft = None
+    drafter = None
+    if has_model:
+        draft = Executor(draft_model, CacheStore(backend, shape, range(len(windows), len(groups))))
+        draft_shape = DraftShape.from_config(config)
         if algorithm == "EAGLE":
-            drafter = EagleDrafter(draft, 1, shape, measure_costs(draft, config.page_size, 1, clock, 1), clock)
+            drafter = EagleDrafter(draft, 1, draft_shape, measure_costs(draft, _WEIGHT_BYTES, clock, 1), clock)
         else:
-            drafter = StandaloneDrafter(draft, shape, measure_costs(draft, config.page_size, 1, clock), clock)
-    loop = assemble(info, _shared_parts()[1], target, 1, drafter, shape, clock)
+            drafter = StandaloneDrafter(draft, draft_shape, measure_costs(draft, _WEIGHT_BYTES, clock), clock)
+    speculator = build_speculator(config, target, _WEIGHT_BYTES, drafter, clock)
+    context_length = config.context_length or shape.tokens
+    lookahead = scheme_of(algorithm).lookahead
+    info = EngineInfo(config, "", "Fake", "fake", VOCAB, [EOS], {}, context_length, shape.tokens, "", "", lookahead)
+    loop = build_loop(info, tokenizer, EagerRunner(config, Executors(target, draft), speculator, clock))
     loop.clock = clock
     loop.drafter = drafter
     return loop

@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from tercel.core.step import ROOT, Span, Step
+from tercel.core.step import ROOT, Step
 from tercel.models.config import read_config
+from tercel.models.executor import Executor
+from tests.support.running import span_in
 
 
 def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, **config):
@@ -90,16 +92,15 @@ def draft_logits(head, features, tokens, steps):
     """
     ops = head.backend
     length = len(features)
-    pages = list(range(len(tokens) // 4 + 1))
-    head.allocate_kv(len(pages), 4)
+    executor = Executor.alone(head, len(tokens) // 4 + 1, 4)
     states = head.fuse(ops.from_numpy(np.ascontiguousarray(features, np.float32)))
-    span = Span(pages, len(tokens), 0, length, tokens[:length])
+    span = span_in(executor, 0, length, tokens[:length])
     row = length - 1
     logits = []
     for depth in range(steps):
-        states = head.forward(Step([span], [row], features=states)).hidden
+        states = executor.forward(Step([span], [row], features=states)).hidden
         logits.append(head.logits(states)[0].copy())
         if depth + 1 < steps:
-            span = Span(pages, len(tokens), length, 0, [tokens[length + depth]], range(ROOT, depth))
+            span = span_in(executor, length, 0, [tokens[length + depth]], range(ROOT, depth))
             row = 0
     return np.array(logits)

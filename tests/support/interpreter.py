@@ -88,15 +88,15 @@ def interpreting():
 
     def start(config, progress):
         with no_kernels():
-            return start_cuda(config, progress)
+            return start_graph_runner(config, progress)
 
-    start_cuda = startup.start_cuda
+    start_graph_runner = startup.start_graph_runner
     with (
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_booleans),
-        mock.patch.multiple(startup, Gpu=Interpreter, start_cuda=start),
+        mock.patch.multiple(startup, Gpu=Interpreter, start_graph_runner=start),
         mock.patch("tercel.backends.cuda.device.Gpu", Interpreter),
-        mock.patch("tercel.distributed.processes._ENTRY_MODULE", __name__),
+        mock.patch("tercel.engine.ranks._MAIN_MODULE", __name__),
         mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[2])),
         mock.patch("tercel.drafting.sources.measure_costs", return_value=CostCurve({1: 1.0})),
     ):

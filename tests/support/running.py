@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from tercel.core.config import EngineConfig
 from tercel.core.request import LogprobOptions, Request, SamplingParams
-from tercel.engine.startup import start_engine
+from tercel.core.step import Span
+from tercel.engine.build import build_engine
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -32,7 +33,14 @@ class Answer:
 
 
 def start(model, **flags):
-    return start_engine(EngineConfig(str(model), **{"max_total_tokens": 4096, **flags}))
+    return build_engine(EngineConfig(str(model), **{"max_total_tokens": 4096, **flags}))
+
+
+def span_in(executor, start, run, tokens, parents=()):
+    """A span over the first pages of the executor's store, in order."""
+    shape = executor.store.shape
+    pages = min(shape.pages)
+    return Span([range(pages)] * len(shape.groups), pages * shape.page_size, start, run, tokens, parents)
 
 
 def request(prompt, rid="r", *, prompt_start=None, top=2, temperature=0.0, **sampling):
@@ -44,7 +52,7 @@ def step(loop, answers):
     """One step, and the page audit."""
     for delta in loop.step():
         answers.setdefault(delta.rid, Answer()).extend(delta)
-    loop.scheduler.pool.audit(seq.lease for seq in loop.scheduler.running)
+    loop.scheduler.pool.audit(loop.scheduler.leases)
 
 
 def run(loop, requests):

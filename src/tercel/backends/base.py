@@ -86,8 +86,8 @@ class Backend(Protocol):
     def make_latent_store(self, layers: int, head_dim: int, pages: int, page_size: int) -> KVStore:
         """A store with one head, whose keys serve as their own values. Its rows and pages have no separate values."""
 
-    def prepare(self, step: Step, store: KVStore) -> Batch:
-        """Work out slots, positions and ancestry once for all layers. An index out of range raises."""
+    def prepare(self, step: Step, store: KVStore, group: int = 0) -> Batch:
+        """Work out slots, positions and ancestry once for all layers of a cache group. An index out of range raises."""
 
     def embed(self, matrix: Matrix, token_ids: Sequence[int]) -> Tensor:
         """Rows of a matrix, so that a tied embedding is stored once."""

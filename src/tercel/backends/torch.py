@@ -99,10 +99,10 @@ class TorchBackend:
     def make_latent_store(self, layers: int, head_dim: int, pages: int, page_size: int) -> KVStore:
         return KVStore(torch.from_numpy(np.zeros((pages * page_size, layers, 1, 1, head_dim), np.float16)), page_size)
 
-    def prepare(self, step: Step, store: KVStore) -> Batch:
+    def prepare(self, step: Step, store: KVStore, group: int = 0) -> Batch:
         views: list[SpanView] = []
         for span in step.spans:
-            views.append(_view(span, store, first_row=views[-1].rows.stop if views else 0))
+            views.append(_view(span, store, group, first_row=views[-1].rows.stop if views else 0))
         positions = [position for view in views for position in view.positions[view.written].tolist()]
         return Batch(store, views, torch.tensor(positions, dtype=torch.long))
 
@@ -315,7 +315,7 @@ def _paged(store: KVStore, pages: Sequence[int], size: int) -> tuple[Tensor, Ten
     return paged, _indices(pages, len(paged), "page")
 
 
-def _view(span: Span, store: KVStore, first_row: int) -> SpanView:
+def _view(span: Span, store: KVStore, group: int, first_row: int) -> SpanView:
     shared = span.start + span.run
     nodes = len(span.parents)
     rows = len(span.tokens)
@@ -323,9 +323,9 @@ def _view(span: Span, store: KVStore, first_row: int) -> SpanView:
     size = store.page_size
     if min(span.start, span.run) < 0 or nodes > MAX_TREE_NODES or not span.run <= rows <= span.run + nodes:
         raise InvariantError(f"a span at {span.start} has {rows} tokens for a run of {span.run} and {nodes} nodes")
-    if end > min(span.leased, len(span.pages) * size):
+    if end > min(span.leased, len(span.page_tables[group]) * size):
         raise InvariantError(f"the span's length {end} is outside its lease or its pages")
-    pages = _indices(span.pages[: -(-end // size)], len(store.slots) // size, "page")
+    pages = _indices(span.page_tables[group][: -(-end // size)], len(store.slots) // size, "page")
 
     ancestry = torch.eye(nodes, dtype=torch.bool)
     for node, parent in enumerate(span.parents):

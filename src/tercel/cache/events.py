@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,11 +31,11 @@ class Journal:
         self.keys = keys
         self.page_size = page_size
         self._namespaced = namespaced
-        self._blocks: dict[int, Block] = {}  # by page
+        self._blocks: dict[Hashable, Block] = {}  # by the radix tree's node
         self._changes: list[Change] = [CLEARED]
 
-    def stored(self, page: int, parent_page: int | None, key: tuple[int, ...], salt: str) -> None:
-        parent = None if parent_page is None else self._blocks[parent_page]
+    def stored(self, node: Hashable, parent_node: Hashable | None, key: tuple[int, ...], salt: str) -> None:
+        parent = None if parent_node is None else self._blocks[parent_node]
         words = [token for unit in self.keys.units(key) for token in unit]
         chain = parent.digest if parent else _sha256(b"sglang-cache-salt-v1\0", salt.encode()) if salt else b""
         digest = published = _sha256(chain, struct.pack(f"<{len(words)}I", *words))
@@ -43,11 +43,11 @@ class Journal:
             size = struct.pack("<Q", len(salt.encode()))
             published = _sha256(_sha256(b"sglang-kv-event-namespace-v1\0\1", size, salt.encode()), digest[:8])
         block_hash = int.from_bytes(published[:8], "big", signed=True)
-        block = self._blocks[page] = Block(block_hash, parent.hash if parent else None, key, salt, digest)
+        block = self._blocks[node] = Block(block_hash, parent.hash if parent else None, key, salt, digest)
         self._changes.append(("stored", block))
 
-    def removed(self, page: int) -> None:
-        self._changes.append(("removed", self._blocks.pop(page)))
+    def removed(self, node: Hashable) -> None:
+        self._changes.append(("removed", self._blocks.pop(node)))
 
     def cleared(self) -> None:
         self._blocks.clear()

@@ -18,7 +18,7 @@ import msgspec
 import zmq
 
 from tercel.cache.events import CLEARED, Block, Change, Journal
-from tercel.cache.pool import PagePool
+from tercel.cache.keys import KeyScheme
 from tercel.core.errors import LoadError
 from tercel.core.events_config import LOOPBACK_HOSTS, EventsConfig, tcp_address
 
@@ -29,9 +29,9 @@ END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
 
 
 class EventPublisher:
-    """Attach it to an empty pool. `publish` belongs to the loop's thread, and never blocks."""
+    """Publishes what its `journal` collects. `publish` belongs to the loop's thread, and never blocks."""
 
-    def __init__(self, config: EventsConfig, pool: PagePool, dp_rank: int = 0) -> None:
+    def __init__(self, config: EventsConfig, keys: KeyScheme, page_size: int, dp_rank: int = 0) -> None:
         self._dp_rank = dp_rank
         self.boot_id = uuid.uuid4().hex
         self._config = config
@@ -43,7 +43,7 @@ class EventPublisher:
         self._sequence = 0
         self._batches: deque[tuple[int, bytes]] = deque(maxlen=config.buffer_steps)
         self._blocks: dict[int, Block] = {}  # as of the last batch; parents come before their children
-        self._journal = pool.journal = Journal(pool.keys, pool.page_size, namespaced=config.format == "dynamo")
+        self.journal = Journal(keys, page_size, namespaced=config.format == "dynamo")
         self.replay_endpoint: str | None = None
         if config.replay_endpoint is not None:
             # Room for one whole replay. A peer that asks again and again without reading loses the rest.
@@ -53,7 +53,7 @@ class EventPublisher:
         self.publish()
 
     def publish(self) -> None:
-        if not (changes := self._journal.take()):
+        if not (changes := self.journal.take()):
             return
         sequence = self._sequence
         batch = self._encode(changes)
@@ -74,7 +74,7 @@ class EventPublisher:
         if not self._config.bind or not (address := tcp_address(self.endpoint)):
             return None
         description = {"publisher": "zmq", "endpoint_host": address[0], "endpoint_port_base": address[1]}
-        description |= {"topic": self._config.topic, "block_size": self._journal.page_size, "dp_size": 1}
+        description |= {"topic": self._config.topic, "block_size": self.journal.page_size, "dp_size": 1}
         if replay := tcp_address(self.replay_endpoint or ""):
             description["replay_endpoint_port_base"] = replay[1]
         return description | {"boot_id": self.boot_id}
@@ -100,7 +100,7 @@ class EventPublisher:
         return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT) if bind else endpoint
 
     def _encode(self, changes: Iterable[Change]) -> bytes:
-        return msgspec.msgpack.encode([time.time(), self._journal.as_events(changes), self._dp_rank])
+        return msgspec.msgpack.encode([time.time(), self.journal.as_events(changes), self._dp_rank])
 
     def _answer(self, socket: "zmq.Socket[bytes]") -> None:
         with socket, contextlib.suppress(zmq.ContextTerminated):

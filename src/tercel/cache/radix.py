@@ -1,56 +1,54 @@
-"""A prefix tree with one page in each node, with locks and least-recently-used eviction."""
+"""The radix tree: a prefix tree whose nodes each stand for one page of tokens, so that none is ever split."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 
 @dataclass(eq=False, slots=True)
+class CachedPage:
+    """One cache group's page in a node."""
+
+    number: int
+    node: "Node"
+    written: bool  # false while a lazy group's model has yet to read these tokens
+    locks: int = 1
+
+
+@dataclass(eq=False, slots=True)
 class Node:
-    page: int
     key: Hashable
     siblings: dict[Hashable, "Node"]  # the parent's `children`
+    pages: list[CachedPage | None]  # by cache group; only a window group may have none
     children: dict[Hashable, "Node"] = field(default_factory=dict)
-    locks: int = 1
-    has_draft_kv: bool = False
 
 
 class RadixTree:
-    """A holder locks a whole path from the root, and unlocks it from the leaf up.
-
-    So a node becomes evictable only after all its descendants, and the oldest evictable node is always a leaf.
-    """
-
     def __init__(self) -> None:
         self._roots: dict[Hashable, Node] = {}
-        self._evictable: OrderedDict[Node, None] = OrderedDict()
 
-    @property
-    def evictable(self) -> int:
-        return len(self._evictable)
+    def match(self, keys: Iterable[Hashable]) -> list[Node]:
+        """The longest path from the root that follows these keys."""
+        path = []
+        children = self._roots
+        for key in keys:
+            node = children.get(key)
+            if node is None:
+                break
+            path.append(node)
+            children = node.children
+        return path
 
-    def lock_child(self, parent: Node | None, key: Hashable) -> Node | None:
-        node = (parent.children if parent else self._roots).get(key)
-        if node is not None:
-            node.locks += 1
-            self._evictable.pop(node, None)
-        return node
+    def child(self, parent: Node | None, key: Hashable) -> Node | None:
+        return (parent.children if parent else self._roots).get(key)
 
-    def add_locked_child(self, parent: Node | None, key: Hashable, page: int) -> Node:
+    def add(self, parent: Node | None, key: Hashable, groups: int) -> Node:
+        """Add a node that has no pages yet."""
         siblings = parent.children if parent else self._roots
-        node = siblings[key] = Node(page, key, siblings)
-        return node
+        siblings[key] = Node(key, siblings, [None] * groups)
+        return siblings[key]
 
-    def unlock(self, path: Sequence[Node]) -> None:
-        for node in reversed(path):
-            node.locks -= 1
-            if node.locks == 0:
-                self._evictable[node] = None
-
-    def evict(self) -> int:
-        node, _ = self._evictable.popitem(last=False)
-        del node.siblings[node.key]
-        return node.page
+    def remove(self, leaf: Node) -> None:
+        del leaf.siblings[leaf.key]
 
     def __iter__(self) -> Iterator[Node]:
         pending = list(self._roots.values())

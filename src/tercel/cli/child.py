@@ -5,4 +5,4 @@ from tercel.engine.process import run_child
 
 if __name__ == "__main__":
     apply_from_environment()
-    run_child()
+    run_child(rank_module="tercel.cli.rank")

@@ -22,6 +22,6 @@ def dynamo(
     if engine.node_rank:
         from tercel.engine.ranks import run_node
 
-        return run_node(engine)
+        return run_node(engine, rank_module="tercel.cli.rank")
     config = DynamoConfig(**{entry.name: flags.pop(entry.name) for entry in fields(DynamoConfig)})
     launch(engine, ServerConfig(**flags), config, child_module="tercel.cli.child")

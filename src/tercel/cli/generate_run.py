@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.request import Request, SamplingParams
-from tercel.engine.startup import start_engine
+from tercel.engine.build import build_engine
 from tercel.engine.thread import EngineThread, refuse_role
 from tercel.protocol.requests import RequestReader
 from tercel.protocol.sampling import SAMPLING_KEYS
@@ -34,7 +34,7 @@ class _Session:
     def __init__(self, config: EngineConfig, sampling: dict[str, Any]) -> None:
         SamplingParams(**sampling)  # a bad value should not wait for the model to load
         refuse_role(config)
-        loop = start_engine(config, progress=True)
+        loop = build_engine(config, progress=True)
         info = loop.info
         self._sampling = SamplingParams(**{**info.sampling_defaults, **sampling})
         self._reader = RequestReader(info, loop.tokenizer)

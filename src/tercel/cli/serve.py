@@ -21,7 +21,7 @@ def serve(
     if engine.node_rank:
         from tercel.engine.ranks import run_node
 
-        run_node(engine)
+        run_node(engine, rank_module="tercel.cli.rank")
     elif engine.dp_size == 1:
         launch(engine, ServerConfig(**flags), child_module="tercel.cli.child")
     else:

@@ -1,5 +1,6 @@
 """The engine's flags. The command line and `tercel.Engine` take these same names, which are SGLang's."""
 
+import sys
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -131,6 +132,11 @@ class EngineConfig:
             raise LoadError(f"--disaggregation-host must be one IP address of this machine, not {address[0]!r}")
         if mode != "null" and self.ranks * self.dp_size > 1:
             raise LoadError("--disaggregation-mode takes one rank: --tp-size, --attn-dp-size and --dp-size must be 1")
+
+    @property
+    def chunk_size(self) -> int:
+        """The most prompt tokens in one step."""
+        return self.chunked_prefill_size if self.chunked_prefill_size > 0 else sys.maxsize
 
     @property
     def ranks(self) -> int:

@@ -14,15 +14,15 @@ ROOT = -1  # as a parent: the last token before the tree
 class Span:
     """One request's share of a step: a cached prefix, a causal run of new tokens, and a tree. Any may be empty.
 
-    Index i of the request lives in slot `pages[i // page_size] * page_size + i % page_size`. The prefix has indices
-    [0, start), the run follows it, and tree node j has index `start + run + j`. A prefix or run token's position is
-    its index; a node's is `start + run + depth`, where a child of `ROOT` has depth 0. A node sees the prefix, the run,
-    its ancestors and itself.
+    In each cache group, index i of the request lives in slot `table[i // page_size] * page_size + i % page_size`. The
+    prefix has indices [0, start), the run follows it, and tree node j has index `start + run + j`. A prefix or run
+    token's position is its index; a node's is `start + run + depth`, where a child of `ROOT` has depth 0. A node sees
+    the prefix, the run, its ancestors and itself.
 
     `tokens` has one entry per row: the run, then the *last* nodes of the tree. An earlier pass wrote the other nodes.
     """
 
-    pages: Sequence[int]
+    page_tables: Sequence[Sequence[int]]  # one for each cache group of the engine
     leased: int  # indices below this may be written
     start: int
     run: int

@@ -4,19 +4,19 @@ import hashlib
 import json
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tercel.cache.pool import Lease, PagePool
+from tercel.cache.lease import Lease
+from tercel.cache.pool import PagePool
+from tercel.cache.store import CacheStore
 from tercel.core.errors import LoadError
 from tercel.core.hand_off import HandOff
 from tercel.core.info import EngineInfo
 from tercel.core.request import Request
-from tercel.disaggregation.base import Pages, Transfer, Transport
+from tercel.disaggregation.pages import Page, Pages
 from tercel.disaggregation.tcp import TcpTransport
-from tercel.drafting.model_drafter import ModelDrafter
-from tercel.models.base import Model
-from tercel.scheduling.scheduler import Scheduler
+from tercel.disaggregation.transport import Transfer, Transport
 from tercel.scheduling.sequence import SequenceState
 
 logger = logging.getLogger("tercel")
@@ -29,31 +29,40 @@ class _Fetch:
     pool: PagePool
 
     def end(self) -> None:
-        """What has arrived counts as computed, like a cache hit, and the sequence computes the rest."""
+        """Count what has arrived as computed, like a cache hit. The sequence computes the rest."""
         seq = self.seq
-        lease = self.seq.lease
         seq.fetch = None
-        seq.transferred_tokens = self.transfer.stop() * self.pool.page_size
-        lease.adopt_draft()
-        if lease.draft_length == seq.computed:  # else the draft has a gap to read first, and reads on from there
-            lease.draft_length += seq.transferred_tokens
-        seq.computed += seq.transferred_tokens
-        self.pool.commit(lease, seq.tokens, seq.computed)
+        arrived = self.transfer.stop() * self.pool.page_size
+        if not self.pool.can_resume(seq.lease, (seq.computed + arrived) // self.pool.page_size):
+            _start_over(seq, self.pool)
+            return
+        for group in self.pool.groups:
+            # If a lazy group has a gap before the new pages, its model reads on from the gap.
+            if group.lazy and seq.lease.written([group.index]) == seq.computed:
+                seq.lease.mark_written([group.index], seq.computed + arrived)
+        seq.transferred_tokens = arrived
+        seq.computed += arrived
+        self.pool.commit(seq.lease, seq.tokens, seq.computed)
 
 
 class HandOffs:
+    """The `KVConnector` of a prefill or decode worker. `catch_up` writes what a sequence's lazy groups lack."""
+
     def __init__(
-        self, info: EngineInfo, scheduler: Scheduler, models: Sequence[Model], drafter: ModelDrafter | None
+        self,
+        info: EngineInfo,
+        pool: PagePool,
+        stores: Sequence[CacheStore],
+        catch_up: Callable[[SequenceState], None],
     ) -> None:
         config = info.config
         self._pairing = info.pairing
-        self._scheduler = scheduler
-        self._pool = scheduler.pool
-        self._drafter = drafter
-        self.transport: Transport = TcpTransport(Pages(models, config.page_size), config.disaggregation_timeout)
+        self._pool = pool
+        self._pages = Pages(pool, stores)
+        self._catch_up = catch_up
         self._offers: dict[Lease, Transfer] = {}
         self._fetches: list[_Fetch] = []
-        scheduler.on_first_admission = self._fetch
+        self.transport: Transport = TcpTransport(self._pages, config.disaggregation_timeout)
         if config.disaggregation_mode == "prefill":
             host = config.disaggregation_host
             port = config.disaggregation_bootstrap_port
@@ -67,29 +76,52 @@ class HandOffs:
     def busy(self) -> bool:
         return bool(self._offers or self._fetches)
 
-    def conclude(self, seq: SequenceState, completed: bool) -> HandOff | None:
-        """Call this as a sequence ends, while it has its lease."""
-        request = seq.request
+    @property
+    def held_leases(self) -> list[Lease]:
+        return list(self._offers)
+
+    def fetch(self, seq: SequenceState) -> _Fetch | None:
+        """Fetch the pages after the sequence's cache hit. Admission has reserved room for them."""
+        hand_off = seq.request.hand_off
+        if hand_off is None:
+            return None
         pool = self._pool
-        if request.hand_off and seq.cached_tokens is None:  # it was never admitted: spare the peer its deadline
-            self._start_fetch(request.hand_off, request, 0, [])
-        count = pool.keys.whole_pages(len(request.prompt), pool.page_size)
+        first = len(seq.lease.shared)
+        end = min(hand_off.pages, pool.keys.whole_pages(seq.reusable, pool.page_size))
+        if first < end:
+            pool.slide(seq.lease, end)  # only the last window travels
+            if pool.extend([(seq.lease, end * pool.page_size)]):
+                pages = self._pages.of(seq.lease, end)[first:]
+                self._fetches.append(_Fetch(seq, self._start_transfer(hand_off, seq.request, first, pages), pool))
+                return self._fetches[-1]
+            _start_over(seq, pool)
+        self._decline(hand_off, seq.request)
+        return None
+
+    def conclude(self, seq: SequenceState, completed: bool) -> HandOff | None:
+        """Offer the pages of a completed prefill. Call this as any sequence ends, while it still has its lease."""
+        request = seq.request
+        if request.hand_off and seq.cached_tokens is None:  # it was never admitted
+            self._decline(request.hand_off, request)
+        count = self._pool.keys.whole_pages(len(request.prompt), self._pool.page_size)
         if not (request.prefill_only and completed and count):
             return None
-        if self._drafter:
-            self._drafter.complete_kv(seq)
+        self._catch_up(seq)
         hand_off = HandOff(*self.address, secrets.token_hex(16), count, self._pairing)
-        lease = self._scheduler.park(seq)
-        self._offers[lease] = self.transport.offer(self._key(hand_off, request), lease.pages[:count])
+        # The pages outlive the sequence, which is left with an empty lease.
+        lease = seq.lease
+        seq.lease = self._pool.open((), 0, lease.salt)
+        self._offers[lease] = self.transport.offer(self._key(hand_off, request), self._pages.of(lease, count))
         return hand_off
 
     def collect(self) -> None:
         """Act on the transfers that have ended."""
-        for lease, transfer in [entry for entry in self._offers.items() if entry[1].done]:
-            if transfer.failure:
-                logger.warning("A hand-off was not collected whole: %s", transfer.failure)
-            del self._offers[lease]
-            self._scheduler.unpark(lease)
+        for lease, transfer in list(self._offers.items()):
+            if transfer.done:
+                if transfer.failure:
+                    logger.warning("A hand-off was not collected whole: %s", transfer.failure)
+                del self._offers[lease]
+                self._pool.close(lease)
         for fetch in self._fetches:
             if fetch.seq.fetch and fetch.transfer.done:
                 fetch.end()
@@ -97,26 +129,23 @@ class HandOffs:
                     logger.warning("A prompt's KV did not arrive whole, and is recomputed: %s", fetch.transfer.failure)
         self._fetches = [fetch for fetch in self._fetches if fetch.seq.fetch]
 
-    def _fetch(self, seq: SequenceState) -> None:
-        """The sequence has been admitted, so its pages are reserved, and no running request loses any."""
-        hand_off = seq.request.hand_off
-        lease = seq.lease
-        pool = self._pool
-        if hand_off is None:
-            return
-        first = len(lease.pages)
-        end = min(hand_off.pages, pool.keys.whole_pages(seq.reusable, pool.page_size))
-        if first < end and pool.extend([(lease, end * pool.page_size)]):
-            seq.fetch = fetch = _Fetch(seq, self._start_fetch(hand_off, seq.request, first, lease.pages[first:]), pool)
-            self._fetches.append(fetch)
-        else:
-            self._start_fetch(hand_off, seq.request, 0, [])
+    def _decline(self, hand_off: HandOff, request: Request) -> None:
+        """Fetch no pages, so that the prefill worker frees them before its deadline."""
+        self._start_transfer(hand_off, request, 0, [])
 
-    def _start_fetch(self, hand_off: HandOff, request: Request, first: int, pages: Sequence[int]) -> Transfer:
+    def _start_transfer(self, hand_off: HandOff, request: Request, first: int, pages: Sequence[Page]) -> Transfer:
         return self.transport.fetch((hand_off.host, hand_off.port), self._key(hand_off, request), first, pages)
 
     def _key(self, hand_off: HandOff, request: Request) -> bytes:
-        """Each side hashes its own prompt and pairing, so the secret opens only pages that are right for both."""
+        """Name the pages. Each side hashes its own prompt and pairing, so a key opens only pages that suit both."""
         tokens = self._pool.keys.page_key(request.prompt, 0, hand_off.pages * self._pool.page_size)
         parts = hand_off.secret, self._pairing, request.cache_salt, tokens
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
+
+
+def _start_over(seq: SequenceState, pool: PagePool) -> None:
+    """Go back to what the cache has, since the lease's windows have slid to pages that will not arrive."""
+    pool.close(seq.lease)
+    seq.lease = pool.open(seq.tokens, seq.reusable, seq.request.cache_salt)
+    seq.computed = seq.lease.length
+    seq.cached_tokens = seq.computed

@@ -15,9 +15,10 @@ import numpy as np
 import xxhash
 
 from tercel.backends.base import KV_BYTES, Halves
-from tercel.disaggregation.base import KEY_BYTES, Address, Pages
+from tercel.disaggregation.pages import Page, Pages
+from tercel.disaggregation.transport import KEY_BYTES, Address
 
-_MAGIC = b"tercelk1"  # with the version of this format
+_MAGIC = b"tercelk2"  # with the version of this format
 _QUESTION = struct.Struct(f"<8s{KEY_BYTES}sII")  # the magic, the key, the first page, the number of pages
 _YES = b"\1"
 _NO = b"\0"
@@ -28,7 +29,7 @@ _MOST_STRANGERS = 256  # connections that have named no key yet; the oldest make
 
 
 class _Transfer:
-    def __init__(self, pages: Sequence[int]) -> None:
+    def __init__(self, pages: Sequence[Page]) -> None:
         self.pages = list(pages)
         self.moved = 0
         self.done = self.stopped = False
@@ -59,12 +60,12 @@ class TcpTransport:
         self._events.call_soon_threadsafe(self._start, self._accept(listener))
         return host, listener.getsockname()[1]
 
-    def offer(self, key: bytes, pages: Sequence[int]) -> _Transfer:
+    def offer(self, key: bytes, pages: Sequence[Page]) -> _Transfer:
         transfer = _Transfer(pages)
         self._offers[key] = claim = self._events.create_future()  # now, since the key may come at any moment
         return self._run(transfer, self._send(transfer, key, claim))
 
-    def fetch(self, peer: Address, key: bytes, first: int, pages: Sequence[int]) -> _Transfer:
+    def fetch(self, peer: Address, key: bytes, first: int, pages: Sequence[Page]) -> _Transfer:
         transfer = _Transfer(pages)
         return self._run(transfer, self._receive(transfer, peer, key, first))
 
@@ -143,10 +144,11 @@ class TcpTransport:
             del self._offers[key]
         with peer:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if first + count > len(transfer.pages):
+            wanted = self._pages.needed(transfer.pages, first, first + count)
+            if wanted is None:
                 raise ConnectionError("the peer asked for pages that were not offered")
             await self._events.sock_sendall(peer, _YES)
-            for pages, data, frame in self._chunks(transfer.pages[first : first + count]):
+            for pages, data, frame in self._chunks(wanted):
                 with transfer.copying:
                     if transfer.stopped:
                         return
@@ -176,15 +178,16 @@ class TcpTransport:
                     transfer.moved += len(pages)
                 await asyncio.sleep(0)
 
-    def _chunks(self, pages: list[int]) -> Iterator[tuple[list[int], Halves, memoryview]]:
-        """Some pages, room for their values, and the same room as bytes with the checksum's after it."""
-        values = self._pages.values
+    def _chunks(self, pages: list[Page]) -> Iterator[tuple[list[Page], Halves, memoryview]]:
+        """Yield some pages, room for their values, and the same room as bytes with the checksum's after it."""
+        most = self._pages.most_values
         extra = _CHECKSUM_BYTES // KV_BYTES
-        step = max(_CHUNK_BYTES // (values * KV_BYTES), 1)
-        buffer = np.empty(min(step, len(pages)) * values + extra, np.uint16)
+        step = max(_CHUNK_BYTES // (most * KV_BYTES), 1)
+        buffer = np.empty(min(step, len(pages)) * most + extra, np.uint16)
         for start in range(0, len(pages), step):
             chunk = pages[start : start + step]
-            yield chunk, buffer[: len(chunk) * values], buffer[: len(chunk) * values + extra].data.cast("B")
+            values = self._pages.values(chunk)
+            yield chunk, buffer[:values], buffer[: values + extra].data.cast("B")
 
     async def _fill(self, peer: socket.socket, room: memoryview) -> None:
         while room:

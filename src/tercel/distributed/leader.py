@@ -1,66 +1,68 @@
 """The rank that leads an attention group: an ordinary engine loop, whose steps are taken in turn with the others'."""
 
-from dataclasses import dataclass, field
+from typing import Protocol
 
+from tercel.core.messages import Command, Update
 from tercel.core.output import Delta, Load
 from tercel.core.request import Request
 from tercel.distributed.collective import Collective
-from tercel.distributed.lockstep import Lockstep, Order
-from tercel.engine.loop import EngineLoop
+from tercel.distributed.lockstep import Lockstep, PassOrder
+from tercel.scheduling.scheduler import Scheduler
 
 _TOKENS_PER_SEQUENCE = 32  # what a request's decoding weighs, in prompt tokens still to compute
 
 
-@dataclass(slots=True)
-class Orders:
-    """From rank 0. Empty orders only show that it is alive."""
+class RankLoop(Protocol):
+    """What a leader uses of its engine loop."""
 
-    add: list[Request] = field(default_factory=list)
-    abort: list[str] = field(default_factory=list)
-    flush_cache: bool = False
-    step: bool = False
-    stop: bool = False
+    scheduler: Scheduler
 
-
-@dataclass(slots=True)
-class Report:
-    load: Load
-    deltas: list[Delta]
+    @property
+    def busy(self) -> bool: ...
+    def add(self, request: Request) -> None: ...
+    def abort(self, rid: str) -> None: ...
+    def step(self) -> list[Delta]: ...
+    def flush_cache(self) -> bool: ...
+    def load(self) -> Load: ...
+    def close(self) -> None: ...
 
 
 class Leader:
-    def __init__(self, loop: EngineLoop, leaders: Collective, lockstep: Lockstep) -> None:
+    def __init__(self, loop: RankLoop, leaders: Collective, lockstep: Lockstep) -> None:
         self.loop = loop
         self._leaders = leaders
         self._lockstep = lockstep
 
-    def turn(self, orders: Orders) -> list[Report] | None:
-        """Carry out rank 0's orders, and return every leader's report, or None when told to stop."""
-        orders = self._leaders.share(orders, Orders)[0]
+    def turn(self, command: Command, step: bool = False) -> list[Update] | None:
+        """Carry out rank 0's command, and take a step if rank 0 says so. Only rank 0's arguments count.
+
+        Returns every leader's update, or None when told to stop.
+        """
+        command, step = self._leaders.share((command, step), tuple[Command, bool])[0]
         loop = self.loop
-        if orders.stop or not loop.busy:
-            self._lockstep.tell(Order(stop=orders.stop))
-        if orders.stop:
+        if command.stop or not loop.busy:
+            self._lockstep.tell(PassOrder(stop=command.stop))
+        if command.stop:
             return None
-        if orders.add:
-            self._take_share(orders.add)
-        for rid in orders.abort:
+        if command.add:
+            self._take_share(command.add)
+        for rid in command.abort:
             loop.abort(rid)
-        if orders.flush_cache:
-            loop.flush_cache()
+        flushed = [loop.flush_cache()] if command.flush_cache else []
         deltas = []
-        if orders.step:
+        if step:
             deltas = loop.step()
             self._lockstep.end_step()
         for delta in deltas:
             delta.dp_rank = self._leaders.rank
-        return self._leaders.share(Report(loop.load(), deltas), Report)
+        return self._leaders.share(Update(loop.load(), deltas, flushed), Update)
 
     def _take_share(self, requests: list[Request]) -> None:
-        """Each request goes where the least prefill awaits it. Every leader works out the same choice."""
+        """Send each request where the least prefill awaits it. Every leader works out the same choice."""
         scheduler = self.loop.scheduler
-        backlog = sum(seq.pending + _TOKENS_PER_SEQUENCE for seq in (*scheduler.running, *scheduler.waiting))
-        bids = self._leaders.share((backlog, [self._uncached(request) for request in requests]), tuple[int, list[int]])
+        own_backlog = sum(seq.pending + _TOKENS_PER_SEQUENCE for seq in (*scheduler.running, *scheduler.waiting))
+        own_uncached = [self._uncached(request) for request in requests]
+        bids = self._leaders.share((own_backlog, own_uncached), tuple[int, list[int]])
         backlogs = [backlog for backlog, _ in bids]
         for index, request in enumerate(requests):
             costs = [backlog + uncached[index] for backlog, (_, uncached) in zip(backlogs, bids, strict=True)]
@@ -70,6 +72,7 @@ class Leader:
                 self.loop.add(request)
 
     def _uncached(self, request: Request) -> int:
+        """How many of the prompt's tokens this rank would have to compute."""
         pool = self.loop.scheduler.pool
         lease = pool.open(request.prompt, len(request.prompt) - 1, request.cache_salt)
         uncached = len(request.prompt) - lease.length

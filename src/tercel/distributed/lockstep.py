@@ -7,7 +7,6 @@ phase and their rows. The earliest phase runs, and a leader that is past it, or 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from tercel.distributed.collective import Collective
 from tercel.distributed.experts import SharedExperts
 from tercel.distributed.layout import RankCounts
 from tercel.models.base import Model, StepOutput
+from tercel.models.executor import Executor
 
 
 class Phase(IntEnum):
@@ -27,33 +27,36 @@ class Phase(IntEnum):
 
 
 @dataclass(slots=True)
-class Party:
-    """One model's part in the phases."""
+class PhaseModel:
+    """The model that runs in a phase."""
 
-    model: Model
+    executor: Executor[Model]
     experts: SharedExperts
     no_features: Tensor | None = None  # what an empty step gives a head
 
 
 @dataclass(slots=True)
-class Order:
-    """What a leader tells the other ranks of its attention group. An empty one says that it is still there."""
+class PassOrder:
+    """What a leader tells the other ranks of its attention group. An empty order says that it is still there."""
 
     phase: Phase | None = None
-    rows: list[int] = field(default_factory=list)  # for each group
+    rows: list[int] = field(default_factory=list)  # for each attention group
     spans: list[Span] = field(default_factory=list)
     output_rows: list[int] = field(default_factory=list)
     taps: list[int] = field(default_factory=list)
-    moves: list[tuple[int, int]] = field(default_factory=list)
+    paths: list[list[int]] = field(default_factory=list)  # accepted in the last target pass; commit these first
     stop: bool = False
 
 
 class Lockstep:
-    def __init__(self, leaders: Collective | None, group: Collective, parties: Mapping[Phase, Party]) -> None:
+    """`leaders` is None on a rank that follows its attention `group`'s leader."""
+
+    def __init__(self, leaders: Collective | None, group: Collective, models: Mapping[Phase, PhaseModel]) -> None:
         self._leaders = leaders
         self._group = group
-        self._parties = parties
+        self._models = models
         self._verified = False  # has this step's target pass run here?
+        self._unsent_paths: list[list[int]] = []
 
     def run_target(self, step: Step) -> StepOutput:
         self._verified = True
@@ -64,24 +67,37 @@ class Lockstep:
             return self._run(Phase.EXTEND, self._reach(Phase.EXTEND, step.rows), step)
         return self._run(Phase.DRAFT, self._reach(Phase.DRAFT, step.rows), step)
 
+    def note_commit(self, paths: Sequence[Sequence[int]]) -> None:
+        """Have the followers commit the last target pass. The paths go with the next order, which saves an exchange."""
+        self._unsent_paths = [list(path) for path in paths]
+
     def end_step(self) -> None:
-        """Run the passes that the others still have."""
+        """Run the passes that the other leaders still have."""
         self._reach(Phase.END, 0)
         self._verified = False
 
-    def tell(self, order: Order) -> None:
-        self._group.share(order, Order)
+    def tell(self, order: PassOrder) -> None:
+        order.paths = self._unsent_paths
+        self._unsent_paths = []
+        self._group.share(order, PassOrder)
 
     def follow(self) -> None:
-        """The life of a rank that does not lead."""
-        while not (order := self._group.share(Order(), Order)[0]).stop:
-            if order.moves:
-                self._parties[Phase.TARGET].model.move_kv(*zip(*order.moves, strict=True))
+        """Carry out the leader's orders until it says to stop."""
+        verified: list[Span] = []
+        while True:
+            order = self._group.share(PassOrder(), PassOrder)[0]
+            if order.stop:
+                return
+            if order.paths:
+                self._models[Phase.TARGET].executor.commit(verified, order.paths)
+            if order.phase == Phase.TARGET:
+                verified = order.spans
             if order.phase is not None:
                 rows = RankCounts(tuple(order.rows), len(order.rows))
                 self._forward(order.phase, rows, Step(order.spans, order.output_rows, order.taps))
 
     def _reach(self, phase: Phase, rows: int) -> RankCounts:
+        """Take part in the other leaders' earlier phases, and return every leader's rows in this one."""
         leaders = self._leaders
         assert leaders is not None
         while True:
@@ -93,44 +109,39 @@ class Lockstep:
             self._run(earliest, counts, Step([], []))
 
     def _run(self, phase: Phase, rows: RankCounts, step: Step) -> StepOutput:
-        order = Order(phase, list(rows.counts))
-        if phase == Phase.TARGET:  # a draft's dense layers are on the leader alone, so the others bring only experts
-            order.spans = list(step.spans)
-            order.output_rows = list(step.output_rows)
-            order.taps = list(step.taps)
-        self.tell(order)
+        if phase == Phase.TARGET:
+            self.tell(PassOrder(phase, list(rows.counts), list(step.spans), list(step.output_rows), list(step.taps)))
+        else:  # a draft's dense layers are on the leader alone, so the followers bring only their experts
+            self.tell(PassOrder(phase, list(rows.counts)))
         return self._forward(phase, rows, step)
 
     def _forward(self, phase: Phase, rows: RankCounts, step: Step) -> StepOutput:
-        party = self._parties[phase]
-        others = (0,) * (self._group.size - 1)
-        by_rank = tuple(count for leader in rows.counts for count in (leader, *others))
-        party.experts.rows = RankCounts(by_rank, rows.ranks * self._group.size)
+        model = self._models[phase]
+        followers = (0,) * (self._group.size - 1)
+        by_rank = tuple(count for leader in rows.counts for count in (leader, *followers))
+        model.experts.rows = RankCounts(by_rank, rows.ranks * self._group.size)
         if not step.spans:
-            step = Step([], [], features=party.no_features)
-        return party.model.forward(step)
+            step = Step([], [], features=model.no_features)
+        return model.executor.forward(step)
 
 
-class _InLockstep:
-    """A `Model` whose passes wait for the other ranks. The engine above it cannot tell."""
+class _LockstepExecutor(Executor[Model]):
+    """An executor whose passes wait for the other ranks. The runner above it cannot tell."""
 
-    def __init__(self, model: Model, lockstep: Lockstep) -> None:
-        self._model = model
+    def __init__(self, local: Executor[Model], lockstep: Lockstep) -> None:
+        super().__init__(local.model, local.store)
         self._lockstep = lockstep
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
 
-
-class DraftInLockstep(_InLockstep):
+class DraftInLockstep(_LockstepExecutor):
     def forward(self, step: Step) -> StepOutput:
         return self._lockstep.run_draft(step)
 
 
-class TargetInLockstep(_InLockstep):
+class TargetInLockstep(_LockstepExecutor):
     def forward(self, step: Step) -> StepOutput:
         return self._lockstep.run_target(step)
 
-    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._lockstep.tell(Order(moves=list(zip(sources, targets, strict=True))))
-        self._model.move_kv(sources, targets)
+    def commit(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:
+        self._lockstep.note_commit(paths)
+        super().commit(spans, paths)

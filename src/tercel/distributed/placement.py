@@ -1,15 +1,18 @@
 """One rank's share of the models, and its collectives."""
 
 import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 from tercel.backends.base import Backend
+from tercel.cache.groups import CacheGroup
+from tercel.cache.shape import PoolShape
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.distributed.experts import SharedExperts
 from tercel.distributed.rendezvous import Rendezvous
 from tercel.distributed.tensor import ShardedWeights, shard_checkpoint
-from tercel.loader.memory import available_memory, pool_pages
+from tercel.loader.memory import available_memory, size_pool
 from tercel.loader.placement import Placement
 from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
@@ -43,18 +46,18 @@ class RankPlacement(Placement):
     def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
         return shard_checkpoint(checkpoint, config, self.group) if self.group.size > 1 else checkpoint
 
-    def pool_pages(self, config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int) -> int:
+    def size_pool(self, config: EngineConfig, groups: Sequence[CacheGroup], weight_bytes: int) -> PoolShape:
         """The least of all ranks, so that any of them can serve any request that was accepted."""
         available = self._gpu.free_memory() if self._gpu else available_memory() // self._neighbours
-        pages = pool_pages(config, context_length, available, weight_bytes, kv_bytes_per_token)
-        return min(map(int, self._rendezvous.meet("pages", str(pages))))
+        own = size_pool(config, groups, available, weight_bytes)
+        tokens = min(map(int, self._rendezvous.meet("tokens", str(own.tokens))))
+        return PoolShape.for_tokens(tokens, groups, config)
 
-    def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:
+    def build_target(self, weights: CheckpointWeights, config: ModelConfig) -> CausalLM:
         model = build_model(
             cast(Weights, ShardedWeights(weights, self.group)) if self.group.size > 1 else weights, config
         )
-        model.allocate_kv(pages, page_size)
-        model.backend = weights.backend  # only its layers and its KV are sharded, and a draft head builds on the rest
+        model.backend = weights.backend  # only its layers are sharded, and a draft head builds on the rest
         return model
 
     def digest(self, weights: CheckpointWeights) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from tercel.backends.base import Attention, AttentionSpec, Backend, Batch, KVStore, Matrix, Norm, Tensor
+from tercel.backends.base import Attention, AttentionSpec, Backend, Batch, Matrix, Norm, Tensor
 from tercel.core.errors import LoadError
 from tercel.distributed.collective import Collective, as_rows, as_tensor
 from tercel.distributed.layout import share_of
@@ -87,9 +87,6 @@ class ShardedBackend:
         size = self._group.size
         own = dataclasses.replace(spec, heads=spec.heads // size, kv_heads=spec.kv_heads // size)
         return self._ops.make_attention(own), spec.heads * spec.head_dim
-
-    def make_kv_store(self, layers: int, kv_heads: int, head_dim: int, pages: int, page_size: int) -> KVStore:
-        return self._ops.make_kv_store(layers, kv_heads // self._group.size, head_dim, pages, page_size)
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         own, width = attention

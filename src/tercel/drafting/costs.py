@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tercel.core.step import Span, Step
 from tercel.models.base import Model
+from tercel.models.executor import Executor
 
 Clock: TypeAlias = Callable[[], float]
 
@@ -65,10 +66,12 @@ class CostCurve:
 
 
 def measure_costs(
-    model: Model, page_size: int, weight_bytes: int, clock: Clock, state_width: int | None = None
+    executor: Executor[Model], weight_bytes: int, clock: Clock, state_width: int | None = None
 ) -> CostCurve:
     """Time passes that write only to page 0, so call this before the pool is in use."""
 
+    model = executor.model
+    store = executor.store
     sparse = model.active_share < 1
     rng = random.Random(0)
 
@@ -76,12 +79,12 @@ def measure_costs(
         """Rows that are alike all choose the same experts."""
         length = context + rows
         tokens = [0] * rows if alike else rng.choices(range(min(model.vocab_size, _COMMON_TOKENS)), k=rows)
-        span = Span([0] * (length // page_size + 1), length, context, rows, tokens)
+        span = Span([[0] * (length // store.shape.page_size + 1)] * store.groups.stop, length, context, rows, tokens)
         states = None
         if state_width is not None:  # a pattern of its own for each token
             states = model.backend.from_numpy(np.cos(np.outer(tokens, np.arange(state_width)), dtype=np.float32))
         started = clock()
-        model.logits(model.forward(Step([span], range(rows), features=states)).hidden)
+        model.logits(executor.forward(Step([span], range(rows), features=states)).hidden)
         return max(clock() - started, 1e-9)
 
     started = clock()
@@ -97,7 +100,7 @@ def measure_costs(
     attention = max(time_pass(_PROBE_ROWS, _PROBE_CONTEXT, alike=True) - without_context, 0.0)
     return CostCurve(
         seconds,
-        read=min(seconds.values()) * model.kv_bytes_per_token / (weight_bytes * model.active_share),
+        read=min(seconds.values()) * model.cache_layout.bytes_per_token / (weight_bytes * model.active_share),
         pair=attention / (_PROBE_ROWS * _PROBE_CONTEXT),
     )
 

@@ -17,6 +17,7 @@ from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import FeatureHead
+from tercel.models.executor import Executor
 from tercel.scheduling.sequence import SequenceState
 
 
@@ -24,9 +25,11 @@ class EagleDrafter(ModelDrafter):
     reads_chains = False  # a node's input is its parent's output
     model: FeatureHead
 
-    def __init__(self, head: FeatureHead, state_width: int, shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
+    def __init__(
+        self, head: Executor[FeatureHead], state_width: int, shape: DraftShape, costs: CostCurve, clock: Clock
+    ) -> None:
         super().__init__(head, shape, costs, clock)
-        self.needs = DraftNeeds(shape.scratch_slots, head.taps, BIGRAM)
+        self.needs = DraftNeeds(shape.scratch_slots, head.model.taps, BIGRAM)
         self._states = DraftBuffer("states", shape, np.float32, (state_width,))
         self._root_states: dict[SequenceState, Floats] = {}
 
@@ -45,7 +48,8 @@ class EagleDrafter(ModelDrafter):
                 last_rows[seq] = len(rows) - 1
         ops = self.model.backend
         states = self.model.fuse(ops.take(features, rows))
-        hidden = self.model.forward(Step(spans, list(last_rows.values()), features=states)).hidden
+        hidden = self.executor.forward(Step(spans, list(last_rows.values()), features=states)).hidden
+        self.executor.commit(spans, [()] * len(spans))
         for seq, state in zip(last_rows, ops.to_numpy(hidden), strict=True):
             self._root_states[seq] = state.copy()
 
@@ -67,7 +71,7 @@ class EagleDrafter(ModelDrafter):
                 self._scratch[tree].places[0] = ROOT
         if spans:
             step = Step(spans, range(len(inputs)), features=ops.from_numpy(np.stack(inputs)))
-            self._keep(frontier, ops.to_numpy(self.model.forward(step).hidden))
+            self._keep(frontier, ops.to_numpy(self.executor.forward(step).hidden))
         states = [self._state(tree, node) for tree, nodes in frontier.items() for node in nodes]
         return self.model.logits(ops.from_numpy(np.stack(states)))
 

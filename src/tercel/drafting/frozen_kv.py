@@ -17,16 +17,19 @@ from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import FrozenHead
+from tercel.models.executor import Executor
 from tercel.scheduling.sequence import SequenceState
 
 
 class FrozenKvDrafter(ModelDrafter):
     reads_chains = False  # a node's input is its parent's output
 
-    def __init__(self, head: FrozenHead, state_width: int, shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
+    def __init__(
+        self, head: Executor[FrozenHead], state_width: int, shape: DraftShape, costs: CostCurve, clock: Clock
+    ) -> None:
         super().__init__(head, shape, costs, clock)
         # Unigram keys would do, but SGLang and Dynamo take this algorithm's workers to have bigram keys.
-        self.needs = DraftNeeds(shape.scratch_slots, head.taps, BIGRAM)
+        self.needs = DraftNeeds(shape.scratch_slots, head.model.taps, BIGRAM)
         self._states = DraftBuffer("states", shape, np.float32, (state_width,))  # the root's, then by place
         self._target_states: dict[SequenceState, Floats] = {}  # at the last committed token
 
@@ -52,7 +55,9 @@ class FrozenKvDrafter(ModelDrafter):
                 tree.seq.span(tree.seq.computed, 0, [tree.tokens[node] for node in nodes], [ROOT] * len(nodes))
             )
             inputs += [self._input(tree, node) for node in nodes]
-        hidden, states = self.model.forward(Step(spans, range(len(inputs)), features=ops.from_numpy(np.stack(inputs))))
+        hidden, states = self.executor.forward(
+            Step(spans, range(len(inputs)), features=ops.from_numpy(np.stack(inputs)))
+        )
         outputs = ops.to_numpy(states)
         for tree, nodes in frontier.items():
             scratch = self._scratch[tree]

@@ -8,12 +8,14 @@ import numpy as np
 
 from tercel.backends.base import Floats
 from tercel.core.step import ROOT, Span
+from tercel.drafting.base import Drafter
 from tercel.drafting.costs import Clock, CostCurve
 from tercel.drafting.forecast import Forecast
 from tercel.drafting.planner import Expansion, Round
 from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
+from tercel.models.executor import Executor
 from tercel.sampling.noise import noise_key
 from tercel.scheduling.sequence import SequenceState
 
@@ -33,11 +35,12 @@ class Scratch:
         return max(len(self.places) - 1, 0)
 
 
-class ModelDrafter(ABC):
+class ModelDrafter(Drafter, ABC):
     reads_chains: bool  # can it read a node in the same pass as the node's parent?
 
-    def __init__(self, model: Model, shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
-        self.model = model
+    def __init__(self, executor: Executor[Model], shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
+        self.executor = executor
+        self.model = executor.model
         self.shape = shape
         self._forecast = Forecast(costs)
         self._clock = clock
@@ -54,17 +57,17 @@ class ModelDrafter(ABC):
                 frontier.setdefault(tree, []).append(node)
             if not frontier:
                 return
-            self._catch_up(list(frontier))
+            self._read_backlogs(list(frontier))
             self._run_pass(frontier)
 
-    def complete_kv(self, seq: SequenceState) -> None:  # noqa: B027 (most models never fall behind)
+    def catch_up(self, seq: SequenceState) -> None:
         """Write the draft's KV for all that the target has computed, so that the sequence's pages can be handed off."""
 
     @abstractmethod
     def _backlog(self, tree: DraftTree) -> int | None:
         """Tokens before the root that the model has yet to read, or None if it cannot draft for this tree."""
 
-    def _catch_up(self, trees: Sequence[DraftTree]) -> None:  # noqa: B027 (most models never fall behind)
+    def _read_backlogs(self, trees: Sequence[DraftTree]) -> None:
         """Read long backlogs, ahead of the pass."""
 
     @abstractmethod

@@ -3,20 +3,21 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 import xxhash
 
-from tercel.backends.base import KV_BYTES, Ints, WeightFormat
+from tercel.backends.base import Ints, WeightFormat
+from tercel.cache.groups import CacheGroup
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.drafting.base import Drafter
 from tercel.drafting.costs import Clock, measure_costs
 from tercel.drafting.eagle import EagleDrafter
 from tercel.drafting.frozen_kv import FrozenKvDrafter
+from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.standalone import StandaloneDrafter
 from tercel.loader.placement import Placement
@@ -26,6 +27,8 @@ from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint, load_pickled
 from tercel.models.config import ModelConfig, read_config
 from tercel.models.eagle import head_algorithm, load_head
+from tercel.models.eagle.loading import read_head_config
+from tercel.models.executor import Executor
 from tercel.models.gemma.assistant import Assistant, is_assistant, read_assistant_config
 from tercel.models.gemma.model import GemmaLM
 from tercel.models.hub import find_model, read_json
@@ -49,17 +52,17 @@ class Draft:
     state_width: int | None = None  # of a head that reads hidden states
     head_drafter: type[EagleDrafter | FrozenKvDrafter] = EagleDrafter
 
-    def make_drafter(self, shape: DraftShape, page_size: int, clock: Clock) -> Drafter:
-        costs = measure_costs(self.model, page_size, self.weight_bytes, clock, self.state_width)
+    def make_drafter(self, executor: Executor[Model], shape: DraftShape, clock: Clock) -> ModelDrafter:
+        costs = measure_costs(executor, self.weight_bytes, clock, self.state_width)
         if self.state_width is None:
-            return StandaloneDrafter(self.model, shape, costs, clock)
-        return self.head_drafter(cast(Any, self.model), self.state_width, shape, costs, clock)
+            return StandaloneDrafter(executor, shape, costs, clock)
+        return self.head_drafter(cast(Any, executor), self.state_width, shape, costs, clock)
 
 
 class DraftSource(ABC):
     """A draft checkpoint that has been found and checked, but not yet loaded."""
 
-    kv_bytes_per_token = 0
+    cache_groups: tuple[CacheGroup, ...] = ()
 
     def __init__(
         self, config: EngineConfig, algorithm: str, checkpoint: Checkpoint, placement: Placement, target: ModelConfig
@@ -87,11 +90,11 @@ class DraftSource(ABC):
 
     @abstractmethod
     def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
-        """`checkpoint` is the target's. The draft's KV is yet to be allocated."""
+        """`checkpoint` is the target's."""
 
     @abstractmethod
     def _inspect(self, target: ModelConfig) -> None:
-        """Check what can be checked without the weights, and work out `kv_bytes_per_token`."""
+        """Check what can be checked without the weights, and work out `cache_groups`."""
 
     def _count_borrowed_head(self, target: ModelConfig) -> None:
         outputs = target.vocab_size if self._token_ids is None else len(self._token_ids)
@@ -114,7 +117,7 @@ class _Standalone(DraftSource):
     def _inspect(self, target: ModelConfig) -> None:
         self._model_config = settle_tying(self.checkpoint, read_config(self.checkpoint.folder))
         self._target_vocab_size = target.vocab_size
-        self.kv_bytes_per_token = self._model_config.kv_bytes_per_token
+        self.cache_groups = tuple(replace(group, lazy=True) for group in self._model_config.cache_layout.groups)
 
     def check_tokenizer(self, target_folder: Path, tokenizer: Tokenizer) -> None:
         """Of a model without a tokenizer, only the size of its vocabulary tells."""
@@ -148,8 +151,7 @@ class _Standalone(DraftSource):
 
 class _Eagle(DraftSource):
     def _inspect(self, target: ModelConfig) -> None:
-        keys = [tensor.shape[0] for key, tensor in self.checkpoint.tensors.items() if key.endswith("k_proj.weight")]
-        self.kv_bytes_per_token = 2 * sum(keys) * KV_BYTES
+        self.cache_groups = read_head_config(self.checkpoint, target).decoder.cache_layout.groups
         if not any(key.endswith("lm_head.weight") for key in self.checkpoint.tensors):
             self._count_borrowed_head(target)
 
@@ -162,7 +164,7 @@ class _Eagle(DraftSource):
 
 class _Nextn(DraftSource):
     def _inspect(self, target: ModelConfig) -> None:
-        self.kv_bytes_per_token = nextn_config(target).kv_bytes_per_token
+        self.cache_groups = nextn_config(target).cache_layout.groups
         self._count_borrowed_head(target)
 
     def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:

@@ -10,6 +10,7 @@ from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
+from tercel.models.executor import Executor
 from tercel.scheduling.sequence import SequenceState
 
 _BACKLOG_IN_PASS = 16  # a longer one gets passes of its own
@@ -21,42 +22,46 @@ class StandaloneDrafter(ModelDrafter):
 
     reads_chains = True
 
-    def __init__(self, model: Model, shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
-        super().__init__(model, shape, costs, clock)
+    def __init__(self, executor: Executor[Model], shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
+        super().__init__(executor, shape, costs, clock)
+        self._groups = executor.store.groups
         self.needs = DraftNeeds(scratch_slots=shape.scratch_slots)
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
         """Keep the KV of accepted nodes that the draft has already read."""
-        moves = []
+        spans = []
+        paths = []
         for outcome in outcomes:
             scratch = self._scratch.get(outcome.tree) if outcome.tree else None
             if scratch and scratch.places:
                 lease = outcome.seq.lease
-                read = [scratch.places[node] for node in outcome.path if node in scratch.places]
-                moves += lease.moves(lease.draft_length, read)
-                lease.advance_draft(lease.draft_length + len(read))
-        if moves:
-            self.model.move_kv(*zip(*moves, strict=True))
+                start = lease.written(self._groups)
+                spans.append(outcome.seq.span(start, 0, ()))
+                paths.append([scratch.places[node] for node in outcome.path if node in scratch.places])
+                lease.mark_written(self._groups, start + len(paths[-1]))
+        self.executor.commit(spans, paths)
 
     def release(self, seq: SequenceState) -> None:
         """Its progress lives in the sequence's lease."""
 
-    def complete_kv(self, seq: SequenceState) -> None:
+    def catch_up(self, seq: SequenceState) -> None:
         self._read_backlog(seq, leave=0)
 
     def _backlog(self, tree: DraftTree) -> int:
-        return _unread(tree.seq)
+        return self._unread(tree.seq)
 
-    def _catch_up(self, trees: Sequence[DraftTree]) -> None:
+    def _read_backlogs(self, trees: Sequence[DraftTree]) -> None:
         for tree in trees:
             self._read_backlog(tree.seq, leave=_BACKLOG_IN_PASS)
 
     def _read_backlog(self, seq: SequenceState, leave: int) -> None:
-        while _unread(seq) > leave:
-            start = seq.lease.draft_length
+        while self._unread(seq) > leave:
+            start = seq.lease.written(self._groups)
             run = self._readable(seq.tokens[start : min(start + _CATCH_UP_CHUNK, seq.computed)])
-            self.model.forward(Step([seq.span(start, len(run), run)], output_rows=()))
-            seq.lease.advance_draft(start + len(run))
+            spans = [seq.span(start, len(run), run)]
+            self.executor.forward(Step(spans, output_rows=()))
+            self.executor.commit(spans, [()])
+            seq.lease.mark_written(self._groups, start + len(run))
 
     def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
         spans = []
@@ -64,14 +69,12 @@ class StandaloneDrafter(ModelDrafter):
         rows = 0
         for tree, nodes in frontier.items():
             seq = tree.seq
-            start = tree.seq.lease.draft_length
+            start = tree.seq.lease.written(self._groups)
             spans.append(self._span(tree, nodes, start, seq.tokens[start:]))  # the first run ends with the root
-            seq.lease.advance_draft(len(seq.tokens))
+            seq.lease.mark_written(self._groups, len(seq.tokens))
             rows += len(spans[-1].tokens)
             output_rows += range(rows - len(nodes), rows)
-        return self.model.logits(self.model.forward(Step(spans, output_rows)).hidden)
+        return self.model.logits(self.executor.forward(Step(spans, output_rows)).hidden)
 
-
-def _unread(seq: SequenceState) -> int:
-    seq.lease.adopt_draft()
-    return seq.computed - seq.lease.draft_length
+    def _unread(self, seq: SequenceState) -> int:
+        return seq.computed - seq.lease.written(self._groups)

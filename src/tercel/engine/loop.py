@@ -2,63 +2,59 @@
 
 import secrets
 from collections import deque
-from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Generic
 
 from tercel.core.errors import RequestError
 from tercel.core.info import EngineInfo
-from tercel.core.output import Delta, Finish, Load, SpeculationStats
+from tercel.core.output import Delta, Finish, Load
 from tercel.core.request import GrammarSpec, Request
-from tercel.models.base import Model
+from tercel.runner.base import AnyLaunch, Runner
 from tercel.runner.output_processor import OutputProcessor
 from tercel.sampling.grammar import Grammar, GrammarCompiler
 from tercel.scheduling.scheduler import Scheduler
 from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 from tercel.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # most engines need neither, and they are slow to import
     from tercel.cache.publisher import EventPublisher
     from tercel.disaggregation.hand_offs import HandOffs
 
-_GRAMMAR_WAIT = 0.01  # seconds that a step with nothing else to do waits for a grammar
-_TRANSFER_WAIT = 0.005  # or for a transfer
+# Seconds that a step with nothing else to do waits for a grammar, or for a KV transfer.
+_GRAMMAR_WAIT = 0.01
+_TRANSFER_WAIT = 0.005
 
 
-class Launcher(Protocol):
-    """A runner. What `launch` returns has a `depth`: how many steps may be unsettled while the next is planned."""
+class EngineLoop(Generic[AnyLaunch]):
+    """Serves requests, one `step` at a time. It is not thread-safe."""
 
-    totals: SpeculationStats
-
-    @property
-    def model(self) -> Model: ...
-    def launch(self, plan: Sequence[ScheduledSequence], processors: Mapping[SequenceState, OutputProcessor]) -> Any: ...
-    def settle(self, launch: Any, processors: Mapping[SequenceState, OutputProcessor], /) -> None: ...
-    def release(self, seq: SequenceState) -> None: ...
-
-
-class EngineLoop:
-    """Not thread-safe: one caller at a time."""
-
-    def __init__(self, info: EngineInfo, tokenizer: Tokenizer, scheduler: Scheduler, runner: Launcher) -> None:
+    def __init__(
+        self,
+        info: EngineInfo,
+        tokenizer: Tokenizer,
+        scheduler: Scheduler,
+        runner: Runner[AnyLaunch],
+        publisher: "EventPublisher | None",
+        hand_offs: "HandOffs | None",
+    ) -> None:
         self.info = info
         self.tokenizer = tokenizer
         self.scheduler = scheduler
         self.runner = runner
-        self.publisher: EventPublisher | None = None
-        self.hand_offs: HandOffs | None = None  # in a prefill or decode worker
+        self.publisher = publisher
+        self.hand_offs = hand_offs  # in a prefill or decode worker
         self._seqs: dict[str, SequenceState] = {}
         self._processors: dict[SequenceState, OutputProcessor] = {}
         self._compiling: dict[SequenceState, Future[Grammar]] = {}
         self._grammar_thread = ThreadPoolExecutor(1, "grammar")
-        self._launched: deque[tuple[list[ScheduledSequence], Any]] = deque()
+        self._launched: deque[tuple[list[ScheduledSequence], AnyLaunch]] = deque()
         self._deltas: list[Delta] = []
         self._generated = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._seqs or self._launched or self._deltas or self.scheduler.parked)
+        return bool(self._seqs or self._launched or self._deltas or self.scheduler.leases)
 
     def add(self, request: Request) -> None:
         self.info.check(request)
@@ -71,7 +67,7 @@ class EngineLoop:
             max_length=self.info.room if params.max_new_tokens is None else len(request.prompt) + params.max_new_tokens,
             tokens=list(request.prompt),
         )
-        self._processors[seq] = OutputProcessor(seq, self.info, self.runner.model.backend, self.tokenizer)
+        self._processors[seq] = OutputProcessor(seq, self.info, self.runner.target.model.backend, self.tokenizer)
         self._seqs[request.rid] = seq
         if params.grammar:
             self._compiling[seq] = self._grammar_thread.submit(self._compile, params.grammar)
@@ -84,6 +80,7 @@ class EngineLoop:
             self._report(seq)
 
     def step(self) -> list[Delta]:
+        """Launch the next step, if there is work for one, and return the output of the steps that have settled."""
         self._collect_grammars()
         if self.hand_offs:
             self.hand_offs.collect()
@@ -106,7 +103,8 @@ class EngineLoop:
         return deltas
 
     def flush_cache(self) -> bool:
-        if self._seqs or self.scheduler.parked:
+        """Empty the prefix cache. This does nothing, and returns False, while a request or a hand-off is open."""
+        if self._seqs or self.scheduler.leases:
             return False
         self.scheduler.pool.flush()
         if self.publisher:
@@ -122,14 +120,14 @@ class EngineLoop:
 
     def load(self) -> Load:
         scheduler = self.scheduler
-        pool = self.scheduler.pool
+        pool = scheduler.pool
         totals = self.runner.totals
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._compiling),
-            free_tokens=pool.free * pool.page_size,
-            evictable_tokens=pool.evictable * pool.page_size,
-            held_tokens=(pool.size - pool.available) * pool.page_size,
+            free_tokens=pool.full.free * pool.page_size,
+            evictable_tokens=pool.full.evictable * pool.page_size,
+            held_tokens=(pool.full.size - pool.full.available) * pool.page_size,
             generated_tokens=self._generated,
             evicted_tokens=pool.evictions * pool.page_size,
             retractions=scheduler.retractions,
@@ -139,14 +137,18 @@ class EngineLoop:
         )
 
     def _settle(self, leave: int) -> None:
+        """Settle the oldest launched steps, until only `leave` are left."""
         while len(self._launched) > leave:
             plan, launch = self._launched.popleft()
             self.runner.settle(launch, self._processors)
             for scheduled in plan:
-                if scheduled.seq in self._processors:  # else it ended after this step was launched
-                    self._report(scheduled.seq)
+                seq = scheduled.seq
+                if seq in self._processors:  # else the sequence ended after this step was launched
+                    self.scheduler.pool.commit(seq.lease, seq.tokens, seq.computed, trim=not seq.in_flight)
+                    self._report(seq)
 
     def _report(self, seq: SequenceState) -> None:
+        """Queue the sequence's new output, and forget the sequence if it has ended."""
         processor = self._processors[seq]
         if delta := processor.take_delta():
             self._deltas.append(delta)
@@ -154,7 +156,8 @@ class EngineLoop:
             if self.hand_offs and delta.finish:
                 delta.hand_off = self.hand_offs.conclude(seq, completed=delta.finish.reason == "length")
         if processor.finish:
-            del self._seqs[seq.request.rid], self._processors[seq]
+            del self._seqs[seq.request.rid]
+            del self._processors[seq]
             if compiling := self._compiling.pop(seq, None):
                 compiling.cancel()
             else:
@@ -162,7 +165,10 @@ class EngineLoop:
             self.runner.release(seq)
 
     def _collect_grammars(self) -> None:
-        for seq, future in [entry for entry in self._compiling.items() if entry[1].done()]:
+        """Queue the sequences whose grammars have compiled."""
+        for seq, future in list(self._compiling.items()):
+            if not future.done():
+                continue
             try:
                 self._processors[seq].sampler.grammar = future.result()
             except RequestError as error:

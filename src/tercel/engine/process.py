@@ -5,10 +5,8 @@ sends one `Started`, and then `Update`s. It lives until the parent closes its st
 """
 
 import json
-import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -17,11 +15,13 @@ from dataclasses import asdict, dataclass
 import msgspec
 import zmq
 
+from tercel.core.children import exit_with_parent, start_child
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, RankLost
 from tercel.core.info import EngineInfo
+from tercel.core.messages import Command
 from tercel.core.output import Load
-from tercel.engine.messages import Command, serve_commands
+from tercel.engine.commands import serve_commands
 
 
 @dataclass(slots=True)
@@ -41,25 +41,25 @@ class EngineProcess:
         except zmq.ZMQError as error:
             shutil.rmtree(self._folder)
             raise LoadError(f"cannot open the engine's sockets; try another TMPDIR: {error}") from None
-        arguments = [sys.executable, "-P", "-m", entry_module, self._folder, json.dumps(asdict(config))]
-        self.child = subprocess.Popen(arguments, stdin=subprocess.PIPE)
+        self.child = start_child(entry_module, self._folder, json.dumps(asdict(config)))
 
     def send(self, command: Command) -> None:
         self._commands.send(msgspec.msgpack.encode(command))
 
     def close(self) -> None:
-        """The child keeps nothing that is worth saving, and a hung one would not listen: kill it."""
+        """Kill the child. It keeps nothing that is worth saving, and a hung one would not listen."""
         self.child.kill()
         self.child.communicate()
         self._context.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def run_child() -> None:
+def run_child(rank_module: str) -> None:
+    """The main function of the child. `rank_module` is as in `build_engine`."""
     folder, config = sys.argv[1:]
     for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, these must leave the parent time to drain
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
+    exit_with_parent(lambda: shutil.rmtree(folder, ignore_errors=True))
     commands, updates = _open_sockets(zmq.Context(), folder, "commands", "updates")
     encode = msgspec.msgpack.Encoder().encode
     decode = msgspec.msgpack.Decoder(Command).decode
@@ -67,10 +67,10 @@ def run_child() -> None:
     def receive(block: bool) -> Command | None:
         return decode(commands.recv()) if block or commands.poll(0) else None
 
-    from tercel.engine.startup import start_engine  # not above: the parent has no use for NumPy and the kernels
+    from tercel.engine.build import build_engine  # not above: the parent has no use for NumPy and the kernels
 
     try:
-        loop = start_engine(EngineConfig(**json.loads(config)), progress=True)
+        loop = build_engine(EngineConfig(**json.loads(config)), progress=True, rank_module=rank_module)
     except LoadError as error:
         updates.send(encode(Started(None, str(error))))
         threading.Event().wait()  # exiting now would race the message
@@ -85,7 +85,7 @@ def run_child() -> None:
 def _open_sockets(
     context: "zmq.Context[zmq.Socket[bytes]]", folder: str, incoming: str, outgoing: str
 ) -> "tuple[zmq.Socket[bytes], zmq.Socket[bytes]]":
-    """Sending never blocks: the limit on open requests bounds what can be in flight."""
+    """Open the receiving and the sending socket. Sending never blocks: the limit on open requests bounds the queue."""
     context.setsockopt(zmq.SNDHWM, 0)
     context.setsockopt(zmq.LINGER, 0)
     context.setsockopt(zmq.RECONNECT_IVL, 20)
@@ -94,9 +94,3 @@ def _open_sockets(
     receiver.bind(f"ipc://{folder}/{incoming}")
     sender.connect(f"ipc://{folder}/{outgoing}")
     return receiver, sender
-
-
-def _exit_with_parent(folder: str) -> None:
-    os.read(sys.stdin.fileno(), 1)
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)

@@ -2,53 +2,75 @@
 
 import json
 import logging
-import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tercel import __version__
 from tercel.backends import create_backend
 from tercel.backends.threads import thread_count
+from tercel.core.children import exit_with_parent
 from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError, TercelError
 from tercel.core.events_config import WILDCARD_HOSTS
+from tercel.core.info import EngineInfo
+from tercel.core.messages import Command
 from tercel.distributed.group import RankGroup
 from tercel.distributed.layout import RankLayout
-from tercel.distributed.leader import Leader, Orders
-from tercel.distributed.lockstep import DraftInLockstep, Lockstep, Party, Phase, TargetInLockstep
+from tercel.distributed.leader import Leader
+from tercel.distributed.lockstep import DraftInLockstep, Lockstep, Phase, PhaseModel, TargetInLockstep
 from tercel.distributed.placement import RankPlacement
 from tercel.distributed.processes import RankProcesses
 from tercel.distributed.rendezvous import Rendezvous
-from tercel.engine.loading import Models, load_models
-from tercel.engine.startup import choose_device, start_loop
-from tercel.models.base import Model
+from tercel.engine.assembly import build_loop
+from tercel.loader.memory import reporting_memory_errors
+from tercel.runner.device import choose_device
+from tercel.runner.eager import build_eager_runner
+from tercel.runner.loading import Executors, Models, load_models
+from tercel.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tercel")
 
+_MAIN_MODULE = __name__  # of a rank's process, unless the caller names another
 # Every other flag must be the same on all machines. What the paths lead to is compared after loading.
 _LOCAL_FLAGS = {
-    *("node_rank", "dist_init_addr", "kv_events_config", "threads", "mem_fraction_static", "max_total_tokens"),
-    *("model_path", "revision", "download_dir", "disable_weight_cache"),
-    *("speculative_draft_model_path", "speculative_draft_model_revision", "speculative_token_map"),
+    "node_rank",
+    "dist_init_addr",
+    "kv_events_config",
+    "threads",
+    "mem_fraction_static",
+    "max_total_tokens",
+    "model_path",
+    "revision",
+    "download_dir",
+    "disable_weight_cache",
+    "speculative_draft_model_path",
+    "speculative_draft_model_revision",
+    "speculative_token_map",
 }
 
 
-def start_group(config: EngineConfig, progress: bool) -> RankGroup:
+class _LeadingRank(NamedTuple):
+    leader: Leader
+    info: EngineInfo  # of the whole group
+    tokenizer: Tokenizer
+
+
+def start_ranks(config: EngineConfig, progress: bool, rank_module: str | None) -> RankGroup:
+    """Start this machine's ranks, with rank 0 in this process, and wait until all ranks have loaded."""
     if config.node_rank:
         raise LoadError("only --node-rank 0 takes requests: start the other nodes with `tercel serve`")
     if config.moe_a2a_backend == "deepep":
         logger.warning("--moe-a2a-backend deepep selects Tercel's own all-to-all; DeepEP is not used")
-    processes = RankProcesses(config, range(1, config.ranks // config.nnodes))
+    processes = RankProcesses(config, range(1, config.ranks // config.nnodes), rank_module or _MAIN_MODULE)
     try:
-        leader = _start_rank(config, 0, processes.address, processes.check_alive, progress)
-        assert isinstance(leader, Leader)
-        group = RankGroup(leader, processes)
+        first = _start_rank(config, 0, processes.address, processes.check_alive, progress)
+        assert isinstance(first, _LeadingRank)
+        group = RankGroup(first.info, first.tokenizer, first.leader, processes)
         if config.device != "cuda":  # NCCL meets there at its first exchange
             processes.forget_address()
         return group
@@ -57,12 +79,11 @@ def start_group(config: EngineConfig, progress: bool) -> RankGroup:
         raise
 
 
-def run_node(config: EngineConfig) -> None:
-    """A further machine's ranks. Returns only by raising, when they end."""
+def run_node(config: EngineConfig, rank_module: str) -> None:
+    """Run the ranks of a further machine. This returns only by raising, when one of them ends."""
     count = config.ranks // config.nnodes
-    processes = RankProcesses(
-        choose_device(config, progress=True), range(config.node_rank * count, (config.node_rank + 1) * count)
-    )
+    ranks = range(config.node_rank * count, (config.node_rank + 1) * count)
+    processes = RankProcesses(choose_device(config, progress=True), ranks, rank_module)
     try:
         while True:
             processes.check_alive()
@@ -74,13 +95,13 @@ def run_node(config: EngineConfig) -> None:
 def run_rank() -> None:
     """The main function of a rank's process."""
     flags, address, rank = sys.argv[1:]
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     try:
-        part = _start_rank(EngineConfig(**json.loads(flags)), int(rank), address, lambda: None, progress=False)
-        if isinstance(part, Lockstep):
-            part.follow()
+        started = _start_rank(EngineConfig(**json.loads(flags)), int(rank), address, lambda: None, progress=False)
+        if isinstance(started, Lockstep):
+            started.follow()
         else:
-            while part.turn(Orders()) is not None:
+            while started.leader.turn(Command()) is not None:
                 pass
     except TercelError as error:
         sys.exit(f"error in rank {rank}: {error}")
@@ -88,7 +109,8 @@ def run_rank() -> None:
 
 def _start_rank(
     config: EngineConfig, rank: int, address: str, check_alive: Callable[[], None], progress: bool
-) -> Leader | Lockstep:
+) -> _LeadingRank | Lockstep:
+    """Load this rank's share. A rank that follows gets only the lock-step, and one that leads an engine loop too."""
     layout = RankLayout(rank, config.ranks, config.attn_dp_size)
     neighbours = config.ranks // config.nnodes
     rendezvous = Rendezvous(layout, address, config.dist_timeout, check_alive)
@@ -98,46 +120,57 @@ def _start_rank(
         _agree(rendezvous, "flags", {"version": __version__} | flags)
         backend = create_backend(config.device, config.threads, cublas=config.cuda_matmul == "fastest")
         placement = RankPlacement(backend, rendezvous, neighbours)
-        models = load_models(config, placement, progress)
-        info = models.info
+        with reporting_memory_errors():
+            models = load_models(config, placement, progress)
+            local = models.allocate(models.pool_shape)
         _agree(rendezvous, "models", _traits(models))
-
-        parties = {Phase.TARGET: Party(models.target, placement.target_experts)}
-        if draft := models.draft:
-            width = draft.state_width
-            no_features = None if width is None else draft.model.backend.from_numpy(np.zeros((0, width), np.float32))
-            parties[Phase.DRAFT] = parties[Phase.EXTEND] = Party(draft.model, placement.draft_experts, no_features)
-        lockstep = Lockstep(placement.leaders, placement.group, parties)
+        lockstep = Lockstep(placement.leaders, placement.group, _phase_models(models, local, placement))
         if placement.leaders is None:
             return lockstep
-        models.target = cast(Model, TargetInLockstep(models.target, lockstep))
-        if draft:
-            draft.model = cast(Model, DraftInLockstep(draft.model, lockstep))
-        loop = start_loop(models, dp_rank=layout.group)
+        draft = DraftInLockstep(local.draft, lockstep) if local.draft else None
+        runner = build_eager_runner(models, Executors(TargetInLockstep(local.target, lockstep), draft))
+        loop = build_loop(models.describe(models.pool_shape), models.tokenizer, runner, dp_rank=layout.group)
     except TercelError as error:
         rendezvous.fail(str(error))
         raise
     lockstep.end_step()  # timing the models ran passes, and not as many on every rank
-    if config.node_rank and info.kv_events and info.kv_events["endpoint_host"] in WILDCARD_HOSTS:
-        info.kv_events["endpoint_host"] = rendezvous.own_host  # a router would look for it on node 0
-    streams = placement.leaders.share(info.kv_events, dict[str, Any] | None)
-    info.kv_events = _describe_streams([stream for stream in streams if stream]) if all(streams) else None
-    return Leader(loop, placement.leaders, lockstep)
+    own = loop.info.kv_events
+    if config.node_rank and own and own["endpoint_host"] in WILDCARD_HOSTS:
+        own = own | {"endpoint_host": rendezvous.own_host}  # a router would look for the publisher on node 0
+    streams = placement.leaders.share(own, dict[str, Any] | None)
+    kv_events = _describe_streams([stream for stream in streams if stream]) if all(streams) else None
+    leader = Leader(loop, placement.leaders, lockstep)
+    return _LeadingRank(leader, replace(loop.info, kv_events=kv_events), models.tokenizer)
+
+
+def _phase_models(models: Models, local: Executors, placement: RankPlacement) -> dict[Phase, PhaseModel]:
+    phases = {Phase.TARGET: PhaseModel(local.target, placement.target_experts)}
+    if models.draft and local.draft:
+        width = models.draft.state_width
+        no_features = None if width is None else placement.backend.from_numpy(np.zeros((0, width), np.float32))
+        draft = PhaseModel(local.draft, placement.draft_experts, no_features)
+        phases |= {Phase.DRAFT: draft, Phase.EXTEND: draft}
+    return phases
 
 
 def _traits(models: Models) -> dict[str, Any]:
-    """A draft's weights cannot change the answer, but its layers and experts decide which collectives a pass enters."""
-    info = models.info
-    draft = models.draft
+    """What all ranks must have in common.
+
+    A draft's weights cannot change the answer, but its layers and experts decide which collectives a pass enters.
+    """
+    draft_shape = None
+    if draft := models.draft:
+        draft_shape = [draft.model.cache_layout.bytes_per_token, draft.model.active_share, draft.state_width]
     return {
-        "algorithm": info.config.speculative_algorithm,
-        "instruction set": info.instruction_set,
-        "model configuration": info.numerics_fingerprint,
-        "draft's shape": draft and [draft.model.kv_bytes_per_token, draft.model.active_share, draft.state_width],
+        "algorithm": models.config.speculative_algorithm,
+        "instruction set": models.target.model.backend.instruction_set,
+        "model configuration": models.target.fingerprint,
+        "draft's shape": draft_shape,
     }
 
 
 def _agree(rendezvous: Rendezvous, stage: str, values: dict[str, Any]) -> None:
+    """Raise, on every rank, unless all ranks have the same values."""
     first, *others = map(json.loads, rendezvous.meet(stage, json.dumps(values)))
     for rank, theirs in enumerate(others, 1):
         for name, value in first.items():
@@ -154,6 +187,5 @@ def _describe_streams(streams: list[dict[str, Any]]) -> dict[str, Any]:
     return description
 
 
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
+if __name__ == "__main__":
+    run_rank()

@@ -6,9 +6,10 @@ from queue import SimpleQueue
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
+from tercel.core.messages import Command
 from tercel.core.output import Delta
 from tercel.core.request import Request
-from tercel.engine.messages import Command, Loop, serve_commands
+from tercel.engine.commands import Loop, serve_commands
 from tercel.engine.tracker import RequestTracker
 
 

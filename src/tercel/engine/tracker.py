@@ -1,13 +1,13 @@
-"""The caller's side of a worker: which caller waits for which request."""
+"""The caller's side of an engine: which caller waits for which request."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
 from tercel.core.errors import RequestError, TercelError
+from tercel.core.messages import Command, Update
 from tercel.core.output import Delta, Load
 from tercel.core.request import Request
-from tercel.engine.messages import Command, Update
 
 
 class EngineUnavailable(TercelError):
@@ -20,7 +20,7 @@ Listener = Callable[[Delta | TercelError], None]
 class RequestTracker:
     """Every submitted request ends for its listener in a delta with `finish`, or in an error. Thread-safe.
 
-    A request stays open until the worker has finished it, even if nobody listens, so that its id is not reused early.
+    A request stays open until the engine has finished it, even if nobody listens, so that its id is not reused early.
     """
 
     def __init__(self, send: Callable[[Command], None], load: Load) -> None:

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from functools import partial
 
 from tercel.core.errors import TercelError
+from tercel.core.messages import Command, Update
 from tercel.core.output import Delta
-from tercel.engine.messages import Command, Update
 from tercel.engine.tracker import EngineUnavailable, RequestTracker
 from tercel.fleet.journey import Journey
 from tercel.fleet.members import Fleet

@@ -4,24 +4,23 @@ import asyncio
 import contextlib
 import json
 import logging
-import os
 import secrets
 import socket
 import subprocess
 import sys
-import threading
 from dataclasses import asdict, replace
 
 import msgspec
 
 from tercel.backends import gpu_environment
 from tercel.backends.threads import thread_count
+from tercel.core.children import exit_with_parent, start_child
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
 from tercel.core.events_config import read_events_config
 from tercel.engine.process import EngineProcess
-from tercel.engine.startup import choose_device
 from tercel.fleet.members import Fleet
+from tercel.runner.device import choose_device
 from tercel.server.config import ServerConfig
 from tercel.server.launch import listen
 from tercel.server.lifecycle import serve, url_of
@@ -89,12 +88,15 @@ class Replicas:
 
     def _start(self, rank: int) -> str:
         with listen(self._server) as listener:
-            command = [sys.executable, "-P", "-m", self._module, str(listener.fileno())]
             # In its own session, so that Ctrl-C leaves the router time to drain.
             gpus = self._engines[rank].ranks
             environment = gpu_environment(rank * gpus, gpus)
-            child = subprocess.Popen(
-                command, env=environment, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
+            child = start_child(
+                self._module,
+                str(listener.fileno()),
+                env=environment,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
             )
             self._children[rank] = child
             assert child.stdin is not None
@@ -109,14 +111,9 @@ def run_replica(child_module: str) -> None:
     engine, server = json.loads(sys.stdin.readline())
     config = ServerConfig(**server)
     logging.getLogger().setLevel(config.log_level.upper())
-    threading.Thread(target=_exit_with_router, daemon=True).start()
+    exit_with_parent()
     with contextlib.closing(EngineProcess(EngineConfig(**engine), child_module)) as process:
         serve(socket.socket(fileno=int(sys.argv[1])), process, config)
-
-
-def _exit_with_router() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
 
 
 def _for_rank(text: str, rank: int) -> str:

@@ -1,10 +1,14 @@
 """How much memory there really is, and how many KV pages it holds."""
 
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
+from tercel.cache.groups import CacheGroup
+from tercel.cache.shape import PoolShape
 from tercel.core.cgroups import cgroup_folders
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
@@ -22,26 +26,40 @@ def available_memory(root: Path = Path("/")) -> int:
     return min([int(psutil.virtual_memory().available), *_cgroup_headroom(root)])
 
 
-def pool_pages(
-    config: EngineConfig, context_length: int, available: int, weight_bytes: int, kv_bytes_per_token: int
-) -> int:
-    """`weight_bytes` have yet to be taken from what is `available`."""
+def size_pool(config: EngineConfig, groups: Sequence[CacheGroup], available: int, weight_bytes: int) -> PoolShape:
+    """The pool that the flags ask for, or that memory allows. `weight_bytes` have yet to be taken from `available`."""
+
+    def kv_bytes(tokens: int) -> int:
+        return PoolShape.for_tokens(tokens, groups, config).bytes
+
     left = available - weight_bytes
     tokens = config.max_total_tokens
     if tokens is None:
-        affordable = int(config.mem_fraction_static * left) // kv_bytes_per_token
-        useful = config.max_running_requests * (context_length + config.page_size)
-        tokens = max(min(affordable, useful), _LEAST_TOKENS, config.page_size)
+        assert config.context_length
+        useful = config.max_running_requests * (config.context_length + config.page_size)
+        affordable = bisect(range(1, useful + 1), config.mem_fraction_static * left, key=kv_bytes)
+        tokens = max(affordable, _LEAST_TOKENS, config.page_size)
     if tokens < config.page_size:
         raise LoadError(f"--max-total-tokens {tokens} is less than one page of {config.page_size}")
-    if tokens * kv_bytes_per_token > left:
+    if kv_bytes(tokens) > left:
         advice = "lower --max-total-tokens" if left > 0 and config.max_total_tokens else "try --quantization"
         weights = f"the weights need {_gb(weight_bytes)} and " if weight_bytes else ""
         raise LoadError(
             f"too little memory: {weights}{tokens} tokens of KV need "
-            f"{_gb(tokens * kv_bytes_per_token)}, but {_gb(available)} is available; {advice}"
+            f"{_gb(kv_bytes(tokens))}, but {_gb(available)} is available; {advice}"
         )
-    return tokens // config.page_size
+    return PoolShape.for_tokens(tokens, groups, config)
+
+
+@contextmanager
+def reporting_memory_errors() -> Iterator[None]:
+    """Turn a failed allocation into a `LoadError`. `available_memory` cannot see a limit such as `ulimit -v`."""
+    try:
+        yield
+    except MemoryError:
+        raise LoadError(
+            "too little memory: the system gave no more; lower --max-total-tokens, or try --quantization"
+        ) from None
 
 
 def _cgroup_headroom(root: Path) -> Iterator[int]:

@@ -1,8 +1,12 @@
-"""Where an engine's models live. This one keeps them whole; `ranks.placement` spreads them over several ranks."""
+"""Where an engine's models live. This one keeps them whole; `RankPlacement` spreads them over several ranks."""
+
+from collections.abc import Sequence
 
 from tercel.backends.base import Backend
+from tercel.cache.groups import CacheGroup
+from tercel.cache.shape import PoolShape
 from tercel.core.config import EngineConfig
-from tercel.loader.memory import available_memory, pool_pages
+from tercel.loader.memory import available_memory, size_pool
 from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint
@@ -23,14 +27,12 @@ class Placement:
         """The target without the parts of its dense layers that other ranks will hold."""
         return checkpoint
 
-    def pool_pages(self, config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int) -> int:
-        """Called before the weights are loaded."""
-        return pool_pages(config, context_length, available_memory(), weight_bytes, kv_bytes_per_token)
+    def size_pool(self, config: EngineConfig, groups: Sequence[CacheGroup], weight_bytes: int) -> PoolShape:
+        """The pool that fits beside the weights, which have not been loaded yet."""
+        return size_pool(config, groups, available_memory(), weight_bytes)
 
-    def build_target(self, weights: CheckpointWeights, config: ModelConfig, pages: int, page_size: int) -> CausalLM:
-        model = build_model(weights, config)
-        model.allocate_kv(pages, page_size)
-        return model
+    def build_target(self, weights: CheckpointWeights, config: ModelConfig) -> CausalLM:
+        return build_model(weights, config)
 
     def digest(self, weights: CheckpointWeights) -> str:
         """Of the whole target."""

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from tercel.backends.base import Backend, Floats, Halves, Ints, Tensor
+from tercel.backends.base import Backend, Batch, Floats, Ints, Tensor
+from tercel.cache.groups import CacheLayout
 from tercel.core.step import Step
 
 
@@ -16,23 +17,14 @@ class Model(Protocol):
     backend: Backend
     vocab_size: int  # of its input
     token_ids: Ints | None  # the token of each logit column, if the output vocabulary is reduced
-    kv_bytes_per_token: int
+    cache_layout: CacheLayout
     active_share: float  # of the weights, that a single row reads; below 1 with experts
 
-    def allocate_kv(self, pages: int, page_size: int) -> None: ...
-
-    def forward(self, step: Step) -> StepOutput:
-        """Write the KV of every row."""
+    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
+        """Run the step, which writes the KV of every row. There is one batch for each cache group."""
 
     def logits(self, hidden: Tensor) -> Floats:
         """The caller may change the result."""
-
-    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
-
-    def export_kv(self, pages: Sequence[int], out: Halves) -> None:
-        """As `Backend.export_pages`: `kv_bytes_per_token` for each slot."""
-
-    def import_kv(self, pages: Sequence[int], data: Halves) -> None: ...
 
 
 class FeatureHead(Model, Protocol):

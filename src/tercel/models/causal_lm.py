@@ -1,8 +1,9 @@
 """A language model: an embedding, decoder layers and an LM head. Only Gemma needs more."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tercel.backends.base import Floats, Ints, Tensor
+from tercel.backends.base import Batch, Floats, Ints, Tensor
 from tercel.core.step import Step
 from tercel.models.base import StepOutput
 from tercel.models.config import ModelConfig
@@ -39,10 +40,9 @@ class CausalLM(PagedDecoder):
             for index, name in enumerate(names)
         ]
 
-    def forward(self, step: Step) -> StepOutput:
+    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
         ops = self.backend
         depth = len(self.layers)
-        batch = ops.prepare(step, self.store)
         multipliers = self.multipliers
         x = self._scaled(ops.embed(self.embedding, step.token_ids()), multipliers.embedding / multipliers.residual)
         taps_final = depth in step.taps
@@ -50,7 +50,7 @@ class CausalLM(PagedDecoder):
         for index, (norm, layer) in enumerate(self.layers):
             if index in step.taps:
                 tapped[index] = self._scaled(x, multipliers.residual)
-            x = layer(x, norm, x, batch, step.output_rows if index == depth - 1 and not taps_final else None)
+            x = layer(x, norm, x, batches, step.output_rows if index == depth - 1 and not taps_final else None)
         x = tapped[depth] = ops.norm(x, self.norm)
         features = ops.concat([tapped[index] for index in step.taps], 1) if step.taps else None
         return StepOutput(ops.take(x, step.output_rows) if taps_final else x, features)

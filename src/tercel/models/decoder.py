@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from tercel.backends.base import AttentionSpec, Batch, Halves, KVStore, Norm, Tensor
+from tercel.backends.base import AttentionSpec, Batch, Norm, Tensor
 from tercel.models.config import ModelConfig
 from tercel.models.experts import ExpertMLP, ExpertWeights
 from tercel.models.latent import LatentAttention
@@ -33,9 +33,12 @@ class DecoderLayer:
         self.backend = weights.backend
         attention = f"{name}.self_attn"
         hidden = config.hidden_size
+        self.group, index_in_group = config.cache_layout.places[index]
         self.latent = None
         if config.latent:
-            self.latent = LatentAttention(cast(CheckpointWeights, weights), config, config.latent, attention, index)
+            self.latent = LatentAttention(
+                cast(CheckpointWeights, weights), config, config.latent, attention, index_in_group
+            )
         else:
             self._load_attention(weights, config, attention, index, inputs or hidden)
         attended = config.heads * (config.latent.value_dim if config.latent else config.head_dim)
@@ -57,7 +60,7 @@ class DecoderLayer:
         )
         self.attention = self.backend.make_attention(
             AttentionSpec(
-                layer=index,
+                layer=config.cache_layout.places[index].layer,
                 heads=config.heads,
                 kv_heads=config.kv_heads,
                 head_dim=config.head_dim,
@@ -71,10 +74,16 @@ class DecoderLayer:
         )
 
     def __call__(
-        self, x: Tensor, norm: Norm | None, residual: Tensor, batch: Batch, keep: Sequence[int] | None = None
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        residual: Tensor,
+        batches: Sequence[Batch],
+        keep: Sequence[int] | None = None,
     ) -> Tensor:
         """Every row writes its KV, but only the rows in `keep` go on, which spares a last layer most of a prefill."""
         ops = self.backend
+        batch = batches[self.group]
         if self.latent:
             attended = self.latent(x, norm, batch)
         else:
@@ -96,29 +105,11 @@ def _load_mlp(weights: Weights, config: ModelConfig, name: str, index: int) -> D
 
 
 class PagedDecoder:
-    """The KV store of a stack of decoder layers."""
-
-    store: KVStore
+    """A stack of decoder layers."""
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         self.backend = weights.backend
         self.config = config
         self.vocab_size = config.vocab_size
-        self.kv_bytes_per_token = config.kv_bytes_per_token
+        self.cache_layout = config.cache_layout
         self.active_share = config.active_share
-
-    def allocate_kv(self, pages: int, page_size: int) -> None:
-        config = self.config
-        if config.latent:
-            self.store = self.backend.make_latent_store(config.layers, config.head_dim, pages, page_size)
-        else:
-            self.store = self.backend.make_kv_store(config.layers, config.kv_heads, config.head_dim, pages, page_size)
-
-    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.backend.move_slots(self.store, sources, targets)
-
-    def export_kv(self, pages: Sequence[int], out: Halves) -> None:
-        self.backend.export_pages(self.store, pages, out)
-
-    def import_kv(self, pages: Sequence[int], data: Halves) -> None:
-        self.backend.import_pages(self.store, pages, data)

@@ -1,18 +1,27 @@
-"""Turns a plan into a target pass, and the pass's result into tokens."""
+"""The eager runner: turns a plan into a target pass, and the pass's result into tokens."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tercel.backends.base import Floats, Tensor
-from tercel.cache.pool import PagePool
+from tercel.cache.store import CacheStore
+from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError
 from tercel.core.output import Finish, SpeculationStats
-from tercel.core.step import Step
-from tercel.drafting.base import Outcome
-from tercel.drafting.costs import Clock
+from tercel.core.step import Span, Step
+from tercel.drafting.base import Drafter, Outcome
+from tercel.drafting.costs import Clock, measure_costs
+from tercel.drafting.lookup import GrammarDrafter, LookupDrafter
+from tercel.drafting.model_drafter import ModelDrafter
+from tercel.drafting.planner import Planner
+from tercel.drafting.shape import DraftShape
 from tercel.drafting.speculator import Speculator
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
+from tercel.models.executor import Executor
+from tercel.runner.base import Processors
+from tercel.runner.loading import Executors, Models
 from tercel.runner.output_processor import OutputProcessor
 from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
@@ -33,6 +42,7 @@ class Entry:
 @dataclass(slots=True)
 class Pass:
     entries: list[Entry]
+    spans: list[Span]
     logits: Floats
     hidden: Tensor
     features: Tensor | None
@@ -40,15 +50,42 @@ class Pass:
     depth: int = 0  # the kernels take every core, so there is no gain in planning ahead
 
 
-class Runner:
-    def __init__(self, model: Model, speculator: Speculator, pool: PagePool, clock: Clock) -> None:
-        self.model = model
+def build_eager_runner(models: Models, executors: Executors, observer: Drafter | None = None) -> "EagerRunner":
+    """An `observer` is a drafter that only watches, as training does to collect hidden states."""
+    config = models.config
+    clock = time.perf_counter
+    drafter = observer
+    if models.draft and executors.draft:
+        drafter = models.draft.make_drafter(executors.draft, DraftShape.from_config(config), clock)
+    speculator = build_speculator(config, executors.target, models.target.weight_bytes, drafter, clock)
+    return EagerRunner(config, executors, speculator, clock)
+
+
+def build_speculator(
+    config: EngineConfig, target: Executor[Model], weight_bytes: int, drafter: Drafter | None, clock: Clock
+) -> Speculator:
+    shape = DraftShape.from_config(config)
+    drafters: Sequence[Drafter] = [drafter] if drafter else []
+    planner = None
+    if config.speculative_algorithm != "NONE":
+        # With a fixed shape, a draft model is measured alone.
+        if config.speculative_adaptive or drafter is None:
+            drafters = [GrammarDrafter(), LookupDrafter(), *drafters]
+        if config.speculative_adaptive:
+            planner = Planner(shape, measure_costs(target, weight_bytes, clock))
+    return Speculator(drafters, shape, planner, clock)
+
+
+class EagerRunner:
+    def __init__(self, config: EngineConfig, executors: Executors, speculator: Speculator, clock: Clock) -> None:
+        self.target = executors.target
+        self.stores: Sequence[CacheStore] = executors.stores
         self.speculator = speculator
+        self.draft_slots = 0 if config.speculative_algorithm == "NONE" else speculator.draft_slots
         self.totals = SpeculationStats()
-        self._pool = pool
         self._clock = clock
 
-    def launch(self, plan: Sequence[ScheduledSequence], processors: Mapping[SequenceState, OutputProcessor]) -> Pass:
+    def launch(self, plan: Sequence[ScheduledSequence], processors: Processors) -> Pass:
         trees = self.speculator.draft(plan)
         started = self._clock()
         entries = []
@@ -72,13 +109,13 @@ class Runner:
             rows = _rows_to_score(entry)
             entry.scored = range(len(output_rows), len(output_rows) + len(rows))
             output_rows += rows
-        hidden, features = self.model.forward(Step(spans, output_rows, self.speculator.needs.taps))
-        logits = self.model.logits(self.model.backend.take(hidden, range(sampled)))
-        return Pass(entries, logits, hidden, features, self._clock() - started)
+        hidden, features = self.target.forward(Step(spans, output_rows, self.speculator.needs.taps))
+        logits = self.target.model.logits(self.target.model.backend.take(hidden, range(sampled)))
+        return Pass(entries, spans, logits, hidden, features, self._clock() - started)
 
-    def settle(self, result: Pass, processors: Mapping[SequenceState, OutputProcessor]) -> None:
+    def settle(self, result: Pass, processors: Processors) -> None:
         outcomes = []
-        moves = []
+        paths = []
         for entry in result.entries:
             seq = entry.scheduled.seq
             run = entry.scheduled.run
@@ -92,13 +129,15 @@ class Runner:
             rows = [*range(entry.first_row, root + 1), *(root + 1 + index for index in accepted)]
             path = [entry.tree.verified[index] for index in accepted] if entry.tree else ()
             outcomes.append(Outcome(seq, seq.computed, rows, entry.tree, path))
-            moves += seq.lease.moves(seq.computed + run, accepted)
+            paths.append(accepted)
             seq.computed += len(rows)
-        if moves:
-            self.model.move_kv(*zip(*moves, strict=True))
+        self.target.commit(result.spans, paths)
         self.speculator.observe(outcomes, result.features, result.seconds)
-        for outcome in outcomes:
-            self._pool.commit(outcome.seq.lease, outcome.seq.tokens, outcome.seq.computed)
+
+    def catch_up(self, seq: SequenceState) -> None:
+        for drafter in self.speculator.drafters:
+            if isinstance(drafter, ModelDrafter):
+                drafter.catch_up(seq)
 
     def release(self, seq: SequenceState) -> None:
         self.speculator.release(seq)
@@ -132,8 +171,8 @@ class Runner:
 
     def _score(self, result: Pass, entry: Entry, processor: OutputProcessor) -> None:
         for first in range(0, len(entry.scored), _SCORED_AT_ONCE):
-            hidden = self.model.backend.take(result.hidden, entry.scored[first : first + _SCORED_AT_ONCE])
-            processor.score_prompt(self.model.logits(hidden))
+            hidden = self.target.model.backend.take(result.hidden, entry.scored[first : first + _SCORED_AT_ONCE])
+            processor.score_prompt(self.target.model.logits(hidden))
 
 
 def _rows_to_score(entry: Entry) -> range:

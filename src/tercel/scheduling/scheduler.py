@@ -1,40 +1,58 @@
-"""Decides who runs in the next step, on plain integers."""
+"""Decides which sequences run in the next step. It works on plain integers."""
 
 from collections import deque
-from collections.abc import Callable
+from typing import Protocol
 
-from tercel.cache.pool import Lease, PagePool
+from tercel.cache.lease import Lease
+from tercel.cache.pool import PagePool, Reservation
+from tercel.core.config import EngineConfig
 from tercel.core.errors import InvariantError
-from tercel.scheduling.sequence import ScheduledSequence, SequenceState
+from tercel.scheduling.sequence import Fetch, ScheduledSequence, SequenceState
 
 RESERVED_SHARE = 0.5  # of a request's remaining output, since most stop well before their limit
 LONGEST_RESERVATION = 4096
+
+
+class KVConnector(Protocol):
+    """Moves KV between the pool and somewhere else."""
+
+    @property
+    def held_leases(self) -> list[Lease]:
+        """The leases that it has taken over from ended sequences. Each is closed within a deadline."""
+
+    def fetch(self, seq: SequenceState) -> Fetch | None:
+        """Start to fill the lease of a sequence that is admitted for the first time, if there is KV to get."""
 
 
 class Scheduler:
     """First come, first served. Under pressure the cache is evicted, then trees shrink, then the newest retracts."""
 
     def __init__(
-        self, pool: PagePool, max_running: int, chunk_size: int, conservativeness: float, draft_slots: int
+        self, config: EngineConfig, pool: PagePool, draft_slots: int, connector: KVConnector | None = None
     ) -> None:
         self.pool = pool
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
-        self.parked: set[Lease] = set()  # of sequences that have ended; each is released within a deadline
-        self.on_first_admission: Callable[[SequenceState], None] = lambda seq: None  # may set `seq.fetch`
         self.retractions = 0
-        self._max_running = max_running
-        self._chunk_size = chunk_size
-        self._share = min(RESERVED_SHARE * conservativeness, 1.0)
+        self._connector = connector
+        self._max_running = config.max_running_requests
+        self._chunk_size = config.chunk_size
+        self._reserved_share = min(RESERVED_SHARE * config.schedule_conservativeness, 1.0)
         self._draft_slots = draft_slots
 
+    @property
+    def leases(self) -> list[Lease]:
+        """Every open lease."""
+        held = self._connector.held_leases if self._connector else []
+        return [seq.lease for seq in self.running] + held
+
     def plan(self) -> list[ScheduledSequence]:
-        """An empty plan may only mean that the step in flight has to be settled first."""
+        """Choose the next step's work and lease its slots. The plan may be empty until a step in flight is settled."""
         plan = []
         budget = self._chunk_size
         for seq in self.running:
             if seq.decoding:
-                if seq.remaining > 1 or not seq.ahead:  # else the step in flight ends it
+                if seq.remaining > 1 or not seq.in_flight:  # else the step in flight ends the sequence
                     plan.append(ScheduledSequence(seq, run=1))
             elif budget and not seq.fetch:
                 plan.append(ScheduledSequence(seq, run=min(seq.pending, budget)))
@@ -44,7 +62,7 @@ class Scheduler:
                 plan.append(ScheduledSequence(admitted, run=min(admitted.pending, budget)))
                 budget -= plan[-1].run
         while not self._lease(plan):
-            if any(seq.ahead for seq in self.running):
+            if any(seq.in_flight for seq in self.running):
                 return []
             victim = self._retract()
             plan = [scheduled for scheduled in plan if scheduled.seq is not victim]
@@ -57,24 +75,13 @@ class Scheduler:
         else:
             self.waiting.remove(seq)
 
-    def park(self, seq: SequenceState) -> Lease:
-        """Take over the sequence's pages, so that they outlive it."""
-        lease = seq.lease
-        seq.lease = Lease(seq.lease.page_size, seq.lease.salt)
-        self.parked.add(lease)
-        return lease
-
-    def unpark(self, lease: Lease) -> None:
-        self.parked.remove(lease)
-        self.pool.close(lease)
-
     def _release(self, seq: SequenceState) -> None:
         if seq.fetch:
             seq.fetch.end()
         self.pool.close(seq.lease)
 
     def _lease(self, plan: list[ScheduledSequence]) -> bool:
-        """Lease the runs, with the largest windows that fit."""
+        """Lease the runs, with as many draft slots as fit."""
         draft_slots = self._draft_slots
         while True:
             for scheduled in plan:
@@ -86,12 +93,12 @@ class Scheduler:
             draft_slots //= 2
 
     @staticmethod
-    def _draft_slots_of(seq: SequenceState, draft_slots: int) -> int:
-        return draft_slots if seq.decoding and seq.request.speculate and seq.remaining > 1 else 0
+    def _draft_slots_of(seq: SequenceState, most: int) -> int:
+        return most if seq.decoding and seq.request.speculate and seq.remaining > 1 else 0
 
     def _retract(self) -> SequenceState:
-        """Its whole pages stay in the cache, so it may resume with little to recompute."""
-        if len(self.running) == 1 and not self.parked:
+        """Send the newest sequence back to the queue. Its whole pages stay cached, so it may have little to redo."""
+        if len(self.leases) == 1:
             raise InvariantError("a request that was accepted does not fit in the KV pool alone")
         seq = self.running.pop()
         self._release(seq)
@@ -106,25 +113,27 @@ class Scheduler:
             return None
         seq = self.waiting[0]
         seq.lease = self.pool.open(seq.tokens, seq.reusable, seq.request.cache_salt)
-        reserved = sum(self._reservation(other) for other in (*self.running, seq))
-        if (self.running or self.parked) and (reserved > self.pool.available or self._about_to_be_cached(seq)):
+        if self.leases and (not self._has_room_for(seq) or self._about_to_be_cached(seq)):
             self.pool.close(seq.lease)
             return None
         seq.computed = seq.lease.length
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.computed
-            self.on_first_admission(seq)
+            seq.fetch = self._connector.fetch(seq) if self._connector else None
         self.running.append(self.waiting.popleft())
         return seq
 
-    def _reservation(self, seq: SequenceState) -> int:
-        expected = len(seq.tokens) + int(self._share * min(seq.remaining, LONGEST_RESERVATION))
-        return self.pool.pages_for(expected) - len(seq.lease.pages)
+    def _has_room_for(self, candidate: SequenceState) -> bool:
+        return self.pool.has_room([self._reservation(seq) for seq in (*self.running, candidate)])
+
+    def _reservation(self, seq: SequenceState) -> Reservation:
+        output = int(self._reserved_share * min(seq.remaining, LONGEST_RESERVATION))
+        return Reservation(seq.lease, length=len(seq.tokens) + output, run=min(seq.pending, self._chunk_size))
 
     def _about_to_be_cached(self, seq: SequenceState) -> bool:
-        """Waiting for a twin's prefill beats repeating it, as the choices of one request would."""
+        """Whether a running prefill has the sequence's next page. Waiting for that beats computing the page twice."""
         pool = self.pool
-        page = len(seq.lease.pages)
+        page = len(seq.lease.shared)
         if not pool.reuse or page >= pool.keys.whole_pages(seq.reusable, pool.page_size):
             return False
         prefix = pool.keys.page_key(seq.tokens, 0, (page + 1) * pool.page_size)

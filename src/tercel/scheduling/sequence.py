@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tercel.cache.pool import Lease
+from tercel.cache.lease import Lease
 from tercel.core.request import Request
 from tercel.core.step import Span
 
 
 class Fetch(Protocol):
+    """KV that is on its way into a sequence's lease."""
+
     def end(self) -> None:
         """Keep the KV that has arrived, and let no more be written."""
 
@@ -21,14 +23,14 @@ class SequenceState:
     max_length: int  # prompt and output together
     tokens: list[int]  # the prompt, then the output so far
     score_from: int | None = None  # the first row whose logits a prompt logprob still needs
-    lease: Lease = field(init=False)  # while it runs
+    lease: Lease = field(init=False)  # while the sequence runs
     computed: int = 0  # tokens with committed target KV
-    ahead: int = 0  # the most that a step may add which has been launched but not settled
-    cached_tokens: int | None = None  # at its first admission
-    fetch: Fetch | None = None  # while another worker's KV is arriving in its lease, it has no part in a plan
+    in_flight: int = 0  # the most tokens that launched but unsettled steps may add
+    cached_tokens: int | None = None  # at the first admission
+    fetch: Fetch | None = None  # the sequence has no part in a plan until its fetch ends
     transferred_tokens: int = 0
     retractions: int = 0
-    forced: Sequence[int] = ()  # tokens that its grammar says must come next
+    forced: Sequence[int] = ()  # tokens that the grammar says must come next
 
     @property
     def generated(self) -> int:
@@ -40,6 +42,7 @@ class SequenceState:
 
     @property
     def pending(self) -> int:
+        """Tokens that are known but have no KV yet."""
         return len(self.tokens) - self.computed
 
     @property
@@ -52,17 +55,17 @@ class SequenceState:
         return len(self.tokens) - 1 if self.score_from is None else self.score_from
 
     def span(self, start: int, run: int, tokens: Sequence[int], parents: Sequence[int] = ()) -> Span:
-        return Span(self.lease.pages, self.lease.length, start, run, tokens, parents)
+        return Span(self.lease.page_tables, self.lease.length, start, run, tokens, parents)
 
 
 @dataclass(slots=True)
 class ScheduledSequence:
-    """One sequence's part of a plan. Its lease covers the run and the window."""
+    """One sequence's part of a plan. The sequence's lease covers the run and the draft slots."""
 
     seq: SequenceState
     run: int  # pending tokens to compute
-    draft_slots: int = 0  # slots after the run, for draft scratch and for the nodes to verify
+    draft_slots: int = 0  # after the run, for a draft model's scratch nodes and for the nodes to verify
 
     @property
     def end(self) -> int:
-        return self.seq.computed + self.seq.ahead + self.run + self.draft_slots
+        return self.seq.computed + self.seq.in_flight + self.run + self.draft_slots

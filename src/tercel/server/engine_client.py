@@ -13,9 +13,9 @@ import zmq.asyncio
 
 from tercel.core.errors import LoadError
 from tercel.core.info import EngineInfo
+from tercel.core.messages import Command, Update
 from tercel.core.output import Load
 from tercel.core.request import Request
-from tercel.engine.messages import Command, Update
 from tercel.engine.process import EngineProcess, Started
 from tercel.engine.tracker import EngineUnavailable, Listener, RequestTracker
 from tercel.server.config import ServerConfig

@@ -30,7 +30,7 @@ def plan_budget(settings: TrainingSettings, target: ModelConfig, head: HeadConfi
     attention = (layer.heads + 2 * layer.kv_heads) * layer.head_dim
     parameters = hidden * (3 * attention + 3 * layer.mlp_size + (len(head.taps) + 1) * hidden)
     feature_bytes = 2 * (len(head.taps) + 1) * hidden
-    token_bytes = target.kv_bytes_per_token + feature_bytes
+    token_bytes = target.cache_layout.bytes_per_token + feature_bytes
     # Parameters with the optimizer's copies, the target's embedding and LM head, and four draft steps' activations.
     student_bytes = 32 * parameters + 10 * target.vocab_size * hidden + 4 * 4 * ROWS * (32 * hidden + 4 * ROWS)
     memory = int(settings.max_memory_gb * _GB) if settings.max_memory_gb else available_memory() // 2

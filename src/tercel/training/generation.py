@@ -16,9 +16,10 @@ from tercel.core.output import Delta
 from tercel.core.request import Request, SamplingParams
 from tercel.drafting.base import DraftNeeds, Outcome
 from tercel.drafting.planner import Round
-from tercel.engine.loading import load_models
-from tercel.engine.startup import start_loop
+from tercel.engine.assembly import build_loop
 from tercel.loader.placement import Placement
+from tercel.runner.eager import build_eager_runner
+from tercel.runner.loading import load_models
 from tercel.scheduling.sequence import SequenceState
 from tercel.training.corpus import ANSWER, GIVEN, INVENTED, Conversation
 from tercel.training.scripts import Scripts, Turn
@@ -55,7 +56,9 @@ class Recorder:
         self._width = len(taps) * hidden_size
         self._recordings: dict[str, _Recording] = {}
         self._backend = create_backend(config.device, config.threads)
-        self._loop = start_loop(load_models(config, Placement(self._backend), progress=False), observer=self)
+        models = load_models(config, Placement(self._backend), progress=False)
+        runner = build_eager_runner(models, models.allocate(models.pool_shape), observer=self)
+        self._loop = build_loop(models.describe(models.pool_shape), models.tokenizer, runner)
 
     def record(self, first_number: int, seed: int, go_on: Callable[[], bool]) -> Iterator[tuple[int, Conversation]]:
         """Yield numbered conversations as they end, and at last the unfinished ones."""

@@ -99,7 +99,7 @@ class Student:
                 chains = chains.continued(kept)
                 states = states.index_select(0, kept)
             tokens: Any = rows.tokens[(chains.origins + step).clamp(max=ROWS - 1)]
-            states = self.head.advance(tokens, states, chains)
+            states = self.head.advance(tokens, states, [chains])
             yield chains.origins, states @ self._output_map.T
 
     @torch.no_grad()

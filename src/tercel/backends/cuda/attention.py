@@ -89,12 +89,15 @@ def attend(
     return out
 
 
-def move_slots(store: KVStore, sources: Tensor, targets: Tensor) -> None:
-    """Both are [lists, pairs]. A list's pairs are copied in turn, and lists must not meet. Source -1 is skipped."""
+def move_slots(store: KVStore, sources: Tensor, targets: Tensor, row_slots: Tensor | None = None) -> None:
+    """Copy slots. Both are [lists, pairs], and name slots, or with `row_slots` the rows whose slots are meant.
+
+    A list's pairs are copied in turn, and lists must not meet. Source -1 is skipped.
+    """
     layers, heads, slots, _, dim = store.slots.shape
     if sources.numel():
         _move_slots[len(sources), triton.cdiv(layers * heads, _MOVED_HEADS)](
-            *(store.slots, sources, targets, sources.shape[1], layers * heads, slots),
+            *(store.slots, sources, targets, row_slots, sources.shape[1], layers * heads, slots),
             *(2 * dim, triton.next_power_of_2(2 * dim), _MOVED_HEADS),
         )
 
@@ -235,8 +238,9 @@ def _fold(
 
 @triton.jit(do_not_specialize=["pairs", "heads", "capacity"])
 def _move_slots(
-    store, sources, targets, pairs, heads, capacity, SIZE: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr
-):
+    store, sources, targets, row_slots, pairs, heads, capacity,
+    SIZE: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     column = tl.arange(0, WIDE)[None, :]
     places = store + head.to(tl.int64) * capacity * SIZE + column
@@ -244,6 +248,9 @@ def _move_slots(
     for pair in range(tl.program_id(0) * pairs, (tl.program_id(0) + 1) * pairs):
         source = tl.load(sources + pair).to(tl.int64)
         target = tl.load(targets + pair).to(tl.int64)
+        if row_slots is not None:
+            source = tl.load(row_slots + source, source >= 0, -1).to(tl.int64)
+            target = tl.load(row_slots + target, target >= 0, -1).to(tl.int64)
         if (source >= 0) & (source != target):
             tl.store(places + target * SIZE, tl.load(places + source * SIZE, mask), mask)
             tl.debug_barrier()  # the next pair may overwrite this one's source

@@ -1,6 +1,6 @@
 """The models' operations on a GPU. The residual stream is float32, and the operands of products have one format."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +27,15 @@ class DeviceStep(Step):
     """A step whose tokens and places only the device knows. With no `output_rows`, every row is wanted."""
 
     def __init__(
-        self, layout: Layout, tokens: Tensor, output_rows: Any = None, taps: Sequence[int] = (), features: Any = None
+        self,
+        layouts: Mapping[int, Layout],
+        tokens: Tensor,
+        output_rows: Any = None,
+        taps: Sequence[int] = (),
+        features: Any = None,
     ) -> None:
         super().__init__((), output_rows, taps, features)
-        self.layout = layout
+        self.layouts = layouts  # by cache group
         self._tokens = tokens
 
     def token_ids(self) -> Any:
@@ -100,8 +105,9 @@ class CudaBackend(TorchBackend):
         shape = (layers, kv_heads, pages * page_size, 2, head_dim)
         return KVStore(torch.zeros(shape, dtype=torch.float16, device=self.device.place), page_size)
 
-    def prepare(self, step: Step, store: Any) -> Any:
-        return Batch(store, step.layout if isinstance(step, DeviceStep) else self._lay_out(step.spans, store))
+    def prepare(self, step: Step, store: Any, group: int = 0) -> Any:
+        layout = step.layouts[group] if isinstance(step, DeviceStep) else self._lay_out(step.spans, store, group)
+        return Batch(store, layout)
 
     def embed(self, matrix: Any, token_ids: Sequence[int] | Tensor) -> Tensor:
         tokens = self._indices(token_ids, len(matrix.weight), "token")
@@ -166,7 +172,7 @@ class CudaBackend(TorchBackend):
         own = _checked(pages, store.slots.shape[2] // size, "page")
         return self._to_device((own[:, None] * size + np.arange(size)).ravel())
 
-    def _lay_out(self, spans: Sequence[Span], store: KVStore) -> Layout:
+    def _lay_out(self, spans: Sequence[Span], store: KVStore, group: int) -> Layout:
         size = store.page_size
         most = PIECE.value
         pages = list[int]()
@@ -177,9 +183,9 @@ class CudaBackend(TorchBackend):
         for span in spans:
             tree = span.start + span.run
             new_nodes = len(span.tokens) - span.run
-            if not 0 <= new_nodes <= len(span.parents) <= most or span.leased > len(span.pages) * size:
+            if not 0 <= new_nodes <= len(span.parents) <= most or span.leased > len(span.page_tables[group]) * size:
                 raise InvariantError(f"a span at {span.start} has rows or nodes that do not fit its pages or its tree")
-            own = _checked(span.pages, store.slots.shape[2] // size, "page")
+            own = _checked(span.page_tables[group], store.slots.shape[2] // size, "page")
             indices = np.arange(span.start, tree + len(span.parents))
             written = (own[indices // size] * size + indices % size).tolist()
             for done in range(0, span.run, most):
@@ -195,7 +201,7 @@ class CudaBackend(TorchBackend):
                 trails[len(slots)] = paths[node]
                 positions.append(tree + len(paths[node]) - 1)
                 slots.append(paths[node][-1])
-            pages += span.pages
+            pages += span.page_tables[group]
         table = np.zeros((len(slots) if trails else 0, most), np.int32)
         for row, trail in trails.items():
             table[row, : len(trail)] = trail

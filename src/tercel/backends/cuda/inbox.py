@@ -13,7 +13,7 @@ class Record(NamedTuple):
     start: int = 0  # its committed KV; or -1, with `token`, where the host has not yet seen the last step's outcome
     token: int = 0  # the root
     leased: int = 0
-    pages: int = 0  # an offset
+    pages: int = 0  # the offset of a list with the offset of each cache group's page table
     nodes: int = 0  # that the host drafted; or DRAFTS
     tree: int = 0  # the offset of their tokens, which their parents follow; the root is node 0
     masks: int = -1  # the offset of the bit masks of the allowed tokens, for the root and then each node

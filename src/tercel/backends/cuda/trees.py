@@ -41,8 +41,7 @@ class Path(NamedTuple):
     tokens: Tensor
     following: Tensor  # the token that was sampled there
     parents: Tensor  # of the path as a chain
-    sources: Tensor  # the slots that their KV is in
-    targets: Tensor  # and belongs in
+    targets: Tensor  # the rows in whose slots their KV belongs
     last: Tensor  # [request]: the path's end, counted through all the paths
 
 
@@ -54,7 +53,14 @@ def plant(inbox: Tensor, latest: Tensor, requests: int, nodes: int) -> Trees:
 
 
 def lay_out(
-    inbox: Tensor, starts: Tensor, parents: Tensor, nodes: range, page_size: int, chain: bool, shift: int = 0
+    inbox: Tensor,
+    starts: Tensor,
+    parents: Tensor,
+    nodes: range,
+    group: int,
+    page_size: int,
+    chain: bool,
+    shift: int = 0,
 ) -> Layout:
     """Rows for some nodes of trees whose node 0 has the index start + shift. A `chain` has no branches."""
     requests = len(starts)
@@ -65,7 +71,7 @@ def lay_out(
     trails = None if chain else inbox.new_empty(rows, PIECE.value)
     _lay_out[(requests,)](
         *(inbox, starts, parents, pieces, positions, slots, trails),
-        *(parents.stride(0), nodes.start, len(nodes), shift, page_size),
+        *(parents.stride(0), nodes.start, len(nodes), shift, group, page_size),
         num_warps=1,
     )
     return Layout(inbox, pieces, positions, slots, trails, len(nodes))
@@ -98,9 +104,7 @@ def select(inbox: Tensor, growth: Growth, trees: Trees, levels: int, width: int)
     )
 
 
-def accept(
-    inbox: Tensor, trees: Trees, sampled: Tensor, slots: Tensor, latest: Tensor, counts: Tensor, outbox: Tensor
-) -> Path:
+def accept(inbox: Tensor, trees: Trees, sampled: Tensor, latest: Tensor, counts: Tensor, outbox: Tensor) -> Path:
     """Follow the sampled tokens down the trees, and advance the lanes.
 
     A row of `outbox` gets the number of drafts in the tree, and then the path's following tokens and its nodes.
@@ -109,7 +113,7 @@ def accept(
     longest = outbox.shape[1] // 2
     path = Path._make([*(inbox.new_empty(requests, longest) for _ in Path._fields[:-1]), inbox.new_empty(requests)])
     _accept[(requests,)](
-        inbox, *trees[1:], sampled, slots, latest, counts, outbox, *path, nodes, longest, counts.shape[1], num_warps=1
+        inbox, *trees[1:], sampled, latest, counts, outbox, *path, nodes, longest, counts.shape[1], num_warps=1
     )
     return path
 
@@ -133,14 +137,14 @@ def _plant(inbox, latest, lanes, starts, tokens, parents, nodes):
     tl.store(parents + request * nodes + node, parent, node < nodes)
 
 
-@triton.jit(do_not_specialize=["stride", "first", "count", "shift", "page_size"])
-def _lay_out(inbox, starts, parents, pieces, positions, slots, trails, stride, first, count, shift, page_size):
+@triton.jit(do_not_specialize=["stride", "first", "count", "shift", "group", "page_size"])
+def _lay_out(inbox, starts, parents, pieces, positions, slots, trails, stride, first, count, shift, group, page_size):
     request = tl.program_id(0)
     own = tl.arange(0, PIECE)
     record = inbox + request * RECORD
     row = request * count + own
     start = tl.load(starts + request) + shift
-    pages = tl.load(record + PAGES)
+    pages = tl.load(inbox + tl.load(record + PAGES) + group)
     parents += request * stride
     node = first + own
     parent = tl.load(parents + node, own < count, ABSENT)
@@ -231,8 +235,8 @@ def _select(
 
 @triton.jit(do_not_specialize=["nodes", "longest", "vocabulary"])
 def _accept(
-    inbox, starts, tokens, parents, sampled, slots, latest, counts, outbox,
-    rows, path_tokens, following, chain, sources, targets, last, nodes, longest, vocabulary,
+    inbox, starts, tokens, parents, sampled, latest, counts, outbox,
+    rows, path_tokens, following, chain, targets, last, nodes, longest, vocabulary,
 ):  # fmt: skip
     request = tl.program_id(0)
     index = tl.arange(0, PIECE)
@@ -263,8 +267,7 @@ def _accept(
     tl.store(path_tokens + places, tl.load(tokens + root + path, on, -1), wanted)
     tl.store(following + places, emitted, wanted)
     tl.store(chain + places, tl.where(on, index - 1, ABSENT), wanted)
-    tl.store(sources + places, tl.load(slots + root + path, on, -1), wanted)
-    tl.store(targets + places, tl.load(slots + root + index, on, -1), wanted)
+    tl.store(targets + places, tl.where(on, root + index, -1), wanted)
     tl.store(last + request, tl.where(lane < 0, -1, request * longest + length - 1))
     tl.store(latest + 2 * lane, tl.load(starts + request) + length, lane >= 0)
     tl.store(latest + 2 * lane + 1, pick, lane >= 0)

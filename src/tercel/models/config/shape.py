@@ -1,9 +1,8 @@
 """A decoder's shape. Most families differ only in the data here."""
 
-from collections import Counter
 from dataclasses import dataclass
 
-from tercel.backends.base import KV_BYTES
+from tercel.cache.groups import CacheLayout, CacheSpec
 from tercel.models.config.families import ARCHITECTURES
 from tercel.models.rotary import Rotary
 
@@ -62,11 +61,6 @@ class AttentionKind:
     window: int | None
     keys_as_values: bool  # one projection gives both
 
-    @property
-    def kv_bytes(self) -> int:
-        """For one token in one layer."""
-        return 2 * self.kv_heads * self.head_dim * KV_BYTES
-
 
 @dataclass(frozen=True, slots=True)
 class GemmaConfig:
@@ -76,14 +70,9 @@ class GemmaConfig:
     per_layer_size: int  # of the embedding that each layer has to itself; 0 for none
     soft_cap: float | None  # on the logits
 
-    @property
-    def stored(self) -> Counter[AttentionKind]:
-        """How many layers of each kind write KV."""
-        return Counter(self.kinds[: self.writers])
-
-    def stored_layer(self, index: int) -> int:
-        """Whose KV a layer attends to, counted among the writers of its kind."""
-        return self.kinds[: min(index + 1, self.writers)].count(self.kinds[index]) - 1
+    def last_writer(self, name: str) -> int:
+        """The last layer of this kind that writes KV."""
+        return max(index for index, kind in enumerate(self.kinds[: self.writers]) if kind.name == name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,10 +104,12 @@ class ModelConfig:
         return next(name for name, family in ARCHITECTURES.items() if family == self.family)
 
     @property
-    def kv_bytes_per_token(self) -> int:
+    def cache_layout(self) -> CacheLayout:
         if self.gemma:
-            return sum(layers * kind.kv_bytes for kind, layers in self.gemma.stored.items())
-        return (1 if self.latent else 2) * self.layers * self.kv_heads * self.head_dim * KV_BYTES
+            writers = self.gemma.kinds[: self.gemma.writers]
+            return CacheLayout([CacheSpec(kind.kv_heads, kind.head_dim, kind.window) for kind in writers])
+        latent = self.latent is not None
+        return CacheLayout([CacheSpec(self.kv_heads, self.head_dim, window, latent) for window in self.windows])
 
     @property
     def active_share(self) -> float:

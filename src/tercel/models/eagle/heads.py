@@ -37,19 +37,20 @@ class Head(PagedDecoder):
         self.state_norm: Norm | None = None  # seen by the LM head and by child rows
         self.logits_norm: Norm | None = None  # seen only by the LM head
 
-    def forward(self, step: Step) -> StepOutput:
-        batch = self.backend.prepare(step, self.store)
-        return StepOutput(self.advance(step.token_ids(), step.features, batch, step.output_rows))
+    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
+        return StepOutput(self.advance(step.token_ids(), step.features, batches, step.output_rows))
 
     def fuse(self, target_features: Tensor) -> Tensor:
         return target_features
 
-    def advance(self, tokens: Sequence[int], states: Tensor, batch: Batch, keep: Sequence[int] | None = None) -> Tensor:
+    def advance(
+        self, tokens: Sequence[int], states: Tensor, batches: Sequence[Batch], keep: Sequence[int] | None = None
+    ) -> Tensor:
         """The next states of the rows in `keep`, or of all rows."""
         x, norm, residual = self._first_input(self.backend.embed(self.embedding, tokens), states)
-        x = self.first_layer(x, norm, residual, batch, None if self.later_layers else keep)
+        x = self.first_layer(x, norm, residual, batches, None if self.later_layers else keep)
         for count, (norm, layer) in enumerate(self.later_layers, 1):
-            x = layer(x, norm, x, batch, keep if count == len(self.later_layers) else None)
+            x = layer(x, norm, x, batches, keep if count == len(self.later_layers) else None)
         return self._normed(x, self.state_norm)
 
     def logits(self, hidden: Tensor) -> Floats:

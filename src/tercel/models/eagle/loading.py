@@ -7,6 +7,7 @@ from tercel.core.errors import LoadError
 from tercel.models.base import FeatureHead
 from tercel.models.causal_lm import CausalLM
 from tercel.models.checkpoint import Checkpoint
+from tercel.models.config import ModelConfig
 from tercel.models.eagle.config import HeadConfig, parse_head_config
 from tercel.models.eagle.heads import Eagle3Head, EagleHead, Vocabulary
 from tercel.models.eagle.layouts import common_name, head_algorithm
@@ -20,6 +21,16 @@ from tercel.models.weights import CheckpointWeights
 _REDUNDANT = ("embed_tokens.weight", "lm_head.weight", "verifier_norm.weight", "t2d")
 
 
+def read_head_config(checkpoint: Checkpoint, target: ModelConfig) -> HeadConfig:
+    """Check a head against its target. This also gives the checkpoint's tensors their common names."""
+    algorithm = head_algorithm(checkpoint)
+    if algorithm is None:
+        raise LoadError(f"{checkpoint.folder} is not an EAGLE head: it has no tensor fc.weight")
+    checkpoint.rename(common_name)
+    path = checkpoint.folder / "config.json"
+    return parse_head_config(read_json(path), algorithm, checkpoint.tensors, target, path)
+
+
 def load_head(
     checkpoint: Checkpoint,
     fmt: WeightFormat,
@@ -29,13 +40,9 @@ def load_head(
     dispatcher: Dispatcher | None = None,
 ) -> FeatureHead:
     """`token_ids` cuts the head's output vocabulary down to those tokens."""
-    algorithm = head_algorithm(checkpoint)
-    if algorithm is None:
-        raise LoadError(f"{checkpoint.folder} is not an EAGLE head: it has no tensor fc.weight")
-    checkpoint.rename(common_name)
+    config = read_head_config(checkpoint, target.config)
     path = checkpoint.folder / "config.json"
     stored = read_json(path)
-    config = parse_head_config(stored, algorithm, checkpoint.tensors, target.config, path)
     if "tercel" in stored:
         check_stamp(stored["tercel"], target_checkpoint, path)
 
@@ -57,7 +64,7 @@ def load_head(
         head = weights.matrix({"lm_head": config.draft_vocab_size}, hidden, rows=token_ids)
         scale = 1.0
     vocabulary = Vocabulary(embedding, head, columns, scale)
-    model = (EagleHead if algorithm == "EAGLE" else Eagle3Head)(weights, config, vocabulary)
+    model = (EagleHead if head_algorithm(checkpoint) == "EAGLE" else Eagle3Head)(weights, config, vocabulary)
     weights.finish(*_REDUNDANT)
     return model
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tercel.backends.base import Floats, Halves, Ints, Tensor
+from tercel.backends.base import Batch, Floats, Ints, Tensor
+from tercel.cache.groups import CacheLayout
 from tercel.core.errors import LoadError
 from tercel.core.step import Step
 from tercel.models.base import StepOutput
@@ -59,6 +60,10 @@ def read_assistant_config(folder: Path, target: ModelConfig) -> AssistantConfig:
             raise LoadError(
                 f"the assistant in {folder} was made for another target: it needs {what} of {needed}, not {found}"
             )
+    for kind in decoder.gemma.kinds:
+        kept = target.gemma.kinds[target.gemma.last_writer(kind.name)].window
+        if kind.window and kept and kind.window > kept:  # the target frees the KV behind its own window
+            raise LoadError(f"the assistant in {folder} has a window of {kind.window}, and the target only of {kept}")
     return AssistantConfig(decoder, clusters)
 
 
@@ -68,7 +73,7 @@ class Assistant:
     `hidden` is for `logits`, and `features` is the state that a row's children read.
     """
 
-    kv_bytes_per_token = 0
+    cache_layout = CacheLayout([])
     active_share = 1.0
 
     def __init__(
@@ -83,9 +88,9 @@ class Assistant:
         self.vocab_size = target.vocab_size
         self.taps = (target.config.layers,)
         self.project_in = weights.matrix({"pre_projection": decoder.hidden_size}, 2 * backbone)
-        last_written = {kind.name: layers - 1 for kind, layers in target.gemma.stored.items()}
+        places = target.cache_layout.places
         self.layers = [
-            GemmaLayer(weights, decoder, index, last_written[kind.name], frozen=True)
+            GemmaLayer(weights, decoder, index, places[target.gemma.last_writer(kind.name)], frozen=True)
             for index, kind in enumerate(decoder.gemma.kinds)
         ]
         self.norm = weights.norm("model.norm", decoder.hidden_size, decoder.norm_eps)
@@ -100,26 +105,16 @@ class Assistant:
             raise LoadError(f"--speculative-token-map does not apply: {weights.checkpoint.folder} clusters its tokens")
         weights.finish("lm_head.weight", "embed_tokens.weight")
 
-    def forward(self, step: Step) -> StepOutput:
+    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
         ops = self.backend
-        batches = {name: ops.prepare(step, store) for name, store in self.target.stores.items()}
         x = ops.linear(ops.concat([self.target.embed(step.token_ids()), step.features], 1), self.project_in)
         for layer in self.layers:
-            x = layer(x, batches[layer.kind.name])
+            x = layer(x, batches[layer.group])
         x = ops.norm(ops.take(x, step.output_rows), self.norm)
         return StepOutput(x, ops.linear(x, self.project_out))
 
     def logits(self, hidden: Tensor) -> Floats:
         return self.clusters(hidden) if self.clusters else self.backend.to_numpy(self.backend.linear(hidden, self.head))
-
-    def allocate_kv(self, pages: int, page_size: int) -> None:
-        """It has no KV to allocate, move or transfer."""
-
-    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
-
-    def export_kv(self, pages: Sequence[int], out: Halves) -> None: ...
-
-    def import_kv(self, pages: Sequence[int], data: Halves) -> None: ...
 
 
 class _Clusters:

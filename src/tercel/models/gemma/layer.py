@@ -5,18 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from tercel.backends.base import AttentionSpec, Batch, Ints, Norm, Tensor
+from tercel.cache.groups import CachePlace
 from tercel.models.config.shape import ExpertConfig, GemmaConfig, ModelConfig
 from tercel.models.weights import CheckpointWeights
 
 
 class GemmaLayer:
-    """`stored_layer` is the layer in its kind's KV store that it writes, or only reads.
+    """`place` is the part of the cache that it writes, or only reads.
 
     A `frozen` layer belongs to an assistant, whose rows see only what the target has committed.
     """
 
     def __init__(
-        self, weights: CheckpointWeights, config: ModelConfig, index: int, stored_layer: int, frozen: bool = False
+        self, weights: CheckpointWeights, config: ModelConfig, index: int, place: CachePlace, frozen: bool = False
     ) -> None:
         assert config.gemma
         self.backend = weights.backend
@@ -28,7 +29,8 @@ class GemmaLayer:
         def norm(part: str) -> Norm:
             return weights.norm(f"{name}.{part}", hidden, config.norm_eps)
 
-        self.attention = _Attention(weights, config, gemma, index, stored_layer, frozen)
+        self.group = place.group
+        self.attention = _Attention(weights, config, gemma, index, place.layer, frozen)
         self.before_attention = norm("input_layernorm")
         self.after_attention = norm("post_attention_layernorm")
         self.before_mlp = norm("pre_feedforward_layernorm")

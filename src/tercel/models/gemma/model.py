@@ -1,9 +1,9 @@
 """Gemma 4's text model. Sliding and full layers have heads of different shapes, so each kind has a KV store."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from tercel.backends.base import KV_BYTES, Floats, Halves, KVStore, Tensor
+from tercel.backends.base import Batch, Floats, Tensor
 from tercel.core.errors import LoadError
 from tercel.core.step import Step
 from tercel.models.base import StepOutput
@@ -23,15 +23,15 @@ class GemmaLM(CausalLM):
         self.own_inputs = (
             _PerLayerInputs(weights, config, self.gemma.per_layer_size) if self.gemma.per_layer_size else None
         )
-        self.stack = [
-            GemmaLayer(weights, config, index, self.gemma.stored_layer(index)) for index in range(config.layers)
-        ]
+        self.stack = []
+        for index, kind in enumerate(self.gemma.kinds):
+            writer = index if index < self.gemma.writers else self.gemma.last_writer(kind.name)
+            self.stack.append(GemmaLayer(weights, config, index, self.cache_layout.places[writer]))
 
-    def forward(self, step: Step) -> StepOutput:
+    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
         ops = self.backend
         depth = len(self.stack)
         tokens = step.token_ids()
-        batches = {name: ops.prepare(step, store) for name, store in self.stores.items()}
         x = self.embed(tokens)
         own_inputs = self.own_inputs(tokens, x) if self.own_inputs else [None] * depth
         taps_final = depth in step.taps
@@ -40,7 +40,7 @@ class GemmaLM(CausalLM):
             if index in step.taps:
                 tapped[index] = x
             keep = step.output_rows if index == depth - 1 and not taps_final else None
-            x = layer(x, batches[layer.kind.name], own_inputs[index], keep)
+            x = layer(x, batches[layer.group], own_inputs[index], keep)
         x = tapped[depth] = ops.norm(x, self.norm)
         features = ops.concat([tapped[index] for index in step.taps], 1) if step.taps else None
         return StepOutput(ops.take(x, step.output_rows) if taps_final else x, features)
@@ -53,31 +53,6 @@ class GemmaLM(CausalLM):
         cap = self.gemma.soft_cap
         logits = ops.linear(hidden, self.head)
         return ops.to_numpy(ops.soft_cap(logits, cap) if cap else logits)
-
-    def allocate_kv(self, pages: int, page_size: int) -> None:
-        self._page_size = page_size
-        self.stores: dict[str, KVStore] = {
-            kind.name: self.backend.make_kv_store(layers, kind.kv_heads, kind.head_dim, pages, page_size)
-            for kind, layers in self.gemma.stored.items()
-        }
-
-    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for store in self.stores.values():
-            self.backend.move_slots(store, sources, targets)
-
-    def export_kv(self, pages: Sequence[int], out: Halves) -> None:
-        for store, part in self._parts(len(pages), out):
-            self.backend.export_pages(store, pages, part)
-
-    def import_kv(self, pages: Sequence[int], data: Halves) -> None:
-        for store, part in self._parts(len(pages), data):
-            self.backend.import_pages(store, pages, part)
-
-    def _parts(self, pages: int, data: Halves) -> Iterator[tuple[KVStore, Halves]]:
-        for kind, layers in self.gemma.stored.items():
-            size = pages * self._page_size * layers * kind.kv_bytes // KV_BYTES
-            yield self.stores[kind.name], data[:size]
-            data = data[size:]
 
 
 class _PerLayerInputs:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tercel.backends.base import Ints
 from tercel.backends.cuda.device import Gpu
 from tercel.backends.cuda.inbox import DRAFTS, RECORD, Record, pack_record
-from tercel.cache.pool import Lease
+from tercel.cache.lease import Lease
 from tercel.core.errors import InvariantError, RequestError
 from tercel.drafting.tree import DraftTree
 from tercel.runner.graph.round import Round
@@ -44,6 +44,10 @@ class Inbox:
         self._lists += array("i", values)
         return offset
 
+    def add_page_tables(self, tables: Sequence[Sequence[int]]) -> int:
+        """Add a request's table of each cache group, and return the value for `Record.pages`."""
+        return self.add_list([self.add_list(table) for table in tables])
+
     def add(self, record: Record) -> None:
         self._records.append(pack_record(*record))
 
@@ -73,7 +77,7 @@ class Lanes:
             lease = root.processor.seq.lease
             tree = root.tree
             start = len(seq.tokens) - 1
-            if (end := start + seq.ahead + 1 + root.draft_slots) > lease.length:
+            if (end := start + seq.in_flight + 1 + root.draft_slots) > lease.length:
                 raise InvariantError(f"the lease covers {lease.length} KV slots, but the step needs {end}")
             tokens = [tree.tokens[node] for node in tree.verified] if tree else []
             parents = [parent + 1 for parent in tree.verified_parents()] if tree else []
@@ -82,10 +86,10 @@ class Lanes:
             masks = self._masks(grammar, root.processor, tokens, parents) if grammar else None
             inbox.add(
                 fixed._replace(
-                    start=-1 if seq.ahead else start,
+                    start=-1 if seq.in_flight else start,
                     token=seq.tokens[-1],
                     leased=lease.length,
-                    pages=inbox.add_list(lease.pages),
+                    pages=inbox.add_page_tables(lease.page_tables),
                     nodes=DRAFTS.value if root.drafts else len(tokens),
                     tree=inbox.add_list(tokens + parents),
                     masks=-1 if masks is None else inbox.add_list(masks.tobytes()),
@@ -94,7 +98,7 @@ class Lanes:
         return inbox
 
     def _open(self, processor: OutputProcessor) -> Record:
-        for lease in [lease for lease in self._records if not lease.pages]:
+        for lease in [lease for lease in self._records if lease.empty]:
             self._free.append(self._records.pop(lease).lane)
         seq = processor.seq
         lane = self._free.pop()

@@ -50,8 +50,9 @@ def launch_prefill(round_: Round, chunks: Sequence[Chunk]) -> None:
 
 def run_prefill(round_: Round, step: Step, following: Sequence[list[int]]) -> Tensor:
     """Write the target's KV and the draft's. `following` has, for each span, the known tokens after each of its own."""
-    hidden, features = round_.target.forward(replace(step, taps=round_.needs.taps))
-    if round_.head:
+    hidden, features = round_.executors.target.forward(replace(step, taps=round_.needs.taps))
+    draft = round_.executors.draft
+    if draft and round_.head:
         assert features is not None
         spans = []
         rows = list[int]()
@@ -60,11 +61,11 @@ def run_prefill(round_: Round, step: Step, following: Sequence[list[int]]) -> Te
             spans.append(replace(span, run=len(tokens), tokens=tokens))
             rows += range(first, first + len(tokens))
             first += span.run
-        round_.head.forward(Step(spans, (), features=round_.head.fuse(round_.backend.take(features, rows))))
-    elif round_.draft:
-        size = round_.draft.vocab_size  # the target's may be padded further
+        draft.forward(Step(spans, (), features=round_.head.fuse(round_.backend.take(features, rows))))
+    elif draft:
+        size = draft.model.vocab_size  # the target's may be padded further
         spans = [replace(span, tokens=[token if token < size else 0 for token in span.tokens]) for span in step.spans]
-        round_.draft.forward(Step(spans, ()))
+        draft.forward(Step(spans, ()))
     return hidden
 
 

@@ -19,9 +19,11 @@ from tercel.core.step import MAX_TREE_NODES
 from tercel.drafting.base import DraftNeeds
 from tercel.drafting.buckets import Bucket, TreeSize
 from tercel.drafting.shape import DraftShape, buffer_capacity, check_capacity
-from tercel.engine.loading import Models
+from tercel.models.base import Model
 from tercel.models.causal_lm import CausalLM
 from tercel.models.eagle.heads import Head
+from tercel.models.executor import Executor
+from tercel.runner.loading import Executors, Models
 
 _SHARPNESS = 1.5  # the target takes its best token, so a draft's favourite is right more often than it says
 
@@ -29,11 +31,12 @@ _SHARPNESS = 1.5  # the target takes its best token, so a draft's favourite is r
 class Round:
     """Owns the static buffers. A *lane* is one running request's row in those that outlast a step."""
 
-    def __init__(self, models: Models, shape: DraftShape, buckets: Sequence[Bucket]) -> None:
-        config = models.info.config
+    def __init__(self, models: Models, executors: Executors, shape: DraftShape, buckets: Sequence[Bucket]) -> None:
+        config = models.config
         draft = models.draft
-        self.target = cast(CausalLM, models.target)
-        self.backend = cast(CudaBackend, models.target.backend)
+        self.executors = executors
+        self.target = models.target.model
+        self.backend = cast(CudaBackend, self.target.backend)
         self.draft = cast(CausalLM | Head, draft.model) if draft else None
         self.head = self.draft if isinstance(self.draft, Head) else None
         self.needs = DraftNeeds(taps=self.head.taps if self.head else (), keys=BIGRAM if self.head else UNIGRAM)
@@ -45,9 +48,11 @@ class Round:
         lanes = shape.requests
         rows = max(bucket.rows for bucket in buckets)
         vocabulary = self.target.vocab_size
-        # A lease may reach past the context by a step in flight, a root and a window.
-        pages = -(-(models.info.context_length + 3 * MAX_TREE_NODES) // config.page_size)
-        self.inbox = zeros(lanes * (RECORD.value + pages) + rows * (2 + -(-vocabulary // 32)))
+        # A lease may reach past the context by a step in flight, a root and the draft slots.
+        assert config.context_length
+        pages = -(-(config.context_length + 3 * MAX_TREE_NODES) // config.page_size)
+        self.groups = len(executors.target.store.shape.groups)
+        self.inbox = zeros(lanes * (RECORD.value + self.groups * (1 + pages)) + rows * (2 + -(-vocabulary // 32)))
         self._outbox = zeros(lanes * (1 + 2 * (MAX_TREE_NODES + 1)))
         self._latest = zeros(lanes, 2)
         kinds = (torch.int32, torch.float32, torch.int8)
@@ -75,18 +80,20 @@ class Round:
         planted = trees.plant(inbox, self._latest, bucket.requests, size.rows)
         if size.passes:
             self._grow(planted, size)
-        layout = self._lay_out(planted, planted.parents, range(size.rows), chain=size.rows <= 2)
-        hidden, features = self.target.forward(DeviceStep(layout, planted.tokens, taps=self.needs.taps))
+        target = self.executors.target
+        layouts = self._lay_out(target, planted, planted.parents, range(size.rows), chain=size.rows <= 2)
+        hidden, features = target.forward(DeviceStep(layouts, planted.tokens, taps=self.needs.taps))
         logits = self.target.project(hidden)
         if self.reported is not self._adjusted:
             self.reported[: len(logits)].copy_(logits)
         sampled = sampling.sample(
-            logits, inbox, planted.tokens, planted.parents, layout.positions, self.adjustments, self._adjusted
+            logits, inbox, planted.tokens, planted.parents, layouts[0].positions, self.adjustments, self._adjusted
         )
         counts = self.adjustments.counts
-        path = trees.accept(inbox, planted, sampled, layout.slots, self._latest, counts, self.outbox(bucket))
+        path = trees.accept(inbox, planted, sampled, self._latest, counts, self.outbox(bucket))
         if size.rows > 2:
-            attention.move_slots(self.target.store, path.sources, path.targets)
+            for group, store in target.store.kv_stores.items():
+                attention.move_slots(store, path.rows, path.targets, layouts[group].slots)
         self._extend(planted, path, features)
 
     def _grow(self, planted: trees.Trees, size: TreeSize) -> None:
@@ -95,13 +102,15 @@ class Round:
         ops = self.backend
         inbox = self.inbox
         requests = len(planted.lanes)
+        executor = self.executors.draft
         assert draft
+        assert executor
         self._check_growth(requests, size.passes * size.width)
         if self.head:  # it read the root in the last step's draft-extend
             states = ops.take(self._root_states, planted.lanes)
         else:
-            root = self._lay_out(planted, planted.parents, range(1), chain=True)
-            states = draft.forward(DeviceStep(root, planted.tokens[:, 0].contiguous())).hidden
+            root = self._lay_out(executor, planted, planted.parents, range(1), chain=True)
+            states = executor.forward(DeviceStep(root, planted.tokens[:, 0].contiguous())).hidden
         for level in range(size.passes):
             # Ranking under the target's own noise keeps acceptance high at any temperature.
             noise = (inbox, planted.starts, level + 1)
@@ -110,24 +119,38 @@ class Round:
             tokens, parent_rows = trees.grow(inbox, self._growth, children, self._token_ids, level, requests)
             if level + 1 < size.passes:
                 nodes = range(level * size.width, (level + 1) * size.width)
-                layout = self._lay_out(planted, self._growth.parents, nodes, size.width == 1, shift=int(not self.head))
+                layouts = self._lay_out(
+                    executor, planted, self._growth.parents, nodes, size.width == 1, shift=int(not self.head)
+                )
                 features = ops.take(states, parent_rows) if self.head else None
-                states = draft.forward(DeviceStep(layout, tokens, features=features)).hidden
+                states = executor.forward(DeviceStep(layouts, tokens, features=features)).hidden
         trees.select(inbox, self._growth, planted, size.passes, size.width)
 
     def _extend(self, planted: trees.Trees, path: trees.Path, features: Any) -> None:
         """Write the draft's KV for every committed row, so that it never has to catch up."""
-        if self.draft:
-            layout = self._lay_out(planted, path.parents, range(path.parents.shape[1]), chain=True)
+        if draft := self.executors.draft:
+            layouts = self._lay_out(draft, planted, path.parents, range(path.parents.shape[1]), chain=True)
             if self.head:
                 states = self.head.fuse(self.backend.take(features, path.rows))
-                hidden = self.head.forward(DeviceStep(layout, path.following, path.last, features=states)).hidden
+                hidden = draft.forward(DeviceStep(layouts, path.following, path.last, features=states)).hidden
                 rowwise.scatter(hidden, self._root_states, planted.lanes)
             else:
-                self.draft.forward(DeviceStep(layout, path.tokens, output_rows=path.last[:0]))
+                draft.forward(DeviceStep(layouts, path.tokens, output_rows=path.last[:0]))
 
-    def _lay_out(self, planted: trees.Trees, parents: Tensor, nodes: range, chain: bool, shift: int = 0) -> Layout:
-        return trees.lay_out(self.inbox, planted.starts, parents, nodes, self.page_size, chain, shift)
+    def _lay_out(
+        self,
+        executor: Executor[Model],
+        planted: trees.Trees,
+        parents: Tensor,
+        nodes: range,
+        chain: bool,
+        shift: int = 0,
+    ) -> dict[int, Layout]:
+        """Where the nodes' rows are, in each of the executor's cache groups."""
+        return {
+            group: trees.lay_out(self.inbox, planted.starts, parents, nodes, group, self.page_size, chain, shift)
+            for group in executor.store.groups
+        }
 
     def _check_growth(self, requests: int, entries: int) -> None:
         for name, buffer in self._growth._asdict().items():

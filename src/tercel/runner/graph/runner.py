@@ -1,7 +1,7 @@
 """Turns a plan into one upload, one graph and one read-back, and what comes back into tokens.
 
 While a round runs, the host may launch the next. The device then takes each request's length and root from its lane,
-and the lease has room for the longest path (`SequenceState.ahead`). A request that has ended runs one round in vain.
+and the lease has room for the longest path (`SequenceState.in_flight`). An ended request runs one round in vain.
 That round writes only past its committed KV, and before any later owner of those pages does: there is one stream.
 """
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tercel.backends.cuda.device import Download, Region
-from tercel.cache.pool import PagePool
+from tercel.cache.store import CacheStore
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError
 from tercel.core.output import Finish, SpeculationStats
@@ -52,16 +52,17 @@ class Launch:
     depth: int
 
 
-class CudaRunner:
+class GraphRunner:
     def __init__(
         self,
         config: EngineConfig,
         round_: Round,
         graphs: Mapping[Bucket, Region],
         seconds: Mapping[Bucket, float],
-        pool: PagePool,
     ) -> None:
-        self.model = round_.target
+        self.target = round_.executors.target
+        self.stores: Sequence[CacheStore] = round_.executors.stores
+        self.draft_slots = max(bucket.size.draft_slots for bucket in graphs)
         self.round = round_
         self.graphs = graphs
         self.planner = BucketPlanner(seconds, config.speculative_adaptive)
@@ -69,7 +70,6 @@ class CudaRunner:
         self.device_seconds = 0.0  # spent in rounds
         self._config = config
         self._shape = DraftShape.from_config(config)
-        self._pool = pool
         self._lanes = Lanes(round_)
         self._lookup = LookupDrafter()
         self._calibration = Calibration()
@@ -106,9 +106,9 @@ class CudaRunner:
                 chunk.processor.finish = Finish("length")
         if launch.verifying:
             self._settle_round(launch.roots, launch.verifying)
-        for seq in [chunk.processor.seq for chunk in launch.chunks] + [root.processor.seq for root in launch.roots]:
-            if seq in processors:
-                self._pool.commit(seq.lease, seq.tokens, seq.computed, trim=not seq.ahead)
+
+    def catch_up(self, seq: SequenceState) -> None:
+        """Nothing is missing: every round writes the draft's KV."""
 
     def release(self, seq: SequenceState) -> None:
         self._lookup.release(seq)
@@ -119,14 +119,14 @@ class CudaRunner:
         self._lanes.pack(roots, bucket.requests).send(device, self.round.inbox)
         verifying = Verifying(bucket, device.timed(self.graphs[bucket]), device.download(self.round.outbox(bucket)))
         for root in roots:
-            root.processor.seq.ahead += root.ahead
+            root.processor.seq.in_flight += root.ahead
         self._launch_logprobs(roots, verifying)
         return verifying
 
     def _plan_trees(self, roots: list[Root], on_host: list[Root]) -> Bucket:
         trees = []
         for root in on_host:
-            if root.draft_slots and not (seq := root.processor.seq).ahead:
+            if root.draft_slots and not (seq := root.processor.seq).in_flight:
                 root.tree = DraftTree(
                     seq, root.draft_slots, min(self._shape.depth, seq.remaining - 1), self._calibration
                 )
@@ -180,7 +180,7 @@ class CudaRunner:
         for index, (root, (proposed, *rest)) in enumerate(zip(roots, verifying.outbox().tolist(), strict=False)):
             processor = root.processor
             seq = root.processor.seq
-            seq.ahead -= root.ahead
+            seq.in_flight -= root.ahead
             path = [node for node in rest[longest:] if node >= 0]
             if root.drafts:
                 drafted_paths.append(path[1:])

@@ -1,7 +1,6 @@
-"""From flags to a loop on a GPU: load, capture the graphs, and give the pool what is left."""
+"""From flags to a runner on a GPU: load, capture the graphs, and give the pool what is left."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,24 +10,23 @@ from tercel.backends.cuda.backend import CudaBackend
 from tercel.backends.cuda.device import Gpu, Region, upload_ints
 from tercel.backends.cuda.inbox import DRAFTS, Record
 from tercel.backends.cuda.products import CANDIDATES
-from tercel.cache.pool import PagePool
+from tercel.cache.groups import CacheGroup
+from tercel.cache.shape import PoolShape
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.core.request import LogprobOptions
 from tercel.core.step import MAX_TREE_NODES, Span, Step
 from tercel.drafting.buckets import Bucket, list_buckets
 from tercel.drafting.shape import DraftShape
-from tercel.engine.loading import Models, load_models
-from tercel.engine.loop import EngineLoop
-from tercel.engine.startup import make_loop
-from tercel.loader.memory import pool_pages
+from tercel.loader.memory import size_pool
 from tercel.loader.placement import Placement
 from tercel.models.experts import LocalDispatcher
 from tercel.runner.graph.logprobs import Logprobs
 from tercel.runner.graph.packing import Inbox
 from tercel.runner.graph.prefill import SCORED_AT_ONCE, run_prefill
 from tercel.runner.graph.round import Round
-from tercel.runner.graph.runner import CudaRunner
+from tercel.runner.graph.runner import GraphRunner
+from tercel.runner.loading import Models, load_models
 
 
 class _DeviceDispatcher(LocalDispatcher):
@@ -40,46 +38,41 @@ class _DeviceDispatcher(LocalDispatcher):
 class _DevicePlacement(Placement):
     target_experts = draft_experts = _DeviceDispatcher()
 
-    def pool_pages(self, config: EngineConfig, context_length: int, weight_bytes: int, kv_bytes_per_token: int) -> int:
-        return 1  # until the graphs have taken their memory
+    def size_pool(self, config: EngineConfig, groups: Sequence[CacheGroup], weight_bytes: int) -> PoolShape:
+        """A single page, until the graphs have taken their memory."""
+        return PoolShape.for_tokens(config.page_size, groups, config)
 
 
-def start_cuda(config: EngineConfig, progress: bool) -> EngineLoop:
+def start_graph_runner(config: EngineConfig, progress: bool) -> tuple[Models, GraphRunner]:
     backend = CudaBackend(Gpu(), config.threads, cublas=config.cuda_matmul == "fastest")
     try:
-        return _start(load_models(config, _DevicePlacement(backend), progress), config.max_total_tokens)
+        models = load_models(config, _DevicePlacement(backend), progress)
+        return models, _build_runner(models, backend.device)
     except torch.OutOfMemoryError as error:
         advice = "try --quantization int8, or lower --max-running-requests or --chunked-prefill-size"
         raise LoadError(f"too little GPU memory; {advice}. {str(error).splitlines()[0]}") from None
 
 
-def _start(models: Models, asked_tokens: int | None) -> EngineLoop:
-    info = models.info
-    config = replace(models.info.config, max_total_tokens=asked_tokens)
+def _build_runner(models: Models, device: Gpu) -> GraphRunner:
+    config = models.config
     shape = DraftShape.from_config(config)
     buckets = list_buckets(shape, config.speculative_algorithm, config.speculative_adaptive)
-    round_ = Round(models, shape, buckets)
-    device = round_.backend.device
-    stores = [model for model in (round_.target, round_.draft) if model]
+    seconds, free_bytes = _rehearse(Round(models, models.allocate(models.pool_shape), shape, buckets), buckets, config)
+    device.release_cache()
+    executors = models.allocate(size_pool(config, models.pool_shape.groups, free_bytes, weight_bytes=0))
+    round_ = Round(models, executors, shape, buckets)
+    return GraphRunner(config, round_, _capture(round_, buckets, config), seconds)
 
-    # A graph holds the pool's address, so a first capture, over a single page, only shows what memory it leaves.
+
+def _rehearse(round_: Round, buckets: Sequence[Bucket], config: EngineConfig) -> tuple[dict[Bucket, float], int]:
+    """Return what each graph costs, and the memory that is free while the graphs and a prefill hold theirs.
+
+    A graph holds the pool's address, so these graphs, over a single page, are captured again over the real pool.
+    """
     graphs = _capture(round_, buckets, config)
     seconds = {bucket: _time(round_, bucket, graphs[bucket]) for bucket in buckets}
     _warm_up_prefill(round_, config.chunked_prefill_size)
-    kv_bytes = sum(model.kv_bytes_per_token for model in stores)
-    pages = pool_pages(config, info.context_length, device.free_memory(), 0, kv_bytes)
-    del graphs
-    device.release_cache()
-    for model in stores:
-        model.allocate_kv(pages, config.page_size)
-    graphs = _capture(round_, buckets, config)
-
-    info.max_total_tokens = pages * config.page_size
-    info.config = replace(config, max_total_tokens=info.max_total_tokens)
-    pool = PagePool(pages, config.page_size, round_.needs.keys, reuse=not config.disable_radix_cache)
-    draft_slots = max(bucket.size.draft_slots for bucket in buckets)
-    runner = CudaRunner(info.config, round_, graphs, seconds, pool)
-    return make_loop(info, models.tokenizer, pool, runner, draft_slots, stores)
+    return seconds, round_.backend.device.free_memory()
 
 
 def _capture(round_: Round, buckets: Sequence[Bucket], config: EngineConfig) -> dict[Bucket, Region]:
@@ -97,7 +90,7 @@ def _time(round_: Round, bucket: Bucket, graph: Region) -> float:
     vocabulary = round_.target.vocab_size
     leased = 2 * MAX_TREE_NODES
     nodes = size.rows - 1
-    pages = inbox.add_list([0] * -(-leased // round_.page_size))
+    pages = inbox.add_page_tables([[0] * -(-leased // round_.page_size)] * round_.groups)
     for lane in range(bucket.requests):
         root, *tokens = (token % vocabulary for token in range(lane * size.rows, (lane + 1) * size.rows))
         tree = inbox.add_list(tokens + [0] * nodes)
@@ -110,7 +103,7 @@ def _warm_up_prefill(round_: Round, chunk: int) -> None:
     """Compile and tune now, and let PyTorch's allocator take the memory that the largest pass needs."""
     device = round_.backend.device
     for rows in sorted({chunk, *(rows for rows in CANDIDATES if rows < chunk)}, reverse=True):
-        span = Span([0] * -(-rows // round_.page_size), rows, 0, rows, [0] * rows)
+        span = Span([[0] * -(-rows // round_.page_size)] * round_.groups, rows, 0, rows, [0] * rows)
         scored = min(rows, SCORED_AT_ONCE)
         logits = round_.target.project(run_prefill(round_, Step([span], range(scored)), [[0] * rows]))
         Logprobs(device, logits, upload_ints(device, [0] * scored), [LogprobOptions(1)] * scored, [1.0] * scored)

@@ -1,11 +1,11 @@
-"""Driving the loop by messages, which is the same on a thread and in a process."""
+"""Drives a loop by commands. This is the same on a thread and in a process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from tercel.core.errors import RequestError
 from tercel.core.info import EngineInfo
+from tercel.core.messages import Command, Update
 from tercel.core.output import Delta, Finish, Load
 from tercel.core.request import Request
 
@@ -29,27 +29,8 @@ class Loop(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(slots=True)
-class Command:
-    """An empty command only asks for an `Update`."""
-
-    add: list[Request] = field(default_factory=list)
-    abort: list[str] = field(default_factory=list)
-    flush_cache: bool = False
-    stop: bool = False
-
-
-@dataclass(slots=True)
-class Update:
-    """Sent after every step."""
-
-    load: Load
-    deltas: list[Delta]
-    flushed: list[bool]  # the outcome of each `flush_cache` command since the last update, in order
-
-
 def serve_commands(loop: Loop, receive: Callable[[bool], Command | None], send: Callable[[Update], None]) -> None:
-    """Run until told to stop. `receive(block)` returns None if it may not block and no command waits."""
+    """Run the loop until told to stop. `receive(block)` returns None if it may not block and no command waits."""
     while True:
         deltas: list[Delta] = []
         flushed: list[bool] = []

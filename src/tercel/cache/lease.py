@@ -1,0 +1,51 @@
+"""The pages that one request holds: a page table (in vLLM, a block table) for each cache group."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tercel.cache.radix import Node
+
+
+@dataclass(eq=False, slots=True)
+class PageTable:
+    pages: list[int] = field(default_factory=list)
+    first: int = 0  # the pages before this one have left the window, and the group's null page stands in for them
+    written: int = 0  # in a lazy group, the leading slots that hold KV
+
+
+class Lease:
+    """The leading pages of every table are shared through the radix tree, and stay locked there."""
+
+    def __init__(self, groups: int, page_size: int, salt: str) -> None:
+        self.page_size = page_size
+        self.salt = salt
+        self.tables = [PageTable() for _ in range(groups)]
+        self.page_tables = [table.pages for table in self.tables]  # the same lists, as a `Span` takes them
+        self.shared: list[Node] = []
+        self.length = 0  # slots that the next step may use
+
+    @property
+    def empty(self) -> bool:
+        return not self.page_tables[0]
+
+    def written(self, groups: Iterable[int]) -> int:
+        """How many leading slots hold KV in these lazy groups. What other requests wrote to shared pages counts."""
+        return min(self._written(group) for group in groups)
+
+    def mark_written(self, groups: Iterable[int], length: int) -> None:
+        for group in groups:
+            table = self.tables[group]
+            for node in self.shared[table.written // self.page_size : length // self.page_size]:
+                page = node.pages[group]
+                assert page
+                page.written = True
+            table.written = length
+
+    def _written(self, group: int) -> int:
+        table = self.tables[group]
+        for index in range(table.written // self.page_size, len(self.shared)):
+            page = self.shared[index].pages[group]
+            if not (page and page.written):
+                break
+            table.written = (index + 1) * self.page_size
+        return table.written

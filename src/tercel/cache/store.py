@@ -1,0 +1,72 @@
+"""The memory of one model's cache groups. Models read and write it only through the batches that it prepares."""
+
+from collections.abc import Sequence
+
+from tercel.backends.base import Backend, Batch, Halves, KVStore
+from tercel.cache.groups import CacheGroup
+from tercel.cache.shape import PoolShape
+from tercel.core.errors import InvariantError
+from tercel.core.step import Span, Step
+
+
+class CacheStore:
+    """`groups` are the model's own, among those of the pool."""
+
+    def __init__(self, backend: Backend, shape: PoolShape, groups: range) -> None:
+        self.shape = shape
+        self.groups = groups
+        self.kv_stores = {
+            index: _allocate(backend, shape.groups[index], shape.pages[index], shape.page_size) for index in groups
+        }
+        self._backend = backend
+        self._windows = {index: window for index in groups if (window := shape.groups[index].window)}
+
+    def prepare(self, step: Step) -> list[Batch]:
+        """Where the step's rows are, for each of the model's groups."""
+        for group, window in self._windows.items():
+            for span in step.spans:
+                self._check_window(span, group, window)
+        return [self._backend.prepare(step, store, group) for group, store in self.kv_stores.items()]
+
+    def commit(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:
+        """Make each span's run, and then the accepted path through its tree, part of its request's prefix.
+
+        This is called after every pass that adds to a prefix, also when no path has a node.
+        """
+        moves = [
+            (span, span.start + span.run + node, span.start + span.run + depth)
+            for span, path in zip(spans, paths, strict=True)
+            for depth, node in enumerate(path)
+            if node != depth
+        ]
+        if not moves:
+            return
+        for group, store in self.kv_stores.items():
+            sources = [self._slot(span, group, source) for span, source, _ in moves]
+            targets = [self._slot(span, group, target) for span, _, target in moves]
+            self._backend.move_slots(store, sources, targets)
+
+    def export_pages(self, group: int, pages: Sequence[int], out: Halves) -> None:
+        """As `Backend.export_pages`."""
+        self._backend.export_pages(self.kv_stores[group], pages, out)
+
+    def import_pages(self, group: int, pages: Sequence[int], data: Halves) -> None:
+        self._backend.import_pages(self.kv_stores[group], pages, data)
+
+    def _slot(self, span: Span, group: int, index: int) -> int:
+        page, offset = divmod(index, self.shape.page_size)
+        return span.page_tables[group][page] * self.shape.page_size + offset
+
+    def _check_window(self, span: Span, group: int, window: int) -> None:
+        oldest = max(span.start - window + 1, 0)
+        if span.tokens and span.page_tables[group][oldest // self.shape.page_size] == self.shape.pages[group]:
+            raise InvariantError(f"a row at {span.start} sees position {oldest}, whose page has left the window")
+
+
+def _allocate(backend: Backend, group: CacheGroup, pages: int, page_size: int) -> KVStore:
+    spec = group.spec
+    if group.window:
+        pages += 1  # the null page
+    if spec.latent:
+        return backend.make_latent_store(group.layers, spec.head_dim, pages, page_size)
+    return backend.make_kv_store(group.layers, spec.kv_heads, spec.head_dim, pages, page_size)

@@ -1,0 +1,64 @@
+"""A prompt's pages in all cache groups, as the bytes that travel between workers."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from tercel.backends.base import KV_BYTES, Halves
+from tercel.cache.lease import Lease
+from tercel.cache.pool import PagePool
+from tercel.cache.store import CacheStore
+
+# One page of tokens: its number in each cache group, or None where that group's window has passed it.
+Page: TypeAlias = tuple[int | None, ...]
+
+
+class Pages:
+    """Reads and writes pages in the stores of the target and of its draft."""
+
+    def __init__(self, pool: PagePool, stores: Sequence[CacheStore]) -> None:
+        self._pool = pool
+        self._stores = {group: store for store in stores for group in store.groups}
+        self._values = {  # in one page
+            group: store.shape.groups[group].bytes_per_token // KV_BYTES * pool.page_size
+            for group, store in self._stores.items()
+        }
+        self.most_values = sum(self._values.values())  # in a page that every group has
+
+    def of(self, lease: Lease, end: int) -> list[Page]:
+        """The lease's first `end` pages."""
+        tables = [[None] * table.first + table.pages[table.first : end] for table in lease.tables]
+        return list(zip(*tables, strict=False))[:end]
+
+    def needed(self, pages: Sequence[Page], first: int, end: int) -> list[Page] | None:
+        """What a peer that has the pages before `first` needs to resume at `end`, or None if `pages` lack some."""
+        if end > len(pages):
+            return None
+        oldest = [group.first_needed(end) for group in self._pool.groups]
+        needed = []
+        for index in range(first, end):
+            numbers = list(zip(pages[index], oldest, strict=True))
+            if any(number is None and index >= start for number, start in numbers):
+                return None
+            needed.append(tuple(number if index >= start else None for number, start in numbers))
+        return needed
+
+    def values(self, pages: Sequence[Page]) -> int:
+        """How many values these pages hold."""
+        return sum(values for page in pages for group, values in self._values.items() if page[group] is not None)
+
+    def read(self, pages: Sequence[Page], out: Halves) -> None:
+        for group, numbers, part in self._parts(pages, out):
+            self._stores[group].export_pages(group, numbers, part)
+
+    def write(self, pages: Sequence[Page], data: Halves) -> None:
+        for group, numbers, part in self._parts(pages, data):
+            self._stores[group].import_pages(group, numbers, part)
+
+    def _parts(self, pages: Sequence[Page], data: Halves) -> Iterator[tuple[int, list[int], Halves]]:
+        """Each group, its page numbers, and its part of the data."""
+        for group, values in self._values.items():
+            numbers = [number for page in pages if (number := page[group]) is not None]
+            size = len(numbers) * values
+            if size:
+                yield group, numbers, data[:size]
+            data = data[size:]

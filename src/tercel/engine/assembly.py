@@ -1,0 +1,38 @@
+"""Joins a runner to its page pool, its scheduler and its connections to other processes."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tercel.cache.keys import KeyScheme
+from tercel.cache.pool import PagePool
+from tercel.core.events_config import read_events_config
+from tercel.core.info import EngineInfo
+from tercel.engine.loop import EngineLoop
+from tercel.runner.base import AnyLaunch, Runner
+from tercel.scheduling.scheduler import Scheduler
+from tercel.text.tokenizer import Tokenizer
+
+
+def build_loop(
+    info: EngineInfo, tokenizer: Tokenizer, runner: Runner[AnyLaunch], dp_rank: int = 0
+) -> EngineLoop[AnyLaunch]:
+    config = info.config
+    keys = KeyScheme(info.key_lookahead)
+    with ExitStack() as on_failure:
+        publisher = None
+        if config.kv_events_config is not None and (events := read_events_config(config.kv_events_config)):
+            from tercel.cache.publisher import EventPublisher
+
+            publisher = EventPublisher(events.for_rank(dp_rank), keys, config.page_size, dp_rank)
+            on_failure.callback(publisher.close)
+            info = replace(info, kv_events=publisher.describe())
+        journal = publisher.journal if publisher else None
+        pool = PagePool(runner.target.store.shape, keys, reuse=not config.disable_radix_cache, journal=journal)
+        hand_offs = None
+        if config.disaggregation_mode != "null":
+            from tercel.disaggregation.hand_offs import HandOffs
+
+            hand_offs = HandOffs(info, pool, runner.stores, runner.catch_up)
+        on_failure.pop_all()
+    scheduler = Scheduler(config, pool, runner.draft_slots, connector=hand_offs)
+    return EngineLoop(info, tokenizer, scheduler, runner, publisher, hand_offs)

@@ -1,0 +1,88 @@
+"""Finds, checks and loads the target model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from tercel import __version__
+from tercel.backends.base import WeightFormat
+from tercel.cache.groups import CacheGroup
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+from tercel.loader.dummy import DummyCheckpoint
+from tercel.loader.placement import Placement
+from tercel.loader.progress import progress_bar
+from tercel.models.causal_lm import CausalLM
+from tercel.models.checkpoint import Checkpoint
+from tercel.models.config import read_config, read_generation_defaults
+from tercel.models.eagle import head_algorithm
+from tercel.models.hub import find_model
+from tercel.models.nextn import split_nextn
+from tercel.models.tying import settle_tying
+from tercel.models.weights import CheckpointWeights, packed_size, stored_format
+
+_FORMATS: dict[str, WeightFormat] = {
+    "int8": "int8",
+    "int4": "int4",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "half": "f16",
+    "float32": "f32",
+    "float": "f32",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    model: CausalLM
+    folder: Path  # holds the tokenizer and the chat template
+    weight_bytes: int
+    cache_groups: tuple[CacheGroup, ...]  # this rank's share
+    end_tokens: list[int]
+    sampling_defaults: dict[str, float]
+    fingerprint: str  # targets with equal fingerprints give the same bits
+
+
+class TargetSource:
+    """A target checkpoint that has been found and checked, but not yet loaded."""
+
+    def __init__(self, config: EngineConfig, placement: Placement, progress: bool) -> None:
+        self._config = config
+        self._placement = placement
+        self._progress = progress
+        self.folder = find_model(config.model_path, config.revision, config.download_dir, progress)
+        model_config = read_config(self.folder)
+        self.context_length = config.context_length or model_config.context_length
+        if self.context_length > model_config.context_length:
+            raise LoadError(f"--context-length {self.context_length} exceeds the model's {model_config.context_length}")
+        reader = DummyCheckpoint if config.load_format == "dummy" else Checkpoint
+        self.checkpoint = reader(self.folder)
+        if head_algorithm(self.checkpoint):
+            raise LoadError(f"{config.model_path} is an EAGLE head: give it as --speculative-draft-model-path")
+        self.own_layer = split_nextn(self.checkpoint)
+        self.model_config = settle_tying(self.checkpoint, model_config)
+        self._end_tokens, self._sampling_defaults = read_generation_defaults(self.folder)
+        self._share = placement.cut(self.checkpoint, self.model_config)
+        self._format = _FORMATS.get(config.quantization or config.dtype) or stored_format(self._share)
+        self.weight_bytes = packed_size(self._share, placement.backend, self._format, placement.target_experts)
+        self.cache_groups = tuple(group.shard(placement.kv_shards) for group in self.model_config.cache_layout.groups)
+
+    def load(self) -> Target:
+        config = self._config
+        placement = self._placement
+        backend = placement.backend
+        with progress_bar(config.model_path, self._share, self._progress) as on_read:
+            weights = CheckpointWeights(self._share, backend, self._format, on_read, not config.disable_weight_cache)
+            weights.dispatcher = placement.target_experts
+            model = placement.build_target(weights, self.model_config)
+        numerics = (placement.digest(weights), self.model_config, config.device, backend.instruction_set, __version__)
+        return Target(
+            model=model,
+            folder=self.folder,
+            weight_bytes=self.weight_bytes,
+            cache_groups=self.cache_groups,
+            end_tokens=self._end_tokens,
+            sampling_defaults=self._sampling_defaults,
+            fingerprint=xxhash.xxh3_64_hexdigest(repr(numerics).encode()),
+        )

@@ -1,0 +1,34 @@
+"""A model joined to the store that holds its cache."""
+
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+from tercel.cache.shape import PoolShape
+from tercel.cache.store import CacheStore
+from tercel.core.step import Span, Step
+from tercel.models.base import Model, StepOutput
+
+AnyModel = TypeVar("AnyModel", bound=Model, covariant=True)
+
+
+class Executor(Generic[AnyModel]):
+    """Runs a model's passes. Every pass and commit goes through here, so that ranks can take them in lock-step."""
+
+    def __init__(self, model: AnyModel, store: CacheStore) -> None:
+        self.model = model
+        self.store = store
+
+    @classmethod
+    def alone(cls, model: Model, pages: int, page_size: int) -> "Executor[Model]":
+        """A model outside an engine, with this many pages in each of its cache groups."""
+        groups = model.cache_layout.groups
+        shape = PoolShape(groups, (pages,) * len(groups), page_size)
+        return Executor(model, CacheStore(model.backend, shape, range(len(groups))))
+
+    def forward(self, step: Step) -> StepOutput:
+        """Run the step, which writes the KV of every row."""
+        return self.model.forward(step, self.store.prepare(step))
+
+    def commit(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:
+        """As `CacheStore.commit`."""
+        self.store.commit(spans, paths)

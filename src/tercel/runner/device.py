@@ -1,0 +1,25 @@
+"""Resolves `--device`. On a machine without a GPU this imports nothing heavy, so a router may call it."""
+
+import logging
+from dataclasses import replace
+
+from tercel.backends import Unsupported, cuda_installed, gpu_likely
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+
+
+def choose_device(config: EngineConfig, progress: bool) -> EngineConfig:
+    """The config with `auto` resolved: to `cuda` where a GPU can serve the model, and otherwise to `cpu`."""
+    if config.device == "cuda" or (config.device == "auto" and gpu_likely()):
+        if not cuda_installed():
+            raise LoadError("--device cuda needs PyTorch and Triton: install Tercel with its `cuda` extra")
+        from tercel.runner.graph.support import check_support
+
+        try:
+            check_support(config, progress)
+            return replace(config, device="cuda")
+        except Unsupported as error:
+            if config.device == "cuda":
+                raise
+            logging.getLogger("tercel").warning("Running on the CPU, because %s", error)
+    return replace(config, device="cpu") if config.device == "auto" else config

@@ -1,0 +1,42 @@
+"""How the pool's memory is split between cache groups."""
+
+import pytest
+
+from tercel.cache.groups import CacheLayout, CacheSpec
+from tercel.cache.shape import PoolShape
+from tercel.core.config import EngineConfig
+from tercel.loader.memory import size_pool
+
+GB = 10**9
+# Gemma-4-31B: five layers in six slide.
+SLIDING = CacheSpec(kv_heads=16, head_dim=256, window=1024)
+GLOBAL = CacheSpec(kv_heads=4, head_dim=512)
+GEMMA = CacheLayout([*[SLIDING] * 5, GLOBAL] * 10)
+
+
+def config(**flags):
+    return EngineConfig("m", **{"context_length": 262144, **flags})
+
+
+def test_equal_layers_form_a_group_and_are_numbered_within_it():
+    assert [(group.spec, group.layers) for group in GEMMA.groups] == [(SLIDING, 50), (GLOBAL, 10)]
+    assert [tuple(GEMMA.places[layer]) for layer in (0, 5, 6, 59)] == [(0, 0), (1, 0), (0, 5), (1, 9)]
+
+
+def test_a_long_request_fits_where_whole_kv_for_every_layer_would_not():
+    assert 32768 * GEMMA.bytes_per_token > 29 * GB
+    shape = size_pool(config(mem_fraction_static=1.0), GEMMA.groups, available=11 * GB, weight_bytes=0)
+    assert shape.tokens >= 32768
+    assert 10.9 * GB < shape.bytes <= 11 * GB
+
+
+@pytest.mark.parametrize(("chunk", "tokens"), [(512, 1024 + 512 + 32), (-1, 4096)])
+def test_a_window_group_has_room_for_its_window_and_a_whole_chunk(chunk, tokens):
+    shape = PoolShape.for_tokens(4096, GEMMA.groups, config(chunked_prefill_size=chunk))
+    assert shape.pages == (tokens // 16, 256)
+
+
+def test_a_wide_window_loses_no_room_for_short_requests():
+    mistral = CacheLayout([CacheSpec(kv_heads=8, head_dim=128, window=4096)] * 32)
+    shape = PoolShape.for_tokens(65536, mistral.groups, config())
+    assert shape.bytes == 65536 * mistral.bytes_per_token
