@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from tercel.core.errors import LoadError, RequestError, TercelError
+from tercel.core.version import __version__
 
 if TYPE_CHECKING:
     from tercel.offline import Engine
 
-__version__ = "0.1.0"
 __all__ = ["Engine", "LoadError", "RequestError", "TercelError", "__version__"]
 
 

@@ -1,1 +1,1 @@
-"""KV pages, the radix tree over them, and leases."""
+"""The KV cache: groups of equal layers, their stores and pages, the radix tree over the pages, and leases."""

@@ -17,7 +17,7 @@ class Block:
     parent: int | None
     key: tuple[int, ...]
     salt: str
-    digest: bytes  # the children's hashes chain on all of it, not on the published part
+    digest: bytes  # the children's hashes chain on this whole digest, not on the published `hash`
 
 
 Change = tuple[Literal["stored", "removed"], Block] | tuple[Literal["cleared"], None]
@@ -25,7 +25,7 @@ CLEARED: Change = ("cleared", None)
 
 
 class Journal:
-    """Collects a pool's changes until they are taken. `namespaced` is SGLang's format "dynamo"."""
+    """Collects a pool's changes until they are taken. `namespaced` selects the hashes of SGLang's format "dynamo"."""
 
     def __init__(self, keys: KeyScheme, page_size: int, namespaced: bool = False) -> None:
         self.keys = keys
@@ -37,13 +37,15 @@ class Journal:
     def stored(self, node: Hashable, parent_node: Hashable | None, key: tuple[int, ...], salt: str) -> None:
         parent = None if parent_node is None else self._blocks[parent_node]
         words = [token for unit in self.keys.units(key) for token in unit]
-        chain = parent.digest if parent else _sha256(b"sglang-cache-salt-v1\0", salt.encode()) if salt else b""
-        digest = published = _sha256(chain, struct.pack(f"<{len(words)}I", *words))
+        chain = parent.digest if parent else _root_digest(salt)
+        digest = _sha256(chain, struct.pack(f"<{len(words)}I", *words))
+        published = digest
         if salt and self._namespaced:
             size = struct.pack("<Q", len(salt.encode()))
             published = _sha256(_sha256(b"sglang-kv-event-namespace-v1\0\1", size, salt.encode()), digest[:8])
         block_hash = int.from_bytes(published[:8], "big", signed=True)
-        block = self._blocks[node] = Block(block_hash, parent.hash if parent else None, key, salt, digest)
+        block = Block(block_hash, parent.hash if parent else None, key, salt, digest)
+        self._blocks[node] = block
         self._changes.append(("stored", block))
 
     def removed(self, node: Hashable) -> None:
@@ -59,7 +61,7 @@ class Journal:
         return changes
 
     def as_events(self, changes: Iterable[Change]) -> list[Event]:
-        """A run of removals, or of stores that each continue the last, makes one event."""
+        """Turn changes into events. A run of removals, or of stores that each continue the last, makes one event."""
         events: list[Event] = []
         for kind, block in changes:
             last: Event = events[-1] if events else {"type": None}
@@ -81,6 +83,10 @@ class Journal:
         # To a router, "GPU" means the tier that the model reads, whatever the device.
         event |= {"block_size": self.page_size, "lora_id": None, "medium": "GPU"}
         return event | ({"cache_salt": first.salt} if first.salt else {})
+
+
+def _root_digest(salt: str) -> bytes:
+    return _sha256(b"sglang-cache-salt-v1\0", salt.encode()) if salt else b""
 
 
 def _sha256(*parts: bytes) -> bytes:

@@ -39,7 +39,7 @@ class EventPublisher:
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._socket, self.endpoint = self._open(zmq.PUB, config.endpoint, bool(config.bind), config.hwm)
-        self._lock = threading.Lock()  # over the next three, which the replay thread reads
+        self._lock = threading.Lock()  # guards the next three fields, which the replay thread reads
         self._sequence = 0
         self._batches: deque[tuple[int, bytes]] = deque(maxlen=config.buffer_steps)
         self._blocks: dict[int, Block] = {}  # as of the last batch; parents come before their children
@@ -70,7 +70,7 @@ class EventPublisher:
         self._socket.send_multipart([self._topic, sequence.to_bytes(8), batch])
 
     def describe(self) -> dict[str, Any] | None:
-        """For /server_info: where a router finds this publisher, if it can connect over TCP."""
+        """Where a router finds this publisher, for /server_info. None unless the publisher listens on TCP."""
         if not self._config.bind or not (address := tcp_address(self.endpoint)):
             return None
         description = {"publisher": "zmq", "endpoint_host": address[0], "endpoint_port_base": address[1]}

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from tercel import __version__
 from tercel.cli import debug
 from tercel.cli.bench import bench
 from tercel.cli.dynamo import dynamo
@@ -16,6 +15,7 @@ from tercel.cli.route import route
 from tercel.cli.serve import serve
 from tercel.cli.train import train
 from tercel.core.errors import TercelError
+from tercel.core.version import __version__
 from tercel.debug.reverts import apply_from_environment
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

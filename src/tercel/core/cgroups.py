@@ -5,9 +5,11 @@ from pathlib import Path
 
 
 def cgroup_folders(controller: str, root: Path = Path("/")) -> Iterator[tuple[Path, int]]:
-    """The folders of its own group and of the groups above, each with its version. A container hides some of them."""
+    """Yield the folders of our group and of the groups above it, each with its version. A container hides some."""
     memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+    if not memberships.exists():
+        return
+    for line in memberships.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))

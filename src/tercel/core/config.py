@@ -14,6 +14,7 @@ _DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 
 
 def as_option(name: str) -> str:
+    """The command-line spelling of a field's name."""
     return "--" + name.replace("_", "-")
 
 
@@ -23,7 +24,7 @@ def flag(default: Any, description: str, **limits: Any) -> Any:
 
 
 def check_flags(config: Any) -> None:
-    """Hold a dataclass of `flag` fields to their limits."""
+    """Raise `LoadError` if a `flag` field of the dataclass is outside its limits."""
     for entry in fields(config):
         value = getattr(config, entry.name)
         limits = entry.metadata
@@ -40,7 +41,7 @@ def check_flags(config: Any) -> None:
 
 @dataclass(slots=True)
 class EngineConfig:
-    """None means that the engine chooses."""
+    """One field for each flag. Where a value is None, the engine chooses."""
 
     model_path: str = field(metadata={"help": "A Hugging Face model name, or a folder."})
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub.")

@@ -30,11 +30,12 @@ class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
             self.replay_endpoint = f"tcp://{address[0]}:0" if address and address[0] in LOOPBACK_HOSTS else None
 
     def for_rank(self, rank: int) -> "EventsConfig":
-        """As in SGLang, rank r has the ports r above those given, or the names with _dp<r>."""
+        """The config of one data-parallel rank. As in SGLang, rank r adds r to a port, or _dp<r> to a name."""
 
         def shifted(endpoint: str) -> str:
             if address := tcp_address(endpoint):
-                return f"tcp://{address[0]}:{address[1] and address[1] + rank}"
+                host, port = address
+                return f"tcp://{host}:{port + rank if port else 0}"
             return f"{endpoint}_dp{rank}" if rank else endpoint
 
         replay_endpoint = self.replay_endpoint and shifted(self.replay_endpoint)
@@ -42,7 +43,7 @@ class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_events_config(text: str) -> EventsConfig | None:
-    """None if nothing is to be published."""
+    """Parse the flag's value. Returns None if nothing is to be published."""
     try:
         config = msgspec.json.decode(text, type=EventsConfig)
     except (msgspec.DecodeError, ValueError) as error:

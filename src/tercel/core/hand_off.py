@@ -1,4 +1,4 @@
-"""What a prefill worker gives a decode worker, by way of a router, so that it can fetch a prompt's KV."""
+"""What a prefill worker gives a decode worker, by way of a router, so that the decode worker can fetch KV."""
 
 import ipaddress
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class HandOff:
 
 
 def is_host_address(text: str) -> bool:
-    """A number that a peer can connect to: no name, and no wildcard."""
+    """Whether the text is an IP address that a peer can connect to: not a name, and not a wildcard."""
     try:
         return not ipaddress.ip_address(text).is_unspecified and "%" not in text
     except ValueError:
@@ -33,7 +33,7 @@ def is_host_address(text: str) -> bool:
 
 
 def pairing_conflict(prefill: Mapping[str, object], decode: Mapping[str, object]) -> str | None:
-    """Why these two must not pair, if so."""
+    """Why a prefill and a decode worker with these pairings must not pair, or None if they may."""
     differences = [
         f"{name:.40} ({prefill.get(name)!s:.40} and {decode.get(name)!s:.40})"
         for name in sorted(prefill.keys() | decode.keys())

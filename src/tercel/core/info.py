@@ -24,7 +24,7 @@ class EngineInfo:
     instruction_set: str
     numerics_fingerprint: str  # engines with equal fingerprints give the same bits
     key_lookahead: int = 0  # of the cache's key scheme: 1 for bigram keys
-    kv_events: dict[str, Any] | None = None  # where its publisher listens, as /server_info says it
+    kv_events: dict[str, Any] | None = None  # where the KV events are published, in the form of /server_info
     draft_fingerprint: str = "none"  # of the draft model; worked out only for a prefill or decode worker
 
     @property

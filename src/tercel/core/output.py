@@ -50,14 +50,14 @@ class Delta:
     rid: str
     token_ids: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
-    drafted: list[bool] = field(default_factory=list)  # per token: was it an accepted draft?
+    drafted: list[bool] = field(default_factory=list)  # per token: whether it was an accepted draft
     logprobs: list[TokenLogprob] = field(default_factory=list)  # per token, if asked for
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # all of them, in the first delta
     cached_tokens: int = 0  # of the prompt, at its first admission
     transferred_tokens: int = 0  # of the prompt, after the cached ones: their KV came from a prefill worker
     retractions: int = 0
     queue_seconds: float = 0.0
-    dp_rank: int | None = None  # that served it, where there are several
+    dp_rank: int | None = None  # that served the request, where there are several
     finish: Finish | None = None
     speculation: SpeculationStats | None = None  # with `finish`
     hand_off: HandOff | None = None  # with `finish`, for `Request.prefill_only`, if the prompt fills a page
@@ -82,7 +82,7 @@ class Load:
     verify_count: int
     proposed_drafts: int
     accepted_drafts: int
-    ranks: "list[Load]" = field(default_factory=list)  # the same for each data-parallel rank, if it has ranks
+    ranks: "list[Load]" = field(default_factory=list)  # the same for each data-parallel rank, if there are ranks
 
     @classmethod
     def total(cls, parts: Sequence[Mapping[str, Any]]) -> "Load":

@@ -123,18 +123,18 @@ class Request:
     logprobs: LogprobOptions | None = None
     cache_salt: str = ""  # only requests with equal salts share cached pages
     speculate: bool = True
-    dp_rank: int | None = None  # pins it to one data-parallel rank
+    dp_rank: int | None = None  # pins the request to one data-parallel rank
     prediction: list[int] = field(default_factory=list)  # text that the answer probably repeats
     prefill_only: bool = False  # for a prefill worker: generate nothing, and answer with a hand-off
     hand_off: HandOff | None = None  # for a decode worker: where the prompt's KV waits
 
     def for_prefill(self) -> "Request":
-        """What a prefill worker is asked. Rows that give prompt logprobs are left for the decode worker to compute."""
+        """The request to send to a prefill worker. Rows that give prompt logprobs are left to the decode worker."""
         start = self.logprobs.prompt_start if self.logprobs else None
         prompt = self.prompt if start is None else self.prompt[: start + 1]
         return Request(self.rid, prompt, SamplingParams(0), cache_salt=self.cache_salt, prefill_only=True)
 
 
 def _as_float32(value: float) -> float:
-    """Some front ends deliver float32, and the answer must not depend on the front end."""
+    """Round to float32. Some front ends deliver that, and the answer must not depend on the front end."""
     return float(struct.unpack("f", struct.pack("f", value))[0])

@@ -1,4 +1,4 @@
-"""What the engine asks of a transport. It is in terms of page numbers, so that one may move them by RDMA."""
+"""What the engine asks of a KV transport. The terms are page numbers, so that a transport may use RDMA."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -12,14 +12,14 @@ Address = tuple[str, int]
 
 class Transfer(Protocol):
     done: bool  # becomes true by the transport's deadline, whatever the peer does
-    failure: str | None  # why it ended short
+    failure: str | None  # why the transfer ended short
 
     def stop(self) -> int:
-        """How many leading pages have moved whole. No page is read or written after this returns."""
+        """End the transfer, and return how many leading pages have moved whole. No page is touched after this."""
 
 
 class Transport(Protocol):
-    """Only the loop's thread calls it, and no call but `wait` waits for a peer."""
+    """Moves pages between workers. Only the loop's thread calls it, and no call but `wait` waits for a peer."""
 
     def listen(self, host: str, port: int) -> Address:
         """Accept peers, and return the address at which they find us. Raises `OSError`."""

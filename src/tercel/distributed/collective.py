@@ -18,7 +18,7 @@ _FIRST_FRAME = 504  # bytes; a message that fits takes one exchange instead of t
 
 
 class Collective:
-    """Every rank must make the same calls in the same order."""
+    """Exchanges among a group of ranks. Every rank must make the same calls in the same order."""
 
     def __init__(self, process_group: Any, gpu_group: Any = None) -> None:
         self._group = process_group
@@ -45,12 +45,12 @@ class Collective:
         return result.numpy() if is_array else result
 
     def gather(self, rows: Rows, counts: RankCounts) -> Rows:
-        """Every rank's rows, on every rank."""
+        """All-gather: return every rank's rows, on every rank."""
         copies = (np.concatenate if isinstance(rows, np.ndarray) else torch.cat)([rows] * self.size)
         return self.all_to_all(copies, self.counts([len(rows)] * self.size), counts)
 
     def share(self, message: Message, kind: Any) -> list[Message]:
-        """Every rank's message, on every rank. `kind` is its type; nothing is pickled."""
+        """Return every rank's message, on every rank. `kind` is the messages' type; nothing is pickled."""
         if self.size == 1:
             return [message]
         payload = msgspec.msgpack.encode(message)

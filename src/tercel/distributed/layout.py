@@ -1,4 +1,4 @@
-"""Which rank does what."""
+"""How the ranks form attention groups, and how things are divided among them."""
 
 from dataclasses import dataclass
 

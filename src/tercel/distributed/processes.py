@@ -13,7 +13,7 @@ from tercel.core.errors import LoadError
 
 
 class RankProcesses:
-    """`module` is the main module of each process."""
+    """Starts a process for each of `ranks`, with `module` as its main module."""
 
     def __init__(self, config: EngineConfig, ranks: Iterable[int], module: str) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tercel-")

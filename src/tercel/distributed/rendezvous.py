@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.02
 
 
 class Rendezvous:
-    """`address` is HOST:PORT of the first machine, or the path of a file when all ranks are on this one."""
+    """The ranks' meeting place. `address` is HOST:PORT of the first machine, or a file if there is no other."""
 
     def __init__(self, layout: RankLayout, address: str, timeout: float, check_alive: Callable[[], None]) -> None:
         self.layout = layout
@@ -31,7 +31,7 @@ class Rendezvous:
             raise LoadError(f"cannot meet the other ranks at {address}: {error}") from error
 
     def meet(self, stage: str, value: str = "") -> list[str]:
-        """Every rank's value for this stage. Raises as soon as any rank has failed."""
+        """Wait for all ranks to reach this stage, and return their values. Raises as soon as any rank has failed."""
         keys = [f"{stage}/{rank}" for rank in range(self.layout.ranks)]
         deadline = time.monotonic() + _PATIENCE.total_seconds()
         try:
@@ -55,7 +55,7 @@ class Rendezvous:
             return  # the store went with rank 0
 
     def collective(self, name: str, rank: int, size: int, nccl: bool = False) -> Collective:
-        """With `nccl`, tensors on a GPU travel by that. Messages and counts always go by gloo."""
+        """Join the named group of ranks. With `nccl`, GPU tensors travel by NCCL; everything else goes by gloo."""
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
         interface = os.environ.get("GLOO_SOCKET_IFNAME")
@@ -75,7 +75,7 @@ class Rendezvous:
 
 
 def _open_store(address: str, layout: RankLayout) -> tuple[Any, str]:
-    """The store, and the address at which the others reach this machine."""
+    """Return the store, and the address at which the others reach this machine."""
     if os.path.isabs(address):
         return dist.FileStore(address), "127.0.0.1"
     host, _, port = address.rpartition(":")

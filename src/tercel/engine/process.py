@@ -1,7 +1,7 @@
 """The loop in a child process, so that HTTP work never holds the GIL against it.
 
 Messages are the core dataclasses as msgpack, over ZeroMQ sockets in a folder that only this user can enter. The child
-sends one `Started`, and then `Update`s. It lives until the parent closes its standard input, by choice or by dying.
+sends one `Started`, and then `Update`s. The child lives until the parent closes the child's standard input.
 """
 
 import json
@@ -31,7 +31,7 @@ class Started:
 
 
 class EngineProcess:
-    """The parent's side. `entry_module` is run as the child's main module, and must call `run_child`."""
+    """Starts the child, and holds the parent's sockets. The child runs `entry_module`, which calls `run_child`."""
 
     def __init__(self, config: EngineConfig, entry_module: str) -> None:
         self._folder = tempfile.mkdtemp(prefix="tercel-")

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tercel import __version__
 from tercel.backends import create_backend
 from tercel.backends.threads import thread_count
 from tercel.core.children import exit_with_parent
@@ -19,6 +18,7 @@ from tercel.core.errors import LoadError, TercelError
 from tercel.core.events_config import WILDCARD_HOSTS
 from tercel.core.info import EngineInfo
 from tercel.core.messages import Command
+from tercel.core.version import __version__
 from tercel.distributed.group import RankGroup
 from tercel.distributed.layout import RankLayout
 from tercel.distributed.leader import Leader

@@ -14,11 +14,14 @@ from tercel.engine.tracker import RequestTracker
 
 
 def refuse_role(config: EngineConfig) -> None:
+    """Raise for a prefill or decode role, which needs a router in front of the engine."""
     if config.disaggregation_mode != "null":
         raise LoadError("--disaggregation-mode is for a worker: `tercel serve` or `tercel dynamo`")
 
 
 class EngineThread:
+    """The client of an engine in this process."""
+
     def __init__(self, loop: Loop) -> None:
         self.info = loop.info
         self._commands: SimpleQueue[Command] = SimpleQueue()

@@ -18,7 +18,7 @@ Listener = Callable[[Delta | TercelError], None]
 
 
 class RequestTracker:
-    """Every submitted request ends for its listener in a delta with `finish`, or in an error. Thread-safe.
+    """Delivers each request's deltas to its listener, ending in one with `finish` or in an error. Thread-safe.
 
     A request stays open until the engine has finished it, even if nobody listens, so that its id is not reused early.
     """
@@ -65,8 +65,10 @@ class RequestTracker:
             self.load = update.load
             for delta in update.deltas:
                 listener = self._listeners.pop(delta.rid) if delta.finish else self._listeners[delta.rid]
-                failed = delta.finish is not None and delta.finish.reason == "error"
-                listener(RequestError(delta.finish.message) if delta.finish and failed else delta)
+                if delta.finish and delta.finish.reason == "error":
+                    listener(RequestError(delta.finish.message))
+                else:
+                    listener(delta)
             for outcome in update.flushed:
                 self._flushes.popleft()(outcome)
 

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from tercel import __version__
+from tercel.core.version import __version__
 from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet.client import on_departure
 from tercel.fleet.config import worker_url

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import xxhash
 
-from tercel import __version__
 from tercel.backends.base import WeightFormat
 from tercel.cache.groups import CacheGroup
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
+from tercel.core.version import __version__
 from tercel.loader.dummy import DummyCheckpoint
 from tercel.loader.placement import Placement
 from tercel.loader.progress import progress_bar

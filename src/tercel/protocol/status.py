@@ -2,9 +2,9 @@
 
 from dataclasses import asdict
 
-from tercel import __version__
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
+from tercel.core.version import __version__
 from tercel.protocol.fields import Object
 from tercel.protocol.replies import WEIGHT_VERSION
 
