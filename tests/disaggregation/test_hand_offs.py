@@ -131,6 +131,20 @@ def test_a_broken_transfer_is_a_shorter_hit(pair, expected, caplog, edit, arrive
     settle(*pair)
 
 
+@pytest.mark.parametrize(("cut", "transferred"), [(0, 64), (1, 0)], ids=["whole", "cut"])
+def test_a_window_group_sends_only_its_last_window_and_needs_all_of_it(engine, tmp_path, monkeypatch, cut, transferred):
+    monkeypatch.setattr(tcp, "_CHUNK_BYTES", 1)
+    sliding = {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}
+    model = write_model(tmp_path, "qwen2", num_hidden_layers=6, **sliding)
+    prefill, decode, plain = (engine(role, model) for role in ("prefill", "decode", "null"))
+    with tapped(handed_off(prefill, ask()), lambda answer: answer[: len(answer) - cut]) as (entry, answers):
+        answer = serve(decode, entry)
+    assert (answer, counts(answer)) == (run(plain, [ask()])[0], (0, transferred))
+    # Three pages have only the one full layer, and the last has all six.
+    assert len(answers[0]) == 1 + 3 * (PAGE_BYTES // 6 + 8) + FRAME_BYTES
+    settle(prefill, decode)
+
+
 def test_decode_recomputes_if_the_prefill_worker_is_gone_or_silent(pair, expected, monkeypatch, caplog):
     prefill, decode = pair
     monkeypatch.setattr(tcp, "_SILENT_SECONDS", 0.2)

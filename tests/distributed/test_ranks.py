@@ -98,7 +98,8 @@ def test_tensor_parallel_bits_are_those_of_one_rank(tmp_path):
 
 
 def test_quantised_shards_give_the_same_answer_with_and_without_speculation(tmp_path):
-    model = write_model(tmp_path)
+    """The model has a window group too, whose paths the follower commits from the leader's page tables."""
+    model = write_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=6, max_window_layers=1)
     drafted = ask("a", 0)
     plain = ask("a", 0)
     plain.speculate = False
