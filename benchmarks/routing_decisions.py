@@ -14,9 +14,9 @@ import psutil
 
 from tercel.cache.keys import BIGRAM, UNIGRAM
 from tercel.core.request import Request
-from tercel.fleet.index import Layout
-from tercel.fleet.mirror import Mirror
-from tercel.fleet.policy import Policy, Rank
+from tercel.fleet.indexer import KvIndexer
+from tercel.fleet.policy import Policy, WorkerCache
+from tercel.fleet.prefix_index import Layout
 
 WORKERS = 256
 TEXTS_PER_WORKER = 21
@@ -42,34 +42,34 @@ def stored(number: int, layout: Layout) -> bytes:
 
 def main() -> None:
     process = psutil.Process()
-    ranks = []
+    caches = []
     applying = 0.0
     before = process.memory_info().rss
     for worker in range(WORKERS):
-        mirror = Mirror(str(worker), Layout(BIGRAM if worker % 2 else UNIGRAM, PAGE_SIZE), "synced")
+        indexer = KvIndexer(str(worker), Layout(BIGRAM if worker % 2 else UNIGRAM, PAGE_SIZE), "synced")
         for number in range(worker, WORKERS * TEXTS_PER_WORKER, WORKERS):
-            batch = stored(number, mirror.index.layout)
+            batch = stored(number, indexer.index.layout)
             started = time.perf_counter()
-            assert mirror.apply(batch)
+            assert indexer.apply(batch)
             applying += time.perf_counter() - started
-        ranks.append(Rank(str(worker), 0, mirror, max_running=48))
-    blocks = sum(len(rank.mirror.index.hashes) for rank in ranks)
+        caches.append(WorkerCache(str(worker), 0, indexer, max_running=48))
+    blocks = sum(len(cache.indexer.index.hashes) for cache in caches)
     memory = process.memory_info().rss - before
 
     rng = random.Random(0)
     policy = Policy()
-    bookings = []
+    reservations = []
     seconds = []
     found = 0
     for number in rng.sample(range(WORKERS * TEXTS_PER_WORKER), DECISIONS):
         request = Request("", text(number))
         started = time.perf_counter()
-        bookings.append(policy.book(request, ranks))
+        reservations.append(policy.reserve(request, caches))
         seconds.append(time.perf_counter() - started)
-        found += bookings[-1].rank is ranks[number % WORKERS]
-        bookings[-1].end_prefill()
-        if len(bookings) > OPEN_REQUESTS:
-            bookings.pop(0).release()
+        found += reservations[-1].cache is caches[number % WORKERS]
+        reservations[-1].end_prefill()
+        if len(reservations) > OPEN_REQUESTS:
+            reservations.pop(0).release()
     cuts = statistics.quantiles([1000 * each for each in seconds], n=100)
     print(f"{WORKERS} workers, {blocks:,} blocks, {memory / 1e6:.0f} MB ({memory / blocks:.0f} bytes a block)")
     print(f"Events: {WORKERS * TEXTS_PER_WORKER * PROMPT_TOKENS / PAGE_SIZE / applying:,.0f} blocks a second")

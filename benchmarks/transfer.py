@@ -19,7 +19,7 @@ from tercel.core.output import Delta
 from tercel.core.request import Request, SamplingParams
 from tercel.models.config import read_config
 from tercel.models.hub import find_model
-from tercel.server.relay import RELAY_VERSION
+from tercel.protocol.relay import RELAY_VERSION
 
 REPEATS = 9
 

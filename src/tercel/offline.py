@@ -11,24 +11,29 @@ from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
 from tercel.engine.build import build_engine
 from tercel.engine.thread import EngineThread, refuse_role
-from tercel.protocol import status
-from tercel.protocol.fields import Fields, Object
+from tercel.protocol.call import Call, HttpCall
+from tercel.protocol.fields import Object
 from tercel.protocol.flags import engine_config
-from tercel.protocol.replies import GenerateCall
-from tercel.protocol.requests import GENERATE_OPTIONS, RequestReader
+from tercel.protocol.model import ServedModel
+from tercel.protocol.sglang import status
+from tercel.protocol.sglang.body import EngineArguments, PromptFields
+from tercel.protocol.sglang.generate import GenerateCall
+
+_GENERATE_OPTIONS = EngineArguments.known_keys() | PromptFields.known_keys()
 
 
 class Engine:
-    """Takes the flags of `tercel serve` as keywords, and raises `LoadError` if it cannot start.
+    """A model, loaded into this process.
 
+    It takes the flags of `tercel serve` as keywords, and raises `LoadError` if it cannot start.
     Calls from several threads or tasks are batched together.
     """
 
     def __init__(self, model_path: Any = None, *, incremental_streaming_output: bool = False, **flags: Any) -> None:
-        refuse_role(config := engine_config({"model_path": model_path} | flags))
+        config = engine_config({"model_path": model_path} | flags)
+        refuse_role(config)
         loop = build_engine(config)
-        self._reader = RequestReader(loop.info, loop.tokenizer)
-        self._incremental = incremental_streaming_output
+        self._model = ServedModel.in_process(loop.info, loop.tokenizer, incremental_streaming_output)
         self._thread = EngineThread(loop)
         self._stop = weakref.finalize(self, self._thread.stop)
 
@@ -43,13 +48,7 @@ class Engine:
 
         With `stream=True`, an iterator of chunks; dropping it aborts the requests. Raises `RequestError`.
         """
-        call = self._read(prompt, sampling_params, input_ids, options)
-        chunks = self._chunks(call)
-        if call.stream:
-            return chunks
-        for _ in chunks:
-            pass
-        return call.result()
+        return self._answer(self._read(prompt, sampling_params, input_ids, options))
 
     async def async_generate(
         self,
@@ -59,13 +58,7 @@ class Engine:
         **options: Any,
     ) -> Any:
         """`generate` for asyncio. With `stream=True`, the result is an asynchronous iterator."""
-        call = self._read(prompt, sampling_params, input_ids, options)
-        chunks = self._async_chunks(call)
-        if call.stream:
-            return chunks
-        async for _ in chunks:
-            pass
-        return call.result()
+        return await self._async_answer(self._read(prompt, sampling_params, input_ids, options))
 
     def flush_cache(self) -> bool:
         """Empty the prefix cache. Does nothing and returns False while requests are running."""
@@ -89,34 +82,54 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _read(self, prompt: Any, sampling_params: Any, input_ids: Any, options: Object) -> GenerateCall:
-        if unknown := options.keys() - GENERATE_OPTIONS:
+    def _read(self, prompt: object, sampling_params: object, input_ids: object, options: Object) -> GenerateCall:
+        if unknown := options.keys() - _GENERATE_OPTIONS:
             raise RequestError(f"generate() has no argument {min(unknown)}")
-        fields = Fields({"prompt": prompt, "sampling_params": sampling_params, "input_ids": input_ids} | options)
-        return GenerateCall(self._reader, fields, self._incremental, text_field="prompt")
+        values = {"prompt": prompt, "sampling_params": sampling_params, "input_ids": input_ids} | options
+        return GenerateCall(self._model, EngineArguments.read(values), values)
 
-    def _chunks(self, call: GenerateCall) -> Iterator[Object]:
+    def _answer(self, call: HttpCall) -> Object | list[Object] | Iterator[Object]:
+        """Run a call of any wire format. Returns its chunks if it streams, and else its whole reply."""
+        chunks = self._chunks(call)
+        if call.stream:
+            return chunks
+        for _ in chunks:
+            pass
+        return call.result()
+
+    async def _async_answer(self, call: HttpCall) -> Object | list[Object] | AsyncIterator[Object]:
+        chunks = self._async_chunks(call)
+        if call.stream:
+            return chunks
+        async for _ in chunks:
+            pass
+        return call.result()
+
+    def _chunks(self, call: Call) -> Iterator[Object]:
         with contextlib.closing(self._thread.deltas(call.requests)) as deltas:
             for delta in deltas:
                 yield from call.push([delta])
+        yield from call.last_chunks()
 
-    async def _async_chunks(self, call: GenerateCall) -> AsyncIterator[Object]:
-        events = asyncio.get_running_loop()
+    async def _async_chunks(self, call: Call) -> AsyncIterator[Object]:
+        event_loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[Delta | TercelError] = asyncio.Queue()
 
-        def listen(event: Delta | TercelError) -> None:
+        def listen(outcome: Delta | TercelError) -> None:
             with contextlib.suppress(RuntimeError):  # the caller's event loop may have closed
-                events.call_soon_threadsafe(inbox.put_nowait, event)
+                event_loop.call_soon_threadsafe(inbox.put_nowait, outcome)
 
         self._thread.tracker.submit(call.requests, listen)
         try:
             unfinished = len(call.requests)
             while unfinished:
-                event = await inbox.get()
-                if isinstance(event, TercelError):
-                    raise event
-                unfinished -= event.finish is not None
-                for chunk in call.push([event]):
+                outcome = await inbox.get()
+                if isinstance(outcome, TercelError):
+                    raise outcome
+                unfinished -= outcome.finish is not None
+                for chunk in call.push([outcome]):
                     yield chunk
+            for chunk in call.last_chunks():
+                yield chunk
         finally:
             self._thread.tracker.cancel(call.requests, listen)

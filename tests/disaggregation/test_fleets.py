@@ -11,7 +11,7 @@ import pytest
 
 from tercel.core.hand_off import HandOff
 from tercel.protocol.flags import as_option
-from tercel.server.relay import RELAY_VERSION
+from tercel.protocol.relay import RELAY_VERSION
 from tests.disaggregation.pair import PROMPT, ask, serve
 from tests.support.dynamo import MODEL_NAME, dynamo_fleet, with_end_token
 from tests.support.fleet import EVENTS, described, route, router_metric, serve_all

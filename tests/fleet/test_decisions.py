@@ -1,4 +1,4 @@
-"""Hashes, cards, mirrors and the policy, without a network."""
+"""Hashes, cards, KV indexers and the policy, without a network."""
 
 import asyncio
 import json
@@ -16,15 +16,15 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.core.request import LogprobOptions, Request
 from tercel.fleet import replicas
+from tercel.fleet.app import FleetApp
 from tercel.fleet.card import EventSource, read_card
 from tercel.fleet.config import RouterConfig
-from tercel.fleet.index import Layout, chain, local_hashes
+from tercel.fleet.indexer import KvIndexer
 from tercel.fleet.members import Fleet
-from tercel.fleet.mirror import Mirror
-from tercel.fleet.policy import Policy, Rank
-from tercel.fleet.routes import FleetRoutes
+from tercel.fleet.policy import Policy, WorkerCache
+from tercel.fleet.prefix_index import Layout, chain, local_hashes
 from tercel.fleet.service import _find_text_files
-from tercel.server.gate import Gate
+from tercel.server.middleware import with_middleware
 from tests.support.tiny import write_tokenizer
 
 VECTORS = Path(__file__).parents[3] / "shared/reference/dynamo-block-hashes.json"
@@ -39,8 +39,8 @@ def test_hashes_follow_dynamos_formula():
         salt = rng.choice(["", "tenant"])
         tokens = rng.choices([0, 1, 2**32 - 1], k=rng.randrange(200))
         seed = (1337 + (xxh3_64_intdigest(salt.encode(), 1) if salt else 0)) % 2**64
-        windows = [tokens[start : start + size + ahead] for start in range(0, len(tokens) - size - ahead + 1, size)]
-        expected = [xxh3_64_intdigest(b"".join(t.to_bytes(4, "little") for t in each), seed) for each in windows]
+        keys = [tokens[start : start + size + ahead] for start in range(0, len(tokens) - size - ahead + 1, size)]
+        expected = [xxh3_64_intdigest(b"".join(t.to_bytes(4, "little") for t in each), seed) for each in keys]
         assert local_hashes(tokens, Layout(BIGRAM if ahead else UNIGRAM, size), salt) == expected
         chained = expected[:1]
         for block in expected[1:]:
@@ -132,7 +132,7 @@ def test_a_key_that_no_header_can_carry_is_refused_without_being_shown():
 
 def test_only_the_routers_own_machine_changes_the_list():
     fleet = Fleet(RouterConfig())
-    app = httpx.ASGITransport(Gate(FleetRoutes(fleet), fleet.config), client=("192.0.2.1", 1))  # in-process
+    app = httpx.ASGITransport(with_middleware(FleetApp(fleet), fleet.config), client=("192.0.2.1", 1))  # in-process
     request = httpx.Request("PUT", "http://router/workers", json={"url": "nowhere"})
     assert asyncio.run(app.handle_async_request(request)).status_code == 403
 
@@ -149,21 +149,21 @@ def stored(tokens, layout, **fields):
     return event | {"token_ids": units, "block_size": size} | fields
 
 
-def rank(tokens=(), layout=Layout(UNIGRAM, 16), **fields):  # noqa: B008
-    mirror = Mirror("worker", layout, "synced")
-    assert not tokens or mirror.apply(batch(stored(tokens, layout, **fields)))
-    return Rank("", 0, mirror, max_running=48)
+def cache(tokens=(), layout=Layout(UNIGRAM, 16), **fields):  # noqa: B008
+    indexer = KvIndexer("worker", layout, "synced")
+    assert not tokens or indexer.apply(batch(stored(tokens, layout, **fields)))
+    return WorkerCache("", 0, indexer, max_running=48)
 
 
-def overlap(target, request):
-    booking = Policy().book(request, [target])
-    booking.release()
-    return booking.overlap
+def overlap(candidate, request):
+    reservation = Policy().reserve(request, [candidate])
+    reservation.release()
+    return reservation.overlap
 
 
 @pytest.mark.parametrize("keys", [UNIGRAM, BIGRAM])
 def test_overlap_is_what_the_cache_would_give(keys):
-    warm = rank(PROMPT[:64], Layout(keys, 4))
+    warm = cache(PROMPT[:64], Layout(keys, 4))
     for shared in range(70):
         expected = max(min(shared, 64) - keys.lookahead, 0) // 4 * 4
         assert overlap(warm, Request("", [*PROMPT[:shared], 9999, 9999])) == expected
@@ -173,16 +173,16 @@ def test_overlap_is_what_the_cache_would_give(keys):
 
 @pytest.mark.parametrize("other", [{"cache_salt": "a"}, {"lora_name": "a"}, {"medium": "DISK"}, {"ownership": "a"}])
 def test_blocks_of_another_namespace_or_tier_do_not_match(other):
-    assert overlap(rank(PROMPT, **other), Request("", PROMPT)) == 0
-    assert overlap(rank(PROMPT, **other), Request("", PROMPT, cache_salt="a")) == (992 if "cache_salt" in other else 0)
+    assert overlap(cache(PROMPT, **other), Request("", PROMPT)) == 0
+    assert overlap(cache(PROMPT, **other), Request("", PROMPT, cache_salt="a")) == (992 if "cache_salt" in other else 0)
 
 
 @pytest.mark.parametrize("actual", [Layout(BIGRAM, 16), Layout(UNIGRAM, 64)])
 def test_events_that_contradict_the_card_are_reported_and_win(actual, caplog):
-    target = rank()
-    assert target.mirror.apply(batch(stored(PROMPT[:641], actual)))
-    assert overlap(target, Request("", PROMPT)) == 640
-    assert target.mirror.contradictions == {"layout": 1}
+    candidate = cache()
+    assert candidate.indexer.apply(batch(stored(PROMPT[:641], actual)))
+    assert overlap(candidate, Request("", PROMPT)) == 640
+    assert candidate.indexer.contradictions == {"layout": 1}
     assert f"plain keys in blocks of 16 on its card, but {actual} in its events" in caplog.text
 
 
@@ -198,38 +198,40 @@ def test_events_that_contradict_the_card_are_reported_and_win(actual, caplog):
     ids=["orphan", "size", "token", "event", "bytes"],
 )
 def test_a_batch_that_cannot_be_used_is_counted(payload, kind):
-    mirror = rank().mirror
-    assert not mirror.apply(payload)
-    assert (mirror.contradictions, mirror.index.hashes) == ({kind: 1}, set())
+    indexer = cache().indexer
+    assert not indexer.apply(payload)
+    assert (indexer.contradictions, indexer.index.hashes) == ({kind: 1}, set())
 
 
 def test_a_warm_worker_wins_until_its_load_outweighs_the_hit():
     policy = Policy()
-    (cold, warm) = (ranks := [rank(), rank(PROMPT)])
-    bookings = []
+    cold = cache()
+    warm = cache(PROMPT)
+    caches = [cold, warm]
+    reservations = []
     for _ in range(40):
-        bookings.append(policy.book(Request("", PROMPT), ranks))
-        bookings[-1].end_prefill()
-    assert {booking.rank for booking in bookings[:8]} == {warm}
+        reservations.append(policy.reserve(Request("", PROMPT), caches))
+        reservations[-1].end_prefill()
+    assert {reservation.cache for reservation in reservations[:8]} == {warm}
     assert abs(cold.requests - warm.requests) <= 1
-    for booking in bookings:
-        booking.release()
-    assert [(each.requests, each.prompt_tokens, each.prefill_tokens, each.arriving) for each in ranks] == [
+    for reservation in reservations:
+        reservation.release()
+    assert [(each.requests, each.prompt_tokens, each.prefill_tokens, each.arriving) for each in caches] == [
         (0, 0, 0, {})
     ] * 2
 
 
 def test_a_burst_follows_its_prefix_before_any_event_and_others_avoid_the_queue():
     policy = Policy()
-    ranks = [rank(), rank()]
-    first, second, other = (policy.book(Request("", prompt), ranks) for prompt in (PROMPT, PROMPT, PROMPT[::-1]))
-    assert (second.rank, second.overlap, second.held) == (first.rank, 992, 0)
-    assert other.rank is not first.rank
+    caches = [cache(), cache()]
+    first, second, other = (policy.reserve(Request("", prompt), caches) for prompt in (PROMPT, PROMPT, PROMPT[::-1]))
+    assert (second.cache, second.overlap, second.held) == (first.cache, 992, 0)
+    assert other.cache is not first.cache
 
 
 def test_round_robin_ignores_the_cache_but_still_predicts():
     policy = Policy(round_robin=True)
-    ranks = [rank(), rank(PROMPT), rank()]
-    bookings = [policy.book(Request("", PROMPT), ranks) for _ in range(6)]
-    assert [booking.rank for booking in bookings] == ranks * 2
-    assert [booking.overlap for booking in bookings[:3]] == [0, 992, 0]
+    caches = [cache(), cache(PROMPT), cache()]
+    reservations = [policy.reserve(Request("", PROMPT), caches) for _ in range(6)]
+    assert [reservation.cache for reservation in reservations] == caches * 2
+    assert [reservation.overlap for reservation in reservations[:3]] == [0, 992, 0]

@@ -16,7 +16,7 @@ from tercel.cache.events import Journal
 from tercel.cache.keys import BIGRAM, UNIGRAM, scheme_of
 from tercel.cache.publisher import END_OF_REPLAY, SNAPSHOT
 from tercel.core.errors import LoadError
-from tercel.protocol.status import server_info
+from tercel.protocol.sglang.status import server_info
 from tests.engine.test_schedules import random_request
 from tests.support.fake import fake_engine
 from tests.support.running import request, run, step

@@ -45,7 +45,9 @@ DEEP_SCHEMA = json.loads('{"items": ' * 70 + "{}" + "}" * 70)
 def test_the_key_guards_all_but_health(one_slot):
     for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
         with httpx.Client(base_url=one_slot.url, headers=headers, trust_env=False) as stranger:
-            statuses = {path: stranger.request(methods[0], path).status_code for path, (methods, _) in ROUTES.items()}
+            statuses = {
+                route.path: stranger.request(min(route.methods), route.path_format).status_code for route in ROUTES
+            }
         assert {path: status for path, status in statuses.items() if status != 401} == dict.fromkeys(
             ("/health", "/ready", "/health_generate"), 200
         )
@@ -226,7 +228,7 @@ def test_the_documented_metrics_and_routes_are_the_real_ones(lookup):
     documented = {f"sglang:{name}" for name in re.findall(r"`(\w+)`", "".join(table))}
     assert {name for name in served if not name.endswith("_created")} == documented
     routes = (DOCS / "api.md").read_text().partition("## Routes")[2].partition("Streams are")[0]
-    assert set(re.findall(r"`(/[\w/{}]*)", routes)) == set(ROUTES)
+    assert set(re.findall(r"`(/[\w/{}]*)", routes)) == {route.path_format for route in ROUTES}
 
 
 def test_the_page_may_load_nothing_from_outside(plain):

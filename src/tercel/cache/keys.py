@@ -12,6 +12,10 @@ class KeyScheme:
         """How many pages this many tokens identify."""
         return max(tokens - self.lookahead, 0) // page_size
 
+    def key_length(self, page_size: int) -> int:
+        """How many tokens identify one page."""
+        return page_size + self.lookahead
+
     def page_key(self, tokens: Sequence[int], page: int, page_size: int) -> tuple[int, ...]:
         return tuple(tokens[page * page_size : (page + 1) * page_size + self.lookahead])
 
@@ -22,6 +26,11 @@ class KeyScheme:
 
 UNIGRAM = KeyScheme(lookahead=0)
 BIGRAM = KeyScheme(lookahead=1)
+
+
+def tokens_of_pairs(pairs: Sequence[Sequence[int]]) -> list[int]:
+    """The tokens that `BIGRAM.units` made these pairs from."""
+    return [*(first for first, _ in pairs), pairs[-1][1]]
 
 
 def scheme_of(algorithm: object) -> KeyScheme:

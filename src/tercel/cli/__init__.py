@@ -2,6 +2,6 @@
 
 
 def main() -> None:
-    from tercel.cli.app import run  # not above: the server's child process lives in this package, and needs no Typer
+    from tercel.cli.app import run  # imported late: the engine's process runs from this package, without Typer
 
     run()

@@ -26,8 +26,9 @@ def generate(
     """Stream one answer to the terminal, or answer a file of prompts."""
     from tercel.cli import generate_run
 
-    if flags["model_path"] is not None and prompt is None:
-        model, prompt = None, model
+    if flags["model_path"] is not None and prompt is None:  # the one positional argument is the prompt
+        prompt = model
+        model = None
     config = take_engine_config(model, flags)
     if (prompt is None) == (input_file is None):
         raise TercelError("give either a prompt or --input FILE")

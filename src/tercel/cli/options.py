@@ -16,7 +16,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def with_flags(*configs: type) -> Callable[[Command], Command]:
-    """Give a command an option for each field of these dataclasses. It receives them as `**flags`."""
+    """Give a command an option for each field of these dataclasses. The command gets the values as `**flags`."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
@@ -50,13 +50,17 @@ class SGLangFlagsCommand(TyperCommand):
                 kept += [argument, *rest]
             elif flag is None:
                 kept.append(argument)
+            elif equals:
+                screen_foreign_flag(name, value)
             else:
-                screen_foreign_flag(name, value if equals else next(rest, "") if flag.takes_value else True)
+                screen_foreign_flag(name, next(rest, "") if flag.takes_value else True)
         return super().parse_args(ctx, kept)
 
 
 def _parameter(entry: "Field[Any]") -> inspect.Parameter:
-    names = [as_option(name) for name in (entry.name, *(alias for alias in ALIASES if ALIASES[alias] == entry.name))]
+    """The parameter from which Typer makes a field's option."""
+    aliases = [alias for alias, name in ALIASES.items() if name == entry.name]
+    names = [as_option(name) for name in (entry.name, *aliases)]
     if entry.default is True:
         names[0] += "/" + as_option(f"no_{entry.name}")
     choices = entry.metadata.get("choices")
@@ -66,7 +70,11 @@ def _parameter(entry: "Field[Any]") -> inspect.Parameter:
         metavar="|".join(choices) if choices else None,
         envvar=entry.metadata.get("env"),
     )
-    kind, default = (str | None, None) if entry.default is MISSING else (entry.type, entry.default)
+    kind: object = entry.type
+    default = entry.default
+    if default is MISSING:  # the command may take this one as a positional argument instead
+        kind = str | None
+        default = None
     return inspect.Parameter(
         entry.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
     )

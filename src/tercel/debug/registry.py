@@ -63,9 +63,9 @@ REVERTS = (
     Revert(
         name="logprobs-resent",
         bug="Each streamed chunk repeats the logprobs of earlier chunks.",
-        function="tercel.server.openai.common:unsent_logprobs",
-        anchor="entries[sent:]",
-        replacement="entries[:]",
+        function="tercel.protocol.openai.reply:Choice.chunk",
+        anchor="self._entries[self._sent :]",
+        replacement="self._entries[:]",
         guard="tests/server/test_field_reports.py::test_streamed_logprobs_arrive_once_with_their_own_alternatives",
     ),
     Revert(

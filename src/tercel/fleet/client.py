@@ -9,24 +9,22 @@ from tercel.core.errors import TercelError
 from tercel.core.messages import Command, Update
 from tercel.core.output import Delta
 from tercel.engine.tracker import EngineUnavailable, RequestTracker
-from tercel.fleet.journey import Journey
 from tercel.fleet.members import Fleet
+from tercel.fleet.routed_request import RoutedRequest
 from tercel.fleet.worker import Worker
 from tercel.server.engine_client import EngineClient
-from tercel.server.wire import describe_error
+from tercel.server.errors import failure_of
 
 # Set for each HTTP request, to learn where its sequences go.
-on_departure: ContextVar[Callable[[Journey], None]] = ContextVar("on_departure")
+on_routed: ContextVar[Callable[[RoutedRequest], None]] = ContextVar("on_routed")
 
 
 class FleetClient(EngineClient):
-    """For one model: a request that was tokenised for it reaches no worker of another."""
+    """Runs requests on the workers of one model, so that a prompt never reaches a model with another tokenizer."""
 
     def __init__(self, fleet: Fleet, model: str) -> None:
-        super().__init__(fleet.config)
+        super().__init__(fleet.config, RequestTracker(self._execute, fleet.load()), capacity=0)  # see `set_limits`
         self.model = model
-        self.tracker = RequestTracker(self._obey, fleet.load())
-        self.capacity = 0
         self._fleet = fleet
         self._running: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()  # also those that only read their connection to its end
@@ -44,15 +42,17 @@ class FleetClient(EngineClient):
         self.check_room(0)
         return all(await asyncio.gather(*(flush(worker) for worker, _ in self._fleet.ready(self.model))))
 
-    def _obey(self, command: Command) -> None:
-        leader = None
+    def _execute(self, command: Command) -> None:
+        first_choice = None
         for request in command.add:
-            journey = Journey(self._fleet, self.model, request, leader if request.choice else None)
-            leader = leader if request.choice else journey
-            task = self._running[request.rid] = asyncio.create_task(journey.run(self._deliver))
+            routed = RoutedRequest(self._fleet, self.model, request, first_choice if request.choice else None)
+            if not request.choice:
+                first_choice = routed
+            task = asyncio.create_task(routed.run(self._deliver))
+            self._running[request.rid] = task
             self._tasks.add(task)
-            task.add_done_callback(partial(self._conclude, journey))
-            on_departure.get()(journey)
+            task.add_done_callback(partial(self._conclude, routed))
+            on_routed.get()(routed)
         for rid in command.abort:
             self._running[rid].cancel()
 
@@ -61,16 +61,17 @@ class FleetClient(EngineClient):
             del self._running[delta.rid]
         self.tracker.deliver(Update(self.tracker.load, [delta], []))
 
-    def _conclude(self, journey: Journey, task: asyncio.Task[None]) -> None:
-        journey.prefilled.set()
+    def _conclude(self, routed: RoutedRequest, task: asyncio.Task[None]) -> None:
+        """After a request's task has ended: report its error or its abort, unless the request had finished."""
+        routed.prefilled.set()
         self._tasks.discard(task)
-        rid = journey.request.rid
+        rid = routed.request.rid
         error = None if task.cancelled() else task.exception()
         if self._running.get(rid) is not task:
             return
         if isinstance(error, Exception):
             del self._running[rid]
-            known = error if isinstance(error, TercelError) else EngineUnavailable(describe_error(error)["message"])
+            known = error if isinstance(error, TercelError) else EngineUnavailable(failure_of(error).message)
             self.tracker.reject(rid, known)
         else:
-            self._deliver(journey.aborted())
+            self._deliver(routed.aborted())

@@ -23,7 +23,8 @@ class RouterConfig(ServerConfig):
         ServerConfig.__post_init__(self)
         if self.worker_api_key == "":
             raise LoadError("--worker-api-key is empty")
-        if (key := self.worker_api_key or self.api_key) and (not key.isprintable() or key != key.strip()):
+        key = self.worker_api_key or self.api_key
+        if key and (not key.isprintable() or key != key.strip()):
             raise LoadError("the API key has a line break or an outer space, so no header can carry it")
         try:
             self.urls()

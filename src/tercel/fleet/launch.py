@@ -6,17 +6,18 @@ import gc
 import logging
 import socket
 import time
+from dataclasses import replace
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
+from tercel.fleet.app import FleetApp
 from tercel.fleet.client import FleetClient
 from tercel.fleet.config import RouterConfig
 from tercel.fleet.members import Fleet
 from tercel.fleet.replicas import Replicas
-from tercel.fleet.routes import FleetRoutes
 from tercel.fleet.service import load_service, set_limits
 from tercel.server.launch import listen
-from tercel.server.lifecycle import serve_routes, url_of
+from tercel.server.lifecycle import serve_app, url_of
 
 logger = logging.getLogger("tercel")
 
@@ -29,34 +30,34 @@ def launch_router(config: RouterConfig) -> None:
 
 
 def launch_replicas(engine: EngineConfig, config: RouterConfig, replica_module: str) -> None:
-    """`replica_module` is run as each replica's main module, and must call `run_replica`."""
+    """Start --dp-size servers, and route to them. Each runs `replica_module`, which must call `run_replica`."""
     _set_log_level(config)
     with listen(config) as listener, contextlib.closing(Replicas(engine, config, replica_module)) as replicas:
-        config.worker_api_key = replicas.api_key
-        asyncio.run(_route(listener, config, replicas))
+        asyncio.run(_route(listener, replace(config, worker_api_key=replicas.api_key), replicas))
 
 
 async def _route(listener: socket.socket, config: RouterConfig, replicas: Replicas | None) -> None:
     fleet = Fleet(config)
     url = url_of(listener)
-    routes = FleetRoutes(fleet)
+    app = FleetApp(fleet)
     logger.info("Routing at %s", url)
     for worker in config.urls():
         fleet.add(worker)
 
     async def work() -> None:
-        tasks = [asyncio.create_task(_follow(fleet, routes, url, replicas.count if replicas else 1))]
-        tasks += [asyncio.create_task(replicas.supervise(fleet))] if replicas else []
+        tasks = [asyncio.create_task(_follow(fleet, app, url, replicas.count if replicas else 1))]
+        if replicas:
+            tasks.append(asyncio.create_task(replicas.supervise(fleet)))
         try:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    await serve_routes(listener, routes, config, work())
+    await serve_app(listener, app, config, work())
 
 
-async def _follow(fleet: Fleet, routes: FleetRoutes, url: str, quorum: int) -> None:
+async def _follow(fleet: Fleet, app: FleetApp, url: str, quorum: int) -> None:
     """Serve once `quorum` workers are ready, and from then on keep the model, the limits and the load up to date."""
     config = fleet.config
     engine_client = None
@@ -65,8 +66,8 @@ async def _follow(fleet: Fleet, routes: FleetRoutes, url: str, quorum: int) -> N
         fleet.changed.clear()
         ready = fleet.ready(fleet.model)
         if len(ready) >= (1 if engine_client else quorum):
-            (worker, card) = ready[0]
-            service = routes.service
+            worker, card = ready[0]
+            service = app.service
             if engine_client is None or service is None or engine_client.model != card.model:
                 engine_client = FleetClient(fleet, card.model)
                 try:
@@ -75,10 +76,10 @@ async def _follow(fleet: Fleet, routes: FleetRoutes, url: str, quorum: int) -> N
                     hint = "--tokenizer-path, --chat-template and the parser flags override a worker's"
                     raise LoadError(f"cannot serve the model of {worker.url}: {error} ({hint})") from None
                 gc.freeze()
-                logger.info("Ready at %s: %r; workers: %d", url, service.model_name, len(ready))
+                logger.info("Ready at %s: %r; workers: %d", url, service.model.name, len(ready))
             set_limits(service, [card for _, card in ready])
             service.metrics.observe_load(fleet.load())
-            routes.service = service
+            app.service = service
         elif engine_client is None and config.urls() and time.monotonic() > deadline:
             raise LoadError(f"{fleet.why_none()} after {config.worker_startup_timeout_secs:g} seconds")
         with contextlib.suppress(TimeoutError):
@@ -87,4 +88,4 @@ async def _follow(fleet: Fleet, routes: FleetRoutes, url: str, quorum: int) -> N
 
 def _set_log_level(config: RouterConfig) -> None:
     logging.getLogger().setLevel(config.log_level.upper())
-    logging.getLogger("httpx").setLevel(logging.WARNING)  # it has a line for every check of every worker
+    logging.getLogger("httpx").setLevel(logging.WARNING)  # httpx logs a line for every check of every worker

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 
+from tercel.cache.keys import BIGRAM
 from tercel.core.hand_off import pairing_conflict
 from tercel.core.output import Load
 from tercel.fleet.card import Card
@@ -16,7 +17,7 @@ logger = logging.getLogger("tercel")
 
 
 class Fleet:
-    """The model is that of the first card, and changes only once no listed worker's card names it."""
+    """The workers. Their model is the one on the first card, and changes only once no listed worker's card names it."""
 
     def __init__(self, config: RouterConfig) -> None:
         self.config = config
@@ -26,16 +27,17 @@ class Fleet:
         self.changed = asyncio.Event()
         self.retries = Counter[str]()  # by outcome
         self._watchers: set[asyncio.Task[None]] = set()
-        self._strangers: set[tuple[str, str | None]] = set()
+        self._warned: set[tuple[str, str | None]] = set()  # unused workers, with the reason that was logged
 
     def add(self, url: str) -> None:
         if url not in self.workers:
             self.workers[url] = Worker(url, self.config, self._review)
-            self._watchers.add(watcher := asyncio.create_task(self.workers[url].watch()))
+            watcher = asyncio.create_task(self.workers[url].watch())
+            self._watchers.add(watcher)
             watcher.add_done_callback(self._watchers.discard)
 
     def remove(self, url: str) -> None:
-        """Its open requests run to their end."""
+        """Send a worker no more requests. Its open requests run to their end."""
         self.workers.pop(url).retire()
         self._review()
 
@@ -47,12 +49,13 @@ class Fleet:
         ]
 
     def problem(self, worker: Worker) -> str | None:
+        """Why a worker gets no requests, or None if it gets them."""
         if worker.problem is None and worker.card is not None and worker.card.model != self.model:
             return f"it serves {worker.card.model!r}, not {self.model!r} (see --served-model-name)"
         return worker.problem or self._unpaired(worker.card)
 
     def _unpaired(self, card: Card | None) -> str | None:
-        """Why no decode worker can use this prefill worker, if so."""
+        """Why no decode worker can use this prefill worker, or None if one can."""
         if card is None or card.role != "prefill":
             return None
         decoders = [other for _, other in self.ready(self.model) if other.role == "decode"]
@@ -81,26 +84,27 @@ class Fleet:
                 "numerics_fingerprint": worker.card and worker.card.fingerprint,
                 "caches": [
                     {
-                        "state": rank.mirror.state,
-                        "bigram_keys": bool(rank.mirror.index.layout.keys.lookahead),
-                        "block_size": rank.mirror.index.layout.page_size,
-                        "blocks": len(rank.mirror.index.hashes),
-                        "open_requests": rank.requests,
+                        "state": cache.indexer.state,
+                        "bigram_keys": cache.indexer.index.layout.keys == BIGRAM,
+                        "block_size": cache.indexer.index.layout.page_size,
+                        "blocks": len(cache.indexer.index.hashes),
+                        "open_requests": cache.requests,
                     }
-                    for rank in worker.ranks
+                    for cache in worker.caches
                 ],
             }
             for url, worker in self.workers.items()
         ]
 
     def _review(self) -> None:
+        """After a change in the workers: choose the model, and warn once of each worker that goes unused."""
         models = {url: worker.card.model for url, worker in self.workers.items() if worker.card}
         if models and self.model not in models.values():
             self.model = next(iter(models.values()))
         unused = [url for url, model in models.items() if model != self.model]
         unused += [worker.url for worker, card in self.ready(self.model) if self._unpaired(card)]
-        strangers = {(url, self.problem(self.workers[url])) for url in unused}
-        for url, problem in strangers - self._strangers:
+        problems = {(url, self.problem(self.workers[url])) for url in unused}
+        for url, problem in problems - self._warned:
             logger.warning("%s gets no requests: %s", url, problem)
-        self._strangers = strangers
+        self._warned = problems
         self.changed.set()

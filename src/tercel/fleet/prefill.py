@@ -14,7 +14,10 @@ logger = logging.getLogger("tercel")
 
 
 async def prefill(fleet: Fleet, decoder: Card, request: Request, held: int) -> HandOff | None:
-    """None leaves the prompt to the decode worker, whose cache is known to have `held` tokens of it."""
+    """Have a prefill worker compute the prompt, of which the decode worker's cache has `held` tokens.
+
+    Returns None if that would gain nothing or fails. The decode worker then computes the prompt itself.
+    """
     request = request.for_prefill()
     layout = decoder.layout
     if layout.keys.whole_pages(len(request.prompt) - 1, layout.page_size) * layout.page_size <= held:
@@ -24,19 +27,21 @@ async def prefill(fleet: Fleet, decoder: Card, request: Request, held: int) -> H
         for worker, card in fleet.ready(decoder.model)
         if card.role == "prefill" and card.pairing == decoder.pairing and card.room >= len(request.prompt)
     }
-    if not (ranks := [rank for worker, _ in partners.values() for rank in worker.ranks]):
+    caches = [cache for worker, _ in partners.values() for cache in worker.caches]
+    if not caches:
         return None
-    booking = fleet.policy.book(request, ranks)
+    reservation = fleet.policy.reserve(request, caches)
     hand_off = None
-    worker, card = partners[booking.rank.url]
+    worker, card = partners[reservation.cache.url]
     try:
-        stream = upstream.deltas(worker.http, card, booking.rank.number, request)
+        stream = upstream.deltas(worker.http, card, reservation.cache.dp_rank, request)
         async with worker.guard(), contextlib.aclosing(stream):
             async for delta in stream:
-                if hand_off := delta.hand_off:
-                    booking.rank.mirror.check(booking.overlap, delta.cached_tokens)
+                hand_off = delta.hand_off
+                if hand_off:
+                    reservation.cache.indexer.check(reservation.overlap, delta.cached_tokens)
     except TercelError as error:
         logger.warning("%s did not prefill a request, so its decode worker will: %s", worker.url, error)
     finally:
-        booking.release()
+        reservation.release()
     return hand_off

@@ -43,7 +43,7 @@ class Replicas:
             mem_fraction_static=max(engine.mem_fraction_static / (1 if engine.device == "cuda" else self.count), 0.01),
         )
         events = engine.kv_events_config or _ANY_PORT
-        self._engines = [replace(shared, kv_events_config=_for_rank(events, rank)) for rank in range(self.count)]
+        self._engines = [replace(shared, kv_events_config=_for_rank(events, dp_rank)) for dp_rank in range(self.count)]
         self._server = ServerConfig(
             port=0,
             api_key=self.api_key,
@@ -57,8 +57,8 @@ class Replicas:
         self._serving = False
 
     async def supervise(self, fleet: Fleet) -> None:
-        """Raises `TercelError` if a replica cannot start at first, or once none is left."""
-        await asyncio.gather(*(self._keep_alive(rank, fleet) for rank in range(self.count)))
+        """Start the replicas, and restart any that exits. Raises if one cannot start at first, or once none is left."""
+        await asyncio.gather(*(self._keep_alive(dp_rank, fleet) for dp_rank in range(self.count)))
         raise TercelError("every replica has exited, and none could start again")
 
     def close(self) -> None:
@@ -66,42 +66,42 @@ class Replicas:
             child.kill()  # its engine process ends with it
             child.communicate()
 
-    async def _keep_alive(self, rank: int, fleet: Fleet) -> None:
+    async def _keep_alive(self, dp_rank: int, fleet: Fleet) -> None:
         while True:
-            fleet.add(url := self._start(rank))
+            url = self._start(dp_rank)
+            fleet.add(url)
             worker = fleet.workers[url]
-            child = self._children[rank]
+            child = self._children[dp_rank]
             while child.poll() is None:
                 await asyncio.sleep(_POLL_SECONDS)
             child.communicate()
-            del self._children[rank]
+            del self._children[dp_rank]
             if url in fleet.workers:
                 fleet.remove(url)
             if worker.card is not None:
-                logger.error("Replica %d exited with status %d; starting it again", rank, child.returncode)
+                logger.error("Replica %d exited with status %d; starting it again", dp_rank, child.returncode)
                 self._serving = True
             elif self._serving:
-                logger.error("Replica %d could not start again", rank)
+                logger.error("Replica %d could not start again", dp_rank)
                 return
             else:
-                raise LoadError(f"replica {rank} could not start")
+                raise LoadError(f"replica {dp_rank} could not start")
 
-    def _start(self, rank: int) -> str:
+    def _start(self, dp_rank: int) -> str:
         with listen(self._server) as listener:
-            # In its own session, so that Ctrl-C leaves the router time to drain.
-            gpus = self._engines[rank].ranks
-            environment = gpu_environment(rank * gpus, gpus)
+            gpus = self._engines[dp_rank].ranks
+            environment = gpu_environment(dp_rank * gpus, gpus)
             child = start_child(
                 self._module,
                 str(listener.fileno()),
                 env=environment,
                 pass_fds=[listener.fileno()],
-                start_new_session=True,
+                start_new_session=True,  # so that Ctrl-C leaves the router time to drain
             )
-            self._children[rank] = child
+            self._children[dp_rank] = child
             assert child.stdin is not None
             # Not as arguments, where other users could read the key.
-            child.stdin.write(json.dumps([asdict(self._engines[rank]), asdict(self._server)]).encode() + b"\n")
+            child.stdin.write(json.dumps([asdict(self._engines[dp_rank]), asdict(self._server)]).encode() + b"\n")
             child.stdin.flush()
             return url_of(listener)
 
@@ -116,6 +116,6 @@ def run_replica(child_module: str) -> None:
         serve(socket.socket(fileno=int(sys.argv[1])), process, config)
 
 
-def _for_rank(text: str, rank: int) -> str:
+def _for_rank(text: str, dp_rank: int) -> str:
     config = read_events_config(text)
-    return text if config is None else msgspec.json.encode(config.for_rank(rank)).decode()
+    return text if config is None else msgspec.json.encode(config.for_rank(dp_rank)).decode()

@@ -13,24 +13,45 @@ from tercel.fleet.client import FleetClient
 from tercel.fleet.config import RouterConfig
 from tercel.models.config import read_generation_defaults
 from tercel.models.hub import read_json
-from tercel.protocol.fields import Fields, Object
+from tercel.protocol.fields import Object, WireStruct
 from tercel.server.service import MAX_SEQUENCES_PER_CALL, Service
 
 
+class WorkerFlags(WireStruct):
+    """The flags in a worker's /server_info that say where its text files are, and how it uses them."""
+
+    model_path: str | None = None
+    tokenizer_path: str | None = None
+    revision: str | None = None
+    download_dir: str | None = None
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+
+
+class TextConfig(WireStruct):
+    vocab_size: int
+
+
 def load_service(engine_client: FleetClient, config: RouterConfig, server_info: Object) -> Service:
-    """The name, template and parsers are those of the worker, unless the router has its own. This may download."""
-    worker = Fields(server_info)
-    name = config.tokenizer_path or worker.get("tokenizer_path", str) or worker.require("model_path", str)
-    folder = _find_text_files(name, worker.get("revision", str), worker.get("download_dir", str))
+    """Build the service from one worker's report. This may download the model's text files.
+
+    The name, the template and the parsers are the worker's, unless the router has its own.
+    """
+    worker = WorkerFlags.read(server_info)
+    name = config.tokenizer_path or worker.tokenizer_path or worker.model_path
+    if name is None:
+        raise LoadError("model_path is required")
+    folder = _find_text_files(name, worker.revision, worker.download_dir)
     model = read_json(folder / "config.json")
-    text_model = Fields(model.get("text_config") or model)
+    text_config = TextConfig.read(model.get("text_config") or model)
     end_tokens, sampling_defaults = read_generation_defaults(folder)
     info = EngineInfo(
-        EngineConfig(worker.get("model_path", str, name)),
+        EngineConfig(worker.model_path or name),
         model_folder=str(folder),
         architecture=(model.get("architectures") or [""])[0],
         model_type=model.get("model_type", ""),
-        vocab_size=text_model.require("vocab_size", int),
+        vocab_size=text_config.vocab_size,
         eos_token_ids=end_tokens,
         sampling_defaults=sampling_defaults,
         context_length=0,  # these two follow the fleet, in `set_limits`
@@ -41,23 +62,23 @@ def load_service(engine_client: FleetClient, config: RouterConfig, server_info: 
     config = replace(
         config,
         served_model_name=config.served_model_name or engine_client.model,
-        chat_template=config.chat_template or worker.get("chat_template", str),
+        chat_template=config.chat_template or worker.chat_template,
     )
     service = Service(engine_client, info, config)
     # A worker reports a parser whether it was named or detected, and naming one says more than detecting it.
-    named = {
-        flag: parser
-        for flag in ("tool_call_parser", "reasoning_parser")
-        if (parser := getattr(config, flag) or worker.get(flag, str)) not in (None, getattr(service.chat_format, flag))
-    }
+    named = {}
+    for flag in ("tool_call_parser", "reasoning_parser"):
+        parser = getattr(config, flag) or getattr(worker, flag)
+        if parser not in (None, getattr(service.chat_format, flag)):
+            named[flag] = parser
     return Service(engine_client, info, replace(config, **named)) if named else service
 
 
 def set_limits(service: Service, cards: list[Card]) -> None:
-    """A request is accepted if some worker can hold it. One that only prefills never holds a whole request."""
+    """Set the service's limits from the ready workers' cards. A request is accepted if some worker can hold it."""
     info = service.info
     engine_client = service.engine_client
-    cards = [card for card in cards if card.role != "prefill"] or cards
+    cards = [card for card in cards if card.role != "prefill"] or cards  # a prefill worker holds no whole request
     info.context_length = max(card.room for card in cards)
     info.max_total_tokens = max(sum(card.pool_tokens for card in cards), info.context_length, 1)
     info.config.page_size = cards[0].layout.page_size
@@ -65,11 +86,12 @@ def set_limits(service: Service, cards: list[Card]) -> None:
     engine_client.capacity = (
         sum(card.max_running * len(card.sources) for card in cards) + service.config.max_queued_requests
     )
-    service.reader.max_sequences = min(MAX_SEQUENCES_PER_CALL, engine_client.capacity)
+    service.model.max_sequences = min(MAX_SEQUENCES_PER_CALL, engine_client.capacity)
 
 
 def _find_text_files(name: str, revision: str | None, workers_cache: str | None) -> Path:
-    if (path := Path(name).expanduser()).is_dir():
+    path = Path(name).expanduser()
+    if path.is_dir():
         return path
 
     from huggingface_hub import snapshot_download
@@ -80,7 +102,8 @@ def _find_text_files(name: str, revision: str | None, workers_cache: str | None)
     try:
         for cache in (workers_cache, None):  # a worker on this machine has the files already
             with contextlib.suppress(FileNotFoundError):
-                if ((folder := Path(fetch(cache_dir=cache, local_files_only=True))) / "tokenizer.json").exists():
+                folder = Path(fetch(cache_dir=cache, local_files_only=True))
+                if (folder / "tokenizer.json").exists():
                     return folder
         return Path(fetch())
     except Exception as error:  # the hub's client raises its HTTP library's errors too

@@ -11,9 +11,9 @@ import httpx
 from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet.card import Card, read_card
 from tercel.fleet.config import RouterConfig
-from tercel.fleet.feed import Feed
-from tercel.fleet.mirror import Mirror
-from tercel.fleet.policy import Rank
+from tercel.fleet.indexer import KvIndexer
+from tercel.fleet.policy import WorkerCache
+from tercel.fleet.subscriber import KvSubscriber
 from tercel.protocol.fields import Object
 
 logger = logging.getLogger("tercel")
@@ -25,10 +25,10 @@ _tls_context = cache(httpx.create_ssl_context)  # slow to make
 class Worker:
     def __init__(self, url: str, config: RouterConfig, on_change: Callable[[], None]) -> None:
         self.url = url
-        self.card: Card | None = None  # the last one, which outlives the worker
+        self.card: Card | None = None  # the latest; it is kept while the worker is down
         self.server_info: Object = {}
         self.problem: str | None = "it has not answered yet"  # why it gets no requests
-        self.ranks: list[Rank] = []
+        self.caches: list[WorkerCache] = []
         self.http = httpx.AsyncClient(
             base_url=url,
             headers=config.worker_headers(),
@@ -39,7 +39,7 @@ class Worker:
         )
         self._config = config
         self._on_change = on_change
-        self._feeds: list[asyncio.Task[None]] = []
+        self._subscribers: list[asyncio.Task[None]] = []
         self._streams: set[asyncio.Timeout] = set()
         self._check_now = asyncio.Event()
         self._retired = False
@@ -62,7 +62,7 @@ class Worker:
 
     @contextlib.asynccontextmanager
     async def guard(self) -> AsyncIterator[None]:
-        """Around a call to the worker. Raises `EngineUnavailable` if the connection breaks or the worker hangs."""
+        """Wrap a call to the worker. Raises `EngineUnavailable` if the connection breaks or the worker hangs."""
         try:
             async with asyncio.timeout(None) as stream:
                 self._streams.add(stream)
@@ -98,21 +98,22 @@ class Worker:
             self._report(f"its /server_info cannot be read: {error}")
 
     def _accept(self, server_info: Object) -> None:
+        """Take in a healthy worker's report. A new card means a restart, so its caches are indexed anew."""
         card = read_card(self.url, server_info)
         self.server_info = server_info
-        if card == self.card and self.ranks:
+        if card == self.card and self.caches:
             self._report(None)
             return
         self._forget_caches()
-        for number, source in enumerate(card.sources):
-            name = self.url if len(card.sources) == 1 else f"{self.url} rank {number}"
-            mirror = Mirror(name, card.layout, "syncing" if source else "no_events")
-            self.ranks.append(Rank(self.url, number, mirror, card.max_running))
+        for dp_rank, source in enumerate(card.sources):
+            name = self.url if len(card.sources) == 1 else f"{self.url} rank {dp_rank}"
+            indexer = KvIndexer(name, card.layout, "syncing" if source else "no_events")
+            self.caches.append(WorkerCache(self.url, dp_rank, indexer, card.max_running))
             if source:
-                feed = Feed(source, mirror, self._config.health_check_interval_secs)
-                self._feeds.append(asyncio.create_task(feed.run()))
+                subscriber = KvSubscriber(source, indexer, self._config.health_check_interval_secs)
+                self._subscribers.append(asyncio.create_task(subscriber.run()))
         logger.info("%s serves %r with %s", self.url, card.model, card.layout)
-        if not self._feeds and self._config.policy != "round_robin":
+        if not self._subscribers and self._config.policy != "round_robin":
             logger.warning("%s publishes no KV events (--kv-events-config), so it is picked by load alone", self.url)
         self.card = card
         self.problem = None
@@ -121,15 +122,16 @@ class Worker:
     def _report(self, problem: str | None) -> None:
         if problem != self.problem:
             level = logging.WARNING if problem and self.card else logging.INFO
-            logger.log(level, "%s %s", self.url, f"gets no requests: {problem}" if problem else "is ready again")
+            news = f"gets no requests: {problem}" if problem else "is ready again"
+            logger.log(level, "%s %s", self.url, news)
             self.problem = problem
             self._on_change()
 
     def _forget_caches(self) -> None:
-        for feed in self._feeds:
-            feed.cancel()
-        self._feeds = []
-        self.ranks = []
+        for subscriber in self._subscribers:
+            subscriber.cancel()
+        self._subscribers = []
+        self.caches = []
 
 
 def _describe(error: Exception) -> str:

@@ -1,1 +1,4 @@
-"""SGLang's flags, arguments and replies, in terms of `core`. `tercel.Engine` and the HTTP routes share all of it."""
+"""Wire formats. Each translates a body into a `GenerationRequest`, and that request's `Event`s into a reply.
+
+The server, the router, the Dynamo worker, `tercel.Engine` and `tercel generate` share them. Start at `call.py`.
+"""

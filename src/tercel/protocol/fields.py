@@ -1,15 +1,24 @@
-"""Typed reading of a user's arguments, with errors that name the field."""
+"""Reads JSON objects into msgspec structs, with errors that name the field, what it must be and what it was.
 
+msgspec checks one field at a time, because a whole-struct conversion can express neither a null that stands for the
+default nor a union of lists, such as a prompt's `list[int] | list[list[int]]`.
+"""
+
+import operator
 import reprlib
 from collections.abc import Mapping
+from functools import cache, reduce
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeGuard, Union, get_args, get_origin
+
+import msgspec
+from msgspec.structs import FieldInfo
 
 from tercel.core.errors import RequestError
 
 Object = dict[str, Any]
 
-_NAMES: dict[Any, tuple[str, str]] = {
+_NAMES: dict[object, tuple[str, str]] = {  # singular and plural
     bool: ("true or false", "booleans"),
     int: ("an integer", "integers"),
     float: ("a number", "numbers"),
@@ -19,76 +28,127 @@ _NAMES: dict[Any, tuple[str, str]] = {
 }
 
 
-class Fields:
-    """A JSON object. A null counts as a missing field."""
+class WireStruct(msgspec.Struct):
+    """The fields of a JSON object that Tercel reads. Other fields are ignored.
 
-    def __init__(self, values: Any, path: str = "") -> None:
-        self.values: dict[str, Any] = checked(path or "the body", values, dict)
-        self._prefix = f"{path}." if path else ""
+    A null counts as a missing field, unless the field's default is `msgspec.UNSET`. A field of type `object` is
+    not checked.
+    """
 
-    def path(self, name: str) -> str:
-        return self._prefix + name
+    # Fields that would change the answer if they were ignored, each with the value that means "off".
+    unsupported: ClassVar[Mapping[str, object]] = {}
 
-    def get(self, name: str, kind: Any, default: Any = None) -> Any:
-        value = self.values.get(name)
-        return default if value is None else checked(self.path(name), value, kind)
+    @classmethod
+    def read(cls, given: object, path: str = "") -> Self:
+        """Check `given` and build the struct. `path` is the object's name in errors, if it is not the whole body."""
+        values = read_object(path or "the body", given)
+        refuse(values, cls.unsupported, path)
+        arguments = {}
+        for field, kind in _fields(cls):
+            value = values.get(field.encode_name)
+            if value is not None:
+                arguments[field.name] = read_value(field_path(path, field.encode_name), value, kind)
+            elif field.required:
+                raise RequestError(f"{field_path(path, field.encode_name)} is required")
+            elif field.default is msgspec.UNSET and field.encode_name in values:
+                arguments[field.name] = None
+        return cls(**arguments)
 
-    def require(self, name: str, kind: Any) -> Any:
-        if self.values.get(name) is None:
-            raise RequestError(f"{self.path(name)} is required")
-        return self.get(name, kind)
-
-    def choose(self, name: str, choices: tuple[str, ...], default: str | None = None) -> str:
-        value: str = self.require(name, str) if default is None else self.get(name, str, default)
-        if value not in choices:
-            raise RequestError(f"{self.path(name)} must be one of {', '.join(choices)}, not {reprlib.repr(value)}")
-        return value
-
-    def count(self, name: str, least: int, most: int, default: int | None = None) -> Any:
-        value = self.get(name, int, default)
-        if value is not None and not least <= value <= most:
-            raise RequestError(f"{self.path(name)} must be from {least} to {most}, not {value}")
-        return value
-
-    def child(self, name: str) -> "Fields":
-        return Fields(self.get(name, dict, {}), self.path(name))
-
-    def children(self, name: str) -> list["Fields"]:
-        return [Fields(item, f"{self.path(name)}[{i}]") for i, item in enumerate(self.get(name, list[Object], []))]
-
-    def refuse(self, unsupported: Mapping[str, Any]) -> None:
-        """Refuse these fields, unless they are empty or have the given value, which means "off"."""
-        for name, off in unsupported.items():
-            if self.values.get(name) not in (None, off, "", [], {}):
-                raise RequestError(f"{self.path(name)} is not supported")
+    @classmethod
+    def known_keys(cls) -> set[str]:
+        return {*cls.__struct_encode_fields__, *cls.unsupported}
 
 
-def checked(name: str, value: Any, kind: Any) -> Any:
-    """Return the value if it fits `kind`, an annotation made of JSON's types, `list[...]` and `|`."""
-    if kind is int and isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if not matches(value, kind):
-        raise RequestError(f"{name} must be {_describe(kind)}, not {reprlib.repr(value)}")
+def field_path(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name
+
+
+def refuse(values: Object, unsupported: Mapping[str, object], path: str = "") -> None:
+    """Raise `RequestError` for an unsupported field that is neither empty nor at its value for "off"."""
+    for name, off in unsupported.items():
+        value = values.get(name)
+        is_empty = value is None or (isinstance(value, str | list | dict) and not value)
+        if not is_empty and value != off:
+            raise RequestError(f"{field_path(path, name)} is not supported")
+
+
+def read_object(name: str, value: object) -> Object:
+    if not isinstance(value, dict):
+        raise _mismatch(name, value, _describe(Object))
     return value
 
 
-def matches(value: Any, kind: Any) -> bool:
-    if kind is int or kind is float:
-        is_integer = isinstance(value, int) and not isinstance(value, bool) and -(2**63) <= value < 2**64
-        return is_integer or (kind is float and isinstance(value, float))
-    if kind is str:  # a lone surrogate fits in a Python string, but in no tokenizer or message
-        return isinstance(value, str) and (value.isascii() or value.encode(errors="ignore").decode() == value)
+def read_value(name: str, value: object, kind: object) -> object:
+    """Check a value against an annotation, and return it with its objects read into the structs that `kind` names."""
+    origin = get_origin(kind)
+    arguments = get_args(kind)
+    if _is_struct(kind):
+        return kind.read(value, name)
+    if origin is list and _is_struct(arguments[0]):
+        if not _is_list_of_objects(value):
+            raise _mismatch(name, value, _describe(list[Object]))
+        return [arguments[0].read(item, f"{name}[{index}]") for index, item in enumerate(value)]
+    if origin is Annotated:
+        value = read_value(name, value, arguments[0])
+        wanted = f"from {arguments[1].ge} to {arguments[1].le}"
+    elif origin is Literal:
+        value = read_value(name, value, str)
+        wanted = f"one of {', '.join(arguments)}"
+    else:
+        if kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        wanted = None
+    if not fits(value, kind):
+        raise _mismatch(name, value, wanted or _describe(kind))
+    return value
+
+
+def fits(value: object, kind: object) -> bool:
+    """Whether a value has this type as it stands. Objects inside it are not looked into."""
     if isinstance(kind, UnionType):
-        return any(matches(value, option) for option in get_args(kind))
-    if get_origin(kind) is list:
-        (item_kind,) = get_args(kind)
-        if item_kind is int and isinstance(value, list) and set(map(type, value)) == {int}:
-            value = [min(value), max(value)]  # a prompt may have a million ids
-        return isinstance(value, list) and all(matches(item, item_kind) for item in value)
-    return isinstance(value, get_origin(kind) or kind)
+        return any(fits(value, option) for option in get_args(kind))
+    if kind is object:
+        return True
+    if get_origin(kind) is dict:
+        return isinstance(value, dict)
+    if kind == list[Object]:
+        return _is_list_of_objects(value)
+    if kind is float and isinstance(value, float):  # msgspec would refuse NumPy's subclass
+        return True
+    try:
+        converted = msgspec.convert(value, kind)
+        # The value must reach the engine's process: no integer beyond 64 bits, and no lone surrogate.
+        msgspec.msgpack.encode(value, enc_hook=str)
+    except (msgspec.ValidationError, OverflowError, UnicodeEncodeError):
+        return False
+    # msgspec would also turn a tuple or a set into a list, and a decimal into a float.
+    return converted == value if isinstance(converted, list) else isinstance(value, int | str)
 
 
-def _describe(kind: Any, plural: bool = False) -> str:
+@cache
+def _fields(struct: type[WireStruct]) -> list[tuple[FieldInfo, object]]:
+    """Each field, with the type that it must have if it is given."""
+    described = []
+    for field in msgspec.structs.fields(struct):
+        options = get_args(field.type) if get_origin(field.type) in (Union, UnionType) else [field.type]
+        given = [option for option in options if option not in (NoneType, msgspec.UnsetType)]
+        described.append((field, reduce(operator.or_, given)))
+    return described
+
+
+def _is_struct(kind: object) -> TypeGuard[type[WireStruct]]:
+    return isinstance(kind, type) and issubclass(kind, WireStruct)
+
+
+def _is_list_of_objects(value: object) -> TypeGuard[list[Object]]:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _mismatch(name: str, value: object, wanted: str) -> RequestError:
+    return RequestError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+
+
+def _describe(kind: object, plural: bool = False) -> str:
     if isinstance(kind, UnionType):
         return " or ".join(_describe(option, plural) for option in get_args(kind))
     if get_origin(kind) is list:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError, RequestError
-from tercel.protocol.fields import checked
+from tercel.protocol.fields import read_value
 
 logger = logging.getLogger("tercel")
 
@@ -28,29 +28,35 @@ ALIASES = {
 }
 
 # Reason -> flag -> the value that means "off", which is accepted in silence. False marks a flag that takes no value.
-_REFUSED: dict[str, dict[str, Any]] = {
+_REFUSED: dict[str, dict[str, object]] = {
     "ranks share layers, not a pipeline": {"pp_size": 1},
     "choose the GPU with CUDA_VISIBLE_DEVICES": {"base_gpu_id": 0},
     "LoRA adapters are not supported": {"enable_lora": False, "lora_paths": None},
     "only text generation is supported": {"is_embedding": False, "enable_multimodal": False},
     "the model's own files are used as they are": {
-        **{"tokenizer_path": None, "skip_tokenizer_init": False, "json_model_override_args": "{}"},
-        **{"speculative_draft_load_format": "auto", "preferred_sampling_params": None},
+        "tokenizer_path": None,
+        "skip_tokenizer_init": False,
+        "json_model_override_args": "{}",
+        "speculative_draft_load_format": "auto",
+        "preferred_sampling_params": None,
     },
     "the KV cache has one format and one tier": {
-        **{"kv_cache_dtype": "auto", "speculative_draft_kv_cache_dtype": "auto", "enable_hierarchical_cache": False},
+        "kv_cache_dtype": "auto",
+        "speculative_draft_kv_cache_dtype": "auto",
+        "enable_hierarchical_cache": False,
         "disaggregation_decode_enable_offload_kvcache": False,
     },
     "requests are served in order of arrival": {"enable_priority_scheduling": False},
     "a prompt is never cut": {"allow_auto_truncate": False},
     "speculation never changes the answer": {
-        **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), 1)
+        "speculative_accept_threshold_single": 1,
+        "speculative_accept_threshold_acc": 1,
     },
     "--api-key guards every route": {"admin_api_key": None},
     "the server speaks plain HTTP": dict.fromkeys(("ssl_keyfile", "ssl_certfile")),
     "flags are read from the command line only": {"config": None},
 }
-_IGNORED: dict[str, dict[str, Any]] = {
+_IGNORED: dict[str, dict[str, object]] = {
     "this is always on": dict.fromkeys(
         ("enable_metrics", "enable_cache_report", "enable_deterministic_inference", "enable_mixed_chunk"), False
     ),
@@ -87,7 +93,7 @@ _IGNORED: dict[str, dict[str, Any]] = {
 class ForeignFlag:
     refused: bool  # or else ignored with a warning
     reason: str
-    off: Any
+    off: object
 
     @property
     def takes_value(self) -> bool:
@@ -104,8 +110,8 @@ FOREIGN_FLAGS = {
 _SERVER_ONLY = ("host", "port", "log_level", "log_requests", "served_model_name", "watchdog_timeout")
 
 
-def screen_foreign_flag(name: str, value: Any) -> None:
-    """Refuse it or warn of it, unless its value means "off". The value may still be command-line text."""
+def screen_foreign_flag(name: str, value: object) -> None:
+    """Refuse a flag that Tercel lacks, or warn of it, unless its value means "off". The value may still be text."""
     flag = FOREIGN_FLAGS[ALIASES.get(name, name)]
     if value is None or str(value).removesuffix(".0") == str(flag.off):
         return
@@ -128,14 +134,16 @@ def engine_config(flags: dict[str, Any]) -> EngineConfig:
             hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, kinds, n=1))
             raise LoadError(f"{given} is not a flag of the engine{hint}")
         elif value is not None:
-            try:
-                values[name] = checked(
-                    given, os.fspath(value) if isinstance(value, os.PathLike) else value, kinds[name]
-                )
-            except RequestError as error:
-                raise LoadError(str(error)) from None
+            values[name] = _read_flag(given, value, kinds[name])
     if "model_path" not in values:
         raise LoadError("no model was given: name one on the Hugging Face hub, or a folder (--model-path)")
     if os.environ.get("SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true"):
         values["return_original_logprob"] = True
     return EngineConfig(**values)
+
+
+def _read_flag(name: str, value: object, kind: object) -> object:
+    try:
+        return read_value(name, os.fspath(value) if isinstance(value, os.PathLike) else value, kind)
+    except RequestError as error:
+        raise LoadError(str(error)) from None

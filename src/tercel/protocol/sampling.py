@@ -1,69 +1,102 @@
-"""Reading sampling parameters and grammars, which every API spells almost alike."""
+"""Sampling parameters and grammars, which every wire format spells almost alike."""
 
 import json
 import re
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Literal
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar
+
+from msgspec import UNSET, Meta, UnsetType, field
 
 from tercel.core.errors import RequestError
 from tercel.core.request import GrammarSpec, SamplingParams
-from tercel.protocol.fields import Fields, Object, checked
+from tercel.protocol.fields import Object, WireStruct, field_path, read_value
+from tercel.protocol.request import MAX_CHOICES
 
 MAX_SCHEMA_DEPTH = 64
 
-_PLAIN_KINDS: dict[str, Any] = {
-    "max_new_tokens": int,
-    "min_new_tokens": int,
-    "temperature": float,
-    "top_p": float,
-    "top_k": int,
-    "min_p": float,
-    "frequency_penalty": float,
-    "presence_penalty": float,
-    "repetition_penalty": float,
-    "sampling_seed": int,
-    "stop_token_ids": list[int],
-    "ignore_eos": bool,
-    "no_stop_trim": bool,
-    "skip_special_tokens": bool,
-}
-_TEXT_GRAMMARS: tuple[Literal["regex", "ebnf"], ...] = ("regex", "ebnf")
-_UNSUPPORTED = {
-    "stop_regex": None,
-    "structural_tag": None,
-    "beam_width": 1,
-    "custom_params": None,
-    "watermark": False,
-}
-SAMPLING_KEYS = {*_PLAIN_KINDS, *_TEXT_GRAMMARS, *_UNSUPPORTED, "stop", "logit_bias", "json_schema", "n"}
-SAMPLING_KEYS |= {"spaces_between_special_tokens", "stream_interval"}  # no spaces are added, and every step is streamed
+Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+
+# The parameters that go from `SamplingFields` to `SamplingParams` as they are.
+_PLAIN = [
+    entry.name
+    for entry in fields(SamplingParams)
+    if entry.name not in ("max_new_tokens", "stop", "logit_bias", "grammar")
+]
 
 
-def read_sampling(
-    fields: Fields, defaults: Mapping[str, Any], spelling: Mapping[str, str], grammar: GrammarSpec | None = None
-) -> SamplingParams:
-    """`spelling` gives this API's names where they are not those of `SamplingParams`. `grammar` was read elsewhere."""
-    fields.refuse(_UNSUPPORTED)
-    values = dict(defaults)
-    if "top_k" in values:  # a model's defaults cross the process boundary as floats
-        values["top_k"] = int(values["top_k"])
-    for name, kind in _PLAIN_KINDS.items():
-        if (value := fields.get(spelling.get(name, name), kind)) is not None:
-            values[name] = value
-    if fields.values.get(spelling.get("max_new_tokens", "max_new_tokens"), 0) is None:
-        values["max_new_tokens"] = None  # the one null that differs from a missing field: to the end of the context
-    stop = fields.get("stop", str | list[str]) or []
-    values["stop"] = [stop] if isinstance(stop, str) else stop
-    values["logit_bias"] = _read_logit_bias(fields)
-    values["grammar"] = only_grammar(grammar, *_read_grammars(fields))
-    try:
-        return SamplingParams(**values)
-    except RequestError as error:
-        raise RequestError(re.sub(r"\w+", lambda word: spelling.get(word[0], word[0]), str(error))) from None
+class SamplingFields(WireStruct, kw_only=True):
+    """The parameters under SGLang's names. A format with other names overrides those fields with `field(name=...)`."""
+
+    unsupported: ClassVar[Mapping[str, object]] = {
+        "stop_regex": None,
+        "structural_tag": None,
+        "beam_width": 1,
+        "custom_params": None,
+        "watermark": False,
+    }
+
+    max_new_tokens: int | UnsetType | None = UNSET  # null: to the end of the context
+    min_new_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    sampling_seed: int | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+    stop: str | list[str] = ""
+    logit_bias: Object = field(default_factory=dict)
+    regex: str = ""
+    ebnf: str = ""
+    json_schema: str | Object = ""
+    n: Choices = 1
+
+    def to_params(
+        self, defaults: Mapping[str, float | None], grammar: GrammarSpec | None = None, path: str = ""
+    ) -> SamplingParams:
+        """The checked parameters. `grammar` is one that another field asked for, and `path` is this object's name."""
+        values: dict[str, Any] = dict(defaults)
+        if "top_k" in values:  # a model's defaults cross the process boundary as floats
+            values["top_k"] = int(values["top_k"])
+        for name in _PLAIN:
+            if getattr(self, name) is not None:
+                values[name] = getattr(self, name)
+        if self.max_new_tokens is not UNSET:
+            values["max_new_tokens"] = self.max_new_tokens
+        if self.stop:
+            values["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+        values["logit_bias"] = _read_logit_bias(field_path(path, "logit_bias"), self.logit_bias)
+        values["grammar"] = only_grammar(grammar, *self._grammars(path))
+        try:
+            return SamplingParams(**values)
+        except RequestError as error:
+            raise RequestError(self._in_own_words(str(error))) from None
+
+    def _grammars(self, path: str) -> list[GrammarSpec]:
+        grammars = []
+        if self.regex:
+            grammars.append(GrammarSpec("regex", self.regex))
+        if self.ebnf:
+            grammars.append(GrammarSpec("ebnf", self.ebnf))
+        if self.json_schema != "":
+            grammars.append(schema_grammar(field_path(path, "json_schema"), self.json_schema))
+        return grammars
+
+    def _in_own_words(self, message: str) -> str:
+        """Replace the names of `SamplingParams` in a message with this format's."""
+        spelling = dict(zip(self.__struct_fields__, self.__struct_encode_fields__, strict=True))
+        return re.sub(r"\w+", lambda word: spelling.get(word[0], word[0]), message)
 
 
 def only_grammar(*grammars: GrammarSpec | None) -> GrammarSpec | None:
+    """The one grammar that is given, if any is."""
     given = [grammar for grammar in grammars if grammar is not None]
     if len(given) > 1:
         raise RequestError("give at most one of json_schema, regex, ebnf, and response_format or enforced tools")
@@ -71,7 +104,7 @@ def only_grammar(*grammars: GrammarSpec | None) -> GrammarSpec | None:
 
 
 def schema_grammar(name: str, schema: str | Object) -> GrammarSpec:
-    """A JSON schema, as text or as an object, held to the limits on size and depth."""
+    """The grammar for a JSON schema, given as text or as an object, within the limits on size and depth."""
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         source = json.dumps(parsed, allow_nan=False)
@@ -86,23 +119,19 @@ def schema_grammar(name: str, schema: str | Object) -> GrammarSpec:
     return grammar
 
 
-def _nested(node: Any) -> list[Any]:
-    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+def _nested(node: object) -> list[object]:
+    """The objects and lists directly inside a JSON value."""
+    if not isinstance(node, dict | list):
+        return []
+    children = node.values() if isinstance(node, dict) else node
     return [child for child in children if isinstance(child, dict | list)]
 
 
-def _read_grammars(fields: Fields) -> list[GrammarSpec]:
-    grammars = [GrammarSpec(kind, source) for kind in _TEXT_GRAMMARS if (source := fields.get(kind, str))]
-    if (schema := fields.get("json_schema", str | Object, "")) != "":
-        grammars.append(schema_grammar(fields.path("json_schema"), schema))
-    return grammars
-
-
-def _read_logit_bias(fields: Fields) -> dict[int, float]:
-    name = fields.path("logit_bias")
+def _read_logit_bias(name: str, given: Object) -> dict[int, float]:
     biases = {}
-    for token, bias in fields.get("logit_bias", dict, {}).items():
+    for token, bias in given.items():
         if not re.fullmatch(r"[0-9]{1,10}", str(token)):
             raise RequestError(f"the keys of {name} must be token ids, not {reprlib.repr(token)}")
-        biases[int(token)] = float(checked(f"{name}[{token}]", bias, float))
+        read_value(f"{name}[{token}]", bias, float)
+        biases[int(token)] = float(bias)
     return biases

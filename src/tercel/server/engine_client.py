@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from typing import Self
 
 import msgspec
 import zmq.asyncio
@@ -26,19 +27,18 @@ UNHEALTHY_AFTER_SECONDS = 30.0
 
 
 class EngineClient:
-    """Admission and draining, before whatever runs the requests: an engine process, or a fleet."""
+    """Admits requests to an engine process or a fleet, and drains them at shutdown."""
 
-    tracker: RequestTracker
-    capacity: int  # the most open requests
-
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: ServerConfig, tracker: RequestTracker, capacity: int) -> None:
+        self.tracker = tracker
+        self.capacity = capacity  # the most open requests
         self._config = config
         self._draining = False
         self._silent_seconds = 0.0
 
     @property
     def refusal(self) -> str | None:
-        """Why no request is taken now, if so."""
+        """Why no request is taken now, or None if requests are taken."""
         return self.tracker.failure or ("the server is shutting down" if self._draining else None)
 
     @property
@@ -50,6 +50,7 @@ class EngineClient:
         self.tracker.submit(requests, listener)
 
     def check_room(self, count: int) -> None:
+        """Raise `EngineUnavailable` unless this many more requests would be admitted."""
         if self.refusal is not None:
             raise EngineUnavailable(self.refusal)
         if len(self.tracker) + count > self.capacity:
@@ -61,6 +62,7 @@ class EngineClient:
         return await outcome.get()
 
     async def drain(self, give_up: asyncio.Event) -> None:
+        """Refuse new requests, and wait for the open ones until --drain-timeout or `give_up`."""
         self._draining = True
         if len(self.tracker):
             logger.info("Finishing %d open requests; signal again to stop at once", len(self.tracker))
@@ -70,31 +72,32 @@ class EngineClient:
 
 
 class ProcessClient(EngineClient):
-    """It has a tracker and a capacity once `start` has returned."""
+    """The client of an engine in a child process. `connect` makes one."""
 
-    def __init__(self, process: EngineProcess, config: ServerConfig) -> None:
-        super().__init__(config)
-        self._process = process
-        self._updates = zmq.asyncio.Socket.from_socket(process.updates)
-        self._exited = asyncio.Event()
-        threading.Thread(target=self._wait_for_exit, args=(asyncio.get_running_loop(),), daemon=True).start()
+    def __init__(self, watcher: "_ProcessWatcher", config: ServerConfig, info: EngineInfo, load: Load) -> None:
+        capacity = info.config.max_running_requests + config.max_queued_requests
+        super().__init__(config, RequestTracker(watcher.process.send, load), capacity)
+        self.info = info
+        self._process = watcher.process
+        self._watcher = watcher
 
-    async def start(self) -> EngineInfo:
-        message = asyncio.ensure_future(self._updates.recv())
-        await asyncio.wait([message, asyncio.create_task(self._death())], return_when=asyncio.FIRST_COMPLETED)
+    @classmethod
+    async def connect(cls, process: EngineProcess, config: ServerConfig) -> Self:
+        """Wait until the engine has loaded its model. Raises `LoadError` if it cannot."""
+        watcher = _ProcessWatcher(process)
+        message = asyncio.ensure_future(watcher.updates.recv())
+        await asyncio.wait([message, asyncio.create_task(watcher.death())], return_when=asyncio.FIRST_COMPLETED)
         if not message.done():
-            raise LoadError(f"{await self._death()} while loading")
+            raise LoadError(f"{await watcher.death()} while loading")
         started = msgspec.msgpack.decode(message.result(), type=Started)
         if started.engine is None:
             raise LoadError(started.error)
         info, load = started.engine
-        self.tracker = RequestTracker(self._process.send, load)
-        self.capacity = info.config.max_running_requests + self._config.max_queued_requests
-        return info
+        return cls(watcher, config, info, load)
 
     async def run(self, observe: Callable[[Load], None]) -> str:
         """Deliver updates until the engine dies or hangs, and return the cause."""
-        tasks = [asyncio.create_task(work) for work in (self._deliver(observe), self._death(), self._hang())]
+        tasks = [asyncio.create_task(work) for work in (self._deliver(observe), self._watcher.death(), self._hang())]
         cause = "the server is shutting down"
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -109,13 +112,16 @@ class ProcessClient(EngineClient):
     async def _deliver(self, observe: Callable[[Load], None]) -> str:
         decode = msgspec.msgpack.Decoder(Update).decode
         while True:
-            update = decode(await self._updates.recv())
+            update = decode(await self._watcher.updates.recv())
             self._silent_seconds = 0.0
             self.tracker.deliver(update)
             observe(update.load)
 
     async def _hang(self) -> str:
-        """Counting ticks, not reading the clock, keeps a machine that wakes from sleep from shooting its engine."""
+        """Return once the engine has been silent for too long.
+
+        This counts ticks and reads no clock, so that a machine that wakes from sleep does not kill its engine.
+        """
         limit = self._config.watchdog_timeout
         tick = min(limit / 8, 2.0)
         while self._silent_seconds <= limit:
@@ -125,15 +131,26 @@ class ProcessClient(EngineClient):
             self._silent_seconds += tick
         return f"the engine process did not answer for {limit:g} seconds (--watchdog-timeout)"
 
-    async def _death(self) -> str:
+
+class _ProcessWatcher:
+    """Makes an engine process's messages and its exit awaitable."""
+
+    def __init__(self, process: EngineProcess) -> None:
+        self.process = process
+        self.updates = zmq.asyncio.Socket.from_socket(process.updates)
+        self._exited = asyncio.Event()
+        threading.Thread(target=self._wait_for_exit, args=(asyncio.get_running_loop(),), daemon=True).start()
+
+    async def death(self) -> str:
+        """Wait for the process to end, and say how it did."""
         await self._exited.wait()
-        code = self._process.child.returncode
+        code = self.process.child.returncode
         if code >= 0:
             return f"the engine process exited with status {code}"
         hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
         return f"the engine process was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
 
-    def _wait_for_exit(self, events: asyncio.AbstractEventLoop) -> None:
-        self._process.child.wait()
+    def _wait_for_exit(self, event_loop: asyncio.AbstractEventLoop) -> None:
+        self.process.child.wait()
         with contextlib.suppress(RuntimeError):  # at a normal exit the event loop closes first
-            events.call_soon_threadsafe(self._exited.set)
+            event_loop.call_soon_threadsafe(self._exited.set)

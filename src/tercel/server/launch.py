@@ -24,13 +24,14 @@ def launch(engine: EngineConfig, config: ServerConfig, child_module: str) -> Non
 
 
 def listen(config: ServerConfig) -> socket.socket:
+    """Open the server's port. Raises `LoadError` if it is taken."""
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
         listener = socket.create_server((config.host, config.port), family=family, backlog=2048)
     except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
         raise LoadError(f"cannot listen on {config.host} port {config.port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit these options
-    if sys.platform == "linux":  # else a client that never reads keeps the last bytes written to it in our memory
+    if sys.platform == "linux":  # without this, the last bytes for a client that never reads stay in our memory
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(config.client_timeout * 1000))
     warn_if_exposed(listener.getsockname()[0], config)
     return listener

@@ -12,10 +12,11 @@ import uvicorn
 
 from tercel.core.errors import TercelError
 from tercel.engine.process import EngineProcess
+from tercel.server.app import App
 from tercel.server.config import ServerConfig
 from tercel.server.engine_client import ProcessClient
-from tercel.server.gate import Gate
-from tercel.server.routes import Routes
+from tercel.server.middleware import with_middleware
+from tercel.server.routes import ROUTES
 from tercel.server.service import Service
 from tercel.text.parsers import named_parsers
 
@@ -28,7 +29,7 @@ _SECONDS_TO_FLUSH = 5
 class _HttpServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn would close the port at the first signal, and load balancers should see a 503 instead."""
+        """Leave signals to us. Uvicorn would close the port at once, where load balancers should see a 503."""
         yield
 
 
@@ -38,20 +39,17 @@ def serve(listener: socket.socket, process: EngineProcess, config: ServerConfig)
 
 
 async def _serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
-    engine_client = ProcessClient(process, config)
-    routes = Routes()
-    await serve_routes(listener, routes, config, _run_engine(engine_client, routes, config, url_of(listener)))
+    app = App(ROUTES)
+    await serve_app(listener, app, config, _run_engine(process, app, config, url_of(listener)))
 
 
-async def serve_routes(
-    listener: socket.socket, routes: Routes, config: ServerConfig, work: Coroutine[None, None, None]
-) -> None:
-    """Answer until a signal comes or `work` fails. `work` gives the routes their service."""
+async def serve_app(listener: socket.socket, app: App, config: ServerConfig, work: Coroutine[None, None, None]) -> None:
+    """Answer until a signal comes or `work` fails. `work` gives the app its service."""
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     settings = uvicorn.Config(
-        Gate(routes, config),
+        with_middleware(app, config),
         lifespan="off",
         ws="none",
         proxy_headers=False,
@@ -69,24 +67,31 @@ async def serve_routes(
         if running.done():
             running.result()
         signalled.clear()
-        if routes.service is not None:
-            await routes.service.engine_client.drain(give_up=signalled)
+        if app.service is not None:
+            await app.service.engine_client.drain(give_up=signalled)
     finally:
         running.cancel()
         http.should_exit = True
         await serving
 
 
-async def _run_engine(engine_client: ProcessClient, routes: Routes, config: ServerConfig, url: str) -> None:
-    info = await engine_client.start()
-    routes.service = Service(engine_client, info, config)
+async def _run_engine(process: EngineProcess, app: App, config: ServerConfig, url: str) -> None:
+    """Wait for the model to load, and then serve it until the engine fails."""
+    engine_client = await ProcessClient.connect(process, config)
+    info = engine_client.info
+    service = Service(engine_client, info, config)
+    app.service = service
     gc.freeze()  # later collections, which stall every stream, need not walk the imports
     logger.info(
         "Ready at %s: %s on %s, speculation %s, context %d, KV pool %d tokens",
-        *(url, routes.service.model_name, info.instruction_set, info.config.speculative_algorithm),
-        *(info.context_length, info.max_total_tokens),
+        url,
+        service.model.name,
+        info.instruction_set,
+        info.config.speculative_algorithm,
+        info.context_length,
+        info.max_total_tokens,
     )
-    cause = await engine_client.run(routes.service.metrics.observe_load)
+    cause = await engine_client.run(service.metrics.observe_load)
     logger.error("%s; exiting in %d seconds", cause, _SECONDS_TO_REPORT_DEATH)
     await asyncio.sleep(_SECONDS_TO_REPORT_DEATH)
     raise TercelError(cause)

@@ -24,7 +24,9 @@ class Metrics:
         self._labels = {"model_name": model_name, "engine_type": "unified" if role == "null" else role}
         self._whole = Rates(load)
         self._ranks = [Rates(rank) for rank in load.ranks]
-        self._prompt_total = self._cached_total = self._transferred_total = 0
+        self._prompt_total = 0
+        self._cached_total = 0
+        self._transferred_total = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._http_requests = self._counter("http_requests", "HTTP requests.", "endpoint", "method")
@@ -41,7 +43,7 @@ class Metrics:
 
     @property
     def ranks(self) -> list[Rates]:
-        """One for each data-parallel rank."""
+        """The rates of each data-parallel rank."""
         return self._ranks or [self._whole]
 
     def render(self) -> bytes:
@@ -80,7 +82,7 @@ class Metrics:
         return observe
 
     def gauges(self, rates: Rates) -> dict[str, tuple[float, str]]:
-        """Of the whole engine, or of one rank."""
+        """Each gauge's value and description, for the whole engine or for one data-parallel rank."""
         info = self._info
         load = rates.load
         config = self._info.config

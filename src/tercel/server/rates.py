@@ -4,34 +4,38 @@ import time
 
 from tercel.core.output import Load
 
-_WINDOW_SECONDS = 2.0
+_INTERVAL_SECONDS = 2.0
 
 
 class Rates:
-    """An idle engine has no throughput, and keeps the acceptance of its last work."""
+    """Rates over the last interval. An idle engine has no throughput, and keeps the acceptance of its last work."""
 
     def __init__(self, load: Load) -> None:
-        self.load = self._window_start = load
-        self.throughput = self.accept_length = self.accept_rate = 0.0
-        self._window_time = time.monotonic()
+        self.load = load
+        self.throughput = 0.0
+        self.accept_length = 0.0
+        self.accept_rate = 0.0
+        self._start_load = load
+        self._start_time = time.monotonic()
 
     def observe(self, load: Load) -> None:
         now = time.monotonic()
         if _is_idle(self.load):
-            self._window_start = self.load
-            self._window_time = now
+            self._start_load = self.load
+            self._start_time = now
         self.load = load
-        start = self._window_start
-        seconds = now - self._window_time
-        if not _is_idle(load) and seconds < _WINDOW_SECONDS:
+        start = self._start_load
+        seconds = now - self._start_time
+        if not _is_idle(load) and seconds < _INTERVAL_SECONDS:
             return
         self.throughput = 0.0 if _is_idle(load) else (load.generated_tokens - start.generated_tokens) / seconds
-        if passes := load.verify_count - start.verify_count:
+        passes = load.verify_count - start.verify_count
+        if passes:
             accepted = load.accepted_drafts - start.accepted_drafts
             self.accept_length = 1 + accepted / passes
             self.accept_rate = accepted / max(load.proposed_drafts - start.proposed_drafts, 1)
-        self._window_start = load
-        self._window_time = now
+        self._start_load = load
+        self._start_time = now
 
 
 def _is_idle(load: Load) -> bool:

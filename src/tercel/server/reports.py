@@ -3,14 +3,14 @@
 import time
 from dataclasses import asdict
 
-from tercel.protocol import status
 from tercel.protocol.fields import Object
-from tercel.server.relay import RELAY_VERSION
+from tercel.protocol.relay import RELAY_VERSION
+from tercel.protocol.sglang import status
 from tercel.server.service import Service
 
 
 def model_card(service: Service) -> Object:
-    name = service.model_name
+    name = service.model.name
     card = {"id": name, "object": "model", "created": service.created, "owned_by": "tercel", "root": name}
     return card | {"parent": None, "max_model_len": service.info.context_length}
 
@@ -34,15 +34,15 @@ def server_info(service: Service) -> Object:
 def loads(service: Service) -> Object:
     ranks = [
         {name: value for name, (value, _) in service.metrics.gauges(rates).items()}
-        | {"dp_rank": rank, "num_waiting_reqs": rates.load.waiting}
-        for rank, rates in enumerate(service.metrics.ranks)
+        | {"dp_rank": dp_rank, "num_waiting_reqs": rates.load.waiting}
+        for dp_rank, rates in enumerate(service.metrics.ranks)
     ]
     return {"timestamp": time.time(), "loads": ranks}
 
 
 def _resolved_flags(service: Service) -> Object:
     return {
-        "served_model_name": service.model_name,
+        "served_model_name": service.model.name,
         "tool_call_parser": service.chat_format.tool_call_parser,
         "reasoning_parser": service.chat_format.reasoning_parser,
     }

@@ -3,12 +3,11 @@
 import time
 
 from tercel.core.info import EngineInfo
-from tercel.protocol.requests import RequestReader
+from tercel.protocol.chat import ChatRenderer
+from tercel.protocol.model import ServedModel
 from tercel.server.config import ServerConfig
 from tercel.server.engine_client import EngineClient
 from tercel.server.metrics import Metrics
-from tercel.text.chat_template import ChatTemplate
-from tercel.text.parsers import ChatFormat
 from tercel.text.tokenizer import Tokenizer
 
 MAX_SEQUENCES_PER_CALL = 1024
@@ -20,11 +19,18 @@ class Service:
         self.info = info
         self.config = config
         self.created = int(time.time())
-        self.model_name = config.served_model_name or info.config.model_path
-        self.metrics = Metrics(info, engine_client.tracker.load, self.model_name)
-        self.tokenizer = Tokenizer(info.model_folder)
-        self.reader = RequestReader(info, self.tokenizer, min(MAX_SEQUENCES_PER_CALL, engine_client.capacity))
-        self.template = ChatTemplate(info.model_folder, config.chat_template)
-        self.chat_format = ChatFormat.detect(
-            self.template.source, self.tokenizer, config.tool_call_parser, config.reasoning_parser
+        tokenizer = Tokenizer(info.model_folder)
+        chat = ChatRenderer(
+            info.model_folder, tokenizer, config.chat_template, config.tool_call_parser, config.reasoning_parser
         )
+        self.chat_format = chat.format  # read now, so that a bad template or parser stops the start
+        self.model = ServedModel(
+            name=config.served_model_name or info.config.model_path,
+            info=info,
+            tokenizer=tokenizer,
+            chat=chat,
+            sampling_defaults=info.sampling_defaults if config.sampling_defaults == "model" else {},
+            max_sequences=min(MAX_SEQUENCES_PER_CALL, engine_client.capacity),
+            incremental_streaming=config.incremental_streaming_output,
+        )
+        self.metrics = Metrics(info, engine_client.tracker.load, self.model.name)

@@ -20,6 +20,7 @@ def page(status: int = 200) -> HTMLResponse:
 
 
 def _hashes(html: str, tag: str) -> str:
+    """The policy's sources for the inline blocks with this tag."""
     blocks = re.findall(rf"<{tag}\b[^>]*>(.*?)</{tag}>", html, re.DOTALL)
     digests = [base64.b64encode(hashlib.sha256(block.encode()).digest()).decode() for block in blocks]
     return " ".join(f"'sha256-{digest}'" for digest in digests) or "'none'"

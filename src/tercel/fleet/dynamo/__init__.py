@@ -1,1 +1,1 @@
-"""Tercel as a worker of NVIDIA Dynamo. `launch` sets Dynamo's environment, so it comes before any import of it."""
+"""Tercel as a worker of NVIDIA Dynamo. Dynamo reads its environment on import, so `launch` sets that first."""

@@ -11,12 +11,12 @@ PAIRING = "tercel_pairing"  # in a card's runtime data
 
 
 def has_bigram_keys(info: EngineInfo) -> bool:
-    """Dynamo calls this `enable_eagle`. It decides how the router hashes prompts, so only the cache can say."""
+    """Whether the cache has bigram keys. This is the card's `enable_eagle`, by which the router hashes prompts."""
     return info.key_lookahead == 1
 
 
 def check_partners(info: EngineInfo, cards: dict[str, Object]) -> None:
-    """Dynamo pairs any prefill worker with any decode worker. `cards` are those of the other role."""
+    """Refuse to start beside a worker of the other role that we cannot pair with, because Dynamo pairs any two."""
     for worker, card in cards.items():
         theirs = card["runtime_config"].get("runtime_data", {}).get(PAIRING, {})
         sides = (info.pairing, theirs) if info.config.disaggregation_mode == "prefill" else (theirs, info.pairing)
@@ -25,7 +25,10 @@ def check_partners(info: EngineInfo, cards: dict[str, Object]) -> None:
 
 
 def check_peers(info: EngineInfo, text_mode: bool, cards: dict[str, Object]) -> None:
-    """The frontend would take a wrong `enable_eagle` in silence, and starve a worker that differs otherwise."""
+    """Refuse to start beside a worker of the same model whose card differs from ours.
+
+    The frontend would take a wrong `enable_eagle` in silence, and starve a worker that differs otherwise.
+    """
     shared: list[tuple[str, object, str]] = [
         ("model_input", "Text" if text_mode else "Tokens", "--use-engine-tokenizer"),
         ("kv_cache_block_size", info.config.page_size, "--page-size"),
@@ -34,7 +37,8 @@ def check_peers(info: EngineInfo, text_mode: bool, cards: dict[str, Object]) -> 
         shared.append(("enable_eagle", has_bigram_keys(info), "kind of drafter"))
     for worker, card in cards.items():
         for name, ours, setting in shared:
-            if (theirs := (card | card["runtime_config"]).get(name)) != ours:
+            theirs = (card | card["runtime_config"]).get(name)
+            if theirs != ours:
                 raise LoadError(
                     f"worker {worker} serves {card['display_name']} with {name}={json.dumps(theirs)}, and this one has"
                     f" {json.dumps(ours)}. Dynamo keeps the first value that it sees, and would route by it. Use the"

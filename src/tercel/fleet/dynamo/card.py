@@ -33,12 +33,12 @@ _SECONDS_TO_APPEAR = 60
 _ROLES: dict[str, tuple[WorkerType, list[list[WorkerType]]]] = {
     "null": (WorkerType.Aggregated, []),
     "prefill": (WorkerType.Prefill, [[WorkerType.Decode]]),
-    "decode": (WorkerType.Decode, [[WorkerType.Prefill], [WorkerType.Decode]]),  # it can do without: it recomputes
+    "decode": (WorkerType.Decode, [[WorkerType.Prefill], [WorkerType.Decode]]),  # alone, it prefills for itself
 }
 
 
-class Card:
-    """Create it early: it learns the peers' cards in the background."""
+class ModelCard:
+    """Registers this worker's card. Create it early, because it learns the other workers' cards in the background."""
 
     def __init__(self, endpoint: Endpoint, text_mode: bool, partners: Endpoint | None) -> None:
         self._endpoint = endpoint
@@ -51,22 +51,24 @@ class Card:
             self._partners.start_tracking()
 
     async def register(self, service: Service, publishes_events: bool, folder: Path) -> None:
-        """The card may be left registered after an error."""
+        """Check the card against the other workers', and publish it. After an error it may be left registered."""
         if not (self._text_mode or service.info.eos_token_ids):  # the frontend would say so only in its own log
             raise LoadError("the model has no eos_token_id, without which Dynamo's frontend does not load it")
         self._check_others(service)
-        worker_type, needs = _ROLES[role := service.info.config.disaggregation_mode]
-        routes = ModelType.Chat | ModelType.Completions if service.template.source else ModelType.Completions
+        role = service.info.config.disaggregation_mode
+        worker_type, needs = _ROLES[role]
+        source = service.model.chat.template.source
+        routes = ModelType.Chat | ModelType.Completions if source else ModelType.Completions
         template = None
         if service.config.chat_template is not None and not self._text_mode:
             template = folder / "chat_template.jinja"
-            template.write_text(service.template.source or "", encoding="utf-8")
+            template.write_text(source or "", encoding="utf-8")
         await register_model(
             ModelInput.Text if self._text_mode else ModelInput.Tokens,
             ModelType.Prefill if role == "prefill" else routes,
             self._endpoint,
             str(Path(service.info.model_folder).absolute()),
-            service.model_name,
+            service.model.name,
             worker_type=worker_type,
             needs=needs,
             kv_cache_block_size=service.info.config.page_size,
@@ -106,7 +108,8 @@ class Card:
         card.max_num_batched_tokens = flags.chunked_prefill_size if flags.chunked_prefill_size > 0 else info.room
         card.data_parallel_start_rank = 0
         card.data_parallel_size = flags.attn_dp_size
-        card.kv_event_publishing_enabled = card.enable_local_indexer = publishes_events
+        card.kv_event_publishing_enabled = publishes_events
+        card.enable_local_indexer = publishes_events
         # The frontend only displays `context_length`; this is what makes it refuse a request before its stream begins.
         budget = {"combined_limit": info.room, "reject_prompt_overflow": True, "reject_total_overflow": True}
         card.set_engine_specific("token_budget", json.dumps(budget))
@@ -124,4 +127,4 @@ class Card:
     def _cards(self, watch: FpmEventSubscriber, service: Service) -> dict[str, Object]:
         cards = {worker: json.loads(card) for worker, card in watch.get_model_cards().items()}
         cards.pop(self._id, None)
-        return {worker: card for worker, card in cards.items() if card["display_name"] == service.model_name}
+        return {worker: card for worker, card in cards.items() if card["display_name"] == service.model.name}

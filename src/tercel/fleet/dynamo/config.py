@@ -22,5 +22,5 @@ class DynamoConfig:
             raise LoadError(f"--namespace may have only letters, digits, - and _, not {self.namespace!r}")
 
     def endpoint(self, role: str) -> str:
-        """For a worker of this --disaggregation-mode."""
+        """The endpoint's name for a worker of this --disaggregation-mode."""
         return f"{self.namespace}.{'prefill' if role == 'prefill' else 'backend'}.generate"

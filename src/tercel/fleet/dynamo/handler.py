@@ -15,9 +15,9 @@ from tercel.core.output import Delta
 from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet.dynamo.prefill import PrefillCall
 from tercel.fleet.dynamo.text import read_text_call
-from tercel.fleet.dynamo.tokens import TokenCall
-from tercel.protocol.fields import Fields, Object
-from tercel.server.openai.common import OpenAICall
+from tercel.fleet.dynamo.tokens import TokenBody, TokenCall
+from tercel.protocol.call import Call
+from tercel.protocol.fields import Object, read_object
 from tercel.server.service import Service
 
 logger = logging.getLogger("tercel")
@@ -27,6 +27,8 @@ PROBE = {"token_ids": [0], "stop_conditions": {"max_tokens": 1, "ignore_eos": Tr
 
 
 class Handler:
+    """The endpoint that Dynamo calls."""
+
     def __init__(self, service: Service, text_mode: bool) -> None:
         self._service = service
         self._text_mode = text_mode
@@ -34,7 +36,7 @@ class Handler:
 
     async def generate(self, request: Object, context: Context) -> AsyncIterator[Object]:
         engine_client = self._service.engine_client
-        outcome = "ended"
+        ending = "ended"
         started = time.monotonic()
         try:
             engine_client.check_room(1)
@@ -43,41 +45,40 @@ class Handler:
                 async for chunk in chunks:
                     yield chunk
         except RequestError as error:
-            outcome = "was refused"
+            ending = "was refused"
             raise InvalidArgument(str(error)) from None
         except EngineUnavailable as error:
-            outcome = "was turned away"
+            ending = "was turned away"
             # Dynamo migrates after `EngineShutdown`, but also shuns the worker for seconds: too much for a full queue.
             raise (EngineShutdown(str(error)) if engine_client.refusal else HttpError(503, str(error))) from None
         except Exception:
-            outcome = "failed"
+            ending = "failed"
             logger.exception("A request failed through a bug in Tercel")
             raise RuntimeError("an internal error") from None  # Dynamo would blame the client for a ValueError
         finally:
             if self._service.config.log_requests:
-                logger.info("Request %r %s after %.3f s", context.id(), outcome, time.monotonic() - started)
+                logger.info("Request %r %s after %.3f s", context.id(), ending, time.monotonic() - started)
 
-    def _read(self, request: Object, request_id: str) -> TokenCall | PrefillCall | OpenAICall:
-        service = self._service
-        fields = Fields(request)
-        is_probe = fields.get("_HEALTH_CHECK", bool)
+    def _read(self, request: Object, request_id: str) -> Call:
+        model = self._service.model
+        is_probe = read_object("the body", request).get("_HEALTH_CHECK") is True
         if self._text_mode and not is_probe:
-            return read_text_call(service, fields)
-        if service.info.config.disaggregation_mode == "prefill" and not is_probe:
+            return read_text_call(model, request)
+        if model.info.config.disaggregation_mode == "prefill" and not is_probe:
             # Dynamo has cut `max_tokens` to 1 and left `min_tokens`, so only the decode worker can check the two.
-            stops = fields.child("stop_conditions").values | {"min_tokens": None}
-            return PrefillCall(TokenCall(service, Fields(request | {"stop_conditions": stops}), request_id).requests[0])
-        return TokenCall(service, fields, request_id)
+            stops = TokenBody.read(request).stop_conditions | {"min_tokens": None}
+            return PrefillCall(TokenCall(model, request | {"stop_conditions": stops}, request_id).requests[0])
+        return TokenCall(model, request, request_id)
 
-    async def _run(self, call: TokenCall | PrefillCall | OpenAICall, context: Context) -> AsyncGenerator[Object, None]:
+    async def _run(self, call: Call, context: Context) -> AsyncGenerator[Object, None]:
         engine_client = self._service.engine_client
         observe = self._service.metrics.observer(call.requests)
         inbox: asyncio.Queue[Delta | TercelError | None] = asyncio.Queue()
 
-        def listen(event: Delta | TercelError) -> None:
-            if isinstance(event, Delta):
-                observe(event)
-            inbox.put_nowait(event)
+        def listen(outcome: Delta | TercelError) -> None:
+            if isinstance(outcome, Delta):
+                observe(outcome)
+            inbox.put_nowait(outcome)
 
         engine_client.submit(call.requests, listen)
         stopped = context.async_killed_or_stopped()  # Dynamo does not wake a generator that waits
@@ -85,12 +86,13 @@ class Handler:
         try:
             unfinished = len(call.requests)
             while unfinished:
-                if (event := await inbox.get()) is None:
+                outcome = await inbox.get()
+                if outcome is None:
                     return
-                if isinstance(event, TercelError):
-                    raise event
-                unfinished -= event.finish is not None
-                for chunk in call.push([event]):
+                if isinstance(outcome, TercelError):
+                    raise outcome
+                unfinished -= outcome.finish is not None
+                for chunk in call.push([outcome]):
                     yield chunk
             for chunk in call.last_chunks():
                 yield chunk

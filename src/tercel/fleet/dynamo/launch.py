@@ -51,25 +51,27 @@ def launch(engine: EngineConfig, server: ServerConfig, config: DynamoConfig, chi
 
 
 def _with_events(engine: EngineConfig, folder: str) -> EngineConfig:
-    """Dynamo's relay reads the engine's KV events, by default from a socket that only this user can reach."""
+    """The config with KV events on, for Dynamo to read: by default on a socket that only this user can reach."""
     if engine.kv_events_config is None:
         if engine.nnodes > 1:
             raise LoadError("with --nnodes, give every node a --kv-events-config whose endpoint this one can reach")
         private = {"publisher": "zmq", "endpoint": f"ipc://{folder}/events", "format": "dynamo"}
         return replace(engine, kv_events_config=json.dumps(private))
-    if (events := read_events_config(engine.kv_events_config)) and not events.bind:
+    events = read_events_config(engine.kv_events_config)
+    if events and not events.bind:
         raise LoadError('--kv-events-config: Dynamo connects to the endpoint, so it needs "bind": true')
     return engine
 
 
 def _set_environment(server: ServerConfig) -> None:
-    """A variable that is already set, as by Dynamo's Kubernetes operator, wins over a flag's default."""
+    """Set Dynamo's variables. One that is already set, as by its Kubernetes operator, wins over a flag's default."""
     variables = os.environ
     variables.setdefault("DYN_LOG", _DYNAMO_LOG_LEVELS.get(server.log_level, "error"))
     for variable, name in (("DYN_SYSTEM_HOST", "host"), ("DYN_SYSTEM_PORT", "port")):
         if variable not in variables or getattr(server, name) != getattr(_DEFAULTS, name):
             variables[variable] = str(getattr(server, name))
-    if (host := variables["DYN_SYSTEM_HOST"]) not in ("0.0.0.0", "::"):  # else Dynamo finds the machine's address
+    host = variables["DYN_SYSTEM_HOST"]
+    if host not in ("0.0.0.0", "::"):  # else Dynamo finds the machine's address
         for variable in _ADDRESS_VARIABLES:
             variables.setdefault(variable, host)
         if "DYN_ZMQ_BROKER_URL" not in variables and variables.get("DYN_EVENT_PLANE", "zmq") == "zmq":

@@ -1,6 +1,7 @@
 """The worker's life: load, register, serve, drain, leave.
 
-This is Dynamo's low-level API. Its `LLMEngine` ends a stream at the first finished choice, and has no text mode.
+This uses Dynamo's low-level API, because its `LLMEngine` ends a stream at the first finished choice, and has no
+text mode.
 """
 
 import asyncio
@@ -19,10 +20,10 @@ from dynamo.runtime import DistributedRuntime
 from tercel.core.errors import LoadError, TercelError
 from tercel.engine.process import EngineProcess
 from tercel.fleet.dynamo.agreement import has_bigram_keys
-from tercel.fleet.dynamo.card import Card
+from tercel.fleet.dynamo.card import ModelCard
 from tercel.fleet.dynamo.config import DynamoConfig
 from tercel.fleet.dynamo.handler import PROBE, Handler
-from tercel.fleet.dynamo.reports import load_reporter, relay_events
+from tercel.fleet.dynamo.reports import forward_events, load_reporter
 from tercel.server.config import ServerConfig
 from tercel.server.engine_client import ProcessClient
 from tercel.server.service import Service
@@ -33,14 +34,14 @@ _SECONDS_TO_LEAVE = 5
 
 
 async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConfig, role: str, folder: Path) -> None:
-    events = asyncio.get_running_loop()
+    event_loop = asyncio.get_running_loop()
     signalled = asyncio.Event()
     with _explained(f"cannot start Dynamo's runtime with {config.discovery_backend} discovery"):
-        runtime = DistributedRuntime(events, config.discovery_backend, config.request_plane)
+        runtime = DistributedRuntime(event_loop, config.discovery_backend, config.request_plane)
     for number in (signal.SIGINT, signal.SIGTERM):
-        events.add_signal_handler(number, signalled.set)
-    worker = _Worker(runtime, ProcessClient(process, server), server, config, role)
-    running = asyncio.create_task(worker.run(folder))
+        event_loop.add_signal_handler(number, signalled.set)
+    worker = _Worker(runtime, server, config, role)
+    running = asyncio.create_task(worker.run(process, folder))
     try:
         await asyncio.wait([running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
         if running.done():
@@ -56,33 +57,34 @@ class _Worker:
     def __init__(
         self,
         runtime: DistributedRuntime,
-        engine_client: ProcessClient,
         server: ServerConfig,
         config: DynamoConfig,
         role: str,
     ) -> None:
         self._runtime = runtime
-        self._engine_client = engine_client
+        self._engine_client: ProcessClient | None = None  # once the model has loaded
         self._server = server
         self._config = config
         self._name = config.endpoint(role)
         self._endpoint = runtime.endpoint(self._name)
         partners = runtime.endpoint(config.endpoint("decode" if role == "prefill" else "prefill"))
-        self._card = Card(self._endpoint, config.use_engine_tokenizer, None if role == "null" else partners)
-        self._relays: list[KvEventPublisher] = []
+        self._card = ModelCard(self._endpoint, config.use_engine_tokenizer, None if role == "null" else partners)
+        self._event_publishers: list[KvEventPublisher] = []
         self._serving: asyncio.Future[None] | None = None
 
-    async def run(self, folder: Path) -> None:
-        """Ends only in an error."""
+    async def run(self, process: EngineProcess, folder: Path) -> None:
+        """Wait for the model, register, and serve. This ends only in an error."""
         endpoint = self._endpoint
         text_mode = self._config.use_engine_tokenizer
         url = _status_url()
-        info = await self._engine_client.start()
-        service = Service(self._engine_client, info, self._server)
+        engine_client = await ProcessClient.connect(process, self._server)
+        self._engine_client = engine_client
+        info = engine_client.info
+        service = Service(engine_client, info, self._server)
         with _explained("cannot register with Dynamo"):
-            self._relays = [] if text_mode else relay_events(endpoint, info)
+            self._event_publishers = [] if text_mode else forward_events(endpoint, info)
             report = await load_reporter(endpoint, service)
-            await self._card.register(service, bool(self._relays), folder)
+            await self._card.register(service, bool(self._event_publishers), folder)
         endpoint.metrics.register_prometheus_expfmt_callback(lambda: service.metrics.render().decode())
         generate = Handler(service, text_mode).generate
         self._serving = asyncio.ensure_future(endpoint.serve_endpoint(generate, health_check_payload=PROBE))
@@ -93,10 +95,14 @@ class _Worker:
         if not self._serving.done():
             logger.info(
                 "Ready as worker %d of %s: %s, speculation %s, enable_eagle %s; health and metrics at %s",
-                *(endpoint.connection_id(), self._name, service.model_name),
-                *(info.config.speculative_algorithm, str(has_bigram_keys(info)).lower(), url),
+                endpoint.connection_id(),
+                self._name,
+                service.model.name,
+                info.config.speculative_algorithm,
+                str(has_bigram_keys(info)).lower(),
+                url,
             )
-        engine = asyncio.create_task(self._engine_client.run(report))
+        engine = asyncio.create_task(engine_client.run(report))
         try:
             await asyncio.wait([engine, self._serving], return_when=asyncio.FIRST_COMPLETED)
             if engine.done():
@@ -106,25 +112,25 @@ class _Worker:
             engine.cancel()
 
     async def drain(self, give_up: asyncio.Event) -> None:
-        if self._serving is not None:
+        if self._serving is not None and self._engine_client is not None:
             await self._endpoint.unregister_endpoint_instance()
             await self._engine_client.drain(give_up)
 
     async def leave(self) -> None:
-        """A card that lingered would hand its `enable_eagle` on to the next workers."""
+        """Withdraw the card and stop. A card that lingered would hand its `enable_eagle` on to the next workers."""
         with contextlib.suppress(Exception):  # discovery may be out of reach, and then the lease ends instead
             async with asyncio.timeout(_SECONDS_TO_LEAVE):
                 await unregister_model(self._endpoint)
         self._card.close()
-        for relay in self._relays:
-            relay.shutdown()
+        for publisher in self._event_publishers:
+            publisher.shutdown()
         self._runtime.shutdown()
         if self._serving is not None:
             await asyncio.wait([self._serving], timeout=_SECONDS_TO_LEAVE)
 
 
 def _status_url() -> str:
-    """Of the runtime's health server, which is the only listener so far. Dynamo does not tell its port."""
+    """The URL of the runtime's health server. Dynamo does not tell its port, but it is the only listener so far."""
     for connection in psutil.Process().net_connections("tcp"):
         if connection.status == psutil.CONN_LISTEN and connection.laddr:
             host, port = connection.laddr
@@ -136,7 +142,7 @@ def _status_url() -> str:
 
 @contextlib.contextmanager
 def _explained(what: str) -> Iterator[None]:
-    """Dynamo's bindings raise a bare `Exception`."""
+    """Turn the bare `Exception` that Dynamo's bindings raise into a `LoadError` that starts with `what`."""
     try:
         yield
     except TercelError:

@@ -9,16 +9,19 @@ from tercel.core.events_config import read_events_config
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
 from tercel.fleet.card import read_sources
-from tercel.protocol.fields import Fields
 from tercel.server.service import Service
 
 
-def relay_events(endpoint: Endpoint, info: EngineInfo) -> list[KvEventPublisher]:
-    """A relay tells bigram blocks by their shape. Its local indexer lets a frontend that restarts catch up."""
-    if not (events := read_events_config(info.config.kv_events_config or "")):
+def forward_events(endpoint: Endpoint, info: EngineInfo) -> list[KvEventPublisher]:
+    """Start a publisher for each data-parallel rank, which passes the engine's KV events on to Dynamo.
+
+    A publisher tells bigram blocks by their shape. Its local indexer lets a frontend that restarts catch up.
+    """
+    events = read_events_config(info.config.kv_events_config or "")
+    if not events:
         return []
     if info.kv_events:  # over TCP, where the ports may have been chosen at start-up
-        sources = [source.endpoint for source in read_sources("127.0.0.1", Fields(info.kv_events))]
+        sources = [source.endpoint for source in read_sources("127.0.0.1", info.kv_events)]
     else:
         sources = [events.for_rank(rank).endpoint for rank in range(info.config.attn_dp_size)]
     return [
@@ -35,7 +38,10 @@ def relay_events(endpoint: Endpoint, info: EngineInfo) -> list[KvEventPublisher]
 
 
 async def load_reporter(endpoint: Endpoint, service: Service) -> Callable[[Load], None]:
-    """Only held blocks count: a cache that is merely full must not make the frontend shed load."""
+    """A function that reports each `Load` to Dynamo and to the metrics.
+
+    Only held blocks count: a cache that is merely full must not make the frontend shed load.
+    """
     publishers = [WorkerMetricsPublisher() for _ in range(service.info.config.attn_dp_size)]
     for publisher in publishers:
         await publisher.create_endpoint(endpoint)

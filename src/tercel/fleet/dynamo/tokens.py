@@ -2,141 +2,203 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, ClassVar
 
 import xxhash
+from msgspec import Meta, field
 
 from tercel.core.errors import RequestError
-from tercel.core.output import Delta, TokenLogprob
-from tercel.core.request import MAX_TOP_LOGPROBS, LogprobOptions, Request, SamplingParams
-from tercel.fleet.dynamo.guided import grammar_fields
-from tercel.fleet.dynamo.prefill import read_hand_off
-from tercel.protocol.fields import Fields, Object
-from tercel.protocol.requests import read_choices
-from tercel.protocol.sampling import read_sampling
-from tercel.server.openai.common import SPELLING
-from tercel.server.service import Service
+from tercel.core.output import TokenLogprob
+from tercel.core.request import MAX_TOP_LOGPROBS, LogprobOptions, SamplingParams
+from tercel.fleet.dynamo.guided import GuidedDecoding
+from tercel.fleet.dynamo.prefill import PrefillResult
+from tercel.protocol.call import Call
+from tercel.protocol.events import Event, Usage
+from tercel.protocol.fields import Object, WireStruct, read_value, refuse
+from tercel.protocol.model import ServedModel
+from tercel.protocol.openai.body import OpenAISampling
+from tercel.protocol.request import GenerationRequest, Prompt
+from tercel.protocol.sampling import Choices
 
-_UNSUPPORTED = dict.fromkeys(("prompt_embeds", "multi_modal_data", "bootstrap_info"))
-_STOP_TOKEN_LISTS = ("stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible")
 _ANY_RANK = 2**32 - 1  # how Dynamo's C and Go routers say that they chose none
 _TAIL_TOKENS = 64  # more than any template puts after the last message
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
-class TokenCall:
+
+class Routing(WireStruct):
+    unsupported: ClassVar[Mapping[str, object]] = {"lora_name": None}
+
+    cache_salt: str = ""
+    dp_rank: int = _ANY_RANK
+
+    def chosen_rank(self) -> int | None:
+        if self.dp_rank == _ANY_RANK:
+            return None
+        read_value("routing.dp_rank", self.dp_rank, Annotated[int, Meta(ge=0, le=1023)])
+        return self.dp_rank
+
+
+class OutputOptions(WireStruct):
+    logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    skip_special_tokens: bool | None = None
+
+    def logprob_options(self) -> LogprobOptions | None:
+        if self.logprobs is None and self.prompt_logprobs is None:
+            return None
+        top = max(self.logprobs or 0, self.prompt_logprobs or 0)
+        return LogprobOptions(top, prompt_start=None if self.prompt_logprobs is None else 0)
+
+
+class SamplingOptions(WireStruct):
+    """The part of `sampling_options` that `OpenAISampling` lacks, or would name without its path."""
+
+    unsupported: ClassVar[Mapping[str, object]] = {"use_beam_search": False, "length_penalty": 1}
+
+    n: Choices = 1
+    guided_decoding: GuidedDecoding = field(default_factory=GuidedDecoding)
+
+
+class StopConditions(WireStruct):
+    """The part of `stop_conditions` that `OpenAISampling` lacks."""
+
+    unsupported: ClassVar[Mapping[str, object]] = {"max_thinking_tokens": None}
+
+    stop_token_ids: list[int] = field(default_factory=list)
+    stop_token_ids_hidden: list[int] = field(default_factory=list)
+    stop_token_ids_visible: list[int] = field(default_factory=list)
+
+
+class TokenIds(WireStruct):
+    token_ids: list[int]
+
+
+class TokenBody(WireStruct):
+    """Dynamo's preprocessed request, apart from its `TokenIds`."""
+
+    unsupported: ClassVar[Mapping[str, object]] = dict.fromkeys(("prompt_embeds", "multi_modal_data", "bootstrap_info"))
+
+    routing: Routing = field(default_factory=Routing)
+    output_options: OutputOptions = field(default_factory=OutputOptions)
+    sampling_options: Object = field(default_factory=dict)
+    stop_conditions: Object = field(default_factory=dict)
+    prefill_result: PrefillResult = field(default_factory=PrefillResult)
+
+    def to_prompt(self, model: ServedModel, tokens: list[int], request_id: str) -> Prompt:
+        options = SamplingOptions.read(self.sampling_options, "sampling_options")
+        refuse(self.sampling_options, {"best_of": options.n}, "sampling_options")
+        sampling = self._sampling(model, options, request_id)
+        if sampling.grammar:
+            grammar = replace(sampling.grammar, after_token=_reasoning_end_token(model, tokens))
+            sampling = replace(sampling, grammar=grammar)
+        return Prompt(
+            tokens,
+            sampling,
+            choices=options.n,
+            logprobs=self.output_options.logprob_options(),
+            cache_salt=self.routing.cache_salt,  # unchanged, because the router hashes with it
+            dp_rank=self.routing.chosen_rank(),
+            hand_off=self.prefill_result.hand_off(),
+        )
+
+    def _sampling(self, model: ServedModel, options: SamplingOptions, request_id: str) -> SamplingParams:
+        """Dynamo spreads OpenAI's sampling fields over three objects, so they are joined and then read."""
+        stops = StopConditions.read(self.stop_conditions, "stop_conditions")
+        values = self.sampling_options | self.stop_conditions | options.guided_decoding.grammar_fields()
+        values["stop_token_ids"] = stops.stop_token_ids + stops.stop_token_ids_hidden + stops.stop_token_ids_visible
+        values["skip_special_tokens"] = self.output_options.skip_special_tokens
+        # Before `min_tokens`, the frontend lets stop strings pass, and would show the one that we stopped at.
+        if values.get("min_tokens"):
+            values["stop"] = None
+        # A migrated request keeps its id, and noise depends on absolute positions, so its stream goes on exactly.
+        seed = xxhash.xxh3_64_intdigest(request_id.encode())
+        defaults = {**model.sampling_defaults, "max_new_tokens": None, "sampling_seed": seed}
+        return OpenAISampling.read(values).to_params(defaults)
+
+
+class TokenCall(Call):
     """One request, which has a sequence for each of its `n` choices."""
 
-    def __init__(self, service: Service, fields: Fields, request_id: str) -> None:
-        fields.refuse(_UNSUPPORTED)
-        routing = fields.child("routing")
-        output = fields.child("output_options")
-        routing.refuse({"lora_name": None})
-        self._tokenizer = service.tokenizer
-        self._top = output.count("logprobs", 0, MAX_TOP_LOGPROBS)
-        self._prompt_top = output.count("prompt_logprobs", 0, MAX_TOP_LOGPROBS)
-        prompt = _read_prompt(fields)
-        request = Request("", prompt, _read_sampling(service, fields, request_id))
-        request.cache_salt = routing.get("cache_salt", str, "")  # unchanged, because the router hashes with it
-        if routing.values.get("dp_rank") != _ANY_RANK:
-            request.dp_rank = routing.count("dp_rank", 0, 1023)
-        if self._top is not None or self._prompt_top is not None:
-            start = None if self._prompt_top is None else 0
-            request.logprobs = LogprobOptions(max(self._top or 0, self._prompt_top or 0), prompt_start=start)
-        # Not Dynamo's id: a retry under it may arrive before the first attempt has ended here.
-        prototypes = [(request, read_choices(fields.child("sampling_options")))]
-        self.requests = service.reader.expand(Fields({}), prototypes, uuid.uuid4().hex)
-        self.requests[0].hand_off = read_hand_off(fields)  # the other choices wait for its pages
-        service.info.check(self.requests[0])
-        if grammar := request.sampling.grammar:
-            request.sampling.grammar = replace(grammar, after_token=_reasoning_end_token(service, prompt))
-        self._choices = {request.rid: request.choice for request in self.requests}
+    def __init__(self, model: ServedModel, values: Object, request_id: str) -> None:
+        body = TokenBody.read(values)
+        prompt = body.to_prompt(model, _read_tokens(values), request_id)
+        # The name is not Dynamo's id: a retry under that id may arrive before the first attempt has ended here.
+        super().__init__(model.prepare(GenerationRequest([prompt], rid=uuid.uuid4().hex)))
+        self._tokenizer = model.tokenizer
+        self._top = body.output_options.logprobs
+        self._prompt_top = body.output_options.prompt_logprobs
         self._prompt_logprobs: list[TokenLogprob] = []
-        self._generated = self._cached = self._transferred = 0
+        self._transferred = 0
 
-    def push(self, deltas: Iterable[Delta]) -> list[Object]:
-        return [self._chunk(delta) for delta in deltas]
+    def write(self, events: list[Event]) -> list[Object]:
+        return [self._chunk(event) for event in events]
 
-    def last_chunks(self) -> list[Object]:
-        return []
-
-    def _chunk(self, delta: Delta) -> Object:
-        index = self._choices[delta.rid]
-        self._generated += len(delta.token_ids)
-        self._cached = delta.cached_tokens if index == 0 else self._cached
+    def _chunk(self, event: Event) -> Object:
+        delta = event.delta
         self._transferred = max(self._transferred, delta.transferred_tokens)
         self._prompt_logprobs = self._prompt_logprobs or delta.prompt_logprobs
         # Usage goes in every chunk: the frontend reads no further than a stop that it finds itself.
-        chunk: Object = {"token_ids": delta.token_ids, "index": index, "completion_usage": self._usage()}
+        chunk: Object = {"token_ids": delta.token_ids, "index": event.index, "completion_usage": _usage(event.usage)}
         if self._top is not None:
-            chunk["log_probs"] = [position.logprob for position in delta.logprobs]
-            chunk["top_logprobs"] = [self._alternatives(position) for position in delta.logprobs]
-        if delta.finish is not None:
-            chunk["finish_reason"] = delta.finish.reason
+            chunk["log_probs"] = [position.logprob for position in event.logprobs]
+            chunk["top_logprobs"] = [self._alternatives(position) for position in event.logprobs]
+        if event.finish is not None:
+            chunk["finish_reason"] = event.finish.reason
             if self._prompt_logprobs:
                 chunk["engine_data"] = {"prompt_logprobs": list(map(self._scores, self._prompt_logprobs))}
             if self._transferred:
                 chunk.setdefault("engine_data", {})["transferred_tokens"] = self._transferred
         return chunk
 
-    def _usage(self) -> Object:
-        prompt = len(self.requests[0].prompt)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": self._generated,
-            "total_tokens": prompt + self._generated,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
-        }
-
     def _alternatives(self, position: TokenLogprob) -> list[Object]:
         entries = []
-        for rank, (token, logprob) in enumerate(position.top[: self._top], 1):
+        for place, (token, logprob) in enumerate(position.top[: self._top], 1):
             raw = self._tokenizer.token_bytes(token)
             spelling = {"token": raw.decode(errors="replace"), "bytes": list(raw)}
-            entries.append({"rank": rank, "token_id": token, "logprob": logprob, **spelling})
+            entries.append({"rank": place, "token_id": token, "logprob": logprob, **spelling})
         return entries
 
     def _scores(self, position: TokenLogprob) -> Object | None:
-        """The prompt's own token has a rank only if it is among the best."""
+        """One prompt position's logprobs, by token. Its own token has a "rank" only if it is among the best."""
         if position.logprob is None:
             return None
         best = enumerate(position.top[: self._prompt_top], 1)
-        ranked = {str(token): {"logprob": logprob, "rank": rank} for rank, (token, logprob) in best}
-        return {str(position.token): {"logprob": position.logprob}} | ranked
+        placed = {str(token): {"logprob": logprob, "rank": place} for place, (token, logprob) in best}
+        return {str(position.token): {"logprob": position.logprob}} | placed
 
 
-def _read_prompt(fields: Fields) -> list[int]:
-    ids: Any = fields.values.get("token_ids")
+def _usage(usage: Usage) -> Object:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def _read_tokens(values: Object) -> list[int]:
+    ids = values.get("token_ids")
     if isinstance(ids, bytes):  # under DYN_TOKEN_IDS_AS_BYTES
         return [int.from_bytes(ids[start : start + 4], "little") for start in range(0, len(ids), 4)]
-    return list(fields.require("token_ids", list[int]))
+    return TokenIds.read(values).token_ids
 
 
-def _read_sampling(service: Service, fields: Fields, request_id: str) -> SamplingParams:
-    options = fields.child("sampling_options")
-    stops = fields.child("stop_conditions")
-    options.refuse({"best_of": read_choices(options), "use_beam_search": False, "length_penalty": 1})
-    stops.refuse({"max_thinking_tokens": None})
-    values = options.values | stops.values | grammar_fields(options.child("guided_decoding"))
-    values["stop_token_ids"] = [token for name in _STOP_TOKEN_LISTS for token in stops.get(name, list[int], [])]
-    values["skip_special_tokens"] = fields.child("output_options").get("skip_special_tokens", bool)
-    if values.get("min_tokens"):  # until then the frontend lets stop strings pass, and would show the one that we hit
-        values["stop"] = None
-    model = service.info.sampling_defaults if service.config.sampling_defaults == "model" else {}
-    # A migrated request keeps its id, and noise depends on absolute positions, so its stream goes on exactly.
-    defaults = {**model, "max_new_tokens": None, "sampling_seed": xxhash.xxh3_64_intdigest(request_id.encode())}
-    return read_sampling(Fields(values), defaults, SPELLING)
+def _reasoning_end_token(model: ServedModel, prompt: list[int]) -> int | None:
+    """The token that a grammar waits for, if the reply starts with reasoning.
 
-
-def _reasoning_end_token(service: Service, prompt: list[int]) -> int | None:
-    """A grammar waits for the end of the reasoning. Nothing marks a chat request, but its prompt ends like one."""
-    if service.chat_format.reasoning_format is None:
+    Only a chat's reply does. Nothing marks a chat request, but its prompt ends as the template ends one.
+    """
+    chat_format = model.chat.format
+    if chat_format.reasoning_format is None:
         return None
-    tail = service.tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False)
-    endings = [service.chat_format.reasoning_format.open_tag]
+    tail = model.tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False)
+    endings = [chat_format.reasoning_format.open_tag]
     with contextlib.suppress(RequestError):
-        endings.append(service.template.render([{"role": "user", "content": _MARK}]).rpartition(_MARK)[2].strip())
+        sample = model.chat.template.render([{"role": "user", "content": _MARK}])
+        endings.append(sample.rpartition(_MARK)[2].strip())
     is_chat = tail.rstrip().endswith(tuple(filter(None, endings)))
-    return service.chat_format.reasoning_end_token(tail) if is_chat else None
+    return chat_format.reasoning_end_token(tail) if is_chat else None

@@ -6,7 +6,7 @@ from tercel.core.info import EngineInfo
 from tercel.core.output import Load
 from tercel.core.version import __version__
 from tercel.protocol.fields import Object
-from tercel.protocol.replies import WEIGHT_VERSION
+from tercel.protocol.sglang.generate import WEIGHT_VERSION
 
 
 def model_info(info: EngineInfo) -> Object:

@@ -3,26 +3,30 @@
 import logging
 import struct
 from collections import Counter, deque
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
-from tercel.cache.keys import BIGRAM, UNIGRAM
-from tercel.fleet.index import Layout, PrefixIndex, local_hashes
+from tercel.cache.keys import BIGRAM, UNIGRAM, tokens_of_pairs
+from tercel.fleet.prefix_index import Layout, PrefixIndex, local_hashes
+from tercel.protocol.fields import Object
 
 logger = logging.getLogger("tercel")
 
 State = Literal["no_events", "syncing", "synced", "degraded"]
 
-_ARRAY_FIELDS = {  # older releases sent each event as an array
+_ARRAY_FIELDS = {  # older releases of SGLang sent each event as an array
     "BlockStored": ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
     "BlockRemoved": ("type", "block_hashes", "medium"),
 }
 _RECENT = 16  # predictions that the self-check looks at
-_DRIFTING_FROM, _SOUND_UP_TO = 8, 2  # wrong ones among them; races with eviction explain a few
+_DRIFTING_FROM = 8  # this many wrong ones among them raise the alarm
+_SOUND_UP_TO = 2  # this few end it; races with eviction explain that many
 
 
-class Mirror:
+class KvIndexer:
+    """Applies a cache's KV events to a prefix index, and checks the index against what the worker reports."""
+
     def __init__(self, name: str, layout: Layout, state: State) -> None:
         self.name = name
         self.index = PrefixIndex(layout)
@@ -30,20 +34,22 @@ class Mirror:
         self.drifting = False
         self.contradictions = Counter[str]()  # by kind
         self.resyncs = 0
-        self.predicted_tokens = self.reported_tokens = 0
+        self.predicted_tokens = 0
+        self.reported_tokens = 0
         self._card_layout = layout
         self._wrong = deque[bool](maxlen=_RECENT)
 
     def apply(self, payload: bytes) -> bool:
         """Take in a batch. Returns False if the index can no longer be complete."""
         try:
-            return all([self._apply_event(event) for event in msgspec.msgpack.decode(payload)[1]])  # noqa: C419
+            applied = [self._apply_event(event) for event in msgspec.msgpack.decode(payload)[1]]
         except (msgspec.DecodeError, ValueError, TypeError, LookupError, AttributeError, struct.error) as error:
             self._contradict("unreadable", f"sent a batch that cannot be read: {error!r:.200}")
             return False
+        return all(applied)
 
     def degrade(self, reason: str) -> None:
-        """Go on with what is stored from now on."""
+        """Give up on a complete index: forget it, and keep only what is stored from now on."""
         self.index.clear()
         if self.state != "degraded":
             logger.warning("The index of %s is degraded until its cache is flushed: %s", self.name, reason)
@@ -62,10 +68,14 @@ class Mirror:
         if self.drifting and not was_drifting:
             logger.warning(
                 "Predicted overlap differs from the cached_tokens of %s in %d of the last %d requests, now %d for %d",
-                *(self.name, wrong, len(self._wrong), predicted, reported),
+                self.name,
+                wrong,
+                len(self._wrong),
+                predicted,
+                reported,
             )
 
-    def _apply_event(self, event: Any) -> bool:
+    def _apply_event(self, event: Object | list[str]) -> bool:
         if isinstance(event, list):
             event = dict(zip(_ARRAY_FIELDS.get(event[0], ("type",)), event, strict=False))
         if event.get("ownership") is not None or event.get("medium") not in (None, "GPU"):
@@ -79,11 +89,11 @@ class Mirror:
             self.state = "synced"
         return True
 
-    def _store(self, event: dict[str, Any]) -> bool:
+    def _store(self, event: Object) -> bool:
         tokens = event["token_ids"]
         keys = UNIGRAM
         if isinstance(tokens[0], list):
-            tokens = [*(first for first, _ in tokens), tokens[-1][1]]
+            tokens = tokens_of_pairs(tokens)
             keys = BIGRAM
         layout = Layout(keys, event["block_size"])
         if len(event["token_ids"]) != layout.page_size * len(event["block_hashes"]):

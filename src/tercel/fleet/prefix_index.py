@@ -7,29 +7,29 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from tercel.cache.keys import KeyScheme
+from tercel.cache.keys import BIGRAM, KeyScheme
 
 _SEED = 1337
 _pack_pair = struct.Struct("<QQ").pack
 
 
 class Layout(NamedTuple):
-    """Caches with equal layouts hash a prompt alike."""
+    """How a cache cuts a prompt into blocks. Caches with equal layouts hash a prompt alike."""
 
     keys: KeyScheme
     page_size: int
 
     def __str__(self) -> str:
-        return f"{'bigram' if self.keys.lookahead else 'plain'} keys in blocks of {self.page_size}"
+        return f"{'bigram' if self.keys == BIGRAM else 'plain'} keys in blocks of {self.page_size}"
 
 
 def local_hashes(tokens: Sequence[int], layout: Layout, salt: str = "", lora: str = "") -> list[int]:
-    """One for each whole block, of its own tokens alone."""
+    """A hash for each whole block, of that block's tokens alone."""
     seed = _SEED + sum(xxh3_64_intdigest(name.encode(), kind) for kind, name in enumerate((lora, salt)) if name)
     seed %= 2**64
     data = struct.pack(f"<{len(tokens)}I", *tokens)
     stride = 4 * layout.page_size
-    width = stride + 4 * layout.keys.lookahead
+    width = 4 * layout.keys.key_length(layout.page_size)
     end = stride * layout.keys.whole_pages(len(tokens), layout.page_size)
     return [xxh3_64_intdigest(data[start : start + width], seed) for start in range(0, end, stride)]
 
@@ -44,12 +44,15 @@ def chain(blocks: Iterable[int], parent: int | None = None) -> list[int]:
 
 
 def blocks_held(held: Container[int], deepest_first: Sequence[int]) -> int:
-    """A cache that has a block has all before it, so a binary search finds the end of the match."""
+    """How many of a prompt's blocks are held. A cache that has a block has all before it, so this can bisect."""
     return len(deepest_first) - bisect_left(deepest_first, True, key=held.__contains__)
 
 
 class PrefixIndex:
-    """Each cache has its own, so that caches of different layouts mix, and forgetting one costs the others nothing."""
+    """The hashes of the blocks in one cache.
+
+    Each cache has its own index, so that caches of different layouts mix, and clearing one costs the others nothing.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -57,7 +60,7 @@ class PrefixIndex:
         self._by_id: dict[int | bytes, int] = {}  # the worker's name for a block -> our hash
 
     def store(self, ids: Sequence[int | bytes], parent_id: int | bytes | None, blocks: Sequence[int]) -> bool:
-        """Takes local hashes. Returns False if the parent is unknown."""
+        """Add blocks, given by their local hashes. Returns False if their parent is unknown."""
         if parent_id is not None and parent_id not in self._by_id:
             return False
         hashes = chain(blocks, None if parent_id is None else self._by_id[parent_id])

@@ -14,50 +14,57 @@ from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet import upstream
 from tercel.fleet.card import Card
 from tercel.fleet.members import Fleet
-from tercel.fleet.policy import Booking, Rank
+from tercel.fleet.policy import Reservation, WorkerCache
 from tercel.fleet.prefill import prefill
 from tercel.fleet.worker import Worker
+from tercel.protocol.sglang.client import can_express
 
 logger = logging.getLogger("tercel")
 
 _MOST_ATTEMPTS = 4  # a request that kills its workers must not take the whole fleet
 
 
-class Journey:
-    """The seed is fixed here. So a second worker can run the request from its start, with penalties and grammar in the
-    same state at every token, and the tokens that were delivered already are checked and dropped.
+class RoutedRequest:
+    """Runs one sequence on a worker, and continues it on another after a failure.
 
-    A later choice of a prompt has its first choice as `leader`, and follows it to where the prompt is then cached.
+    The seed is fixed here. So a second worker can run the request from its start, with penalties and grammar in the
+    same state at every token. The tokens that were already delivered are checked and dropped.
+
+    A prompt's later choices wait for its `first_choice`, and follow that one to where the prompt is then cached.
     """
 
-    def __init__(self, fleet: Fleet, model: str, request: Request, leader: "Journey | None") -> None:
+    def __init__(self, fleet: Fleet, model: str, request: Request, first_choice: "RoutedRequest | None") -> None:
         if request.sampling.sampling_seed is None:
             request = replace(request, sampling=replace(request.sampling, sampling_seed=secrets.randbits(63)))
         self.request = request
-        self.booking: Booking | None = None  # the latest
-        self.prefilled = asyncio.Event()  # or over
+        self.reservation: Reservation | None = None  # the latest
+        self.prefilled = asyncio.Event()  # also set when the request ends without a token
         self._fleet = fleet
         self._model = model
-        self._leader = leader
+        self._first_choice = first_choice
         self._delivered: list[int] = []
-        self._origin: Card | None = None  # of the worker that made the first delta
+        self._origin: Card | None = None  # the card of the worker that made the first delta
         self._cached_tokens = 0
         self._finished = False
 
     async def run(self, deliver: Callable[[Delta], None]) -> None:
-        if self._leader:
-            await self._leader.prefilled.wait()
-        failures: dict[str, str] = {}
-        while len(failures) < _MOST_ATTEMPTS and (ranks := self._candidates(failures)):
+        if self._first_choice:
+            await self._first_choice.prefilled.wait()
+        failures: dict[str, str] = {}  # by the worker's URL
+        while len(failures) < _MOST_ATTEMPTS:
+            caches = self._candidates(failures)
+            if not caches:
+                break
             if failures:
                 self._fleet.retries["continued" if self._origin else "retried"] += 1
-            booking = self.booking = self._fleet.policy.book(self.request, ranks)
+            reservation = self._fleet.policy.reserve(self.request, caches)
+            self.reservation = reservation
             try:
-                await self._attempt(self._fleet.workers[booking.rank.url], booking, deliver)
+                await self._attempt(self._fleet.workers[reservation.cache.url], reservation, deliver)
             except EngineUnavailable as error:
-                failures[booking.rank.url] = str(error)
+                failures[reservation.cache.url] = str(error)
             finally:
-                booking.release()
+                reservation.release()
             if self._finished:
                 return
         raise EngineUnavailable(self._explain(failures))
@@ -65,39 +72,47 @@ class Journey:
     def aborted(self) -> Delta:
         return Delta(self.request.rid, cached_tokens=self._cached_tokens, finish=Finish("abort"))
 
-    def _candidates(self, failures: dict[str, str]) -> list[Rank]:
+    def _candidates(self, failures: dict[str, str]) -> list[WorkerCache]:
+        """The caches that could run the request now, leaving out the workers that have failed it."""
         ready = self._fleet.ready(self._model)
         request = self.request
         length = len(request.prompt) + (request.sampling.max_new_tokens or max(request.sampling.min_new_tokens, 1))
-        if upstream.needs_relay(request):
+        if request.sampling.max_new_tokens == 0:
+            length -= 1
+        if not can_express(request):
             if ready and not failures and not any(card.fingerprint for _, card in ready):
                 raise RequestError("a forced tool call, or a grammar after reasoning, needs a Tercel worker")
             ready = [(worker, card) for worker, card in ready if card.fingerprint]
-        ranks = [
-            rank
+        caches = [
+            cache
             for worker, card in ready
             if worker.url not in failures and (self._origin is None or card.can_continue(self._origin))
-            if card.role != "prefill" and card.room >= length - (request.sampling.max_new_tokens == 0)
-            for rank in worker.ranks
-            if request.dp_rank in (None, rank.number)
+            if card.role != "prefill" and card.room >= length
+            for cache in worker.caches
+            if request.dp_rank in (None, cache.dp_rank)
         ]
-        followed = self._leader and self._leader.booking
-        return [followed.rank] if followed and followed.rank in ranks else ranks
+        followed = self._followed_cache()
+        return [followed] if followed is not None and followed in caches else caches
 
-    async def _attempt(self, worker: Worker, booking: Booking, deliver: Callable[[Delta], None]) -> None:
+    def _followed_cache(self) -> WorkerCache | None:
+        """Where the prompt's first choice went, if this is a later choice."""
+        reservation = self._first_choice.reservation if self._first_choice else None
+        return reservation.cache if reservation else None
+
+    async def _attempt(self, worker: Worker, reservation: Reservation, deliver: Callable[[Delta], None]) -> None:
         card = worker.card
         position = 0
         is_first = True
         assert card is not None
         # The guard spans the prefill too: a worker that is removed meanwhile must stay within reach.
-        async with worker.guard(), contextlib.aclosing(await self._open(worker, card, booking)) as stream:
+        async with worker.guard(), contextlib.aclosing(await self._open(worker, card, reservation)) as stream:
             async for delta in stream:
                 if is_first and not (delta.finish and delta.finish.reason == "abort"):
-                    booking.end_prefill()
-                    booking.rank.mirror.check(booking.overlap, delta.cached_tokens)
+                    reservation.end_prefill()
+                    reservation.cache.indexer.check(reservation.overlap, delta.cached_tokens)
                 is_first = False
                 start = position
-                position = position + len(delta.token_ids)
+                position += len(delta.token_ids)
                 if self._origin is None:
                     self._begin(card, delta)
                 else:
@@ -107,31 +122,33 @@ class Journey:
                 if delta.token_ids or delta.text or delta.finish or delta.prompt_logprobs:
                     deliver(replace(delta, rid=self.request.rid, cached_tokens=self._cached_tokens))
 
-    async def _open(self, worker: Worker, card: Card, booking: Booking) -> AsyncGenerator[Delta, None]:
+    async def _open(self, worker: Worker, card: Card, reservation: Reservation) -> AsyncGenerator[Delta, None]:
         request = self.request
-        leader = self._leader and self._leader.booking
-        if card.role == "decode" and not (leader and leader.rank is booking.rank):
-            request = replace(request, hand_off=await prefill(self._fleet, card, request, booking.held))
-        return upstream.deltas(worker.http, card, booking.rank.number, request)
+        """Start the worker's stream, after having a prefill worker compute the prompt if the worker only decodes."""
+        if card.role == "decode" and self._followed_cache() is not reservation.cache:
+            request = replace(request, hand_off=await prefill(self._fleet, card, request, reservation.held))
+        return upstream.deltas(worker.http, card, reservation.cache.dp_rank, request)
 
     def _begin(self, card: Card, first: Delta) -> None:
         self._origin = card
         self._cached_tokens = first.cached_tokens
         self.prefilled.set()
         sampling = self.request.sampling
-        if sampling.max_new_tokens is None:  # the end of this worker's context, and no other's
+        if sampling.max_new_tokens is None:  # fix it at this worker's context, where another worker must also stop
             limit = max(card.room - len(self.request.prompt), sampling.min_new_tokens)
             self.request = replace(self.request, sampling=replace(sampling, max_new_tokens=limit))
 
     def _drop_repeats(self, delta: Delta, start: int) -> None:
-        """`start` counts the tokens that this attempt made before the delta."""
+        """Check and remove the tokens that were already delivered. `start` is the delta's place in the output."""
         expected = self._delivered[start:] if delta.finish else self._delivered[start : start + len(delta.token_ids)]
-        if not (count := len(expected)):
+        count = len(expected)
+        if not count:
             return
         if delta.token_ids[:count] != expected and not (delta.finish and delta.finish.reason == "abort"):
             logger.error("Two workers with the same numerics fingerprint gave different tokens for one request")
             raise EngineUnavailable("it did not repeat the tokens that were already sent")
-        del delta.token_ids[:count], delta.pieces[:count], delta.drafted[:count], delta.logprobs[:count]
+        for column in (delta.token_ids, delta.pieces, delta.drafted, delta.logprobs):
+            del column[:count]
         delta.prompt_logprobs = []
 
     def _explain(self, failures: dict[str, str]) -> str:

@@ -1,18 +1,17 @@
-"""Running a call's requests for as long as its client stays, and answering whole or as server-sent events."""
+"""Runs a call's requests for as long as its client stays, and answers whole or as server-sent events."""
 
 import asyncio
 import logging
-from collections.abc import Iterable
-from typing import Any, Protocol
 
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from tercel.core.errors import TercelError
 from tercel.core.output import Delta
-from tercel.core.request import Request
+from tercel.protocol.call import HttpCall
 from tercel.protocol.fields import Object
+from tercel.server.bodies import json_response
+from tercel.server.errors import failure_of
 from tercel.server.service import Service
-from tercel.server.wire import describe_error, encode_json, json_response
 
 logger = logging.getLogger("tercel")
 
@@ -23,32 +22,18 @@ _STREAM_HEADERS = [
 ]
 
 
-class Call(Protocol):
-    """One HTTP request in one API's format."""
-
-    requests: list[Request]
-    stream: bool
-
-    def push(self, deltas: Iterable[Delta]) -> list[Object]:
-        """Take in deltas, and return the chunks to stream for them."""
-
-    def last_chunks(self) -> list[Object]: ...
-
-    def result(self) -> Any: ...
-
-
 class _ClientGone(Exception):
     pass
 
 
-class Generation:
-    """An ASGI response.
+class CallResponse:
+    """The ASGI response to a call.
 
-    The engine never waits for a client. Deltas gather here while one is slow, which holds no more than a reply that is
-    not streamed, and for no longer than --client-timeout.
+    The engine never waits for a client. While a client is slow, its deltas gather here, for at most --client-timeout.
+    They take no more memory than a reply that is not streamed.
     """
 
-    def __init__(self, call: Call, service: Service) -> None:
+    def __init__(self, call: HttpCall, service: Service) -> None:
         self._call = call
         self._service = service
         self._observe = service.metrics.observer(call.requests)
@@ -80,16 +65,17 @@ class Generation:
         try:
             while self._unfinished:
                 if chunks:
-                    await self._send(send, {"body": _events(chunks), "more_body": True})
+                    await self._send(send, chunks, is_last=False)
                 chunks = await self._advance()
             chunks += self._call.last_chunks()
         except _ClientGone:
             raise
         except Exception as error:
-            chunks = [{"error": describe_error(error)}]
-        await self._send(send, {"body": _events(chunks) + b"data: [DONE]\n\n"})
+            chunks = [self._call.framing.error_chunk(failure_of(error))]
+        await self._send(send, chunks, is_last=True)
 
     async def _advance(self) -> list[Object]:
+        """Wait for deltas, and return their chunks."""
         await self._changed.wait()
         self._changed.clear()
         if self._error is not None:
@@ -99,20 +85,24 @@ class Generation:
         self._unfinished -= sum(delta.finish is not None for delta in deltas)
         return self._call.push(deltas)
 
-    async def _send(self, send: Send, message: Message) -> None:
+    async def _send(self, send: Send, chunks: list[Object], is_last: bool) -> None:
+        framing = self._call.framing
+        body = b"".join(map(framing.frame, chunks))
+        if is_last:
+            body += framing.end_of_stream
         try:
             async with asyncio.timeout(self._service.config.client_timeout):
-                await send({"type": "http.response.body", **message})
+                await send({"type": "http.response.body", "body": body, "more_body": not is_last})
         except TimeoutError:
             logger.warning("Dropped a client that stopped reading its stream (--client-timeout)")
             raise _ClientGone from None
 
-    def _listen(self, event: Delta | TercelError) -> None:
-        if isinstance(event, TercelError):
-            self._error = self._error or event
+    def _listen(self, outcome: Delta | TercelError) -> None:
+        if isinstance(outcome, TercelError):
+            self._error = self._error or outcome
         else:
-            self._observe(event)
-            self._pending.append(event)
+            self._observe(outcome)
+            self._pending.append(outcome)
         self._changed.set()
 
     async def _watch_client(self, receive: Receive) -> None:
@@ -120,7 +110,3 @@ class Generation:
             pass
         self._error = _ClientGone()
         self._changed.set()
-
-
-def _events(chunks: list[Object]) -> bytes:
-    return b"".join(b"data: %b\n\n" % encode_json(chunk) for chunk in chunks)

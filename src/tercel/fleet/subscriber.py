@@ -1,4 +1,4 @@
-"""Keeps a mirror up to date from a publisher, through gaps and restarts."""
+"""Keeps a KV indexer up to date from a publisher, through gaps and restarts."""
 
 import asyncio
 import time
@@ -8,26 +8,29 @@ import zmq.asyncio
 
 from tercel.cache.publisher import END_OF_REPLAY, SNAPSHOT
 from tercel.fleet.card import EventSource
-from tercel.fleet.mirror import Mirror
+from tercel.fleet.indexer import KvIndexer
 
 _ANSWER_SECONDS = 5.0
 _RETRY_SECONDS = 30.0  # after the replay socket failed to answer; live events go on meanwhile
 
 
-class Feed:
-    """A publisher sends no heartbeat, and a new subscriber misses the first batches. So a feed also asks for a replay
-    at every `interval`. It asks from the last batch that it has: if that one has changed, the worker has restarted.
+class KvSubscriber:
+    """Subscribes to one cache's KV events, and passes them to its indexer in order.
+
+    A publisher sends no heartbeat, and a new subscriber misses the first batches. So the subscriber also asks for a
+    replay at every `interval`, starting at the last batch that it has. If that batch has changed, the worker restarted.
     """
 
-    def __init__(self, source: EventSource, mirror: Mirror, interval: float) -> None:
+    def __init__(self, source: EventSource, indexer: KvIndexer, interval: float) -> None:
         self._source = source
-        self._mirror = mirror
+        self._mirror = indexer
         self._interval = interval
-        self._next = 0
+        self._next_batch = 0
         self._last_batch: bytes | None = None
-        self._complete = False  # whether the mirror has all batches before `_next`, or is known never to get them
+        # Whether the indexer has all batches before `_next_batch`, or is known never to get them.
+        self._complete = False
         self._ask_after = 0.0
-        self._asker: zmq.asyncio.Socket | None = None
+        self._replay_socket: zmq.asyncio.Socket | None = None
 
     async def run(self) -> None:
         try:
@@ -37,7 +40,7 @@ class Feed:
         except zmq.ZMQError as error:
             self._mirror.degrade(f"cannot follow {self._source.endpoint!r}: {error}")
         finally:
-            self._hang_up()
+            self._close_replay_socket()
 
     async def _follow(self, live: zmq.asyncio.Socket) -> None:
         last_live = -1
@@ -47,21 +50,25 @@ class Feed:
             if time.monotonic() >= due:
                 await self._catch_up()
                 due = time.monotonic() + self._interval
-            if not await live.poll(int(1000 * self._interval)) or len(frames := await live.recv_multipart()) != 3:
+            if not await live.poll(int(1000 * self._interval)):
+                continue
+            frames = await live.recv_multipart()
+            if len(frames) != 3:
                 continue
             sequence = int.from_bytes(frames[1])
             if sequence <= last_live:
                 self._start_over()
             last_live = sequence
-            if sequence == self._next == 0:  # nothing came before it
+            if sequence == self._next_batch == 0:  # nothing came before it
                 self._mirror.state = "synced"
                 self._complete = True
-            if sequence > self._next or not self._complete:
+            if sequence > self._next_batch or not self._complete:
                 await self._catch_up()
-            if sequence >= self._next:
+            if sequence >= self._next_batch:
                 self._take(sequence, frames[2])
 
     async def _catch_up(self) -> None:
+        """Fetch the batches that were missed, or else rebuild the index."""
         if self._source.replay_endpoint is None or time.monotonic() < self._ask_after:
             self._accept_loss("there is no replay socket to ask for earlier events")
             return
@@ -75,19 +82,19 @@ class Feed:
             else:
                 await self._snapshot()
         except zmq.Again:
-            self._hang_up()  # a late answer must not pass for the next one
+            self._close_replay_socket()  # a late answer must not pass for the next one
             self._ask_after = time.monotonic() + _RETRY_SECONDS
             self._accept_loss(f"{self._source.replay_endpoint} does not answer")
 
     async def _replay(self) -> bool:
-        """Fetch what follows our last batch. Returns False if that cannot mend the mirror."""
+        """Fetch what follows our last batch. Returns False if that cannot mend the index."""
         was_silent = self._ask_after > 0
         self._ask_after = 0.0
         if self._mirror.state == "degraded" and (was_silent or self._source.boot_id is not None):
             return False
-        start = max(self._next - 1, 0)
+        start = max(self._next_batch - 1, 0)
         batches = await self._ask_for_batches(start)
-        if self._next:
+        if self._next_batch:
             if not batches or batches[0][0] != start or self._last_batch not in (None, batches[0][1]):
                 return False
             self._last_batch = batches.pop(0)[1]
@@ -103,26 +110,27 @@ class Feed:
         self._complete = True
 
     async def _snapshot(self) -> None:
-        *_, boot_id, sequence, batch = await (await self._ask(SNAPSHOT)).recv_multipart()
+        socket = await self._ask(SNAPSHOT)
+        *_, boot_id, sequence, batch = await socket.recv_multipart()
         if boot_id.decode(errors="replace") != self._source.boot_id:
-            self._mirror.degrade("its publisher is not the one on its card")  # a new card will replace this feed
+            self._mirror.degrade("its publisher is not the one on its card")  # until the card is read again
         elif not self._mirror.apply(batch):
             self._mirror.degrade("its snapshot cannot be read")
-        self._next = int.from_bytes(sequence)
+        self._next_batch = int.from_bytes(sequence)
         self._complete = True
 
     def _take(self, sequence: int, batch: bytes) -> None:
-        if sequence != self._next:
-            self._mirror.degrade(f"batches {self._next} to {sequence - 1} are lost")
+        if sequence != self._next_batch:
+            self._mirror.degrade(f"batches {self._next_batch} to {sequence - 1} are lost")
         if not self._mirror.apply(batch):
             self._mirror.degrade("its events do not add up")
-        self._next = sequence + 1
+        self._next_batch = sequence + 1
         self._last_batch = batch
 
     def _start_over(self) -> None:
         self._mirror.index.clear()
         self._mirror.state = "syncing"
-        self._next = 0
+        self._next_batch = 0
         self._last_batch = None
         self._complete = False
 
@@ -134,20 +142,20 @@ class Feed:
     async def _ask_for_batches(self, start: int) -> list[tuple[int, bytes]]:
         socket = await self._ask(start.to_bytes(8))
         batches = []
-        while (frames := await socket.recv_multipart())[-2:] != END_OF_REPLAY[-2:]:  # older releases sent no topic
+        while (frames := await socket.recv_multipart())[-2:] != END_OF_REPLAY[-2:]:  # older SGLang sends no topic
             if len(frames) >= 3:
                 batches.append((int.from_bytes(frames[-2]), frames[-1]))
         return batches
 
     async def _ask(self, request: bytes) -> zmq.asyncio.Socket:
-        self._asker = self._asker or _connect(zmq.DEALER, str(self._source.replay_endpoint))
-        await self._asker.send_multipart([b"", request])
-        return self._asker
+        self._replay_socket = self._replay_socket or _connect(zmq.DEALER, str(self._source.replay_endpoint))
+        await self._replay_socket.send_multipart([b"", request])
+        return self._replay_socket
 
-    def _hang_up(self) -> None:
-        if self._asker is not None:
-            self._asker.close()
-        self._asker = None
+    def _close_replay_socket(self) -> None:
+        if self._replay_socket is not None:
+            self._replay_socket.close()
+        self._replay_socket = None
 
 
 def _connect(kind: int, endpoint: str) -> zmq.asyncio.Socket:

@@ -1,7 +1,6 @@
-"""The router's routes: the server's, with headers that say where a request went, and a few of its own."""
+"""The router's application: the server's routes, with headers that say where a request went, and a few of its own."""
 
 import ipaddress
-from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -12,60 +11,64 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tercel.core.version import __version__
 from tercel.engine.tracker import EngineUnavailable
-from tercel.fleet.client import on_departure
+from tercel.fleet.client import on_routed
 from tercel.fleet.config import worker_url
-from tercel.fleet.journey import Journey
 from tercel.fleet.members import Fleet
 from tercel.fleet.metrics import FleetMetrics
-from tercel.server.routes import HEALTH_PATHS, Routes
-from tercel.server.wire import json_response, read_body
+from tercel.fleet.routed_request import RoutedRequest
+from tercel.protocol.fields import WireStruct
+from tercel.server.app import GET, ApiRoute, App
+from tercel.server.bodies import json_response, read_body
+from tercel.server.routes import HEALTH_PATHS, ROUTES
 
-_READ = ("GET", "HEAD")
+
+class WorkerBody(WireStruct):
+    url: str
 
 
-class FleetRoutes(Routes):
+class FleetApp(App):
     def __init__(self, fleet: Fleet) -> None:
-        super().__init__()
-        self._fleet = fleet
-        self._own: dict[tuple[str, str], Callable[[Request], Awaitable[Response]]] = {
+        own_routes = [
             # Not POST, which a web page could send to a router on its reader's machine.
-            **{(method, "/workers"): self._workers for method in (*_READ, "PUT", "DELETE")},
-            **{(method, "/metrics"): self._metrics for method in _READ},
-            **{(method, path): self._server_info for method in _READ for path in ("/server_info", "/get_server_info")},
-        }
+            ApiRoute("/workers", (*GET, "PUT", "DELETE"), self._workers),
+            ApiRoute("/metrics", GET, self._metrics),
+            ApiRoute("/server_info", GET, self._server_info),
+            ApiRoute("/get_server_info", GET, self._server_info),
+        ]
+        super().__init__([*own_routes, *ROUTES])  # of two routes with one path, the first wins
+        self._fleet = fleet
+        self._own_paths = {route.path for route in own_routes}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if handler := self._own.get(route := (scope["method"], scope["path"])):
-            scope["matched"] = route
-            await (await handler(Request(scope, receive)))(scope, receive, send)
-            return
-        if scope["path"] == "/workers":
-            raise HTTPException(405, "/workers takes GET, PUT or DELETE", {"Allow": "GET, HEAD, PUT, DELETE"})
         if scope["path"] in HEALTH_PATHS and not self._fleet.ready(self._fleet.model):
-            raise EngineUnavailable("no worker is ready")  # these need no key, so they name no worker
-        if self.service is None and not self._fleet.ready(self._fleet.model):
+            raise EngineUnavailable("no worker is ready")  # these routes need no key, so they name no worker
+        if scope["path"] not in self._own_paths and self.service is None and not self._fleet.ready(self._fleet.model):
             raise EngineUnavailable(self._fleet.why_none())
-        journeys: list[Journey] = []
+        routed_requests: list[RoutedRequest] = []
 
         async def send_with_placement(message: Message) -> None:
-            if message["type"] == "http.response.start" and journeys and (booking := journeys[0].booking):
-                placement = {b"x-tercel-worker": booking.rank.url, b"x-tercel-overlap-tokens": str(booking.overlap)}
-                added = [(name, value.encode()) for name, value in placement.items()]
-                message = {**message, "headers": [*message["headers"], *added]}
+            reservation = routed_requests[0].reservation if routed_requests else None
+            if message["type"] == "http.response.start" and reservation:
+                placement = [
+                    (b"x-tercel-worker", reservation.cache.url.encode()),
+                    (b"x-tercel-overlap-tokens", b"%d" % reservation.overlap),
+                ]
+                message = {**message, "headers": [*message["headers"], *placement]}
             await send(message)
 
-        token = on_departure.set(journeys.append)
+        token = on_routed.set(routed_requests.append)
         try:
             await super().__call__(scope, receive, send_with_placement)
         finally:
-            on_departure.reset(token)
+            on_routed.reset(token)
 
     async def _workers(self, request: Request) -> Response:
-        if request.method not in _READ:
+        if request.method not in GET:
             # Whoever adds a worker gets to read other people's prompts, which the clients' key must not allow.
             if request.client is None or not ipaddress.ip_address(request.client.host).is_loopback:
                 raise HTTPException(403, "workers can be added and removed only from the router's own machine")
-            url = worker_url(await read_body(request, self._fleet.config, lambda fields: fields.require("url", str)))
+            body = await read_body(request, self._fleet.config, WorkerBody.read)
+            url = worker_url(body.url)
             if request.method == "PUT":
                 self._fleet.add(url)
             elif url in self._fleet.workers:

@@ -1,0 +1,37 @@
+"""SGLang's own fields and figures, which /generate and OpenAI's routes both have."""
+
+from tercel.protocol.events import Output
+from tercel.protocol.fields import Object
+from tercel.protocol.model import check_label
+
+# For `WireStruct.unsupported`.
+UNSUPPORTED_FIELDS: dict[str, object] = {
+    **dict.fromkeys(("input_embeds", "image_data", "video_data", "audio_data", "lora_path", "custom_logit_processor")),
+    **dict.fromkeys(("session_id", "session_params", "bootstrap_host", "bootstrap_port", "bootstrap_room")),
+    **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_prompt_token_ids"), False),
+    **dict.fromkeys(("priority", "disagg_prefill_dp_rank"), 0),
+}
+
+
+def joined_salt(cache_salt: str, extra_key: str) -> str:
+    """The engine's one salt for these two fields. Different pairs give different salts."""
+    check_label("cache_salt", cache_salt)
+    check_label("extra_key", extra_key)
+    if extra_key or cache_salt.startswith("\0"):
+        return f"\0{len(cache_salt)}:{cache_salt}{extra_key}"
+    return cache_salt  # unchanged, because KV events carry it and routers hash with it
+
+
+def speculation_figures(output: Output) -> Object:
+    """How well speculation did for a finished sequence."""
+    stats = output.speculation
+    if stats is None or stats.verify_count == 0:
+        return {}
+    return {
+        "spec_verify_ct": stats.verify_count,
+        "spec_num_correct_drafts": stats.accepted,
+        "spec_num_proposed_drafts": stats.proposed,
+        "spec_accept_rate": stats.accepted / stats.proposed if stats.proposed else 0.0,
+        "spec_accept_length": output.completion_tokens / stats.verify_count,
+        "spec_correct_drafts_histogram": stats.histogram,
+    }

@@ -1,0 +1,138 @@
+"""The model as the wire formats see it: it tokenises and checks a `GenerationRequest`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from tercel.core.errors import RequestError
+from tercel.core.info import EngineInfo
+from tercel.core.request import Request
+from tercel.protocol.chat import ChatRenderer
+from tercel.protocol.events import Generation, Output
+from tercel.protocol.request import Chat, GenerationRequest, Prompt
+from tercel.text.parsers import ReplyParser
+from tercel.text.tokenizer import Tokenizer
+
+MAX_LABEL_LENGTH = 256
+# In one call to a server, alternatives included. Each takes about 100 bytes, in two processes.
+MAX_PROMPT_LOGPROBS = 2_000_000
+MAX_CHARACTERS_PER_TOKEN = 32  # lets a hopeless prompt be refused without the time and memory of tokenising it
+
+
+@dataclass(slots=True)
+class ServedModel:
+    name: str
+    info: EngineInfo
+    tokenizer: Tokenizer
+    chat: ChatRenderer
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # for chats
+    max_sequences: int | None = None  # in one call: prompts times choices. None lifts every limit on a call.
+    incremental_streaming: bool = False  # whether /generate streams only what is new
+
+    @classmethod
+    def in_process(cls, info: EngineInfo, tokenizer: Tokenizer, incremental_streaming: bool = False) -> "ServedModel":
+        """The model of an engine in the caller's own program, with its own template and no limits on a call."""
+        return cls(
+            info.config.model_path,
+            info,
+            tokenizer,
+            ChatRenderer(info.model_folder, tokenizer),
+            info.sampling_defaults,
+            incremental_streaming=incremental_streaming,
+        )
+
+    def prepare(self, request: GenerationRequest) -> Generation:
+        """Make a checked engine request for each choice of each prompt. Raises `RequestError`."""
+        self.check_count(sum(prompt.choices for prompt in request.prompts))
+        predictions = {  # prompts often share one
+            text: self.encode(text, "prediction", add_special_tokens=False)
+            for text in dict.fromkeys(prompt.prediction for prompt in request.prompts)
+        }
+        outputs: list[Output] = []
+        for name, prompt in zip(_prompt_names(request), request.prompts, strict=True):
+            first, new_parser = self._first_choice(prompt, predictions[prompt.prediction])
+            self.info.check(first)
+            for choice in range(prompt.choices):
+                rid = name if prompt.choices == 1 else f"{name}_{choice}"
+                hand_off = None if choice else first.hand_off  # later choices wait for the pages of the first
+                sequence = replace(first, rid=rid, choice=choice, hand_off=hand_off)
+                outputs.append(Output(len(outputs), sequence, new_parser() if new_parser else None))
+        generation = Generation(outputs)
+        self._check_call(generation.requests)
+        return generation
+
+    def encode(self, text: str, name: str = "the prompt", add_special_tokens: bool = True) -> list[int]:
+        limit = self.info.context_length * MAX_CHARACTERS_PER_TOKEN
+        if len(text) > limit:
+            raise RequestError(
+                f"{name} has {len(text)} characters; the limit is {limit}"
+                f" for the context length of {self.info.context_length} tokens"
+            )
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def check_count(self, sequences: int) -> None:
+        """Refuse a call with too many sequences. Call this before any work that grows with their number."""
+        if self.max_sequences is not None and sequences > self.max_sequences:
+            raise RequestError(f"prompts times n is {sequences}; the limit for one call is {self.max_sequences}")
+
+    def _first_choice(self, prompt: Prompt, prediction: list[int]) -> tuple[Request, Callable[[], ReplyParser] | None]:
+        """The prompt as an engine request without a name, and a maker of parsers if its replies are to be parsed."""
+        sampling = prompt.sampling
+        new_parser = None
+        if isinstance(prompt.content, Chat):
+            rendered = self.chat.render(prompt.content, sampling)
+            tokens = self.encode(rendered.text, add_special_tokens=False)
+            sampling = rendered.sampling
+            new_parser = rendered.new_parser
+        elif isinstance(prompt.content, str):
+            tokens = self.encode(prompt.content)
+        else:
+            tokens = list(prompt.content)
+        if prompt.fit_to_context and sampling.max_new_tokens is not None:
+            room = max(self.info.room - len(tokens), 1)
+            sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
+        request = Request(
+            rid="",
+            prompt=tokens,
+            sampling=sampling,
+            logprobs=prompt.logprobs,
+            cache_salt=prompt.cache_salt,
+            speculate=prompt.speculate,
+            dp_rank=prompt.dp_rank,
+            prediction=prediction,
+            hand_off=prompt.hand_off,
+        )
+        return request, new_parser
+
+    def _check_call(self, requests: list[Request]) -> None:
+        if len({request.rid for request in requests}) < len(requests):
+            raise RequestError("rid has duplicates")
+        logprobs = sum(map(_prompt_logprob_count, requests))
+        if self.max_sequences is not None and logprobs > MAX_PROMPT_LOGPROBS:
+            raise RequestError(
+                f"the prompts would have {logprobs} logprobs; the limit for one call is {MAX_PROMPT_LOGPROBS}"
+            )
+
+
+def check_label(name: str, value: str) -> None:
+    if len(value) > MAX_LABEL_LENGTH:
+        raise RequestError(f"{name} may have at most {MAX_LABEL_LENGTH} characters")
+
+
+def _prompt_names(request: GenerationRequest) -> list[str]:
+    rid = request.rid
+    count = len(request.prompts)
+    if isinstance(rid, str):
+        check_label("rid", rid)
+        return [rid] if count == 1 else [f"{rid}_{index}" for index in range(count)]
+    if len(rid) != count:
+        raise RequestError(f"rid has {len(rid)} values for {count} prompts")
+    for name in rid:
+        check_label("rid", name)
+    return rid
+
+
+def _prompt_logprob_count(request: Request) -> int:
+    options = request.logprobs
+    if options is None or options.prompt_start is None:
+        return 0
+    return (len(request.prompt) - options.prompt_start) * (1 + options.top + len(options.token_ids))

@@ -1,0 +1,165 @@
+"""POST /v1/chat/completions."""
+
+import uuid
+from collections.abc import Mapping
+from typing import ClassVar, Self
+
+from msgspec import UNSET, UnsetType, field
+
+from tercel.core.errors import RequestError
+from tercel.core.output import TokenLogprob
+from tercel.core.request import LogprobOptions
+from tercel.protocol.events import Event, Output
+from tercel.protocol.fields import Object, WireStruct, refuse
+from tercel.protocol.model import ServedModel
+from tercel.protocol.openai.body import OpenAIBody, TopLogprobs
+from tercel.protocol.openai.reply import Choice, OpenAICall
+from tercel.protocol.request import Chat
+from tercel.protocol.sampling import schema_grammar
+from tercel.text.messages import plain_messages
+from tercel.text.parsers import ToolCall
+from tercel.text.tokenizer import Tokenizer
+
+_RENDER_ARGUMENTS = ("messages", "tools", "continue_final_message")  # which `chat_template_kwargs` may not replace
+
+
+class Function(WireStruct):
+    parameters: Object = field(default_factory=dict)
+
+
+class Tool(WireStruct):
+    function: Function = field(default_factory=Function)
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    unsupported: ClassVar[Mapping[str, object]] = {
+        **OpenAIBody.unsupported,
+        **dict.fromkeys(("functions", "function_call", "audio", "web_search_options", "moderation", "input_ids")),
+        "modalities": ["text"],
+        "return_meta_info": False,
+        "stream_reasoning": True,
+        "echo": False,
+    }
+
+    messages: list[Object]
+    tools: list[Object] = field(default_factory=list)  # `Tool`s, which the template gets whole
+    tool_choice: str | Object | None = None
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    reasoning_effort: str | None = None
+    # SGLang's extensions:
+    separate_reasoning: bool = True
+    chat_template_kwargs: Object = field(default_factory=dict)
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    def to_chat(self, context_length: int) -> Chat:
+        if len(self.messages) > context_length:
+            raise RequestError(f"there are more messages than the context length of {context_length} tokens")
+        for index, tool in enumerate(self.tools):
+            path = f"tools[{index}]"
+            schema_grammar(f"{path}.function.parameters", Tool.read(tool, path).function.parameters)  # for its limits
+        return Chat(
+            plain_messages(self.messages),
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            answer_schema=self.answer_schema(),
+            separate_reasoning=self.separate_reasoning,
+            template_options=self._template_options(),
+        )
+
+    def logprob_options(self) -> LogprobOptions | None:
+        if self.logprobs:
+            return LogprobOptions(self.top_logprobs)
+        if self.top_logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true")
+        return None
+
+    def _template_options(self) -> Object:
+        refuse(self.chat_template_kwargs, dict.fromkeys(_RENDER_ARGUMENTS), "chat_template_kwargs")
+        options = {name: value for name, value in self.chat_template_kwargs.items() if name not in _RENDER_ARGUMENTS}
+        named = {
+            "continue_final_message": self.continue_final_message,
+            "add_generation_prompt": self.add_generation_prompt,
+            "reasoning_effort": self.reasoning_effort,
+        }
+        return options | {name: value for name, value in named.items() if value is not None}
+
+
+class NewerChatBody(ChatBody, kw_only=True):
+    """A body with `max_completion_tokens`, which takes the place of `max_tokens`."""
+
+    max_new_tokens: int | UnsetType | None = field(default=UNSET, name="max_completion_tokens")
+
+
+class ChatCall(OpenAICall):
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    @classmethod
+    def read(cls, model: ServedModel, values: Object) -> Self:
+        body = ChatBody.read(values) if values.get("max_completion_tokens") is None else NewerChatBody.read(values)
+        chat = body.to_chat(model.info.context_length)
+        sampling = body.to_params({**model.sampling_defaults, "max_new_tokens": None})
+        reply_id = body.reply_id("chatcmpl-")
+        generation = model.prepare(body.to_request(reply_id, [chat], sampling, body.logprob_options()))
+        mark_drafts = body.return_spec_tokens_details
+        choices = [_ChatChoice(output, model.tokenizer, mark_drafts) for output in generation.outputs]
+        return cls(generation, body, choices, reply_id, model.name)
+
+
+class _ChatChoice(Choice):
+    no_text: ClassVar[Object] = {"delta": {}}
+
+    def __init__(self, output: Output, tokenizer: Tokenizer, mark_drafts: bool) -> None:
+        super().__init__(output)
+        self._tokenizer = tokenizer
+        self._mark_drafts = mark_drafts
+        self._begun = False
+        self._call_prefix = f"call_{uuid.uuid4().hex[:24]}_"
+
+    def new_text(self, event: Event) -> Object | None:
+        added: Object = {} if self._begun else {"role": "assistant", "content": ""}
+        self._begun = True
+        if event.reasoning:
+            added["reasoning_content"] = event.reasoning
+        if event.text:
+            added["content"] = event.text
+        if event.tool_calls:
+            added["tool_calls"] = [self._tool_call(call) for call in event.tool_calls]
+        return {"delta": added} if added else None
+
+    def whole_text(self) -> Object:
+        reply = self.output.reply
+        message = {
+            "role": "assistant",
+            "content": None if reply.tool_calls and not reply.content else reply.content,
+            "reasoning_content": reply.reasoning or None,
+            "tool_calls": [self._tool_call(call) for call in reply.tool_calls] or None,
+        }
+        return {"message": message}
+
+    def logprob_entries(self, event: Event) -> list[Object]:
+        return list(map(self._entry, event.logprobs, event.delta.drafted))
+
+    def format_logprobs(self, entries: list[Object]) -> Object:
+        return {"content": entries}
+
+    def _tool_call(self, call: ToolCall) -> Object:
+        if call.name is None:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"index": call.index, "id": f"{self._call_prefix}{call.index}", "type": "function", "function": function}
+
+    def _entry(self, position: TokenLogprob, drafted: bool) -> Object:
+        entry = self._token(position.token, position.logprob)
+        entry["top_logprobs"] = [self._token(token, logprob) for token, logprob in position.top]
+        if self._mark_drafts:
+            entry["drafted"] = drafted
+        return entry
+
+    def _token(self, token: int, logprob: float | None) -> Object:
+        raw = self._tokenizer.token_bytes(token)
+        return {"token": raw.decode(errors="replace"), "bytes": list(raw), "logprob": logprob}

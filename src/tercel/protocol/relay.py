@@ -1,0 +1,77 @@
+"""POST /relay, between a router and a Tercel worker: one engine `Request` in, and its `Delta`s out as a stream.
+
+The router has already prepared the request, so this is the one format that starts after `ServedModel.prepare`.
+"""
+
+from typing import Self
+
+import msgspec
+
+from tercel.core.errors import InvariantError, RequestError
+from tercel.core.output import Delta
+from tercel.core.request import Request
+from tercel.engine.tracker import EngineUnavailable
+from tercel.protocol.call import HttpCall
+from tercel.protocol.events import Event, Generation, Output
+from tercel.protocol.fields import Object, WireStruct
+from tercel.protocol.model import MAX_LABEL_LENGTH, ServedModel
+from tercel.protocol.openai.framing import OPENAI_FRAMING
+from tercel.protocol.request import MAX_CHOICES
+
+RELAY_VERSION = 1  # raise it when `Request` or `Delta` changes; a router of another version then uses /generate
+
+
+class Addressee(WireStruct):
+    """The worker that the router believes it is talking to."""
+
+    version: int
+    numerics_fingerprint: str
+
+
+class RelayBody(Addressee):
+    request: Object  # a `Request`, if the versions agree
+
+
+class RelayCall(HttpCall):
+    framing = OPENAI_FRAMING
+
+    @classmethod
+    def read(cls, model: ServedModel, values: Object) -> Self:
+        if Addressee.read(values) != Addressee(RELAY_VERSION, model.info.numerics_fingerprint):
+            raise EngineUnavailable("this worker is not the one that the router's card describes")
+        try:
+            request = msgspec.convert(RelayBody.read(values).request, Request, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"request is invalid: {error}") from None
+        _check_limits(request, model.info.vocab_size)
+        model.info.check(request)
+        return cls(Generation([Output(0, request)]), stream=True)
+
+    def write(self, events: list[Event]) -> list[Object]:
+        return [msgspec.to_builtins(event.delta) for event in events]
+
+    def result(self) -> Object:
+        raise InvariantError("a relay always streams")
+
+
+def relay_body(request: Request, numerics_fingerprint: str) -> Object:
+    """What a router sends."""
+    return {"version": RELAY_VERSION, "numerics_fingerprint": numerics_fingerprint, "request": request}
+
+
+def read_relayed(chunk: Object) -> Delta:
+    """What a router makes of a chunk."""
+    return msgspec.convert(chunk, Delta)
+
+
+def _check_limits(request: Request, vocab_size: int) -> None:
+    """Check the fields that other formats bound as they read a body."""
+    grammar = request.sampling.grammar
+    for name, value, most in (
+        ("choice", request.choice, MAX_CHOICES - 1),
+        ("rid's length", len(request.rid), MAX_LABEL_LENGTH),
+        ("cache_salt's length", len(request.cache_salt), 3 * MAX_LABEL_LENGTH),  # with extra_key joined to it
+        ("grammar's after_token", (grammar.after_token or 0) if grammar else 0, vocab_size - 1),
+    ):
+        if not 0 <= value <= most:
+            raise RequestError(f"the request's {name} must be from 0 to {most}")

@@ -1,0 +1,55 @@
+"""What a client asks for, in no wire format's words. `ServedModel.prepare` turns it into the engine's requests."""
+
+from dataclasses import dataclass, field
+
+from tercel.core.hand_off import HandOff
+from tercel.core.request import GrammarSpec, LogprobOptions, SamplingParams
+from tercel.protocol.fields import Object
+
+MAX_CHOICES = 128
+
+
+@dataclass(slots=True)
+class Chat:
+    """A conversation to continue. Messages and tools have the shapes that chat templates take, which are OpenAI's."""
+
+    messages: list[Object]
+    tools: list[Object] = field(default_factory=list)
+    tool_choice: str | Object | None = None
+    parallel_tool_calls: bool = True
+    answer_schema: GrammarSpec | None = None  # for a reply that calls no tool
+    separate_reasoning: bool = True
+    template_options: Object = field(default_factory=dict)
+    verbatim: bool = False  # the template gets the messages as they are, and the reply is not parsed
+
+
+@dataclass(slots=True)
+class Prompt:
+    """One prompt, and how to answer it."""
+
+    content: str | list[int] | Chat
+    sampling: SamplingParams
+    choices: int = 1
+    logprobs: LogprobOptions | None = None
+    cache_salt: str = ""
+    dp_rank: int | None = None
+    speculate: bool = True
+    prediction: str = ""  # text that the answer probably repeats
+    hand_off: HandOff | None = None  # where the prompt's KV waits, for a decode worker
+    fit_to_context: bool = False  # lower `max_new_tokens` to the room that is left, in place of a refusal
+
+
+@dataclass(slots=True)
+class GenerationRequest:
+    prompts: list[Prompt]
+    rid: str | list[str]  # one name that the prompts are numbered under, or a name for each
+
+
+def split_prompts(given: str | list[str] | list[int] | list[list[int]]) -> tuple[list[str | list[int]], bool]:
+    """The prompts in a field that takes one or several, as text or as token ids; and whether it held a batch."""
+    if isinstance(given, str):
+        return [given], False
+    batch = [prompt for prompt in given if not isinstance(prompt, int)]
+    if batch:
+        return batch, True
+    return [[token for token in given if isinstance(token, int)]], False

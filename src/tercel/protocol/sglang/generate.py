@@ -1,0 +1,129 @@
+"""POST /generate, and `Engine.generate`."""
+
+import time
+from typing import Self
+
+from tercel.core.output import Finish, TokenLogprob
+from tercel.core.request import LogprobOptions
+from tercel.protocol.call import HttpCall
+from tercel.protocol.events import Event, Output
+from tercel.protocol.extensions import speculation_figures
+from tercel.protocol.fields import Object
+from tercel.protocol.model import ServedModel
+from tercel.protocol.openai.framing import OPENAI_FRAMING
+from tercel.protocol.sglang.body import GenerateBody
+from tercel.text.tokenizer import Tokenizer
+
+WEIGHT_VERSION = "default"  # SGLang's value until weights are replaced, which Tercel never does
+
+
+class GenerateCall(HttpCall):
+    framing = OPENAI_FRAMING
+
+    def __init__(self, model: ServedModel, body: GenerateBody, values: Object) -> None:
+        request, is_batch = body.to_request(model, values)
+        super().__init__(model.prepare(request), body.stream)
+        self._is_list = is_batch or len(self.requests) > 1
+        self._incremental = model.incremental_streaming
+        tokenizer = model.tokenizer if body.return_text_in_logprobs else None
+        self._replies = [_Reply(output, tokenizer) for output in self.generation.outputs]
+
+    @classmethod
+    def read(cls, model: ServedModel, values: Object) -> Self:
+        return cls(model, GenerateBody.read(values), values)
+
+    def write(self, events: list[Event]) -> list[Object]:
+        """One chunk for each sequence that moved, however far it moved."""
+        for event in events:
+            self._replies[event.index].add(event)
+        if not self.stream:
+            return []
+        chunks = []
+        for index in dict.fromkeys(event.index for event in events):
+            chunk = self._replies[index].render(forget=self._incremental)
+            if self._is_list:
+                chunk["index"] = index
+            chunks.append(chunk)
+        return chunks
+
+    def result(self) -> Object | list[Object]:
+        replies = [reply.render(forget=False) for reply in self._replies]
+        return replies if self._is_list else replies[0]
+
+
+class _Reply:
+    """Writes one sequence. With a tokenizer, its logprobs name their tokens."""
+
+    def __init__(self, output: Output, tokenizer: Tokenizer | None) -> None:
+        self._output = output
+        self._tokenizer = tokenizer
+        self._started = time.monotonic()
+        self._text = ""
+        self._ids: list[int] = []
+        self._logprobs: dict[str, list[object]] = {}
+        self._meta: Object = {
+            "id": output.request.rid,
+            "finish_reason": None,
+            "prompt_tokens": len(output.request.prompt),
+            "completion_tokens": 0,
+            "reasoning_tokens": 0,  # only chat tells reasoning from the answer
+            "cached_tokens_details": None,
+            "weight_version": WEIGHT_VERSION,
+        }
+
+    def add(self, event: Event) -> None:
+        meta = self._meta
+        delta = event.delta
+        if meta["completion_tokens"] == 0 and delta.token_ids:
+            meta["first_token_latency"] = time.monotonic() - self._started
+        self._text += event.text
+        self._ids += delta.token_ids
+        meta["completion_tokens"] += len(delta.token_ids)
+        meta["cached_tokens"] = delta.cached_tokens
+        meta["transferred_tokens"] = delta.transferred_tokens
+        meta["num_retractions"] = delta.retractions
+        if delta.dp_rank is not None:
+            meta["dp_rank"] = delta.dp_rank
+        meta["queue_time"] = delta.queue_seconds
+        options = self._output.request.logprobs
+        if options is not None:
+            self._add_logprobs("input", delta.prompt_logprobs, options)
+            self._add_logprobs("output", event.logprobs, options)
+            meta["output_token_logprobs_length"] = meta["completion_tokens"]
+        if event.finish is not None:
+            meta["finish_reason"] = _finish_reason(event.finish, meta["completion_tokens"])
+            meta["e2e_latency"] = time.monotonic() - self._started
+            meta |= speculation_figures(self._output)
+
+    def render(self, forget: bool) -> Object:
+        """A snapshot that later events leave alone. With `forget`, the next snapshot starts where this one ends."""
+        logprobs = {key: list(entries) for key, entries in self._logprobs.items()}
+        reply = {"text": self._text, "output_ids": list(self._ids), "meta_info": self._meta | logprobs}
+        if forget:
+            self._text = ""
+            self._ids = []
+            self._logprobs = {}
+        return reply
+
+    def _add_logprobs(self, side: str, positions: list[TokenLogprob], options: LogprobOptions) -> None:
+        columns: dict[str, list[object]] = {"token": [self._entry(each.token, each.logprob) for each in positions]}
+        if options.top:
+            columns["top"] = [self._entries(each, each.top) for each in positions]
+        if options.token_ids:
+            columns["token_ids"] = [self._entries(each, each.requested) for each in positions]
+        for name, entries in columns.items():
+            self._logprobs.setdefault(f"{side}_{name}_logprobs", []).extend(entries)
+
+    def _entries(self, position: TokenLogprob, pairs: list[tuple[int, float]]) -> list[list[object]] | None:
+        return None if position.logprob is None else [self._entry(token, logprob) for token, logprob in pairs]
+
+    def _entry(self, token: int, logprob: float | None) -> list[object]:
+        return [logprob, token, self._tokenizer.token_text(token) if self._tokenizer else None]
+
+
+def _finish_reason(finish: Finish, length: int) -> Object:
+    if finish.reason == "stop":
+        return {"type": "stop", "matched": finish.matched}
+    if finish.reason == "length":
+        return {"type": "length", "length": length, "ignored_stop": None}
+    return {"type": "abort", "message": finish.message or "Aborted", "status_code": None, "err_type": None}

@@ -1,0 +1,42 @@
+"""POST /tokenize and /detokenize."""
+
+from tercel.core.errors import RequestError
+from tercel.protocol.fields import Object, WireStruct
+from tercel.protocol.model import ServedModel
+from tercel.protocol.request import split_prompts
+
+
+class TokenizeBody(WireStruct):
+    prompt: str | list[str]
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(WireStruct):
+    tokens: list[int] | list[list[int]]
+    skip_special_tokens: bool = True
+
+
+def tokenize(model: ServedModel, values: Object) -> Object:
+    body = TokenizeBody.read(values)
+    texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    model.check_count(len(texts))
+    tokens = [model.encode(text, add_special_tokens=body.add_special_tokens) for text in texts]
+    limit = {"max_model_len": model.info.context_length}
+    if isinstance(body.prompt, str):
+        return {"tokens": tokens[0], "count": len(tokens[0]), **limit}
+    return {"tokens": tokens, "count": [len(ids) for ids in tokens], **limit}
+
+
+def detokenize(model: ServedModel, values: Object) -> Object:
+    body = DetokenizeBody.read(values)
+    batch, is_batch = split_prompts(body.tokens)
+    model.check_count(len(batch))
+    texts = []
+    for ids in batch:
+        assert not isinstance(ids, str)
+        if len(ids) > model.info.context_length:
+            raise RequestError(f"tokens is longer than the context length of {model.info.context_length}")
+        if not all(0 <= token < model.info.vocab_size for token in ids):
+            raise RequestError(f"tokens has an id outside the vocabulary of {model.info.vocab_size}")
+        texts.append(model.tokenizer.decode(ids, body.skip_special_tokens))
+    return {"text": texts if is_batch else texts[0]}

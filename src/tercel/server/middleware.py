@@ -1,0 +1,101 @@
+"""What every HTTP request passes through, outermost first: counting and logging, errors as JSON, the API key."""
+
+import hmac
+import logging
+import os
+import time
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tercel.server.app import MATCHED, App
+from tercel.server.config import ServerConfig
+from tercel.server.errors import error_response
+from tercel.server.routes import HEALTH_PATHS
+from tercel.server.static import page
+
+logger = logging.getLogger("tercel")
+
+_CLIENT_LEFT = 499  # by nginx's convention; it is counted and logged, never sent
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
+
+
+def with_middleware(app: App, config: ServerConfig) -> ASGIApp:
+    guarded = app if config.api_key is None else ApiKeyMiddleware(app, config.api_key)
+    return MetricsMiddleware(ErrorMiddleware(guarded, app), app, config.log_requests)
+
+
+@dataclass(frozen=True)
+class MetricsMiddleware:
+    """Counts each request, and logs it if asked to."""
+
+    inner: ASGIApp
+    app: App
+    log_requests: bool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status = _CLIENT_LEFT
+        started = time.monotonic()
+        metrics = self.app.service.metrics if self.app.service else None
+
+        async def send_noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        if metrics:
+            metrics.http_active += 1
+        try:
+            await self.inner(scope, receive, send_noting_status)
+        finally:
+            # The route's pattern, because the client's text could make series without end and forge log lines.
+            method, endpoint = scope.get(MATCHED, ("other", "other"))
+            if metrics:
+                metrics.http_active -= 1
+                metrics.observe_http(endpoint, method, status)
+            if self.log_requests:
+                logger.info("%s %s %d in %.3f s", method, endpoint, status, time.monotonic() - started)
+
+
+@dataclass(frozen=True)
+class ErrorMiddleware:
+    """Answers an exception with an error in the wire format of the request's route."""
+
+    inner: ASGIApp
+    app: App
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self.inner(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            await error_response(error, self.app.framing_for(scope))(scope, receive, send)
+
+
+@dataclass(frozen=True, repr=False)
+class ApiKeyMiddleware:
+    """Requires the key as a bearer token, except on the health routes."""
+
+    inner: ASGIApp
+    key: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in HEALTH_PATHS or self._has_key(scope):
+            await self.inner(scope, receive, send)
+        elif scope["path"] == "/":
+            # A browser cannot send the key for the page. The page holds no data, so it is the refusal, and asks for it.
+            response = page(401)
+            response.headers.update(_CHALLENGE)
+            await response(scope, receive, send)
+        else:
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            raise HTTPException(401, message, _CHALLENGE)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        is_equal = hmac.compare_digest(token.strip().encode("latin-1"), os.fsencode(self.key))
+        return scheme.lower() == "bearer" and is_equal
