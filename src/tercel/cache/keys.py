@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tercel.core.algorithms import ALGORITHMS
+
 
 @dataclass(frozen=True, slots=True)
 class KeyScheme:
@@ -35,5 +37,5 @@ def tokens_of_pairs(pairs: Sequence[Sequence[int]]) -> list[int]:
 
 def scheme_of(algorithm: object) -> KeyScheme:
     """The scheme of a worker that reports this speculative algorithm, which may be missing or malformed."""
-    is_eagle = isinstance(algorithm, str) and algorithm.upper() in ("EAGLE", "EAGLE3", "FROZEN_KV_MTP", "NEXTN")
-    return BIGRAM if is_eagle else UNIGRAM
+    known = ALGORITHMS.get(algorithm.upper()) if isinstance(algorithm, str) else None
+    return KeyScheme(known.key_lookahead) if known else UNIGRAM

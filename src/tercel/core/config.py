@@ -4,11 +4,11 @@ import sys
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from tercel.core.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, Algorithm
 from tercel.core.errors import LoadError
 from tercel.core.hand_off import is_host_address
 from tercel.core.step import MAX_TREE_NODES
 
-ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP")
 MAX_THREADS = 1024
 _DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 
@@ -88,7 +88,7 @@ class EngineConfig:
     kv_events_config: str | None = flag(None, 'Publish the changes of the cache for routers: {"publisher": "zmq"}.')
     return_original_logprob: bool = flag(False, "Report logprobs before temperature, penalties, bias and grammar.")
     speculative_algorithm: str | None = flag(
-        None, "Default: what the draft checkpoint is; without one, NEXTN or else NGRAM.", choices=ALGORITHMS
+        None, "Default: what the draft checkpoint is; without one, NEXTN or else NGRAM.", choices=tuple(ALGORITHMS)
     )
     speculative_draft_model_path: str | None = flag(None, "A smaller model, head or assistant: a name or a folder.")
     speculative_draft_model_revision: str | None = flag(None, "The draft's branch, tag or commit on the hub.")
@@ -133,6 +133,11 @@ class EngineConfig:
             raise LoadError(f"--disaggregation-host must be one IP address of this machine, not {address[0]!r}")
         if mode != "null" and self.ranks * self.dp_size > 1:
             raise LoadError("--disaggregation-mode takes one rank: --tp-size, --attn-dp-size and --dp-size must be 1")
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """The row of --speculative-algorithm. Loading sets that flag to what the draft checkpoint is."""
+        return ALGORITHMS[self.speculative_algorithm] if self.speculative_algorithm else DEFAULT_ALGORITHM
 
     @property
     def chunk_size(self) -> int:

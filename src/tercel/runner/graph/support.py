@@ -9,7 +9,6 @@ from tercel.models.eagle import head_algorithm
 from tercel.models.hub import find_model
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granitemoe", "mixtral", "qwen3_moe")
-_ALGORITHMS = (None, "NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3")
 
 
 def check_support(config: EngineConfig, progress: bool) -> None:
@@ -17,7 +16,7 @@ def check_support(config: EngineConfig, progress: bool) -> None:
     for lacking, flag in (
         (config.quantization == "int4", "--quantization int4"),
         (config.speculative_draft_model_quantization == "int4", "--speculative-draft-model-quantization int4"),
-        (config.speculative_algorithm not in _ALGORITHMS, f"--speculative-algorithm {config.speculative_algorithm}"),
+        ("cuda" not in config.algorithm.devices, f"--speculative-algorithm {config.speculative_algorithm}"),
         (config.chunked_prefill_size < 0, "--chunked-prefill-size -1"),
     ):
         if lacking:
@@ -25,7 +24,7 @@ def check_support(config: EngineConfig, progress: bool) -> None:
     if (found := device.Gpu().count) < (needed := config.dp_size * config.ranks // config.nnodes):
         raise Unsupported(f"{needed} GPUs are needed, one for each rank of each replica, but there are {found}")
     folders = [find_model(config.model_path, config.revision, config.download_dir, progress)]
-    if (name := config.speculative_draft_model_path) and config.speculative_algorithm != "NONE":
+    if (name := config.speculative_draft_model_path) and config.algorithm.speculates:
         draft = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)
         folders += [] if head_algorithm(Checkpoint(draft)) else [draft]
     for model in map(read_config, folders):

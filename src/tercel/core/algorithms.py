@@ -1,0 +1,32 @@
+"""The speculative algorithms, as data. The code of each one that has a model is in `drafting/algorithms/`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Algorithm:
+    name: str  # SGLang's
+    aliases: tuple[str, ...] = ()  # other values of --speculative-algorithm that accept this algorithm's checkpoints
+    speculates: bool = True
+    has_model: bool = True
+    key_lookahead: int = 0  # its key scheme: 0 for unigram keys, 1 for bigram keys
+    lazy_cache: bool = False  # its model's KV may fall behind the target's
+    devices: tuple[str, ...] = ("cpu", "torch")
+
+
+_EVERY_DEVICE = ("cpu", "torch", "cuda")
+
+ALGORITHMS = {
+    algorithm.name: algorithm
+    for algorithm in (
+        Algorithm("NONE", speculates=False, has_model=False, devices=_EVERY_DEVICE),
+        Algorithm("NGRAM", has_model=False, devices=_EVERY_DEVICE),
+        Algorithm("STANDALONE", lazy_cache=True, devices=_EVERY_DEVICE),
+        Algorithm("EAGLE", aliases=("NEXTN",), key_lookahead=1, devices=_EVERY_DEVICE),
+        Algorithm("EAGLE3", key_lookahead=1, devices=_EVERY_DEVICE),
+        Algorithm("NEXTN", aliases=("EAGLE",), key_lookahead=1),
+        # Unigram keys would do, but SGLang and Dynamo expect bigram keys of this algorithm's workers.
+        Algorithm("FROZEN_KV_MTP", aliases=("EAGLE", "NEXTN"), key_lookahead=1),
+    )
+}
+DEFAULT_ALGORITHM = ALGORITHMS["NGRAM"]  # where there is no draft model
