@@ -12,10 +12,10 @@ from tercel.core.step import Span, Step
 from tercel.drafting.costs import measure_costs
 from tercel.engine.build import build_engine
 from tercel.engine.loop import EngineLoop
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config
-from tercel.models.hub import find_model
-from tercel.models.weights import packed_size
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
+from tercel.loader.hub import find_model
+from tercel.loader.weights import packed_size
 
 PROMPT = "Explain how a hawk finds its prey, in detail.\n\n"
 ROUNDS = 3

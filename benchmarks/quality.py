@@ -20,11 +20,11 @@ from tercel.backends.base import Floats, WeightFormat
 from tercel.backends.cpu import CpuBackend
 from tercel.core.errors import TercelError
 from tercel.core.step import Span, Step
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config
 from tercel.models.executor import Executor
-from tercel.models.weights import CheckpointWeights
 from tercel.text.prompt_file import read_prompts
 
 FORMAT_VERSION = 1

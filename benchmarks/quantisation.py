@@ -12,12 +12,12 @@ from scipy.special import log_softmax
 from tercel.backends.base import WeightFormat
 from tercel.backends.cpu import CpuBackend
 from tercel.core.step import Span, Step
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
+from tercel.loader.hub import find_model
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config
 from tercel.models.executor import Executor
-from tercel.models.hub import find_model
-from tercel.models.weights import CheckpointWeights
 from tercel.text.tokenizer import Tokenizer
 
 PASSAGE_TOKENS = 128

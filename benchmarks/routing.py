@@ -19,7 +19,7 @@ import httpx
 
 from tercel.bench.client import Endpoint, Query, Timing, time_request
 from tercel.cache.keys import BIGRAM
-from tercel.models.hub import find_model
+from tercel.loader.hub import find_model
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.tokenizer import Tokenizer
 from tests.support.dynamo import MODEL_NAME, dynamo_fleet

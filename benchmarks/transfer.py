@@ -17,8 +17,8 @@ import msgspec
 
 from tercel.core.output import Delta
 from tercel.core.request import Request, SamplingParams
-from tercel.models.config import read_config
-from tercel.models.hub import find_model
+from tercel.loader.config import read_config
+from tercel.loader.hub import find_model
 from tercel.protocol.relay import RELAY_VERSION
 
 REPEATS = 9

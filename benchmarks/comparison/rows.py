@@ -13,7 +13,7 @@ from tercel.bench.client import Endpoint, Query, Timing
 from tercel.bench.load import run_load
 from tercel.bench.report import summarize
 from tercel.core.errors import TercelError
-from tercel.models.config import read_config
+from tercel.loader.config import read_config
 
 SMALL_MODEL = SMOLLM2.format("135M")
 LARGER_MODEL = SMOLLM2.format("360M")

@@ -12,9 +12,9 @@ from tercel.backends.base import WeightFormat
 from tercel.backends.cpu import CpuBackend
 from tercel.bench.machine import cpu_name
 from tercel.core.errors import TercelError
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.hub import find_model
-from tercel.models.weights import packed_size
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.hub import find_model
+from tercel.loader.weights import packed_size
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct"
 GGUF_TYPES: dict[WeightFormat, str] = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}

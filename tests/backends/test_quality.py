@@ -4,9 +4,9 @@ import numpy as np
 
 from benchmarks.quantisation import compare
 from tercel.backends.cpu import CpuBackend
-from tercel.models.checkpoint import Checkpoint, StoredTensor
-from tercel.models.hub import find_model
-from tercel.models.weights import CheckpointWeights
+from tercel.loader.checkpoint import Checkpoint, StoredTensor
+from tercel.loader.hub import find_model
+from tercel.loader.weights import CheckpointWeights
 from tercel.text.tokenizer import Tokenizer
 from tests.support.tiny import write_model
 

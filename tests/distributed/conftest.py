@@ -1,7 +1,7 @@
 import pytest
 
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.eagle.stamp import make_stamp
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.eagle.stamp import make_stamp
 from tests.support.heads import write_head
 from tests.support.tiny import write_model
 

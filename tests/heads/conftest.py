@@ -3,11 +3,11 @@ import torch
 import transformers
 
 from tercel.backends import create_backend
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
+from tercel.loader.eagle import load_head
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config
-from tercel.models.eagle import load_head
-from tercel.models.weights import CheckpointWeights
 
 
 @pytest.fixture(scope="package")

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from tercel.core.errors import LoadError
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.eagle import head_algorithm
-from tercel.models.eagle.config import LAYER_IDS, default_taps
-from tercel.models.eagle.stamp import make_stamp
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.eagle import head_algorithm
+from tercel.loader.eagle.config import LAYER_IDS, default_taps
+from tercel.loader.eagle.stamp import make_stamp
 from tests.support.heads import draft_logits, write_head
 
 KINDS = [("EAGLE", {"bias": True}), ("EAGLE3", {"draft_vocab_size": 40})]

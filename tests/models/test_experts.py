@@ -13,13 +13,13 @@ from tercel.backends.cpu import CpuBackend
 from tercel.core.errors import LoadError
 from tercel.core.step import Span, Step
 from tercel.drafting.costs import measure_costs
+from tercel.layers.dispatch import LocalDispatcher
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
+from tercel.loader.eagle import load_head
+from tercel.loader.weights import CheckpointWeights, packed_size
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config
-from tercel.models.eagle import load_head
 from tercel.models.executor import Executor
-from tercel.models.experts import LocalDispatcher
-from tercel.models.weights import CheckpointWeights, packed_size
 from tests.models.test_architectures import TOKENS, our_logprobs, their_logprobs
 from tests.support.heads import draft_logits, write_head
 from tests.support.oracle import half_cache
@@ -185,7 +185,7 @@ def test_a_second_start_takes_the_experts_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = write_model(tmp_path / "model", "granitemoe", hidden_size=512, intermediate_size=512, num_hidden_layers=1)
     expected = behaviour()
-    monkeypatch.setattr("tercel.models.checkpoint._read_slice", lambda *args: pytest.fail("an expert was read"))
+    monkeypatch.setattr("tercel.loader.checkpoint._read_slice", lambda *args: pytest.fail("an expert was read"))
     assert behaviour() == expected
 
 

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tercel.core.errors import LoadError
-from tercel.models.hub import find_model
+from tercel.loader.hub import find_model
 from tests.support.heads import write_head
 from tests.support.running import accepted, request, run, start
 from tests.support.tiny import edit_config, write_model, write_tokenizer

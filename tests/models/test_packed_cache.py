@@ -1,7 +1,7 @@
 import pytest
 
 from tercel.backends.cpu import CpuBackend
-from tercel.models import packed_cache
+from tercel.loader import packed_cache
 from tests.support.running import request, run, start
 from tests.support.tiny import write_model
 

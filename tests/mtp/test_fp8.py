@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from tercel.core.errors import LoadError
-from tercel.models.checkpoint import Checkpoint
+from tercel.loader.checkpoint import Checkpoint
 from tests.mtp.checkpoints import edit_tensors, pattern
 from tests.support.running import accepted, request, run, start
 from tests.support.tiny import edit_config

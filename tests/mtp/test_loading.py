@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tercel.core.errors import LoadError
-from tercel.models import weights
+from tercel.loader import weights
 from tests.mtp.checkpoints import edit_tensors, pattern
 from tests.support.running import accepted, request, run, start
 from tests.support.tiny import edit_config, write_model

@@ -4,8 +4,8 @@ import pytest
 
 from tercel.core.errors import LoadError
 from tercel.distributed.tensor import shard_checkpoint
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
 from tests.distributed.test_ranks import loads, on_one_rank, ranks, serve
 from tests.support.running import start
 

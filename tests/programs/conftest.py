@@ -20,7 +20,7 @@ def server():
 
 @pytest.fixture
 def model_folder(server):
-    from tercel.models.hub import find_model
+    from tercel.loader.hub import find_model
 
     return find_model(server.http.get("/model_info").json()["model_path"], None, None, progress=False)
 

@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from tercel.core.step import ROOT, Step
-from tercel.models.config import read_config
+from tercel.loader.config import read_config
 from tercel.models.executor import Executor
 from tests.support.running import span_in
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tercel.core.errors import TercelError
-from tercel.models.hub import find_model
+from tercel.loader.hub import find_model
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.tokenizer import Tokenizer
 from tercel.training.scripts import FileScripts, InventedScripts, is_held_out

@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 
 from tercel.backends import create_backend
 from tercel.core.config import EngineConfig
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
+from tercel.loader.eagle import load_head
+from tercel.loader.eagle.config import parse_head_config
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config
-from tercel.models.eagle import load_head
-from tercel.models.eagle.config import parse_head_config
-from tercel.models.weights import CheckpointWeights
 from tercel.training import student as student_module
 from tercel.training.batches import ROWS, as_rows, pack, training_batches
 from tercel.training.blueprint import head_config

@@ -21,7 +21,7 @@ def train(
     **flags: Any,
 ) -> None:
     """Train an EAGLE-3 draft head for a model. It needs no data set."""
-    from tercel.models.hub import find_model
+    from tercel.loader.hub import find_model
 
     settings = TrainingSettings(**flags)
     folder = find_model(model, settings.revision, settings.download_dir, progress=sys.stderr.isatty())

@@ -12,13 +12,14 @@ from tercel.core.errors import LoadError
 from tercel.distributed.experts import SharedExperts
 from tercel.distributed.rendezvous import Rendezvous
 from tercel.distributed.tensor import ShardedWeights, shard_checkpoint
+from tercel.layers.weights import Weights
+from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.memory import available_memory, size_pool
 from tercel.loader.placement import Placement
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
-from tercel.models.weights import CheckpointWeights, Weights
 
 if TYPE_CHECKING:
     from tercel.backends.cuda.device import Gpu

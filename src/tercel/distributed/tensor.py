@@ -18,9 +18,9 @@ from tercel.backends.base import Attention, AttentionSpec, Backend, Batch, Matri
 from tercel.core.errors import LoadError
 from tercel.distributed.collective import Collective, as_rows, as_tensor
 from tercel.distributed.layout import share_of
-from tercel.models.checkpoint import Checkpoint, StoredTensor
+from tercel.layers.weights import Weights
+from tercel.loader.checkpoint import Checkpoint, StoredTensor
 from tercel.models.config import ModelConfig
-from tercel.models.weights import Weights
 
 _SHARDED = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
 

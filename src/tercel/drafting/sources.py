@@ -20,22 +20,23 @@ from tercel.drafting.frozen_kv import FrozenKvDrafter
 from tercel.drafting.model_drafter import ModelDrafter
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.standalone import StandaloneDrafter
+from tercel.loader.assistant import Assistant, is_assistant, read_assistant_config
+from tercel.loader.checkpoint import Checkpoint, load_pickled
+from tercel.loader.config import read_config
+from tercel.loader.eagle import head_algorithm, load_head
+from tercel.loader.eagle.loading import read_head_config
+from tercel.loader.hub import find_model, read_json
+from tercel.loader.nextn import load_nextn, nextn_config, split_nextn
 from tercel.loader.placement import Placement
+from tercel.loader.quantization import delicate_format
+from tercel.loader.tying import settle_tying
+from tercel.loader.weights import CheckpointWeights, packed_size, stored_format
 from tercel.models.base import Model
 from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint, load_pickled
-from tercel.models.config import ModelConfig, read_config
-from tercel.models.eagle import head_algorithm, load_head
-from tercel.models.eagle.loading import read_head_config
+from tercel.models.config import ModelConfig
 from tercel.models.executor import Executor
-from tercel.models.gemma.assistant import Assistant, is_assistant, read_assistant_config
 from tercel.models.gemma.model import GemmaLM
-from tercel.models.hub import find_model, read_json
-from tercel.models.nextn import load_nextn, nextn_config, split_nextn
-from tercel.models.quantising import delicate_format
-from tercel.models.tying import settle_tying
-from tercel.models.weights import CheckpointWeights, packed_size, stored_format
 from tercel.text.tokenizer import Tokenizer
 
 OnRead: TypeAlias = Callable[[int], object]

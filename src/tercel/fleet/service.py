@@ -11,8 +11,8 @@ from tercel.core.info import EngineInfo
 from tercel.fleet.card import Card
 from tercel.fleet.client import FleetClient
 from tercel.fleet.config import RouterConfig
-from tercel.models.config import read_generation_defaults
-from tercel.models.hub import read_json
+from tercel.loader.config import read_generation_defaults
+from tercel.loader.hub import read_json
 from tercel.protocol.fields import Object, WireStruct
 from tercel.server.service import MAX_SEQUENCES_PER_CALL, Service
 

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tercel.models.checkpoint import Checkpoint, StoredTensor
+from tercel.loader.checkpoint import Checkpoint, StoredTensor
 
 _PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are equal
 

@@ -6,13 +6,13 @@ from tercel.backends.base import Backend
 from tercel.cache.groups import CacheGroup
 from tercel.cache.shape import PoolShape
 from tercel.core.config import EngineConfig
+from tercel.layers.dispatch import Dispatcher, LocalDispatcher
+from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.memory import available_memory, size_pool
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
-from tercel.models.experts import Dispatcher, LocalDispatcher
-from tercel.models.weights import CheckpointWeights
 
 
 class Placement:

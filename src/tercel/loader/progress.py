@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tercel.models.checkpoint import Checkpoint
+from tercel.loader.checkpoint import Checkpoint
 
 
 @contextmanager

@@ -10,17 +10,17 @@ from tercel.cache.groups import CacheGroup
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.core.version import __version__
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config, read_generation_defaults
 from tercel.loader.dummy import DummyCheckpoint
+from tercel.loader.eagle import head_algorithm
+from tercel.loader.hub import find_model
+from tercel.loader.nextn import split_nextn
 from tercel.loader.placement import Placement
 from tercel.loader.progress import progress_bar
+from tercel.loader.tying import settle_tying
+from tercel.loader.weights import CheckpointWeights, packed_size, stored_format
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config, read_generation_defaults
-from tercel.models.eagle import head_algorithm
-from tercel.models.hub import find_model
-from tercel.models.nextn import split_nextn
-from tercel.models.tying import settle_tying
-from tercel.models.weights import CheckpointWeights, packed_size, stored_format
 
 _FORMATS: dict[str, WeightFormat] = {
     "int8": "int8",

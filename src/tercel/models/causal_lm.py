@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from tercel.backends.base import Batch, Floats, Ints, Tensor
 from tercel.core.step import Step
+from tercel.layers.weights import Weights
 from tercel.models.base import StepOutput
 from tercel.models.config import ModelConfig
 from tercel.models.decoder import DecoderLayer, PagedDecoder
-from tercel.models.weights import Weights
 
 
 class CausalLM(PagedDecoder):

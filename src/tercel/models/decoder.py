@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 
 from tercel.backends.base import AttentionSpec, Batch, Norm, Tensor
+from tercel.layers.weights import Weights
 from tercel.models.config import ModelConfig
-from tercel.models.experts import ExpertMLP, ExpertWeights
+from tercel.models.experts import ExpertMLP
 from tercel.models.latent import LatentAttention
-from tercel.models.weights import CheckpointWeights, Weights
 
 
 class DenseMLP:
@@ -36,9 +35,7 @@ class DecoderLayer:
         self.group, index_in_group = config.cache_layout.places[index]
         self.latent = None
         if config.latent:
-            self.latent = LatentAttention(
-                cast(CheckpointWeights, weights), config, config.latent, attention, index_in_group
-            )
+            self.latent = LatentAttention(weights, config, config.latent, attention, index_in_group)
         else:
             self._load_attention(weights, config, attention, index, inputs or hidden)
         attended = config.heads * (config.latent.value_dim if config.latent else config.head_dim)
@@ -101,7 +98,7 @@ def _load_mlp(weights: Weights, config: ModelConfig, name: str, index: int) -> D
     shared = (
         DenseMLP(weights, config, f"{name}.mlp.shared_experts", experts.shared_size) if experts.shared_size else None
     )
-    return ExpertMLP(cast(ExpertWeights, weights), experts, name, config.hidden_size, shared)
+    return ExpertMLP(weights, experts, name, config.hidden_size, shared)
 
 
 class PagedDecoder:

@@ -6,51 +6,12 @@ routed expert exactly when its name contains ".experts.", and reading it reads n
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tercel.backends.base import Backend, Ints, Matrix, Norm, Tensor, WeightFormat
+from tercel.backends.base import Ints, Norm, Tensor
+from tercel.layers.weights import Weights
 from tercel.models.config import ExpertConfig
-from tercel.models.expert_layouts import router_name
-
-
-class Dispatcher(Protocol):
-    def own_experts(self, total: int) -> range:
-        """The experts that this rank loads."""
-
-    def run(self, x: Tensor, choices: Ints, total: int, compute: Callable[[Tensor, Ints, Ints], Tensor]) -> Tensor:
-        """The unweighted results, [rows * k, hidden], in the order of `choices`. Called even with zero rows.
-
-        `x` is the normed input, and `choices` is [rows, k], ascending within a row. `compute(x, rows, experts)` gives
-        one row for each pair of a row of its `x` and an index within `own_experts`, in the order given.
-        """
-
-
-class LocalDispatcher:
-    """Every expert is here."""
-
-    def own_experts(self, total: int) -> range:
-        return range(total)
-
-    def run(self, x: Tensor, choices: Ints, total: int, compute: Callable[[Tensor, Ints, Ints], Tensor]) -> Tensor:
-        rows, k = choices.shape
-        return compute(x, np.arange(rows, dtype=np.int32).repeat(k), choices.ravel())
-
-
-class ExpertWeights(Protocol):
-    """What a source of weights must add to `Weights` for a model with experts."""
-
-    backend: Backend
-    dispatcher: Dispatcher
-
-    def router(self, layer: str, experts: int, hidden: int, fmt: WeightFormat | None = None) -> Matrix: ...
-
-    def floats(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]: ...
-
-    def experts(self, layer: str, total: int, hidden: int, size: int) -> list[tuple[Matrix, Matrix]]:
-        """The gated matrix and the down matrix of each expert that the dispatcher owns."""
 
 
 class ExpertMLP:
@@ -58,7 +19,7 @@ class ExpertMLP:
 
     def __init__(
         self,
-        weights: ExpertWeights,
+        weights: Weights,
         config: ExpertConfig,
         layer: str,
         hidden: int,
@@ -71,7 +32,7 @@ class ExpertMLP:
         # The families with sigmoid routing were trained with a router in float32.
         self.router = weights.router(layer, config.total, hidden, "f32" if config.sigmoid else None)
         if config.sigmoid:
-            bias = weights.floats(f"{router_name(layer)}.e_score_correction_bias", (config.total,))
+            bias = weights.floats(f"{layer}.mlp.gate.e_score_correction_bias", (config.total,))
             self.bias = bias.astype(np.float32)
         experts = weights.experts(layer, config.total, hidden, config.size)
         self.gate_up = self.backend.make_group([gate_up for gate_up, _ in experts])

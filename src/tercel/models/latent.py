@@ -7,16 +7,14 @@ matrix to the result. Prefill takes the same route as decoding, though another w
 import numpy as np
 
 from tercel.backends.base import AttentionSpec, Batch, Ints, Norm, Tensor
-from tercel.models.config.shape import LatentConfig, ModelConfig
-from tercel.models.weights import CheckpointWeights
+from tercel.layers.weights import Weights
+from tercel.models.config import LatentConfig, ModelConfig
 
 _NORM_EPS = 1e-6  # of the two inner norms, whatever the config says
 
 
 class LatentAttention:
-    def __init__(
-        self, weights: CheckpointWeights, config: ModelConfig, latent: LatentConfig, name: str, index: int
-    ) -> None:
+    def __init__(self, weights: Weights, config: ModelConfig, latent: LatentConfig, name: str, index: int) -> None:
         self.backend = ops = weights.backend
         self.latent = latent
         self.heads = config.heads

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from tercel.loader.eagle.config import LAYER_IDS
 from tercel.models.config import ModelConfig
-from tercel.models.eagle.config import LAYER_IDS
 
 OUTPUT_MAP = "output_map"  # between the head's state and the target's LM head; folded into `lm_head` at the end
 _SELF_SCORE, _MATCH_SCORE = 12.0, 9.0  # attention scores at the start

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tercel.core.errors import TercelError
 from tercel.loader.memory import available_memory
 from tercel.models.config import ModelConfig
-from tercel.models.eagle.config import HeadConfig
+from tercel.models.eagle import HeadConfig
 from tercel.training.batches import ROWS
 from tercel.training.settings import TrainingSettings
 

@@ -14,11 +14,11 @@ import torch
 from tercel.backends import create_backend
 from tercel.core.config import EngineConfig
 from tercel.core.errors import TercelError
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config
-from tercel.models.eagle.config import parse_head_config
-from tercel.models.eagle.stamp import FORMAT_VERSION, make_stamp
-from tercel.models.tying import settle_tying
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
+from tercel.loader.eagle.config import parse_head_config
+from tercel.loader.eagle.stamp import FORMAT_VERSION, make_stamp
+from tercel.loader.tying import settle_tying
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.tokenizer import Tokenizer
 from tercel.training.batches import ROWS, as_rows, pack, training_batches

@@ -1,7 +1,7 @@
 """A head that learns: it distils the target's distribution over several unrolled draft steps."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ml_dtypes
 import numpy as np
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tercel.core.errors import TercelError
-from tercel.models.checkpoint import Checkpoint
+from tercel.layers.weights import Weights
+from tercel.loader.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
-from tercel.models.eagle.config import HeadConfig
-from tercel.models.eagle.heads import Eagle3Head, Vocabulary
+from tercel.models.eagle import Eagle3Head, HeadConfig, Vocabulary
 from tercel.training.batches import ROWS, Rows
 from tercel.training.blueprint import OUTPUT_MAP, initialise
 from tercel.training.corpus import ANSWER, GIVEN
@@ -48,7 +48,7 @@ class Student:
         # Softmax ignores the mean row, which would only use up the logits' few bits.
         self._lm_head = (lm_head - lm_head[:: len(lm_head) // 8192 + 1].float().mean(0).bfloat16()).to(device)
         self.weights = TrainableWeights(UnrolledBackend(device, self.dtype))
-        self.head = Eagle3Head(self.weights, config, Vocabulary(self._embedding.to(device), head=None))
+        self.head = Eagle3Head(cast(Weights, self.weights), config, Vocabulary(self._embedding.to(device), head=None))
         (self._output_map,) = self.weights.matrix({OUTPUT_MAP: target.hidden_size}, target.hidden_size)
 
     def initialise(self, sample: Sequence[Rows]) -> None:

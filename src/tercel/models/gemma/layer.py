@@ -6,8 +6,8 @@ import numpy as np
 
 from tercel.backends.base import AttentionSpec, Batch, Ints, Norm, Tensor
 from tercel.cache.groups import CachePlace
-from tercel.models.config.shape import ExpertConfig, GemmaConfig, ModelConfig
-from tercel.models.weights import CheckpointWeights
+from tercel.layers.weights import Weights
+from tercel.models.config import ExpertConfig, GemmaConfig, ModelConfig
 
 
 class GemmaLayer:
@@ -17,7 +17,7 @@ class GemmaLayer:
     """
 
     def __init__(
-        self, weights: CheckpointWeights, config: ModelConfig, index: int, place: CachePlace, frozen: bool = False
+        self, weights: Weights, config: ModelConfig, index: int, place: CachePlace, frozen: bool = False
     ) -> None:
         assert config.gemma
         self.backend = weights.backend
@@ -72,7 +72,7 @@ class GemmaLayer:
 class _Attention:
     def __init__(
         self,
-        weights: CheckpointWeights,
+        weights: Weights,
         config: ModelConfig,
         gemma: GemmaConfig,
         index: int,
@@ -125,7 +125,7 @@ class _Attention:
 class _Experts:
     """They run beside the dense MLP."""
 
-    def __init__(self, weights: CheckpointWeights, config: ModelConfig, experts: ExpertConfig, name: str) -> None:
+    def __init__(self, weights: Weights, config: ModelConfig, experts: ExpertConfig, name: str) -> None:
         self.backend = weights.backend
         self.dispatcher = weights.dispatcher
         self.config = experts

@@ -6,20 +6,19 @@ from collections.abc import Sequence
 from tercel.backends.base import Batch, Floats, Tensor
 from tercel.core.errors import LoadError
 from tercel.core.step import Step
+from tercel.layers.weights import Weights
 from tercel.models.base import StepOutput
 from tercel.models.causal_lm import CausalLM
-from tercel.models.config.shape import ModelConfig
+from tercel.models.config import ModelConfig
 from tercel.models.gemma.layer import GemmaLayer
-from tercel.models.weights import CheckpointWeights, Weights
 
 
 class GemmaLM(CausalLM):
     def _load_layers(self, weights: Weights, config: ModelConfig) -> None:
         assert config.gemma
-        assert isinstance(weights, CheckpointWeights)
         self.gemma = config.gemma
         if not self.gemma.writers:
-            raise LoadError(f"num_kv_shared_layers in {weights.checkpoint.folder} leaves no layer that writes KV")
+            raise LoadError(f"num_kv_shared_layers in {weights.origin} leaves no layer that writes KV")
         self.own_inputs = (
             _PerLayerInputs(weights, config, self.gemma.per_layer_size) if self.gemma.per_layer_size else None
         )
@@ -58,7 +57,7 @@ class GemmaLM(CausalLM):
 class _PerLayerInputs:
     """The small models give each layer an embedding of its own, mixed with a projection of the common one."""
 
-    def __init__(self, weights: CheckpointWeights, config: ModelConfig, size: int) -> None:
+    def __init__(self, weights: Weights, config: ModelConfig, size: int) -> None:
         self.backend = weights.backend
         self.widths = [size] * config.layers
         self.hidden = config.hidden_size

@@ -21,7 +21,7 @@ from tercel.drafting.buckets import Bucket, TreeSize
 from tercel.drafting.shape import DraftShape, buffer_capacity, check_capacity
 from tercel.models.base import Model
 from tercel.models.causal_lm import CausalLM
-from tercel.models.eagle.heads import Head
+from tercel.models.eagle import Head
 from tercel.models.executor import Executor
 from tercel.runner.loading import Executors, Models
 

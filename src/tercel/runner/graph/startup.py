@@ -18,9 +18,9 @@ from tercel.core.request import LogprobOptions
 from tercel.core.step import MAX_TREE_NODES, Span, Step
 from tercel.drafting.buckets import Bucket, list_buckets
 from tercel.drafting.shape import DraftShape
+from tercel.layers.dispatch import LocalDispatcher
 from tercel.loader.memory import size_pool
 from tercel.loader.placement import Placement
-from tercel.models.experts import LocalDispatcher
 from tercel.runner.graph.logprobs import Logprobs
 from tercel.runner.graph.packing import Inbox
 from tercel.runner.graph.prefill import SCORED_AT_ONCE, run_prefill

@@ -3,10 +3,10 @@
 from tercel.backends import Unsupported
 from tercel.backends.cuda import device
 from tercel.core.config import EngineConfig
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config import read_config
-from tercel.models.eagle import head_algorithm
-from tercel.models.hub import find_model
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
+from tercel.loader.eagle import head_algorithm
+from tercel.loader.hub import find_model
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granitemoe", "mixtral", "qwen3_moe")
 

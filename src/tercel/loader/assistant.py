@@ -10,15 +10,15 @@ from tercel.backends.base import Batch, Floats, Ints, Tensor
 from tercel.cache.groups import CacheLayout
 from tercel.core.errors import LoadError
 from tercel.core.step import Step
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import naming, parse_config
+from tercel.loader.hub import read_json
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.base import StepOutput
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.config.reading import naming, parse_config
-from tercel.models.config.shape import ModelConfig
-from tercel.models.config.values import only, size
+from tercel.models.config import ModelConfig
 from tercel.models.gemma.layer import GemmaLayer
 from tercel.models.gemma.model import GemmaLM
-from tercel.models.hub import read_json
-from tercel.models.weights import CheckpointWeights
+from tercel.models.settings import only, size
 
 
 @dataclass(frozen=True, slots=True)

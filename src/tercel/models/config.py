@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from tercel.cache.groups import CacheLayout, CacheSpec
-from tercel.models.config.families import ARCHITECTURES
-from tercel.models.rotary import Rotary
+from tercel.layers.rotary import Rotary
+from tercel.models.parsers.families import ARCHITECTURES
 
 
 @dataclass(frozen=True, slots=True)

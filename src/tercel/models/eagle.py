@@ -1,14 +1,32 @@
 """The two heads. `tercel train` trains this same code, through its own weights and backend."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tercel.backends.base import Batch, Floats, Ints, Matrix, Norm, Tensor
 from tercel.core.step import Step
+from tercel.layers.weights import Weights
 from tercel.models.base import StepOutput
+from tercel.models.config import ModelConfig
 from tercel.models.decoder import DecoderLayer, PagedDecoder
-from tercel.models.eagle.config import HeadConfig
-from tercel.models.weights import Weights
+
+
+@dataclass(frozen=True, slots=True)
+class HeadConfig:
+    decoder: ModelConfig
+    taps: tuple[int, ...]  # as in `Step.taps`
+    target_hidden_size: int
+    fc_bias: bool
+    draft_vocab_size: int | None = None  # None: the head borrows the target's LM head
+    own_embedding: bool = False
+    # EAGLE
+    layernorms: bool = False  # on the embedding, on the first layer's input and on the output
+    # EAGLE-3
+    norm_before_fc: bool = False  # one norm over the joined features
+    fc_norm: bool = False  # one norm for each feature
+    norm_before_residual: bool = False  # the residual is the normed state
+    norm_output: bool = False  # a child row reads the normed state
 
 
 class Vocabulary(NamedTuple):

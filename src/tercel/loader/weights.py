@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -10,34 +10,14 @@ from numpy.typing import NDArray
 
 from tercel.backends.base import Backend, Ints, Matrix, Norm, PackingBackend, WeightFormat
 from tercel.core.errors import LoadError
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.expert_layouts import expert_name, expert_of, router_name
-from tercel.models.experts import Dispatcher, LocalDispatcher
-from tercel.models.fp8 import FP8
-from tercel.models.packed_cache import PackedCache
-from tercel.models.quantising import FLOAT_FORMATS, format_of, input_gains
+from tercel.layers.dispatch import Dispatcher, LocalDispatcher
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.expert_layouts import expert_name, expert_of, router_name
+from tercel.loader.fp8 import FP8
+from tercel.loader.packed_cache import PackedCache
+from tercel.loader.quantization import FLOAT_FORMATS, format_of, input_gains
 
 _WORTH_CACHING = 1 << 18  # elements; a smaller matrix is quantised as quickly as it is read
-
-
-class Weights(Protocol):
-    """Names leave out the final `.weight` or `.bias`."""
-
-    backend: Backend
-    format: WeightFormat
-
-    def matrix(
-        self,
-        outputs: Mapping[str, int],
-        inputs: int,
-        *,
-        bias: bool = False,
-        gated: bool = False,
-        rows: Ints | None = None,
-    ) -> Matrix:
-        """Stack the named projections, each with its number of outputs. `rows` picks outputs, in its order."""
-
-    def norm(self, name: str, size: int, eps: float) -> Norm: ...
 
 
 def stored_format(checkpoint: Checkpoint) -> WeightFormat:
@@ -69,11 +49,13 @@ class CheckpointWeights:
         fmt: WeightFormat,
         on_read: Callable[[int], object] = lambda elements: None,
         use_cache: bool = False,
+        dispatcher: Dispatcher | None = None,
     ) -> None:
         self.checkpoint = checkpoint
+        self.origin = str(checkpoint.folder)
         self.backend = backend
         self.format = fmt
-        self.dispatcher: Dispatcher = LocalDispatcher()
+        self.dispatcher: Dispatcher = dispatcher or LocalDispatcher()
         self.expert_digests: dict[tuple[str, int], bytes] = {}  # by layer and index; ranks join theirs
         self._on_read = on_read
         self._unused = dict.fromkeys(checkpoint.tensors)

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 
 from tercel.core.errors import LoadError
-from tercel.models.config.llama import parse_llama
-from tercel.models.config.shape import ExpertConfig, LatentConfig, ModelConfig, SigmoidRouting
-from tercel.models.config.values import Settings, check_heads, count, number, only, size
-from tercel.models.rotary import rope_settings, yarn_magnitude
+from tercel.layers.rotary import rope_settings, yarn_magnitude
+from tercel.models.config import ExpertConfig, LatentConfig, ModelConfig, SigmoidRouting
+from tercel.models.parsers.llama import parse_llama
+from tercel.models.settings import Settings, check_heads, count, number, only, size
 
 
 def parse_deepseek(config: Settings, family: str) -> ModelConfig:

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tercel.models.checkpoint import Checkpoint
+from tercel.loader.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
 _MAGIC = b"TERCELPK"

@@ -3,9 +3,9 @@
 import math
 
 from tercel.core.errors import LoadError
-from tercel.models.config.shape import ExpertConfig, ModelConfig, Multipliers
-from tercel.models.config.values import Settings, check_heads, count, number, size
-from tercel.models.rotary import read_rotary
+from tercel.layers.rotary import read_rotary
+from tercel.models.config import ExpertConfig, ModelConfig, Multipliers
+from tercel.models.settings import Settings, check_heads, count, number, size
 
 
 def parse_llama(config: Settings, family: str) -> ModelConfig:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tercel.core.errors import LoadError
-from tercel.models.expert_layouts import in_common_layout
-from tercel.models.fp8 import FP8, SCALES, CodeReader, block_size, widen
-from tercel.models.hub import read_json, weight_files
+from tercel.loader.expert_layouts import in_common_layout
+from tercel.loader.fp8 import FP8, SCALES, CodeReader, block_size, widen
+from tercel.loader.hub import read_json, weight_files
 
 _TORCH_DTYPES = {"torch.bfloat16": "BF16", "torch.float16": "F16", "torch.float32": "F32"}
 # A multimodal checkpoint is read as its text model alone.

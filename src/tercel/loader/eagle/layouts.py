@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from tercel.models.checkpoint import Checkpoint
+from tercel.loader.checkpoint import Checkpoint
 
 Algorithm: TypeAlias = Literal["EAGLE", "EAGLE3"]
 

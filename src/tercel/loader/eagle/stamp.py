@@ -7,7 +7,7 @@ import ml_dtypes
 import xxhash
 
 from tercel.core.errors import LoadError
-from tercel.models.checkpoint import Checkpoint
+from tercel.loader.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
 # Small, and changed by any fine-tuning. A model has one of them.

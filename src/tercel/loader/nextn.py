@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from tercel.backends.base import Ints, Norm, Tensor
 from tercel.core.errors import LoadError
+from tercel.layers.weights import Weights
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.eagle.loading import borrow_head
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
-from tercel.models.eagle.config import HeadConfig
-from tercel.models.eagle.heads import Head, Vocabulary
-from tercel.models.eagle.loading import borrow_head
-from tercel.models.weights import CheckpointWeights, Weights
+from tercel.models.eagle import Head, HeadConfig, Vocabulary
 
 _FAMILIES = ("deepseek_v3", "glm4_moe")
 _MARK = re.compile(r"(model\.layers\.(\d+)\.)(?:eh_proj|enorm|hnorm)\.weight")

@@ -1,33 +1,18 @@
 """A head's shape and options, from the config.json of any of the published layouts."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tercel.core.errors import LoadError
-from tercel.models.config import ModelConfig, parse_config
-from tercel.models.eagle.layouts import Algorithm
-from tercel.models.expert_layouts import expert_of
+from tercel.loader.config import parse_config
+from tercel.loader.eagle.layouts import Algorithm
+from tercel.loader.expert_layouts import expert_of
+from tercel.models.config import ModelConfig
+from tercel.models.eagle import HeadConfig
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-
-
-@dataclass(frozen=True, slots=True)
-class HeadConfig:
-    decoder: ModelConfig
-    taps: tuple[int, ...]  # as in `Step.taps`
-    target_hidden_size: int
-    fc_bias: bool
-    draft_vocab_size: int | None = None  # None: the head borrows the target's LM head
-    own_embedding: bool = False
-    # EAGLE
-    layernorms: bool = False  # on the embedding, on the first layer's input and on the output
-    # EAGLE-3
-    norm_before_fc: bool = False  # one norm over the joined features
-    fc_norm: bool = False  # one norm for each feature
-    norm_before_residual: bool = False  # the residual is the normed state
-    norm_output: bool = False  # a child row reads the normed state
 
 
 def default_taps(layers: int) -> tuple[int, ...]:

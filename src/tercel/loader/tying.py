@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tercel.models.checkpoint import Checkpoint
+from tercel.loader.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
 
 _EMBEDDING = "model.embed_tokens.weight"

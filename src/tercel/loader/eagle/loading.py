@@ -4,18 +4,18 @@ import numpy as np
 
 from tercel.backends.base import Ints, Matrix, WeightFormat
 from tercel.core.errors import LoadError
+from tercel.layers.dispatch import Dispatcher
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.eagle.config import parse_head_config
+from tercel.loader.eagle.layouts import common_name, head_algorithm
+from tercel.loader.eagle.stamp import check_stamp
+from tercel.loader.hub import read_json
+from tercel.loader.quantization import delicate_format
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.base import FeatureHead
 from tercel.models.causal_lm import CausalLM
-from tercel.models.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
-from tercel.models.eagle.config import HeadConfig, parse_head_config
-from tercel.models.eagle.heads import Eagle3Head, EagleHead, Vocabulary
-from tercel.models.eagle.layouts import common_name, head_algorithm
-from tercel.models.eagle.stamp import check_stamp
-from tercel.models.experts import Dispatcher
-from tercel.models.hub import read_json
-from tercel.models.quantising import delicate_format
-from tercel.models.weights import CheckpointWeights
+from tercel.models.eagle import Eagle3Head, EagleHead, HeadConfig, Vocabulary
 
 # Copies of the target's tensors, and the inverse of `d2t`.
 _REDUNDANT = ("embed_tokens.weight", "lm_head.weight", "verifier_norm.weight", "t2d")

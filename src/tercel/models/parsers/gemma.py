@@ -3,9 +3,9 @@
 import math
 
 from tercel.core.errors import LoadError
-from tercel.models.config.shape import AttentionKind, ExpertConfig, GemmaConfig, ModelConfig, Multipliers
-from tercel.models.config.values import Settings, check_heads, count, number, only, size
-from tercel.models.rotary import read_rotary
+from tercel.layers.rotary import read_rotary
+from tercel.models.config import AttentionKind, ExpertConfig, GemmaConfig, ModelConfig, Multipliers
+from tercel.models.settings import Settings, check_heads, count, number, only, size
 
 _SLIDING = "sliding_attention"
 _FULL = "full_attention"

@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from tercel.backends.base import Floats, WeightFormat
-from tercel.models.checkpoint import Checkpoint
-from tercel.models.expert_layouts import router_name
+from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.expert_layouts import router_name
 
 FLOAT_FORMATS: dict[str, WeightFormat] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 

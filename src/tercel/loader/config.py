@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tercel.core.errors import LoadError
-from tercel.models.config.deepseek import parse_deepseek, parse_glm
-from tercel.models.config.families import ARCHITECTURES
-from tercel.models.config.gemma import parse_gemma
-from tercel.models.config.llama import parse_llama
-from tercel.models.config.shape import ModelConfig
-from tercel.models.config.values import Settings
-from tercel.models.fp8 import block_size
-from tercel.models.hub import read_json
+from tercel.loader.fp8 import block_size
+from tercel.loader.hub import read_json
+from tercel.models.config import ModelConfig
+from tercel.models.parsers.deepseek import parse_deepseek, parse_glm
+from tercel.models.parsers.families import ARCHITECTURES
+from tercel.models.parsers.gemma import parse_gemma
+from tercel.models.parsers.llama import parse_llama
+from tercel.models.settings import Settings
 
 _PARSERS = {"deepseek_v3": parse_deepseek, "glm4_moe": parse_glm} | {
     family: parse_gemma for family in ARCHITECTURES.values() if family.startswith("gemma4")

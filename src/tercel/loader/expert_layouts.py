@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tercel.models.checkpoint import StoredTensor
+    from tercel.loader.checkpoint import StoredTensor
 
 _SPELLINGS = {
     ".block_sparse_moe.": ".mlp.",
