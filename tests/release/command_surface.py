@@ -151,7 +151,7 @@ def _keyword_facts(empty_folder, serve_facts):
 
 def _engine_replies(model):
     call = {"prompt": requests.TEXT, "sampling_params": requests.GENERATE["sampling_params"]}
-    flags = {"threads": 1, "max_total_tokens": 1024, "speculative_adaptive": False}
+    flags = {"device": "cpu", "threads": 1, "max_total_tokens": 1024, "speculative_adaptive": False}
 
     async def asynchronous_chunks(engine):
         return [chunk async for chunk in await engine.async_generate(**call, stream=True)]

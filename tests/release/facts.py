@@ -12,16 +12,21 @@ from pathlib import Path
 
 PINNED = Path(__file__).parent / "pinned"
 RELEASES = sorted(folder.name for folder in PINNED.glob("*/"))  # each is named after its commit
+PORTABLE_ISA = "portable"  # the kernels that every machine has
 
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "list", dict: "object"}
 # Programs branch on the values of these keys.
 _CONSTANTS = {"object", "type", "role", "finish_reason", "code", "retryable", "owned_by", "status", "format_version"}
 
 
-def tercel(*arguments, env=None):
+def command(*arguments):
+    return [sys.executable, "-m", "tercel", *map(str, arguments)]
+
+
+def tercel(*arguments, env=None, cwd=None):
     """Run the command to its end."""
-    command = [sys.executable, "-m", "tercel", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=300)
+    env = os.environ | (env or {})
+    return subprocess.run(command(*arguments), capture_output=True, text=True, env=env, cwd=cwd, timeout=300)
 
 
 def shape(value, path=""):

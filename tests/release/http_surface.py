@@ -9,11 +9,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.release import requests
 from tests.release.command_surface import SGLANG_FLAGS
-from tests.release.facts import shape
+from tests.release.facts import PORTABLE_ISA, shape
 from tests.support.fleet import route
 from tests.support.server import serve
 
-PORTABLE_ISA = "portable"  # the kernels that every machine has
 _MODEL_NAME = "tiny/model"
 _MAX_REQUEST_BYTES = 20_000
 _REPORTS = (
@@ -50,7 +49,7 @@ _EVENTS = {
 
 def observe_http(model):
     """The facts of a server and of a router in front of it, by the names of their files."""
-    flags = ["--threads", 1, "--max-total-tokens", 4096, "--no-speculative-adaptive"]
+    flags = ["--device", "cpu", "--threads", 1, "--max-total-tokens", 4096, "--no-speculative-adaptive"]
     flags += ["--served-model-name", _MODEL_NAME, "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
     flags += ["--kv-events-config", json.dumps(_EVENTS), "--log-level", "INFO", *SGLANG_FLAGS]
     limit = ["--max-request-bytes", _MAX_REQUEST_BYTES]
@@ -85,6 +84,7 @@ def _reply_facts(response):
     if media_type == "text/event-stream":
         *chunks, last = events(response)
         facts |= shape([json.loads(chunk) for chunk in chunks], "chunks") | {f"last event: {last}"}
+        facts.discard("chunks[].meta_info.finish_reason")  # null in all chunks but the last, which may be the only one
     if response.status_code == 413:  # the type is Python's name for the status, which 3.13 changed
         facts = {re.sub(r'(type): "\w+"', r"\1", fact) for fact in facts}
     return facts

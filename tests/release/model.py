@@ -10,7 +10,6 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 HIDDEN_SIZE = 32
-LAYERS = 4
 END_TOKEN = 256
 VOCAB_SIZE = 259
 _DISTINCT_ROWS = 263  # longer matrices repeat their rows, so that their packed files compress
@@ -20,7 +19,7 @@ _TEMPLATE = (
 )
 
 
-def write_model(folder, mlp_size=64, layers=LAYERS, context_length=4096):
+def write_model(folder, mlp_size=64, layers=4, norm_spread=0.25):
     """Write a Llama with one token for each byte, and return `folder`."""
     folder.mkdir(parents=True)
     config = {
@@ -32,7 +31,7 @@ def write_model(folder, mlp_size=64, layers=LAYERS, context_length=4096):
         "num_hidden_layers": layers,
         "num_attention_heads": 2,
         "num_key_value_heads": 2,
-        "max_position_embeddings": context_length,
+        "max_position_embeddings": 4096,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
         "eos_token_id": END_TOKEN,
@@ -40,7 +39,7 @@ def write_model(folder, mlp_size=64, layers=LAYERS, context_length=4096):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": _TEMPLATE}))
     _tokenizer().save(str(folder / "tokenizer.json"))
-    save_file(_weights(mlp_size, layers), folder / "model.safetensors")
+    save_file(_weights(mlp_size, layers, norm_spread), folder / "model.safetensors")
     return folder
 
 
@@ -54,7 +53,7 @@ def _tokenizer():
     return tokenizer
 
 
-def _weights(mlp_size, layers):
+def _weights(mlp_size, layers, norm_spread):
     random = np.random.RandomState(0)  # NumPy promises never to change this generator's numbers
 
     def matrix(outputs, inputs, largest):
@@ -62,7 +61,7 @@ def _weights(mlp_size, layers):
         return (np.resize(levels, (outputs, inputs)) * largest / 128).astype(np.float32)
 
     def norm():
-        return 1 + matrix(1, HIDDEN_SIZE, 0.25)[0]
+        return 1 + matrix(1, HIDDEN_SIZE, norm_spread)[0]
 
     # With large embeddings, the last token tells much about the next, and a head learns in seconds.
     weights = {
