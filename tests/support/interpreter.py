@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import triton.language as tl
 from torch.overrides import TorchFunctionMode
@@ -62,6 +63,17 @@ def _skip(*args, **options):
     pass
 
 
+def dot_in_order(a, b, total):
+    """total + a @ b, adding one term after another as a GPU does. BLAS sums a row differently by its position."""
+    total = total.copy()
+    a = a.astype(total.dtype)
+    b = b.astype(total.dtype)
+    used = a.any(0) | b.any(1)  # the other terms are padding, which adds 0
+    for index in np.flatnonzero(used):
+        total += a[:, index, None] * b[index]
+    return total
+
+
 def no_kernels():
     """For what only warms up, and would take minutes in the interpreter."""
     return mock.patch.object(interpreter.GridExecutor, "__call__", _skip)
@@ -69,7 +81,7 @@ def no_kernels():
 
 @contextmanager
 def interpreting():
-    """Engines get an `Interpreter` for a GPU. This also mends two faults of Triton's interpreter, and speeds it up."""
+    """Engines get an `Interpreter` for a GPU. This also mends three faults of Triton's own, and speeds it up."""
     patch_language = interpreter._patch_lang
     splat = interpreter.InterpreterBuilder.create_splat
     patched = set()
@@ -86,6 +98,9 @@ def interpreting():
             builder, kind, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value
         )
 
+    def dot(builder, a, b, total, *options):
+        return interpreter.TensorHandle(dot_in_order(a.data, b.data, total.data), total.dtype.scalar)
+
     def start(config, progress):
         with no_kernels():
             return start_graph_runner(config, progress)
@@ -94,6 +109,7 @@ def interpreting():
     with (
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_booleans),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
         mock.patch.multiple(startup, Gpu=Interpreter, start_graph_runner=start),
         mock.patch("tercel.backends.cuda.device.Gpu", Interpreter),
         mock.patch("tercel.engine.ranks._MAIN_MODULE", __name__),
