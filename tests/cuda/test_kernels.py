@@ -7,7 +7,7 @@ import torch
 
 from tercel.backends.base import AttentionSpec
 from tercel.backends.cuda import products
-from tercel.backends.cuda.backend import OPERANDS, CudaBackend
+from tercel.backends.cuda.backend import CudaBackend
 from tercel.backends.torch import TorchBackend
 from tercel.core.errors import InvariantError
 from tercel.core.step import ROOT, Span, Step
@@ -17,7 +17,7 @@ TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 8e-2, "int8": 0.12}  # for resul
 
 def backends(device, fmt="f32"):
     cuda = CudaBackend(device, 1)
-    cuda.operand = OPERANDS[fmt]
+    cuda.make_matrix([np.ones((1, 1), np.float32)], fmt)  # the first matrix sets the operands' format
     return cuda, TorchBackend(1)
 
 
@@ -197,3 +197,16 @@ def test_a_products_bits_do_not_depend_on_the_row_count(normal, fmt, gated):
     whole = cuda.linear(x, matrix)
     for rows in (1, 2, 16, 17, 33, 100, 200, 512):
         assert torch.equal(cuda.linear(x[5 : 5 + rows], matrix), whole[5 : 5 + rows])
+
+
+@pytest.mark.triton
+def test_the_interpreters_product_adds_its_terms_in_order():
+    """In float32, 2**24 + 1 is 2**24. So the ones are lost if, and only if, each meets the large term before it."""
+    from tests.support.interpreter import interpreting
+
+    terms = torch.tensor([2.0**24, *[1.0] * 254, -(2.0**24)])  # two tiles of inputs
+    with interpreting() as device:
+        cuda = CudaBackend(device, 1)
+        matrix = cuda.make_matrix([np.ones((64, len(terms)), np.float32)], "f32")
+        assert not cuda.linear(terms.repeat(32, 1), matrix).any()
+        assert cuda.linear(terms.roll(1).repeat(32, 1), matrix).eq(254).all()

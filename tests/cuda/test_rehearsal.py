@@ -29,9 +29,10 @@ def test_waiting_for_the_other_side_fails_to_capture(wait):
 
 @pytest.mark.parametrize("changed", [{"weight": torch.ones(2)}, {"eps": 0.5}], ids=["address", "number"])
 def test_a_changed_launch_fails_to_replay(changed):
-    arguments = {"x": torch.ones(2, 2), "weight": torch.ones(2), "eps": 0.1, "dtype": torch.float32}
+    arguments = {"weight": torch.ones(2), "eps": 0.1}
+    x = torch.ones(2, 2)
     with interpreting() as device:
-        (replay,) = device.capture([lambda: rowwise.rms_norm(**arguments)])
+        (replay,) = device.capture([lambda: rowwise.rms_norm(x, rowwise.Norm(**arguments), torch.float32)])
         replay()
         arguments |= changed
         with pytest.raises(CaptureError, match="the graph holds"):

@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 
-from tercel.backends.base import Backend
+from tercel.backends.base import Backend, as_backend
 from tercel.core.errors import LoadError
 
 _NVIDIA_DRIVER = ("/dev/nvidiactl", "/dev/dxg")  # on Linux, and under WSL
@@ -37,14 +37,14 @@ def create_backend(device: str, threads: int | None = None, cublas: bool = False
     if device in ("auto", "cpu"):
         from tercel.backends.cpu import CpuBackend
 
-        return CpuBackend(threads)
+        return as_backend(CpuBackend(threads))
     if device == "cuda":
         from tercel.backends.cuda.device import Gpu
         from tercel.backends.cuda.host_driven import HostDrivenBackend
 
-        return HostDrivenBackend(Gpu(), threads, cublas)
+        return as_backend(HostDrivenBackend(Gpu(), threads, cublas))
     try:
         from tercel.backends.torch import TorchBackend
     except ModuleNotFoundError as error:
         raise LoadError(f"--device {device} needs PyTorch: install Tercel with its `torch` extra") from error
-    return TorchBackend(threads)
+    return as_backend(TorchBackend(threads))

@@ -6,29 +6,60 @@ whatever the other rows, the thread count, the page size, and whether it is a ru
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+from typing import Literal, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tercel.core.step import Step
+from tercel.core.step import ModelInput, Step
+from tercel.core.tensor import IndexList as IndexList
+from tercel.core.tensor import Indices as Indices
+from tercel.core.tensor import Tensor as Tensor
 
 Floats: TypeAlias = NDArray[np.float32]
 Halves: TypeAlias = NDArray[np.uint16]  # the bits of float16 values
 Ints: TypeAlias = NDArray[np.int32]
+StoredArray: TypeAlias = NDArray[np.generic]  # as a checkpoint holds it; NumPy has no type for bfloat16
 WeightFormat: TypeAlias = Literal["bf16", "f16", "f32", "int8", "int4"]
-
-# Handles that only the backend that made them can read.
-Tensor: TypeAlias = Any  # float32 activations, whose `shape` is (rows, width)
-Matrix: TypeAlias = Any
-MatrixGroup: TypeAlias = Any
-Norm: TypeAlias = Any
-Attention: TypeAlias = Any
-KVStore: TypeAlias = Any
-Batch: TypeAlias = Any
 
 KV_BYTES = 2  # keys and values are kept as float16, clamped to its range
 MAX_HEAD_DIM = 576
+
+
+class Matrix:
+    """Weights in a backend's own layout. Like every handle, it means something only to the backend that made it."""
+
+    __slots__ = ()
+
+
+class MatrixGroup:
+    """Matrices of one shape and format, among which each row of a product chooses."""
+
+    __slots__ = ()
+
+
+class Norm:
+    """The weights and the epsilon of an RMS norm."""
+
+    __slots__ = ()
+
+
+class Attention:
+    """One attention layer, made from an `AttentionSpec`."""
+
+    __slots__ = ()
+
+
+class KVStore:
+    """The keys and values of one cache group."""
+
+    __slots__ = ()
+
+
+class Batch:
+    """The slots, positions and ancestry of a step's rows in one `KVStore`."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,19 +81,32 @@ class AttentionSpec:
     prefix_only: bool = False  # rows write nothing and see just their span's prefix, or its last `window` positions
 
 
-class Backend(Protocol):
+TensorT = TypeVar("TensorT")
+IndicesT = TypeVar("IndicesT")
+MatrixT = TypeVar("MatrixT")
+MatrixGroupT = TypeVar("MatrixGroupT")
+NormT = TypeVar("NormT")
+AttentionT = TypeVar("AttentionT")
+KVStoreT = TypeVar("KVStoreT")
+BatchT = TypeVar("BatchT")
+StepT = TypeVar("StepT", contravariant=True)  # what `prepare` takes besides a `Step`
+
+
+class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, AttentionT, KVStoreT, BatchT, StepT]):
+    """What a backend implements, over handle types of its own. Everyone else uses it as a `Backend`."""
+
     instruction_set: str
     threads: int
 
     def make_matrix(
         self,
-        parts: Sequence[NDArray[Any]],
+        parts: Sequence[StoredArray],
         fmt: WeightFormat,
         *,
         bias: Floats | None = None,
         gated: bool = False,
         gains: Floats | None = None,
-    ) -> Matrix:
+    ) -> MatrixT:
         """Stack [outputs, inputs] arrays of bf16, f16 or f32, of any shape. The arrays are not kept.
 
         A gated matrix has two equal parts and computes silu(first) * second. `bias` covers the stacked outputs.
@@ -72,92 +116,97 @@ class Backend(Protocol):
     def matrix_bytes(self, outputs: int, inputs: int, fmt: WeightFormat) -> int:
         """The memory that such a matrix will take."""
 
-    def make_group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
+    def make_group(self, matrices: Sequence[MatrixT]) -> MatrixGroupT:
         """One or more matrices of one shape and format, such as the experts of a layer. Nothing is copied."""
 
-    def make_norm(self, weight: Floats, eps: float) -> Norm:
+    def make_norm(self, weight: Floats, eps: float) -> NormT:
         """An RMS norm."""
 
-    def make_attention(self, spec: AttentionSpec) -> Attention: ...
+    def make_attention(self, spec: AttentionSpec) -> AttentionT: ...
 
-    def make_kv_store(self, layers: int, kv_heads: int, head_dim: int, pages: int, page_size: int) -> KVStore:
+    def make_kv_store(self, layers: int, kv_heads: int, head_dim: int, pages: int, page_size: int) -> KVStoreT:
         """Memory is touched only as pages are written, and low page numbers lie together."""
 
-    def make_latent_store(self, layers: int, head_dim: int, pages: int, page_size: int) -> KVStore:
+    def make_latent_store(self, layers: int, head_dim: int, pages: int, page_size: int) -> KVStoreT:
         """A store with one head, whose keys serve as their own values. Its rows and pages have no separate values."""
 
-    def prepare(self, step: Step, store: KVStore, group: int = 0) -> Batch:
+    def prepare(self, step: Step | StepT, store: KVStoreT, group: int = 0) -> BatchT:
         """Work out slots, positions and ancestry once for all layers of a cache group. An index out of range raises."""
 
-    def embed(self, matrix: Matrix, token_ids: Sequence[int]) -> Tensor:
+    def embed(self, matrix: MatrixT, token_ids: Sequence[int] | IndicesT) -> TensorT:
         """Rows of a matrix, so that a tied embedding is stored once."""
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def norm(self, x: TensorT, norm: NormT) -> TensorT: ...
 
-    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: TensorT, matrix: MatrixT, norm: NormT | None = None, residual: TensorT | None = None
+    ) -> TensorT:
         """residual + matrix(norm(x))."""
 
-    def route(self, logits: Tensor, k: int, renormalise: bool) -> tuple[Ints, Tensor]:
+    def route(self, logits: TensorT, k: int, renormalise: bool) -> tuple[IndicesT, TensorT]:
         """Each row's k best columns, in ascending order, and their shares; both are [rows, k].
 
         A share is the softmax over all columns, or with `renormalise` over the k. Ties go to the lowest column.
         """
 
     def route_sigmoid(
-        self, logits: Tensor, k: int, renormalise: bool, bias: Floats, groups: int, best_groups: int, scale: float
-    ) -> tuple[Ints, Tensor]:
+        self, logits: TensorT, k: int, renormalise: bool, bias: Floats, groups: int, best_groups: int, scale: float
+    ) -> tuple[IndicesT, TensorT]:
         """As `route`, but the best by sigmoid + bias, and only from the groups of columns whose best two sum highest.
 
         A share is `scale` times the sigmoid, which `renormalise` first divides by the sum of the k.
         """
 
-    def grouped_linear(self, x: Tensor, group: MatrixGroup, members: Ints, rows: Ints | None = None) -> Tensor:
+    def grouped_linear(
+        self, x: TensorT, group: MatrixGroupT, members: Ints | IndicesT, rows: Ints | IndicesT | None = None
+    ) -> TensorT:
         """Row i of the result is what `linear` gives for matrix members[i] and row rows[i] of `x`, by default row i."""
 
-    def mix(self, results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
+    def mix(self, results: TensorT, shares: TensorT, residual: TensorT) -> TensorT:
         """residual[r] + the sum of shares[r, j] * results[r * k + j], taken in the order of j."""
 
-    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+    def scale(self, x: TensorT, factor: float) -> TensorT: ...
 
-    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+    def add(self, a: TensorT, b: TensorT) -> TensorT: ...
 
-    def geglu(self, x: Tensor) -> Tensor:
+    def geglu(self, x: TensorT) -> TensorT:
         """gelu(first half of a row) * second half, with GELU's tanh form."""
 
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+    def soft_cap(self, x: TensorT, cap: float) -> TensorT:
         """cap * tanh(x / cap)."""
 
-    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+    def attend(self, qkv: TensorT, attention: AttentionT, batch: BatchT) -> TensorT:
         """Rotate queries and keys, store the keys and values, and attend. A row of `qkv` is [q | k | v].
 
         It is [q | k] for a latent store, and [q] for a layer that does not write. A row that sees nothing gives zeros.
         """
 
-    def move_slots(self, store: KVStore, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def move_slots(self, store: KVStoreT, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy slots in every layer, one pair after another."""
 
-    def export_pages(self, store: KVStore, pages: Sequence[int], out: Halves) -> None:
+    def export_pages(self, store: KVStoreT, pages: Sequence[int], out: Halves) -> None:
         """Fill the flat array `out` with whole pages, as [slot, layer, key or value, head, dimension].
 
         This and `import_pages` may run on another thread, beside a step that writes other pages.
         """
 
-    def import_pages(self, store: KVStore, pages: Sequence[int], data: Halves) -> None: ...
+    def import_pages(self, store: KVStoreT, pages: Sequence[int], data: Halves) -> None: ...
 
-    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor: ...
+    def take(self, x: TensorT, rows: Sequence[int] | IndicesT | None) -> TensorT:
+        """These rows of `x`, or with None all of them."""
 
-    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor: ...
+    def concat(self, parts: Sequence[TensorT], axis: int) -> TensorT: ...
 
-    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+    def split(self, x: TensorT, widths: Sequence[int]) -> list[TensorT]:
         """Cut every row into parts."""
 
-    def reshape(self, x: Tensor, width: int) -> Tensor:
+    def reshape(self, x: TensorT, width: int) -> TensorT:
         """The same values in the same order, in rows of another width."""
 
-    def to_numpy(self, x: Tensor) -> Floats:
+    def to_numpy(self, x: TensorT) -> Floats:
         """May share memory with `x`."""
 
-    def from_numpy(self, x: Floats) -> Tensor: ...
+    def from_numpy(self, x: Floats) -> TensorT: ...
 
     def sample(self, logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
         """The argmax of logit + temperature * noise(key, token) over the tokens that pass all three filters.
@@ -183,6 +232,19 @@ class Backend(Protocol):
 
         The noise is that of `sample`. `token_ids` maps the columns of a reduced vocabulary to tokens.
         """
+
+
+Backend: TypeAlias = Operations[Tensor, Indices, Matrix, MatrixGroup, Norm, Attention, KVStore, Batch, ModelInput]
+
+
+def as_backend(
+    operations: Operations[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, AttentionT, KVStoreT, BatchT, StepT],
+) -> Backend:
+    """Return the same object, with its handle types hidden. The call is where mypy holds a backend to the protocol.
+
+    The cast is sound as long as a handle goes only to the backend that made it.
+    """
+    return cast(Backend, operations)
 
 
 @runtime_checkable

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tercel.backends import _native
-from tercel.backends.base import Floats, WeightFormat
+from tercel.backends.base import Floats, StoredArray, WeightFormat
 from tercel.backends.threads import thread_count
 from tercel.core.errors import InvariantError, LoadError
 
@@ -34,7 +33,7 @@ class CpuBackend(_native.Backend):
 
     def make_matrix(
         self,
-        parts: Sequence[NDArray[Any]],
+        parts: Sequence[StoredArray],
         fmt: WeightFormat,
         *,
         bias: Floats | None = None,

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tercel.backends.base import AttentionSpec, Floats, Halves, Ints, WeightFormat
+from tercel.backends import base
+from tercel.backends.base import AttentionSpec, Floats, Halves, Ints, StoredArray, WeightFormat
 from tercel.backends.noise import gumbel_noise
 from tercel.backends.threads import thread_count
 from tercel.core.errors import InvariantError, LoadError
@@ -28,7 +27,7 @@ class Matrix:
 
 
 @dataclass(slots=True)
-class Norm:
+class Norm(base.Norm):
     weight: Tensor
     eps: float
 
@@ -67,7 +66,7 @@ class TorchBackend:
 
     def make_matrix(
         self,
-        parts: Sequence[NDArray[Any]],
+        parts: Sequence[StoredArray],
         fmt: WeightFormat,
         *,
         bias: Floats | None = None,
@@ -106,7 +105,7 @@ class TorchBackend:
         positions = [position for view in views for position in view.positions[view.written].tolist()]
         return Batch(store, views, torch.tensor(positions, dtype=torch.long))
 
-    def embed(self, matrix: Matrix, token_ids: Sequence[int]) -> Tensor:
+    def embed(self, matrix: Matrix, token_ids: Sequence[int] | Ints) -> Tensor:
         return functional.embedding(_indices(token_ids, len(matrix.weight), "token"), matrix.weight)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -175,10 +174,11 @@ class TorchBackend:
         sin = angles.sin() * attention.rotary_scale
         half = len(attention.frequencies)
 
-        def normed(x: Tensor, norm: Norm | None) -> Tensor:
+        def normed(x: Tensor, norm: base.Norm | None) -> Tensor:
+            assert norm is None or isinstance(norm, Norm)
             return x if norm is None else self.norm(x, norm)
 
-        def rotated(x: Tensor, norm: Norm | None) -> Tensor:
+        def rotated(x: Tensor, norm: base.Norm | None) -> Tensor:
             first, second, rest = normed(x, norm).split([half, half, attention.head_dim - 2 * half], -1)
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
@@ -225,8 +225,8 @@ class TorchBackend:
         paged, numbers = _paged(store, pages, len(data))
         paged[numbers] = torch.tensor(data.view(np.float16)).view(len(pages), paged.shape[1])
 
-    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        return x[_indices(rows, len(x), "row")]
+    def take(self, x: Tensor, rows: Sequence[int] | Ints | None) -> Tensor:
+        return x if rows is None else x[_indices(rows, len(x), "row")]
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
@@ -286,7 +286,7 @@ class TorchBackend:
         return tokens, probabilities
 
 
-def _indices(values: Sequence[int], limit: int, what: str) -> Tensor:
+def _indices(values: Sequence[int] | Ints, limit: int, what: str) -> Tensor:
     for value in values:
         if not 0 <= value < limit:
             raise InvariantError(f"{what} {value} is outside [0, {limit})")

@@ -6,7 +6,7 @@ from tercel.backends.base import Backend, Batch, Halves, KVStore
 from tercel.cache.groups import CacheGroup
 from tercel.cache.shape import PoolShape
 from tercel.core.errors import InvariantError
-from tercel.core.step import Span, Step
+from tercel.core.step import ModelInput, Span, Step
 
 
 class CacheStore:
@@ -21,10 +21,10 @@ class CacheStore:
         self._backend = backend
         self._windows = {index: window for index in groups if (window := shape.groups[index].window)}
 
-    def prepare(self, step: Step) -> list[Batch]:
+    def prepare(self, step: ModelInput) -> list[Batch]:
         """Where the step's rows are, for each of the model's groups."""
         for group, window in self._windows.items():
-            for span in step.spans:
+            for span in step.spans if isinstance(step, Step) else ():
                 self._check_window(span, group, window)
         return [self._backend.prepare(step, store, group) for group, store in self.kv_stores.items()]
 

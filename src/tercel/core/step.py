@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 from tercel.core.errors import InvariantError
+from tercel.core.tensor import IndexList, Tensor
 
 MAX_TREE_NODES = 64  # a row's ancestry is one machine word
 ROOT = -1  # as a parent: the last token before the tree
@@ -42,7 +43,7 @@ class Step:
     spans: Sequence[Span]
     output_rows: Sequence[int]  # the rows whose final hidden state is wanted
     taps: Sequence[int] = ()  # layers whose input is kept for every row; the layer count means the final, normed state
-    features: Any = None  # a backend tensor with one row per row, for models that read hidden states
+    features: Tensor | None = None  # one row per row, for models that read hidden states
 
     @property
     def rows(self) -> int:
@@ -50,3 +51,22 @@ class Step:
 
     def token_ids(self) -> list[int]:
         return [token for span in self.spans for token in span.tokens]
+
+
+class ModelInput(Protocol):
+    """What a model reads of a step. A `Step` is one, and so is a step whose rows a GPU has laid out by itself."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def output_rows(self) -> IndexList | None:
+        """As in `Step`. None stands for every row."""
+
+    @property
+    def taps(self) -> Sequence[int]: ...
+
+    @property
+    def features(self) -> Tensor | None: ...
+
+    def token_ids(self) -> IndexList: ...

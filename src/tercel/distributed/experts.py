@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from tercel.backends.base import Backend, Ints, Tensor
+from tercel.backends.base import Backend, Indices, Ints, Tensor
 from tercel.core.errors import InvariantError
 from tercel.distributed.collective import Collective, Rows, as_rows, as_tensor
 from tercel.distributed.layout import RankCounts, share_of
@@ -87,12 +87,14 @@ class SharedExperts:
     def own_experts(self, total: int) -> range:
         return share_of(total, self._world.rank, self._world.size)
 
-    def run(self, x: Tensor, choices: Ints, total: int, compute: Callable[[Tensor, Ints, Ints], Tensor]) -> Tensor:
+    def run(
+        self, x: Tensor, choices: Indices, total: int, compute: Callable[[Tensor, Indices, Indices], Tensor]
+    ) -> Tensor:
         if self.rows is None:
             raise InvariantError("a pass with shared experts began before the ranks agreed on its rows")
         ops = self._backend
         sent = 0 if self._twins and self._twins.rank else len(choices)
-        choices = choices.cpu().numpy() if isinstance(choices, torch.Tensor) else choices  # the host needs the counts
+        choices = np.asarray(choices.cpu() if isinstance(choices, torch.Tensor) else choices)  # the host counts them
         work = self._exchange.dispatch(as_rows(ops, x)[:sent], choices[:sent], total, self.rows)
         results = self._exchange.combine(as_rows(ops, compute(as_tensor(ops, work.x), work.rows, work.experts)), work)
         if self._twins:

@@ -11,7 +11,7 @@ from enum import IntEnum
 import numpy as np
 
 from tercel.backends.base import Tensor
-from tercel.core.step import Span, Step
+from tercel.core.step import ModelInput, Span, Step
 from tercel.distributed.collective import Collective
 from tercel.distributed.experts import SharedExperts
 from tercel.distributed.layout import RankCounts
@@ -134,12 +134,14 @@ class _LockstepExecutor(Executor[Model]):
 
 
 class DraftInLockstep(_LockstepExecutor):
-    def forward(self, step: Step) -> StepOutput:
+    def forward(self, step: ModelInput) -> StepOutput:
+        assert isinstance(step, Step)  # ranks run under the eager runner
         return self._lockstep.run_draft(step)
 
 
 class TargetInLockstep(_LockstepExecutor):
-    def forward(self, step: Step) -> StepOutput:
+    def forward(self, step: ModelInput) -> StepOutput:
+        assert isinstance(step, Step)  # ranks run under the eager runner
         return self._lockstep.run_target(step)
 
     def commit(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:

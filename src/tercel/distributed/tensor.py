@@ -10,7 +10,7 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -25,9 +25,16 @@ from tercel.models.config import ModelConfig
 _SHARDED = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
 
 
-class Shard(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Shard(Matrix):
     matrix: Matrix
     outputs: int | None  # of the whole; None for queries, keys and values, which stay on the rank of their heads
+
+
+@dataclasses.dataclass(slots=True)
+class AttentionShard(Attention):
+    attention: Attention
+    outputs: int  # of the whole
 
 
 def shard_checkpoint(checkpoint: Checkpoint, config: ModelConfig, group: Collective) -> Checkpoint:
@@ -86,11 +93,11 @@ class ShardedBackend:
     def make_attention(self, spec: AttentionSpec) -> Attention:
         size = self._group.size
         own = dataclasses.replace(spec, heads=spec.heads // size, kv_heads=spec.kv_heads // size)
-        return self._ops.make_attention(own), spec.heads * spec.head_dim
+        return AttentionShard(self._ops.make_attention(own), spec.heads * spec.head_dim)
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
-        own, width = attention
-        return self._join(self._ops.attend(qkv, own, batch), width)
+        assert isinstance(attention, AttentionShard)
+        return self._join(self._ops.attend(qkv, attention.attention, batch), attention.outputs)
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         ops = self._ops

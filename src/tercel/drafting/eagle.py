@@ -47,6 +47,7 @@ class EagleDrafter(ModelDrafter):
             if seq.decoding:
                 last_rows[seq] = len(rows) - 1
         ops = self.model.backend
+        assert features is not None
         states = self.model.fuse(ops.take(features, rows))
         hidden = self.executor.forward(Step(spans, list(last_rows.values()), features=states)).hidden
         self.executor.commit(spans, [()] * len(spans))

@@ -34,6 +34,7 @@ class FrozenKvDrafter(ModelDrafter):
         self._target_states: dict[SequenceState, Floats] = {}  # at the last committed token
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
+        assert features is not None
         ops = self.model.backend
         decoding = [outcome for outcome in outcomes if outcome.seq.decoding]
         states = ops.to_numpy(ops.take(features, [outcome.rows[-1] for outcome in decoding]))
@@ -58,6 +59,7 @@ class FrozenKvDrafter(ModelDrafter):
         hidden, states = self.executor.forward(
             Step(spans, range(len(inputs)), features=ops.from_numpy(np.stack(inputs)))
         )
+        assert states is not None
         outputs = ops.to_numpy(states)
         for tree, nodes in frontier.items():
             scratch = self._scratch[tree]

@@ -5,14 +5,16 @@ from typing import Protocol
 
 import numpy as np
 
-from tercel.backends.base import Ints, Tensor
+from tercel.backends.base import Indices, Tensor
 
 
 class Dispatcher(Protocol):
     def own_experts(self, total: int) -> range:
         """The experts that this rank loads."""
 
-    def run(self, x: Tensor, choices: Ints, total: int, compute: Callable[[Tensor, Ints, Ints], Tensor]) -> Tensor:
+    def run(
+        self, x: Tensor, choices: Indices, total: int, compute: Callable[[Tensor, Indices, Indices], Tensor]
+    ) -> Tensor:
         """The unweighted results, [rows * k, hidden], in the order of `choices`. Called even with zero rows.
 
         `x` is the normed input, and `choices` is [rows, k], ascending within a row. `compute(x, rows, experts)` gives
@@ -26,6 +28,8 @@ class LocalDispatcher:
     def own_experts(self, total: int) -> range:
         return range(total)
 
-    def run(self, x: Tensor, choices: Ints, total: int, compute: Callable[[Tensor, Ints, Ints], Tensor]) -> Tensor:
+    def run(
+        self, x: Tensor, choices: Indices, total: int, compute: Callable[[Tensor, Indices, Indices], Tensor]
+    ) -> Tensor:
         rows, k = choices.shape
         return compute(x, np.arange(rows, dtype=np.int32).repeat(k), choices.ravel())

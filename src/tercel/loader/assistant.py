@@ -9,7 +9,7 @@ import numpy as np
 from tercel.backends.base import Batch, Floats, Ints, Tensor
 from tercel.cache.groups import CacheLayout
 from tercel.core.errors import LoadError
-from tercel.core.step import Step
+from tercel.core.step import ModelInput
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import naming, parse_config
 from tercel.loader.hub import read_json
@@ -105,8 +105,9 @@ class Assistant:
             raise LoadError(f"--speculative-token-map does not apply: {weights.checkpoint.folder} clusters its tokens")
         weights.finish("lm_head.weight", "embed_tokens.weight")
 
-    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
+    def forward(self, step: ModelInput, batches: Sequence[Batch]) -> StepOutput:
         ops = self.backend
+        assert step.features is not None
         x = ops.linear(ops.concat([self.target.embed(step.token_ids()), step.features], 1), self.project_in)
         for layer in self.layers:
             x = layer(x, batches[layer.group])
@@ -134,7 +135,7 @@ class _Clusters:
     def __call__(self, hidden: Tensor) -> Floats:
         ops = self.backend
         choices, _ = ops.route(ops.linear(hidden, self.centroids), self.scored, True)
-        clusters = choices.ravel()
+        clusters = np.asarray(choices).ravel()
         rows = np.arange(len(choices), dtype=np.int32).repeat(self.scored)
         logits = np.full((len(choices), self.tokens.size), -np.inf, np.float32)
         logits[rows[:, None], self.tokens[clusters]] = ops.to_numpy(

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from tercel.backends.base import Backend, Batch, Floats, Ints, Tensor
 from tercel.cache.groups import CacheLayout
-from tercel.core.step import Step
+from tercel.core.step import ModelInput
 
 
 class StepOutput(NamedTuple):
@@ -20,7 +20,7 @@ class Model(Protocol):
     cache_layout: CacheLayout
     active_share: float  # of the weights, that a single row reads; below 1 with experts
 
-    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
+    def forward(self, step: ModelInput, batches: Sequence[Batch]) -> StepOutput:
         """Run the step, which writes the KV of every row. There is one batch for each cache group."""
 
     def logits(self, hidden: Tensor) -> Floats:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tercel.backends.base import Batch, Floats, Ints, Tensor
-from tercel.core.step import Step
+from tercel.core.step import ModelInput
 from tercel.layers.weights import Weights
 from tercel.models.base import StepOutput
 from tercel.models.config import ModelConfig
@@ -40,7 +40,7 @@ class CausalLM(PagedDecoder):
             for index, name in enumerate(names)
         ]
 
-    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
+    def forward(self, step: ModelInput, batches: Sequence[Batch]) -> StepOutput:
         ops = self.backend
         depth = len(self.layers)
         multipliers = self.multipliers

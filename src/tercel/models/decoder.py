@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tercel.backends.base import AttentionSpec, Batch, Norm, Tensor
+from tercel.backends.base import AttentionSpec, Batch, IndexList, Norm, Tensor
 from tercel.layers.weights import Weights
 from tercel.models.config import ModelConfig
 from tercel.models.experts import ExpertMLP
@@ -76,7 +76,7 @@ class DecoderLayer:
         norm: Norm | None,
         residual: Tensor,
         batches: Sequence[Batch],
-        keep: Sequence[int] | None = None,
+        keep: IndexList | None = None,
     ) -> Tensor:
         """Every row writes its KV, but only the rows in `keep` go on, which spares a last layer most of a prefill."""
         ops = self.backend

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tercel.backends.base import Batch, Floats, Ints, Matrix, Norm, Tensor
-from tercel.core.step import Step
+from tercel.backends.base import Batch, Floats, IndexList, Ints, Matrix, Norm, Tensor
+from tercel.core.step import ModelInput
 from tercel.layers.weights import Weights
 from tercel.models.base import StepOutput
 from tercel.models.config import ModelConfig
@@ -55,14 +55,15 @@ class Head(PagedDecoder):
         self.state_norm: Norm | None = None  # seen by the LM head and by child rows
         self.logits_norm: Norm | None = None  # seen only by the LM head
 
-    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
+    def forward(self, step: ModelInput, batches: Sequence[Batch]) -> StepOutput:
+        assert step.features is not None
         return StepOutput(self.advance(step.token_ids(), step.features, batches, step.output_rows))
 
     def fuse(self, target_features: Tensor) -> Tensor:
         return target_features
 
     def advance(
-        self, tokens: Sequence[int], states: Tensor, batches: Sequence[Batch], keep: Sequence[int] | None = None
+        self, tokens: IndexList, states: Tensor, batches: Sequence[Batch], keep: IndexList | None = None
     ) -> Tensor:
         """The next states of the rows in `keep`, or of all rows."""
         x, norm, residual = self._first_input(self.backend.embed(self.embedding, tokens), states)

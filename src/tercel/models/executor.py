@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from tercel.cache.shape import PoolShape
 from tercel.cache.store import CacheStore
-from tercel.core.step import Span, Step
+from tercel.core.step import ModelInput, Span
 from tercel.models.base import Model, StepOutput
 
 AnyModel = TypeVar("AnyModel", bound=Model, covariant=True)
@@ -25,7 +25,7 @@ class Executor(Generic[AnyModel]):
         shape = PoolShape(groups, (pages,) * len(groups), page_size)
         return Executor(model, CacheStore(model.backend, shape, range(len(groups))))
 
-    def forward(self, step: Step) -> StepOutput:
+    def forward(self, step: ModelInput) -> StepOutput:
         """Run the step, which writes the KV of every row."""
         return self.model.forward(step, self.store.prepare(step))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tercel.backends.base import Ints, Norm, Tensor
+from tercel.backends.base import Indices, Norm, Tensor
 from tercel.layers.weights import Weights
 from tercel.models.config import ExpertConfig
 
@@ -53,6 +53,6 @@ class ExpertMLP:
             residual = self.shared(residual, norm)
         return ops.mix(self.dispatcher.run(x, choices, config.total, self._compute), shares, residual)
 
-    def _compute(self, x: Tensor, rows: Ints, experts: Ints) -> Tensor:
+    def _compute(self, x: Tensor, rows: Indices, experts: Indices) -> Tensor:
         ops = self.backend
         return ops.grouped_linear(ops.grouped_linear(x, self.gate_up, experts, rows), self.down, experts)

@@ -82,6 +82,7 @@ class Recorder:
         """It drafts nothing."""
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
+        assert features is not None
         states = self._backend.to_numpy(features)
         for outcome in outcomes:
             recorded = self._recordings[outcome.seq.request.rid].features

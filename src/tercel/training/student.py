@@ -1,13 +1,14 @@
 """A head that learns: it distils the target's distribution over several unrolled draft steps."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
 
+from tercel.backends.base import Batch, Matrix
 from tercel.core.errors import TercelError
 from tercel.layers.weights import Weights
 from tercel.loader.checkpoint import Checkpoint
@@ -48,7 +49,8 @@ class Student:
         # Softmax ignores the mean row, which would only use up the logits' few bits.
         self._lm_head = (lm_head - lm_head[:: len(lm_head) // 8192 + 1].float().mean(0).bfloat16()).to(device)
         self.weights = TrainableWeights(UnrolledBackend(device, self.dtype))
-        self.head = Eagle3Head(cast(Weights, self.weights), config, Vocabulary(self._embedding.to(device), head=None))
+        vocabulary = Vocabulary(cast(Matrix, self._embedding.to(device)), head=Matrix())  # no head is ever read
+        self.head = Eagle3Head(cast(Weights, self.weights), config, vocabulary)
         (self._output_map,) = self.weights.matrix({OUTPUT_MAP: target.hidden_size}, target.hidden_size)
 
     def initialise(self, sample: Sequence[Rows]) -> None:
@@ -92,14 +94,14 @@ class Student:
         """
         everything = torch.arange(ROWS, device=self.device)
         chains = Chains(everything - rows.before, rows.positions, everything)
-        states = self.head.fuse_separate(rows.features.to(self.dtype).chunk(len(self.config.taps), 1))
+        states = cast(Tensor, self.head.fuse_separate(rows.features.to(self.dtype).chunk(len(self.config.taps), 1)))
         for step, count in enumerate(counts):
             if step:
                 kept = everything if reach is None else reach[chains.origins].topk(count).indices.sort().values
                 chains = chains.continued(kept)
                 states = states.index_select(0, kept)
-            tokens: Any = rows.tokens[(chains.origins + step).clamp(max=ROWS - 1)]
-            states = self.head.advance(tokens, states, [chains])
+            tokens = rows.tokens[(chains.origins + step).clamp(max=ROWS - 1)]
+            states = cast(Tensor, self.head.advance(tokens, states, [cast(Batch, chains)]))
             yield chains.origins, states @ self._output_map.T
 
     @torch.no_grad()

@@ -1,9 +1,11 @@
 """Paged tree attention whose bits depend only on a row's query and on the keys that it sees.
 
-Keys form tiles by position, from 0, and tile t belongs to split t mod SPLITS. A split is summed in order, and the
-splits are folded in order. Up to 64 rows of one request, a *piece*, read a split together. But a tile that holds tree
-nodes differs from row to row, since each row must find its own ancestors in the lanes of their positions. So each row
-of a tree reads the one or two splits with such tiles alone. Prefill, decode and verify run the same compiled kernel.
+Keys form tiles by position, from 0, and key tile t belongs to split t mod SPLITS. A split is summed in order, and the
+splits are combined in order. The rows of a query tile (up to 64, of one request) read a split together. But a key tile
+that holds tree nodes differs from row to row, since each row must find its own ancestors in the lanes of their
+positions. So each row of a tree reads the one or two splits with such key tiles alone.
+
+Prefill, decode and verify run the same compiled kernel. Its online softmax has FlashAttention's names.
 """
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
@@ -15,90 +17,149 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tercel.backends import Unsupported, base
 from tercel.backends.base import AttentionSpec
-from tercel.core.step import MAX_TREE_NODES
+from tercel.backends.cuda.layout import ENDLESS, QUERY_TILE, Layout
+from tercel.backends.cuda.rowwise import Norm
 
-PIECE = tl.constexpr(MAX_TREE_NODES)  # the most rows in a piece, and the most slots in a trail
-ENDLESS = tl.constexpr(1 << 30)  # as a position or a window
-_TILE = tl.constexpr(64)
+_KEY_TILE = tl.constexpr(64)
 _SPLITS = tl.constexpr(8)
-_PAIRS = tl.constexpr(64)  # of a row and a query head, in one program
+_QUERIES = tl.constexpr(64)  # in one program. A query is one head of one row
 _F16_MAX = tl.constexpr(65504.0)
-_FOLDED_HEADS = 8
-_MOVED_HEADS = 16
-MOST_GROUP = _PAIRS.value
+_HEADS_COMBINED_AT_ONCE = 8
+_HEADS_MOVED_AT_ONCE = 16
+MOST_GROUP = _QUERIES.value  # query heads that share a KV head
 MOST_HEAD_DIM = 256
 
 
 @dataclass(slots=True)
-class KVStore:
+class KVStore(base.KVStore):
     slots: Tensor  # float16 [layer, head, slot, key or value, dimension]
     page_size: int
 
+    @property
+    def capacity(self) -> int:
+        """The number of slots."""
+        return self.slots.shape[2]
+
+    @property
+    def pages(self) -> int:
+        return self.capacity // self.page_size
+
 
 @dataclass(slots=True)
-class Layout:
-    """Where a pass's rows are, as int32 on the device. A padding row has position -1, and writes no KV."""
-
-    pages: Tensor  # every request's page numbers
-    pieces: Tensor  # [piece, (first row, rows, its request's offset in `pages`, where its tree starts or ENDLESS)]
-    positions: Tensor
-    slots: Tensor
-    trails: Tensor | None  # [row, depth]: the slots of a node's ancestors, then its own; None without trees
-    widest: int  # the most rows in a piece
+class Attention:
+    spec: AttentionSpec
+    frequencies: Tensor
+    query_norm: Norm | None
+    key_norm: Norm | None
 
 
-def attend(
-    qkv: Tensor, spec: AttentionSpec, frequencies: Tensor, store: KVStore, layout: Layout, dtype: torch.dtype
-) -> Tensor:
+def check_supported(spec: AttentionSpec) -> None:
+    """Raise `Unsupported` for a layer that these kernels would not compute as the spec says."""
+    if spec.head_dim > MOST_HEAD_DIM or spec.heads > MOST_GROUP * spec.kv_heads:
+        limits = f"{MOST_HEAD_DIM} dimensions, and {MOST_GROUP} of them share a KV head"
+        raise Unsupported(f"its attention heads have at most {limits}")
+    reads_only = spec.prefix_only or not spec.writes
+    if spec.value_norm or spec.score_scale or reads_only or 2 * len(spec.frequencies) < spec.head_dim:
+        raise Unsupported("it has no latent, read-only or partly rotated attention")
+
+
+def attend(qkv: Tensor, attention: Attention, store: KVStore, layout: Layout, dtype: torch.dtype) -> Tensor:
+    """Store the rows' keys and values, attend in each split, and combine the splits."""
+    spec = attention.spec
     rows = len(qkv)
     heads = spec.heads
-    dim = spec.head_dim
+    head_dim = spec.head_dim
     group = spec.heads // spec.kv_heads
-    out = qkv.new_empty(rows, heads * dim, dtype=dtype)
+    out = qkv.new_empty(rows, heads * head_dim, dtype=dtype)
     if not rows:
         return out
     layer = store.slots[spec.layer]
-    wide = max(triton.next_power_of_2(dim), 16)
+    dim_block = max(triton.next_power_of_2(head_dim), 16)
     queries = torch.empty_like(out, dtype=torch.float16)
-    query_norm = spec.query_norm
-    key_norm = spec.key_norm
+    query_norm = attention.query_norm
+    key_norm = attention.key_norm
     _rotate_and_store[(rows,)](
-        *(qkv, queries, layer, layout.positions, layout.slots, frequencies),
-        *(query_norm and query_norm.weight, key_norm and key_norm.weight),
-        *(query_norm.eps if query_norm else 0.0, key_norm.eps if key_norm else 0.0),
-        *(float(spec.rotary_scale), layer.shape[1], heads, spec.kv_heads, dim),
-        *(triton.next_power_of_2(heads), triton.next_power_of_2(spec.kv_heads), wide // 2),
+        qkv=qkv,
+        queries=queries,
+        store=layer,
+        positions=layout.positions,
+        slots=layout.slots,
+        frequencies=attention.frequencies,
+        query_norm=query_norm.weight if query_norm else None,
+        key_norm=key_norm.weight if key_norm else None,
+        query_eps=query_norm.eps if query_norm else 0.0,
+        key_eps=key_norm.eps if key_norm else 0.0,
+        scale=float(spec.rotary_scale),
+        capacity=store.capacity,
+        HEADS=heads,
+        KV_HEADS=spec.kv_heads,
+        DIM=head_dim,
+        HEAD_BLOCK=triton.next_power_of_2(heads),
+        KV_BLOCK=triton.next_power_of_2(spec.kv_heads),
+        HALF_BLOCK=dim_block // 2,
         num_warps=8,
     )
-    parts = queries.new_empty(rows, heads, _SPLITS.value, dim)
-    weights = qkv.new_empty(rows, heads, _SPLITS.value)
-    together = triton.cdiv(layout.widest * group, _PAIRS.value) * _SPLITS.value
-    items = together + (0 if layout.trails is None else layout.widest)
-    _attend[len(layout.pieces) * items, spec.kv_heads](
-        *(queries, layer, layout.pages, layout.pieces, layout.positions),
-        *(layout.slots if layout.trails is None else layout.trails, parts, weights),
-        *(together, items, min(spec.window or ENDLESS.value, ENDLESS.value), layer.shape[1]),
-        *(math.log2(math.e) / math.sqrt(dim), heads, group, dim, wide, store.page_size),
+
+    split_outputs = queries.new_empty(rows, heads, _SPLITS.value, head_dim)
+    split_lse = qkv.new_empty(rows, heads, _SPLITS.value)  # the log2 of each split's sum of exponentials
+    shared_programs = triton.cdiv(layout.most_tile_rows * group, _QUERIES.value) * _SPLITS.value
+    tile_programs = shared_programs + (0 if layout.ancestor_slots is None else layout.most_tile_rows)
+    _attend[len(layout.query_tiles) * tile_programs, spec.kv_heads](
+        queries=queries,
+        store=layer,
+        pages=layout.pages,
+        query_tiles=layout.query_tiles,
+        positions=layout.positions,
+        ancestor_slots=layout.slots if layout.ancestor_slots is None else layout.ancestor_slots,  # unread without trees
+        split_outputs=split_outputs,
+        split_lse=split_lse,
+        shared_programs=shared_programs,
+        tile_programs=tile_programs,
+        window=min(spec.window or ENDLESS.value, ENDLESS.value),
+        capacity=store.capacity,
+        scale=math.log2(math.e) / math.sqrt(head_dim),
+        HEADS=heads,
+        GROUP=group,
+        DIM=head_dim,
+        DIM_BLOCK=dim_block,
+        PAGE=store.page_size,
         num_warps=4,
-        num_stages=5 if wide <= 128 else 2,  # finding the pages takes half of the stages
+        num_stages=5 if dim_block <= 128 else 2,  # finding the pages takes half of the stages
         enable_fp_fusion=False,
     )
-    grid = (rows, triton.cdiv(heads, _FOLDED_HEADS))
-    _fold[grid](parts, weights, layout.positions, out, heads, dim, wide, _FOLDED_HEADS)
+    _combine_splits[rows, triton.cdiv(heads, _HEADS_COMBINED_AT_ONCE)](
+        split_outputs=split_outputs,
+        split_lse=split_lse,
+        positions=layout.positions,
+        out=out,
+        HEADS=heads,
+        DIM=head_dim,
+        DIM_BLOCK=dim_block,
+        HEAD_BLOCK=_HEADS_COMBINED_AT_ONCE,
+    )
     return out
 
 
 def move_slots(store: KVStore, sources: Tensor, targets: Tensor, row_slots: Tensor | None = None) -> None:
-    """Copy slots. Both are [lists, pairs], and name slots, or with `row_slots` the rows whose slots are meant.
+    """Copy slots. `sources` and `targets` are [lists, pairs] of slots, or with `row_slots` of rows that stand for them.
 
-    A list's pairs are copied in turn, and lists must not meet. Source -1 is skipped.
+    A list's pairs are copied in turn, and no two lists may share a slot. Source -1 is skipped.
     """
-    layers, heads, slots, _, dim = store.slots.shape
+    layers, heads, capacity, _, head_dim = store.slots.shape
     if sources.numel():
-        _move_slots[len(sources), triton.cdiv(layers * heads, _MOVED_HEADS)](
-            *(store.slots, sources, targets, row_slots, sources.shape[1], layers * heads, slots),
-            *(2 * dim, triton.next_power_of_2(2 * dim), _MOVED_HEADS),
+        _move_slots[len(sources), triton.cdiv(layers * heads, _HEADS_MOVED_AT_ONCE)](
+            store=store.slots,
+            sources=sources,
+            targets=targets,
+            row_slots=row_slots,
+            pairs=sources.shape[1],
+            heads=layers * heads,
+            capacity=capacity,
+            SIZE=2 * head_dim,
+            SIZE_BLOCK=triton.next_power_of_2(2 * head_dim),
+            HEAD_BLOCK=_HEADS_MOVED_AT_ONCE,
         )
 
 
@@ -108,6 +169,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Write one row's rotated queries to `queries`, and its rotated keys and its values to its slot."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, HALF_BLOCK)[None, :]
     slot = tl.load(slots + row)
@@ -118,9 +180,9 @@ def _rotate_and_store(
     qkv += row * (HEADS + 2 * KV_HEADS) * DIM
 
     head = tl.arange(0, HEAD_BLOCK)[:, None]
-    places = head * DIM + column
-    source = qkv + places
-    target = queries + row * HEADS * DIM + places
+    offsets = head * DIM + column
+    source = qkv + offsets
+    target = queries + row * HEADS * DIM + offsets
     _rotate(source, target, inside & (head < HEADS), column, cos, sin, query_norm, query_eps, DIM)
 
     kv_head = tl.arange(0, KV_BLOCK)[:, None]
@@ -147,103 +209,114 @@ def _rotate(source, target, mask, column, cos, sin, norm, eps, DIM: tl.constexpr
 
 @triton.jit
 def _to_half(x):
-    """Clamped to the format's range. NaN stays NaN."""
+    """Convert to float16, clamped to its range. NaN stays NaN."""
     return tl.where(x > _F16_MAX, _F16_MAX, tl.where(x < -_F16_MAX, -_F16_MAX, x)).to(tl.float16)
 
 
-@triton.jit(do_not_specialize=["together", "items", "window", "capacity"])
+@triton.jit(do_not_specialize=["shared_programs", "tile_programs", "window", "capacity"])
 def _attend(
-    queries, store, pages, pieces, positions, trails, parts, weights, together, items, window, capacity, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, PAGE: tl.constexpr,
+    queries, store, pages, query_tiles, positions, ancestor_slots, split_outputs, split_lse,
+    shared_programs, tile_programs, window, capacity, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
-    """A piece has `items` programs: `together` for a block of its pairs and a split each, then one for each row."""
-    piece = pieces + tl.program_id(0) // items * 4
-    item = tl.program_id(0) % items
+    """Attend some queries of one KV head to one or two splits, and store each split's output and log-sum-exp.
+
+    Each query tile has `tile_programs` programs. The first `shared_programs` take 64 queries and one split each, and
+    skip a split that holds tree nodes. Each later program takes one row of a tree, and the splits that were skipped.
+    """
+    query_tile = query_tiles + tl.program_id(0) // tile_programs * 4
+    program = tl.program_id(0) % tile_programs
     kv_head = tl.program_id(1)
-    first = tl.load(piece)
-    rows = tl.load(piece + 1)
-    table = pages + tl.load(piece + 2)
-    tree = tl.load(piece + 3)
-    lane = tl.arange(0, _PAIRS)
-    alone = item >= together
-    pair = tl.where(alone, (item - together) * GROUP, item // _SPLITS * _PAIRS) + lane
-    live = (pair < rows * GROUP) & (lane < tl.where(alone, GROUP, _PAIRS))
-    position = tl.load(positions + first + pair // GROUP, live, -1)
-    deepest = tl.max(tl.load(positions + first + tl.arange(0, PIECE), tl.arange(0, PIECE) < rows, -1), 0)
-    tree_tiles = tl.where(deepest < tree, 0, deepest // _TILE - tree // _TILE + 1)
-    has_nodes = ((item - tree // _TILE) & (_SPLITS - 1)) < tree_tiles
+    first_row = tl.load(query_tile)
+    rows = tl.load(query_tile + 1)
+    page_table = pages + tl.load(query_tile + 2)
+    tree_start = tl.load(query_tile + 3)
+    lane = tl.arange(0, _QUERIES)
+    one_row = program >= shared_programs
+    query = tl.where(one_row, (program - shared_programs) * GROUP, program // _SPLITS * _QUERIES) + lane
+    live = (query < rows * GROUP) & (lane < tl.where(one_row, GROUP, _QUERIES))
+    position = tl.load(positions + first_row + query // GROUP, live, -1)
+    tile_row = tl.arange(0, QUERY_TILE)
+    deepest = tl.max(tl.load(positions + first_row + tile_row, tile_row < rows, -1), 0)
+    tree_tiles = tl.where(deepest < tree_start, 0, deepest // _KEY_TILE - tree_start // _KEY_TILE + 1)
+    has_nodes = ((program - tree_start // _KEY_TILE) & (_SPLITS - 1)) < tree_tiles
     last = tl.max(position, 0)
-    turns = tl.where(last < 0, 0, tl.where(alone, tree_tiles, tl.where(has_nodes, 0, 1)))
-    if turns > 0:
-        column = tl.arange(0, WIDE)[None, :]
-        head = (first + pair // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + pair % GROUP
+    splits = tl.where(last < 0, 0, tl.where(one_row, tree_tiles, tl.where(has_nodes, 0, 1)))
+    if splits > 0:
+        column = tl.arange(0, DIM_BLOCK)[None, :]
+        head = (first_row + query // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + query % GROUP
         mask = (position >= 0)[:, None] & (column < DIM)
-        query = tl.load(queries + head[:, None] * DIM + column, mask, 0.0)
-        earliest = tl.maximum(tl.min(tl.where(position < 0, last, position), 0) - window + 1, 0) // _TILE
-        trail = trails + (first + item - together) * PIECE - tree
+        q = tl.load(queries + head[:, None] * DIM + column, mask, 0.0)
+        first_tile = tl.maximum(tl.min(tl.where(position < 0, last, position), 0) - window + 1, 0) // _KEY_TILE
+        ancestors = ancestor_slots + (first_row + program - shared_programs) * QUERY_TILE - tree_start  # by position
         stored = store + kv_head.to(tl.int64) * capacity * (2 * DIM)
-        for turn in range(turns):
-            split = (tl.where(alone, tree // _TILE, item) + turn) & (_SPLITS - 1)
-            top = tl.full((_PAIRS,), -1e30, tl.float32)
-            mass = tl.zeros((_PAIRS,), tl.float32)
-            total = tl.zeros((_PAIRS, WIDE), tl.float32)
-            # A tile that a row cannot see multiplies its sums by exactly 1, and adds exactly 0.
-            for tile in range(earliest + ((split - earliest) & (_SPLITS - 1)), last // _TILE + 1, _SPLITS):
-                at = tile * _TILE + tl.arange(0, _TILE)
-                page = tl.load(table + at // PAGE, (at <= last) & (at < tree), 0)
-                node = tl.load(trail + at, (at <= last) & (at >= tree), 0)
-                slot = tl.where(at < tree, page * PAGE + at % PAGE, node)
-                places = stored + slot.to(tl.int64)[:, None] * (2 * DIM) + column
-                present = (at <= last)[:, None] & (column < DIM)
-                keys = tl.load(places, present, 0.0)
-                values = tl.load(places + DIM, present, 0.0)
-                behind = position[:, None] - at[None, :]
-                scores = tl.dot(query, tl.trans(keys)) * scale
-                scores = tl.where((behind >= 0) & (behind < window), scores, -float("inf"))
-                new_top = tl.maximum(top, tl.max(scores, 1))
-                odds = tl.exp2(scores - new_top[:, None])
-                fade = tl.exp2(top - new_top)
-                mass = mass * fade + tl.sum(odds, 1)
-                total = tl.dot(odds.to(tl.float16), values, total * fade[:, None])
-                top = new_top
-            place = head * _SPLITS + split
-            empty = mass == 0
-            mass = tl.where(empty, 1.0, mass)
-            tl.store(weights + place, tl.where(empty, -float("inf"), top + tl.log2(mass)), position >= 0)
-            tl.store(parts + place[:, None] * DIM + column, _to_half(total / mass[:, None]), mask & ~empty[:, None])
+        for done in range(splits):
+            split = (tl.where(one_row, tree_start // _KEY_TILE, program) + done) & (_SPLITS - 1)
+            row_max = tl.full((_QUERIES,), -1e30, tl.float32)
+            row_sum = tl.zeros((_QUERIES,), tl.float32)
+            acc = tl.zeros((_QUERIES, DIM_BLOCK), tl.float32)
+            # A key tile that a row cannot see multiplies the row's sums by exactly 1, and adds exactly 0.
+            for tile in range(first_tile + ((split - first_tile) & (_SPLITS - 1)), last // _KEY_TILE + 1, _SPLITS):
+                key_position = tile * _KEY_TILE + tl.arange(0, _KEY_TILE)
+                present = key_position <= last
+                in_tree = key_position >= tree_start
+                page = tl.load(page_table + key_position // PAGE, present & ~in_tree, 0)
+                node_slot = tl.load(ancestors + key_position, present & in_tree, 0)
+                slot = tl.where(in_tree, node_slot, page * PAGE + key_position % PAGE)
+                keys = stored + slot.to(tl.int64)[:, None] * (2 * DIM) + column
+                key_mask = present[:, None] & (column < DIM)
+                k = tl.load(keys, key_mask, 0.0)
+                v = tl.load(keys + DIM, key_mask, 0.0)
+                distance = position[:, None] - key_position[None, :]
+                scores = tl.dot(q, tl.trans(k)) * scale
+                scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+                new_max = tl.maximum(row_max, tl.max(scores, 1))
+                p = tl.exp2(scores - new_max[:, None])
+                alpha = tl.exp2(row_max - new_max)
+                row_sum = row_sum * alpha + tl.sum(p, 1)
+                acc = tl.dot(p.to(tl.float16), v, acc * alpha[:, None])
+                row_max = new_max
+            entry = head * _SPLITS + split
+            empty = row_sum == 0
+            row_sum = tl.where(empty, 1.0, row_sum)
+            tl.store(split_lse + entry, tl.where(empty, -float("inf"), row_max + tl.log2(row_sum)), position >= 0)
+            outputs = split_outputs + entry[:, None] * DIM + column
+            tl.store(outputs, _to_half(acc / row_sum[:, None]), mask & ~empty[:, None])
 
 
 @triton.jit
-def _fold(
-    parts, weights, positions, out, HEADS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr
-):
+def _combine_splits(
+    split_outputs, split_lse, positions, out,
+    HEADS: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Average the splits' outputs for some heads of one row, each weighted by its sum of exponentials."""
     row = tl.program_id(0).to(tl.int64)
-    own = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    head = row * HEADS + own
-    column = tl.arange(0, WIDE)[None, :]
-    live = (own < HEADS) & (tl.load(positions + row) >= 0)
-    top = tl.full((BLOCK, 1), -1e30, tl.float32)
+    head_in_row = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    head = row * HEADS + head_in_row
+    column = tl.arange(0, DIM_BLOCK)[None, :]
+    live = (head_in_row < HEADS) & (tl.load(positions + row) >= 0)
+    row_max = tl.full((HEAD_BLOCK, 1), -1e30, tl.float32)
     for split in tl.static_range(_SPLITS):
-        top = tl.maximum(top, tl.load(weights + head * _SPLITS + split, live, -float("inf")))
-    mass = tl.zeros((BLOCK, 1), tl.float32)
-    total = tl.zeros((BLOCK, WIDE), tl.float32)
+        row_max = tl.maximum(row_max, tl.load(split_lse + head * _SPLITS + split, live, -float("inf")))
+    row_sum = tl.zeros((HEAD_BLOCK, 1), tl.float32)
+    acc = tl.zeros((HEAD_BLOCK, DIM_BLOCK), tl.float32)
     for split in tl.static_range(_SPLITS):
-        odds = tl.exp2(tl.load(weights + head * _SPLITS + split, live, -float("inf")) - top)
-        part = tl.load(parts + (head * _SPLITS + split) * DIM + column, (odds != 0) & (column < DIM), 0.0)
-        mass += odds
-        total += odds * part.to(tl.float32)
-    total /= tl.where(mass == 0, 1.0, mass)
-    tl.store(out + head * DIM + column, total.to(out.dtype.element_ty), (own < HEADS) & (column < DIM))
+        p = tl.exp2(tl.load(split_lse + head * _SPLITS + split, live, -float("inf")) - row_max)
+        output = tl.load(split_outputs + (head * _SPLITS + split) * DIM + column, (p != 0) & (column < DIM), 0.0)
+        row_sum += p
+        acc += p * output.to(tl.float32)
+    acc /= tl.where(row_sum == 0, 1.0, row_sum)
+    tl.store(out + head * DIM + column, acc.to(out.dtype.element_ty), (head_in_row < HEADS) & (column < DIM))
 
 
 @triton.jit(do_not_specialize=["pairs", "heads", "capacity"])
 def _move_slots(
     store, sources, targets, row_slots, pairs, heads, capacity,
-    SIZE: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
+    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    column = tl.arange(0, WIDE)[None, :]
-    places = store + head.to(tl.int64) * capacity * SIZE + column
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    column = tl.arange(0, SIZE_BLOCK)[None, :]
+    slot_zero = store + head.to(tl.int64) * capacity * SIZE + column
     mask = (head < heads) & (column < SIZE)
     for pair in range(tl.program_id(0) * pairs, (tl.program_id(0) + 1) * pairs):
         source = tl.load(sources + pair).to(tl.int64)
@@ -252,5 +325,5 @@ def _move_slots(
             source = tl.load(row_slots + source, source >= 0, -1).to(tl.int64)
             target = tl.load(row_slots + target, target >= 0, -1).to(tl.int64)
         if (source >= 0) & (source != target):
-            tl.store(places + target * SIZE, tl.load(places + source * SIZE, mask), mask)
+            tl.store(slot_zero + target * SIZE, tl.load(slot_zero + source * SIZE, mask), mask)
             tl.debug_barrier()  # the next pair may overwrite this one's source

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import triton
 import triton.testing
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tercel.backends import Unsupported
@@ -17,7 +17,7 @@ Download: TypeAlias = Callable[[], NDArray[Any]]  # waits for a copy that is und
 
 
 class Gpu:
-    """Everything runs in order on one stream, so work that is launched later cannot disturb work launched before."""
+    """One GPU. Everything runs in order on one stream, so a later launch cannot disturb an earlier one."""
 
     place = torch.device("cuda")
     interpreted = False  # tests put a stand-in here, which runs the kernels in Triton's interpreter
@@ -25,19 +25,21 @@ class Gpu:
     def __init__(self) -> None:
         if not torch.cuda.is_available():
             raise Unsupported("PyTorch finds no GPU")
-        chip: Any = torch.cuda.get_device_properties(self.place)
+        chip = torch.cuda.get_device_properties(self.place)
         if chip.major < 8:
             raise Unsupported(f"the {chip.name} is older than Ampere (compute capability 8.0)")
         self.name = f"sm_{chip.major}{chip.minor} triton {triton.__version__}"
         self.count: int = torch.cuda.device_count()  # of which this is the first
-        self.shared_memory: int = chip.shared_memory_per_block_optin  # bytes
+        # In bytes. PyTorch's stubs lack this property.
+        self.shared_memory: int = chip.shared_memory_per_block_optin  # type: ignore[attr-defined]
 
-    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Does not wait. PyTorch keeps the pinned copy from being reused until the device has read it."""
+    def upload(self, array: NDArray[np.generic], into: Tensor | None = None) -> Tensor:
+        """Start a copy to the device. PyTorch does not reuse the pinned buffer until the device has read it."""
         pinned = torch.from_numpy(array).pin_memory()
         return (torch.empty_like(pinned, device=self.place) if into is None else into).copy_(pinned, non_blocking=True)
 
     def download(self, x: Tensor) -> Download:
+        """Start a copy to the host."""
         pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
         arrived = torch.cuda.Event()
         arrived.record()
@@ -49,7 +51,7 @@ class Gpu:
         return wait
 
     def timed(self, region: Region) -> Callable[[], float]:
-        """Launch the region. The result waits for it, and gives its seconds on the device."""
+        """Launch the region. Calling the result waits for the region, and gives its seconds on the device."""
         start = torch.cuda.Event(enable_timing=True)
         end = torch.cuda.Event(enable_timing=True)
         start.record()
@@ -63,11 +65,11 @@ class Gpu:
         return wait
 
     def cold_seconds(self, region: Region) -> float:
-        """What the region takes when nothing that it reads is in the L2 cache."""
+        """Measure the region when nothing that it reads is in the L2 cache."""
         return float(triton.testing.do_bench(region, warmup=1, rep=5, return_mode="median")) / 1e3
 
     def capture(self, regions: Sequence[Region]) -> list[Region]:
-        """The graphs share their scratch memory, so pass the largest first."""
+        """Capture a graph of each region. The graphs share their scratch memory, so pass the largest first."""
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
         replays = list[Region]()
@@ -90,5 +92,5 @@ class Gpu:
         return int(torch.cuda.mem_get_info()[0])
 
 
-def upload_ints(device: Gpu, values: Any) -> Tensor:
+def upload_ints(device: Gpu, values: ArrayLike) -> Tensor:
     return device.upload(np.array(values, np.int32))

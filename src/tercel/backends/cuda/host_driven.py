@@ -1,25 +1,34 @@
-"""The GPU's kernels under the ordinary runner. Ranks need that: they agree before each pass, which a graph cannot."""
+"""The GPU's kernels under the eager runner. Ranks need that runner: they agree before each pass, and a graph cannot."""
 
-from typing import Any
+from collections.abc import Sequence
 
+from tercel.backends.base import Floats, Ints
 from tercel.backends.cpu import CpuBackend
 from tercel.backends.cuda.backend import CudaBackend
 from tercel.backends.cuda.device import Gpu
 
 
 class HostDrivenBackend(CudaBackend):
-    """That runner reads logits back, so the native kernels sample them."""
+    """Adds sampling on the CPU, since the eager runner reads the logits back."""
 
     def __init__(self, device: Gpu, threads: int | None, cublas: bool) -> None:
         super().__init__(device, threads, cublas)
         self._host = CpuBackend(threads)
         self.instruction_set += f", sampling on {self._host.instruction_set}"
 
-    def sample(self, *arguments: Any, **options: Any) -> int:
-        return self._host.sample(*arguments, **options)
+    def sample(self, logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
+        return self._host.sample(logits, temperature, top_k, top_p, min_p, key)
 
-    def top_logprobs(self, *arguments: Any, **options: Any) -> tuple[float, list[int]]:
-        return self._host.top_logprobs(*arguments, **options)
+    def top_logprobs(self, logits: Floats, temperature: float, k: int) -> tuple[float, list[int]]:
+        return self._host.top_logprobs(logits, temperature, k)
 
-    def rank_drafts(self, *arguments: Any, **options: Any) -> tuple[list[list[int]], list[list[float]]]:
-        return self._host.rank_drafts(*arguments, **options)
+    def rank_drafts(
+        self,
+        logits: Floats,
+        k: int,
+        temperatures: Sequence[float],
+        keys: Sequence[int],
+        sharpness: float,
+        token_ids: Ints | None = None,
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        return self._host.rank_drafts(logits, k, temperatures, keys, sharpness, token_ids)

@@ -22,12 +22,17 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @dataclass(slots=True)
 class Matrix:
-    """A gated matrix has its two parts interleaved. A group of experts has one more dimension, in front."""
-
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor  # [outputs, inputs]; a gated matrix has its two parts interleaved
     scales: Tensor | None = None  # of int8 weights, for each output
     bias: Tensor | None = None
     gated: bool = False
+
+
+@dataclass(slots=True)
+class MatrixGroup:
+    weight: Tensor  # [member, outputs, inputs]
+    scales: Tensor | None
+    gated: bool
 
 
 class Tile(NamedTuple):
@@ -39,7 +44,7 @@ class Tile(NamedTuple):
 
     @property
     def shared_memory(self) -> int:
-        """With 16-bit operands."""
+        """The bytes that the tile needs with 16-bit operands."""
         return 2 * (self.outputs + self.rows) * self.inputs * self.stages
 
 
@@ -61,7 +66,7 @@ _PROBE_ROWS = 256  # enough outputs that a difference in the last bit shows, eve
 
 
 class Products:
-    """With `cublas`, speed alone decides, and a row's bits may depend on the rows beside it."""
+    """Picks a tile for each shape. With `cublas`, speed alone decides, and a row's bits may depend on its batch."""
 
     def __init__(self, device: Gpu, cublas: bool = False) -> None:
         self._device = device
@@ -69,9 +74,11 @@ class Products:
         self.chosen: dict[tuple[object, ...], Tile | None] = {}  # None stands for cuBLAS
 
     def multiply(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        """Float32, or for a gated matrix the format of `x`, since only another product reads it."""
-        if x.dtype == torch.float32 or self._device.interpreted:
-            return multiply(x, matrix, residual, _GROUPED if self._device.interpreted else _FLOAT32)
+        """Return the product in float32. A gated matrix's has the format of `x`, since only a product reads it."""
+        if self._device.interpreted:
+            return multiply(x, matrix, residual, _GROUPED)
+        if x.dtype == torch.float32:
+            return multiply(x, matrix, residual, _FLOAT32)
         rows = next((most for most in CANDIDATES if len(x) <= most), max(CANDIDATES))
         key = (*matrix.weight.shape, matrix.weight.dtype, matrix.gated, rows)
         if key not in self.chosen:
@@ -79,6 +86,7 @@ class Products:
         return multiply(x, matrix, residual, self.chosen[key])
 
     def tune(self, matrix: Matrix, rows: int, operand: torch.dtype) -> Tile | None:
+        """Return the fastest of the tiles that fit the chip and give the reference's bits."""
         place = self._device.place
         random = torch.Generator(place).manual_seed(0)
         probe = torch.randn(max(rows, _PROBE_ROWS), matrix.weight.shape[1], generator=random, device=place).to(operand)
@@ -96,48 +104,73 @@ class Products:
 
 def multiply(x: Tensor, matrix: Matrix, residual: Tensor | None, tile: Tile | None) -> Tensor:
     if tile is None:
-        y = functional.linear(x, matrix.weight)
-        y = y if matrix.bias is None else y + matrix.bias
-        y = (functional.silu(y[:, 0::2]) * y[:, 1::2]).to(x.dtype) if matrix.gated else y
-        return residual + y if residual is not None else y if matrix.gated else y.float()
+        return _multiply_with_cublas(x, matrix, residual)
     out = _result(x, len(x), matrix)
-    (outputs, inputs) = matrix.weight.shape
+    outputs, inputs = matrix.weight.shape
     if len(x):
         # An absent bias or residual is masked, not compiled out, which keeps the variants few.
         unread = x.new_empty(1, dtype=torch.float32) if matrix.gated else out
         _linear[triton.cdiv(len(x), tile.rows), triton.cdiv(outputs, tile.outputs)](
-            *(x, matrix.weight, matrix.scales, out),
-            *(unread if matrix.bias is None else matrix.bias, unread if residual is None else residual),
-            *(len(x), out.shape[1], inputs, int(matrix.bias is not None), int(residual is not None)),
+            x=x,
+            weight=matrix.weight,
+            scales=matrix.scales,
+            out=out,
+            bias=unread if matrix.bias is None else matrix.bias,
+            residual=unread if residual is None else residual,
+            rows=len(x),
+            width=out.shape[1],
+            inputs=inputs,
+            has_bias=int(matrix.bias is not None),
+            has_residual=int(residual is not None),
             **_options(tile, matrix),
         )
     return out
 
 
-def multiply_grouped(x: Tensor, group: Matrix, members: Tensor, rows: Tensor | None) -> Tensor:
-    """One tile serves every row count. A member that no row chose is not read."""
+def multiply_grouped(x: Tensor, group: MatrixGroup, members: Tensor, rows: Tensor | None) -> Tensor:
+    """Multiply each pair of a row and a member. One tile serves every row count, and unchosen members are not read."""
     pairs = len(members)
-    (experts, outputs, inputs) = group.weight.shape
+    experts, outputs, inputs = group.weight.shape
     out = _result(x, pairs, group)
     tile = _FLOAT32 if x.dtype == torch.float32 else _GROUPED
     if pairs:
         lists = min(pairs, experts)
-        width = out.shape[1]
-        order = members.new_empty(lists, pairs)
-        heads = members.new_empty(lists, 2)
-        _list_pairs[(lists,)](members, order, heads, pairs, experts, BLOCK=1024)
+        pair_lists = members.new_empty(lists, pairs)
+        headers = members.new_empty(lists, 2)  # each list's expert and length
+        _list_pairs[(lists,)](members, pair_lists, headers, pairs, experts, BLOCK=1024)
         _grouped_linear[triton.cdiv(outputs, tile.outputs), lists](
-            x, group.weight, group.scales, out, rows, order, heads, pairs, width, inputs, **_options(tile, group)
+            x=x,
+            weight=group.weight,
+            scales=group.scales,
+            out=out,
+            rows=rows,
+            pair_lists=pair_lists,
+            headers=headers,
+            pairs=pairs,
+            width=out.shape[1],
+            inputs=inputs,
+            **_options(tile, group),
         )
     return out
 
 
-def _result(x: Tensor, rows: int, matrix: Matrix) -> Tensor:
+def _multiply_with_cublas(x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tensor:
+    y = functional.linear(x, matrix.weight)
+    if matrix.bias is not None:
+        y = y + matrix.bias
+    if matrix.gated:
+        y = (functional.silu(y[:, 0::2]) * y[:, 1::2]).to(x.dtype)
+    if residual is not None:
+        return residual + y
+    return y if matrix.gated else y.float()
+
+
+def _result(x: Tensor, rows: int, matrix: Matrix | MatrixGroup) -> Tensor:
     outputs = matrix.weight.shape[-2]
     return x.new_empty(rows, outputs // 2) if matrix.gated else x.new_empty(rows, outputs, dtype=torch.float32)
 
 
-def _options(tile: Tile, matrix: Matrix) -> dict[str, int]:
+def _options(tile: Tile, matrix: Matrix | MatrixGroup) -> dict[str, int]:
     sizes = {"GATED": matrix.gated, "OUTPUTS": tile.outputs, "ROWS": tile.rows, "INPUTS": tile.inputs}
     return {**sizes, "num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
 
@@ -154,15 +187,18 @@ def _linear(
     y = _sum(x, weight, scales, row, live, first, outputs, inputs, OUTPUTS, ROWS, INPUTS)
     output = first + tl.arange(0, OUTPUTS)
     y += tl.load(bias + output, (output < outputs) & (has_bias != 0), 0.0)[None, :]
-    y, places, mask = _finish(y, row, live, first, width, GATED, OUTPUTS, ROWS)
+    y, offsets, mask = _finish(y, row, live, first, width, GATED, OUTPUTS, ROWS)
     if has_residual:
-        y += tl.load(residual + places, mask, 0.0)
-    tl.store(out + places, y.to(out.dtype.element_ty), mask)
+        y += tl.load(residual + offsets, mask, 0.0)
+    tl.store(out + offsets, y.to(out.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["pairs", "experts"])
-def _list_pairs(members, order, heads, pairs, experts, BLOCK: tl.constexpr):
-    """List i has the pairs of expert i; or, with fewer pairs than experts, those of pair i's, if it is the first."""
+def _list_pairs(members, pair_lists, headers, pairs, experts, BLOCK: tl.constexpr):
+    """Group the pairs by expert. List i has the pairs of expert i.
+
+    With fewer pairs than experts, list i is for pair i's expert instead, and empty if an earlier list has that expert.
+    """
     index = tl.program_id(0)
     expert = tl.where(pairs < experts, tl.load(members + index), index)
     count = 0
@@ -170,34 +206,34 @@ def _list_pairs(members, order, heads, pairs, experts, BLOCK: tl.constexpr):
     for start in range(0, pairs, BLOCK):
         pair = start + tl.arange(0, BLOCK)
         hit = tl.load(members + pair, pair < pairs, -1) == expert
-        tl.store(order + index * pairs + count + tl.cumsum(hit.to(tl.int32), 0) - 1, pair, hit)
+        tl.store(pair_lists + index * pairs + count + tl.cumsum(hit.to(tl.int32), 0) - 1, pair, hit)
         count += tl.sum(hit.to(tl.int32), 0)
         earliest = tl.minimum(earliest, tl.min(tl.where(hit, pair, pairs), 0))
-    tl.store(heads + 2 * index, expert)
-    tl.store(heads + 2 * index + 1, tl.where((pairs < experts) & (earliest < index), 0, count))
+    tl.store(headers + 2 * index, expert)
+    tl.store(headers + 2 * index + 1, tl.where((pairs < experts) & (earliest < index), 0, count))
 
 
 @triton.jit(do_not_specialize=["pairs"])
 def _grouped_linear(
-    x, weight, scales, out, rows, order, heads, pairs, width, inputs,
+    x, weight, scales, out, rows, pair_lists, headers, pairs, width, inputs,
     GATED: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     first = tl.program_id(0) * OUTPUTS
     index = tl.program_id(1)
     outputs = width * (2 if GATED else 1)
-    skipped = tl.load(heads + 2 * index).to(tl.int64) * outputs
-    count = tl.load(heads + 2 * index + 1)
+    skipped = tl.load(headers + 2 * index).to(tl.int64) * outputs
+    count = tl.load(headers + 2 * index + 1)
     weight += skipped * inputs
     if scales is not None:
         scales += skipped
     for start in range(0, count, ROWS):
         entry = start + tl.arange(0, ROWS)
         live = entry < count
-        pair = tl.load(order + index * pairs + entry, live, 0)
+        pair = tl.load(pair_lists + index * pairs + entry, live, 0)
         row = pair if rows is None else tl.load(rows + pair, live, 0)
         total = _sum(x, weight, scales, row, live, first, outputs, inputs, OUTPUTS, ROWS, INPUTS)
-        y, places, mask = _finish(total, pair, live, first, width, GATED, OUTPUTS, ROWS)
-        tl.store(out + places, y.to(out.dtype.element_ty), mask)
+        y, offsets, mask = _finish(total, pair, live, first, width, GATED, OUTPUTS, ROWS)
+        tl.store(out + offsets, y.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -205,6 +241,7 @@ def _sum(
     x, weight, scales, row, live, first, outputs, inputs,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
+    """Return one tile of the product, as [row, output]."""
     output = first + tl.arange(0, OUTPUTS)
     column = tl.arange(0, INPUTS)
     left = weight + output.to(tl.int64)[:, None] * inputs + column[None, :]

@@ -1,31 +1,41 @@
 """The small kernels, each with one program for a row: norms, gathers, and the routing and mixing of experts."""
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tercel.backends import base
+
 _COLUMNS = 1024
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+@dataclass(slots=True)
+class Norm(base.Norm):
+    weight: Tensor
+    eps: float
+
+
+def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
     out = x.new_empty(x.shape, dtype=dtype)
     block = triton.next_power_of_2(x.shape[1])
     if len(x):
-        _rms_norm[(len(x),)](x.contiguous(), weight, out, x.shape[1], eps, BLOCK=block, num_warps=8)
+        _rms_norm[(len(x),)](x.contiguous(), norm.weight, out, x.shape[1], norm.eps, BLOCK=block, num_warps=8)
     return out
 
 
 def gather(x: Tensor, rows: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
-    """A row that `x` lacks, such as -1, reads as zeros."""
+    """Return these rows of `x`, each times its scale. A row that `x` lacks, such as -1, reads as zeros."""
     out = x.new_empty(rows.numel(), x.shape[1], dtype=dtype)
     _copy(x, out, rows, scales, scatters=False)
     return out
 
 
 def scatter(x: Tensor, out: Tensor, rows: Tensor) -> None:
-    """A row that `out` lacks is written nowhere."""
+    """Write the rows of `x` to these rows of `out`. A row that `out` lacks is written nowhere."""
     _copy(x, out, rows, None, scatters=True)
 
 
@@ -41,7 +51,7 @@ def route(logits: Tensor, k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
 
 def mix(results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
     out = torch.empty_like(residual)
-    (rows, width) = residual.shape
+    rows, width = residual.shape
     if rows:
         grid = (rows, triton.cdiv(width, _COLUMNS))
         _mix[grid](results, shares, residual, out, width, K=shares.shape[1], BLOCK=_COLUMNS)
@@ -52,18 +62,18 @@ def _copy(x: Tensor, out: Tensor, rows: Tensor, scales: Tensor | None, scatters:
     if rows.numel():
         grid = (rows.numel(), triton.cdiv(x.shape[1], _COLUMNS))
         limit = len(out if scatters else x)
-        _copy_rows[grid](x, out, rows, scales, limit, x.shape[1], SCATTERS=scatters, BLOCK=_COLUMNS)
+        _copy_rows[grid](x, out, rows, scales, limit=limit, width=x.shape[1], SCATTERS=scatters, BLOCK=_COLUMNS)
 
 
 @triton.jit
 def _rms_norm(x, weight, out, width, eps, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)
-    places = tl.program_id(0).to(tl.int64) * width + column
+    offsets = tl.program_id(0).to(tl.int64) * width + column
     inside = column < width
-    values = tl.load(x + places, inside, 0.0).to(tl.float32)
+    values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
     weights = tl.load(weight + column, inside, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
-    tl.store(out + places, (values * weights).to(out.dtype.element_ty), inside)
+    tl.store(out + offsets, (values * weights).to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["limit"])
@@ -90,13 +100,13 @@ def _route(logits, choices, shares, experts, K: tl.constexpr, RENORMALISE: tl.co
     scores = tl.where(raw == raw, raw, -float("inf"))  # a row of NaN must still name real experts
     taken = expert < 0
     for _ in range(K):
-        left = tl.where(taken, -float("inf"), scores)
-        taken |= expert == tl.min(tl.where((left == tl.max(left, 0)) & ~taken, expert, BLOCK), 0)
-    odds = tl.exp(raw - tl.max(scores, 0))
-    total = tl.sum(tl.where(taken, odds, 0.0) if RENORMALISE else odds, 0)
-    places = row * K + tl.cumsum(taken.to(tl.int32), 0) - 1
-    tl.store(choices + places, expert, taken)
-    tl.store(shares + places, odds / total, taken)
+        remaining = tl.where(taken, -float("inf"), scores)
+        taken |= expert == tl.min(tl.where((remaining == tl.max(remaining, 0)) & ~taken, expert, BLOCK), 0)
+    p = tl.exp(raw - tl.max(scores, 0))
+    total = tl.sum(tl.where(taken, p, 0.0) if RENORMALISE else p, 0)
+    offsets = row * K + tl.cumsum(taken.to(tl.int32), 0) - 1
+    tl.store(choices + offsets, expert, taken)
+    tl.store(shares + offsets, p / total, taken)
 
 
 @triton.jit

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercel.backends.cuda.attention import ENDLESS, PIECE, Layout
 from tercel.backends.cuda.inbox import ADJUSTS, DRAFTS, LANE, LEASED, NODES, PAGES, RECORD, START, TOKEN, TREE
+from tercel.backends.cuda.layout import ENDLESS, QUERY_TILE, Layout
 from tercel.backends.cuda.sampling import NO_COLUMN, Ranking
 
 ABSENT = tl.constexpr(-2)  # as a parent; -1 is the token before the tree
@@ -68,7 +68,7 @@ def lay_out(
     pieces = inbox.new_empty(requests, 4)
     positions = inbox.new_empty(rows)
     slots = inbox.new_empty(rows)
-    trails = None if chain else inbox.new_empty(rows, PIECE.value)
+    trails = None if chain else inbox.new_empty(rows, QUERY_TILE.value)
     _lay_out[(requests,)](
         *(inbox, starts, parents, pieces, positions, slots, trails),
         *(parents.stride(0), nodes.start, len(nodes), shift, group, page_size),
@@ -121,7 +121,7 @@ def accept(inbox: Tensor, trees: Trees, sampled: Tensor, latest: Tensor, counts:
 @triton.jit(do_not_specialize=["nodes"])
 def _plant(inbox, latest, lanes, starts, tokens, parents, nodes):
     request = tl.program_id(0)
-    node = tl.arange(0, PIECE)
+    node = tl.arange(0, QUERY_TILE)
     record = inbox + request * RECORD
     lane = tl.load(record + LANE)
     start = tl.load(record + START)
@@ -140,7 +140,7 @@ def _plant(inbox, latest, lanes, starts, tokens, parents, nodes):
 @triton.jit(do_not_specialize=["stride", "first", "count", "shift", "group", "page_size"])
 def _lay_out(inbox, starts, parents, pieces, positions, slots, trails, stride, first, count, shift, group, page_size):
     request = tl.program_id(0)
-    own = tl.arange(0, PIECE)
+    own = tl.arange(0, QUERY_TILE)
     record = inbox + request * RECORD
     row = request * count + own
     start = tl.load(starts + request) + shift
@@ -158,7 +158,9 @@ def _lay_out(inbox, starts, parents, pieces, positions, slots, trails, stride, f
             parent = tl.load(parents + parent, parent >= 0, -1)
         for up in range(tl.max(depth, 0) + 1):
             climbs = live & (up <= depth)
-            tl.store(trails + row * PIECE + depth - up, _slot(inbox + pages, start + node, climbs, page_size), climbs)
+            tl.store(
+                trails + row * QUERY_TILE + depth - up, _slot(inbox + pages, start + node, climbs, page_size), climbs
+            )
             node = tl.load(parents + node, climbs, 0)
     tl.store(positions + row, tl.where(live, start + depth, -1), own < count)
     tl.store(pieces + 4 * request, request * count)
@@ -239,14 +241,14 @@ def _accept(
     rows, path_tokens, following, chain, targets, last, nodes, longest, vocabulary,
 ):  # fmt: skip
     request = tl.program_id(0)
-    index = tl.arange(0, PIECE)
+    index = tl.arange(0, QUERY_TILE)
     root = request * nodes
     record = inbox + request * RECORD
     lane = tl.load(record + LANE)
     token = tl.load(tokens + root + index, index < nodes)
     parent = tl.load(parents + root + index, index < nodes, ABSENT)
     picks = tl.load(sampled + root + index, index < nodes, -1)
-    path = tl.full((PIECE,), -1, tl.int32)
+    path = tl.full((QUERY_TILE,), -1, tl.int32)
     node = tl.where(lane < 0, -1, 0)
     length = tl.zeros_like(node)
     pick = tl.zeros_like(node)

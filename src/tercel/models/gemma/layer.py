@@ -1,10 +1,8 @@
 """Gemma 4's decoder layer. Every branch is normalised on its way in and on its way out."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from tercel.backends.base import AttentionSpec, Batch, Ints, Norm, Tensor
+from tercel.backends.base import AttentionSpec, Batch, IndexList, Indices, Norm, Tensor
 from tercel.cache.groups import CachePlace
 from tercel.layers.weights import Weights
 from tercel.models.config import ExpertConfig, GemmaConfig, ModelConfig
@@ -49,7 +47,7 @@ class GemmaLayer:
         self.scalar = float(weights.floats(f"{name}.layer_scalar", (1,))[0])
 
     def __call__(
-        self, x: Tensor, batch: Batch, own_input: Tensor | None = None, keep: Sequence[int] | None = None
+        self, x: Tensor, batch: Batch, own_input: Tensor | None = None, keep: IndexList | None = None
     ) -> Tensor:
         """`own_input` is this layer's embedding of the tokens. Only the rows in `keep` go on after attention."""
         ops = self.backend
@@ -144,10 +142,10 @@ class _Experts:
     def __call__(self, x: Tensor) -> Tensor:
         ops = self.backend
         choices, shares = ops.route(ops.linear(x, self.router, self.router_norm), self.config.active, True)
-        shares = ops.from_numpy(ops.to_numpy(shares) * self.scales[choices])
+        shares = ops.from_numpy(ops.to_numpy(shares) * self.scales[np.asarray(choices)])
         results = self.dispatcher.run(ops.norm(x, self.before), choices, self.config.total, self._compute)
         return ops.norm(ops.mix(results, shares, ops.from_numpy(np.zeros(tuple(x.shape), np.float32))), self.after)
 
-    def _compute(self, x: Tensor, rows: Ints, experts: Ints) -> Tensor:
+    def _compute(self, x: Tensor, rows: Indices, experts: Indices) -> Tensor:
         ops = self.backend
         return ops.grouped_linear(ops.geglu(ops.grouped_linear(x, self.gate_up, experts, rows)), self.down, experts)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from tercel.backends.base import Batch, Floats, Tensor
+from tercel.backends.base import Batch, Floats, IndexList, Tensor
 from tercel.core.errors import LoadError
-from tercel.core.step import Step
+from tercel.core.step import ModelInput
 from tercel.layers.weights import Weights
 from tercel.models.base import StepOutput
 from tercel.models.causal_lm import CausalLM
@@ -27,7 +27,7 @@ class GemmaLM(CausalLM):
             writer = index if index < self.gemma.writers else self.gemma.last_writer(kind.name)
             self.stack.append(GemmaLayer(weights, config, index, self.cache_layout.places[writer]))
 
-    def forward(self, step: Step, batches: Sequence[Batch]) -> StepOutput:
+    def forward(self, step: ModelInput, batches: Sequence[Batch]) -> StepOutput:
         ops = self.backend
         depth = len(self.stack)
         tokens = step.token_ids()
@@ -44,7 +44,7 @@ class GemmaLM(CausalLM):
         features = ops.concat([tapped[index] for index in step.taps], 1) if step.taps else None
         return StepOutput(ops.take(x, step.output_rows) if taps_final else x, features)
 
-    def embed(self, tokens: Sequence[int]) -> Tensor:
+    def embed(self, tokens: IndexList) -> Tensor:
         return self.backend.scale(self.backend.embed(self.embedding, tokens), self.multipliers.embedding)
 
     def logits(self, hidden: Tensor) -> Floats:
@@ -65,7 +65,7 @@ class _PerLayerInputs:
         self.projection = weights.matrix({"model.per_layer_model_projection": sum(self.widths)}, self.hidden)
         self.norm = weights.norm("model.per_layer_projection_norm", size, config.norm_eps)
 
-    def __call__(self, tokens: Sequence[int], embedded: Tensor) -> list[Tensor]:
+    def __call__(self, tokens: IndexList, embedded: Tensor) -> list[Tensor]:
         ops = self.backend
         size = self.widths[0]
         projected = ops.scale(ops.linear(embedded, self.projection), 1 / math.sqrt(self.hidden))

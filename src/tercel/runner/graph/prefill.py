@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tercel.backends.base import Tensor
+from torch import Tensor
+
+from tercel.backends.cuda.backend import on_device
 from tercel.backends.cuda.device import upload_ints
 from tercel.core.step import Step
 from tercel.runner.graph.logprobs import Logprobs
@@ -42,7 +44,7 @@ def launch_prefill(round_: Round, chunks: Sequence[Chunk]) -> None:
             part = tokens[done : done + SCORED_AT_ONCE]
             options = chunk.processor.seq.request.logprobs
             assert options
-            logits = target.project(hidden[: len(part)])
+            logits = on_device(target.project(hidden[: len(part)]))
             hidden = hidden[len(part) :]
             logprobs = Logprobs(device, logits, upload_ints(device, part), [options] * len(part), [1.0] * len(part))
             chunk.scores.append((logprobs, part))
@@ -61,12 +63,12 @@ def run_prefill(round_: Round, step: Step, following: Sequence[list[int]]) -> Te
             spans.append(replace(span, run=len(tokens), tokens=tokens))
             rows += range(first, first + len(tokens))
             first += span.run
-        draft.forward(Step(spans, (), features=round_.head.fuse(round_.backend.take(features, rows))))
+        draft.forward(Step(spans, (), features=round_.head.fuse(round_.backend.take(on_device(features), rows))))
     elif draft:
         size = draft.model.vocab_size  # the target's may be padded further
         spans = [replace(span, tokens=[token if token < size else 0 for token in span.tokens]) for span in step.spans]
         draft.forward(Step(spans, ()))
-    return hidden
+    return on_device(hidden)
 
 
 def settle_prefill(chunk: Chunk) -> None:

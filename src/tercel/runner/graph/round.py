@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tercel.backends.cuda import attention, rowwise, sampling, trees
-from tercel.backends.cuda.attention import Layout
-from tercel.backends.cuda.backend import CudaBackend, DeviceStep
+from tercel.backends.cuda.backend import CudaBackend, on_device
 from tercel.backends.cuda.device import upload_ints
 from tercel.backends.cuda.inbox import RECORD
+from tercel.backends.cuda.layout import DeviceStep, Layout
 from tercel.cache.keys import BIGRAM, UNIGRAM
 from tercel.core.step import MAX_TREE_NODES
 from tercel.drafting.base import DraftNeeds
@@ -83,7 +83,7 @@ class Round:
         target = self.executors.target
         layouts = self._lay_out(target, planted, planted.parents, range(size.rows), chain=size.rows <= 2)
         hidden, features = target.forward(DeviceStep(layouts, planted.tokens, taps=self.needs.taps))
-        logits = self.target.project(hidden)
+        logits = on_device(self.target.project(hidden))
         if self.reported is not self._adjusted:
             self.reported[: len(logits)].copy_(logits)
         sampled = sampling.sample(
@@ -93,6 +93,7 @@ class Round:
         path = trees.accept(inbox, planted, sampled, self._latest, counts, self.outbox(bucket))
         if size.rows > 2:
             for group, store in target.store.kv_stores.items():
+                assert isinstance(store, attention.KVStore)
                 attention.move_slots(store, path.rows, path.targets, layouts[group].slots)
         self._extend(planted, path, features)
 
@@ -110,12 +111,14 @@ class Round:
             states = ops.take(self._root_states, planted.lanes)
         else:
             root = self._lay_out(executor, planted, planted.parents, range(1), chain=True)
-            states = executor.forward(DeviceStep(root, planted.tokens[:, 0].contiguous())).hidden
+            states = on_device(executor.forward(DeviceStep(root, planted.tokens[:, 0].contiguous())).hidden)
         for level in range(size.passes):
             # Ranking under the target's own noise keeps acceptance high at any temperature.
             noise = (inbox, planted.starts, level + 1)
             most = trees.MOST_WIDTH.value
-            children = sampling.rank(draft.project(states), size.width, most, _SHARPNESS, noise, self._token_ids)
+            children = sampling.rank(
+                on_device(draft.project(states)), size.width, most, _SHARPNESS, noise, self._token_ids
+            )
             tokens, parent_rows = trees.grow(inbox, self._growth, children, self._token_ids, level, requests)
             if level + 1 < size.passes:
                 nodes = range(level * size.width, (level + 1) * size.width)
@@ -123,7 +126,7 @@ class Round:
                     executor, planted, self._growth.parents, nodes, size.width == 1, shift=int(not self.head)
                 )
                 features = ops.take(states, parent_rows) if self.head else None
-                states = executor.forward(DeviceStep(layouts, tokens, features=features)).hidden
+                states = on_device(executor.forward(DeviceStep(layouts, tokens, features=features)).hidden)
         trees.select(inbox, self._growth, planted, size.passes, size.width)
 
     def _extend(self, planted: trees.Trees, path: trees.Path, features: Any) -> None:
@@ -133,7 +136,7 @@ class Round:
             if self.head:
                 states = self.head.fuse(self.backend.take(features, path.rows))
                 hidden = draft.forward(DeviceStep(layouts, path.following, path.last, features=states)).hidden
-                rowwise.scatter(hidden, self._root_states, planted.lanes)
+                rowwise.scatter(on_device(hidden), self._root_states, planted.lanes)
             else:
                 draft.forward(DeviceStep(layouts, path.tokens, output_rows=path.last[:0]))
 

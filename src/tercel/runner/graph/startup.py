@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tercel.backends.cuda.backend import CudaBackend
+from tercel.backends.base import as_backend
+from tercel.backends.cuda.backend import CudaBackend, on_device
 from tercel.backends.cuda.device import Gpu, Region, upload_ints
 from tercel.backends.cuda.inbox import DRAFTS, Record
 from tercel.backends.cuda.products import CANDIDATES
@@ -46,7 +47,7 @@ class _DevicePlacement(Placement):
 def start_graph_runner(config: EngineConfig, progress: bool) -> tuple[Models, GraphRunner]:
     backend = CudaBackend(Gpu(), config.threads, cublas=config.cuda_matmul == "fastest")
     try:
-        models = load_models(config, _DevicePlacement(backend), progress)
+        models = load_models(config, _DevicePlacement(as_backend(backend)), progress)
         return models, _build_runner(models, backend.device)
     except torch.OutOfMemoryError as error:
         advice = "try --quantization int8, or lower --max-running-requests or --chunked-prefill-size"
@@ -106,4 +107,6 @@ def _warm_up_prefill(round_: Round, chunk: int) -> None:
         span = Span([[0] * -(-rows // round_.page_size)] * round_.groups, rows, 0, rows, [0] * rows)
         scored = min(rows, SCORED_AT_ONCE)
         logits = round_.target.project(run_prefill(round_, Step([span], range(scored)), [[0] * rows]))
-        Logprobs(device, logits, upload_ints(device, [0] * scored), [LogprobOptions(1)] * scored, [1.0] * scored)
+        Logprobs(
+            device, on_device(logits), upload_ints(device, [0] * scored), [LogprobOptions(1)] * scored, [1.0] * scored
+        )

@@ -1,0 +1,109 @@
+"""Where a pass's rows are, in the form that the attention kernels read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tercel.backends import base
+from tercel.backends.base import Ints
+from tercel.backends.cuda.device import Gpu, upload_ints
+from tercel.core.errors import InvariantError
+from tercel.core.step import MAX_TREE_NODES, ROOT, Span
+
+QUERY_TILE = tl.constexpr(MAX_TREE_NODES)  # the most rows in a query tile, and the most ancestor slots of a node
+ENDLESS = tl.constexpr(1 << 30)  # as a position or a window
+
+
+@dataclass(slots=True)
+class Layout:
+    """A pass's rows in one cache group, as int32 on the device. A padding row has position -1, and writes no KV.
+
+    A query tile is some consecutive rows of one request: a part of its run, or the nodes of its tree.
+    """
+
+    pages: Tensor  # every request's page numbers
+    query_tiles: Tensor  # [tile, (first row, rows, its request's offset in `pages`, where its tree starts or ENDLESS)]
+    positions: Tensor
+    slots: Tensor
+    ancestor_slots: Tensor | None  # [row, depth]: the slots of a node's ancestors, then its own; None without trees
+    most_tile_rows: int
+
+
+@dataclass(slots=True)
+class DeviceStep:
+    """A `ModelInput` whose tokens and layouts only the device knows."""
+
+    layouts: Mapping[int, Layout]  # by cache group
+    tokens: Tensor
+    output_rows: Tensor | None = None  # by default every row
+    taps: Sequence[int] = ()
+    features: base.Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        """The number of rows, padding included."""
+        return self.tokens.numel()
+
+    def token_ids(self) -> Tensor:
+        return self.tokens
+
+
+def lay_out_spans(device: Gpu, spans: Sequence[Span], group: int, store_pages: int, page_size: int) -> Layout:
+    """Check the spans of a step that the host planned, and upload their layout in one cache group."""
+    tile_rows = QUERY_TILE.value
+    pages = list[int]()
+    positions = list[int]()
+    slots = list[int]()
+    query_tiles = []
+    paths_by_row = {}
+    for span in spans:
+        page_table = span.page_tables[group]
+        tree_start = span.start + span.run
+        nodes = len(span.parents)
+        new_nodes = len(span.tokens) - span.run
+        if not 0 <= new_nodes <= nodes <= tile_rows or span.leased > len(page_table) * page_size:
+            raise InvariantError(f"a span at {span.start} has rows or nodes that do not fit its pages or its tree")
+        indices = np.arange(span.start, tree_start + nodes)
+        span_pages = checked_indices(page_table, store_pages, "page")[indices // page_size]
+        span_slots = (span_pages * page_size + indices % page_size).tolist()
+
+        for done in range(0, span.run, tile_rows):
+            query_tiles.append((len(slots) + done, min(span.run - done, tile_rows), len(pages), ENDLESS.value))
+        positions += range(span.start, tree_start)
+        slots += span_slots[: span.run]
+
+        paths: dict[int, list[int]] = {ROOT: []}
+        for node, parent in enumerate(span.parents):
+            paths[node] = [*paths[parent], span_slots[span.run + node]]
+        if new_nodes:
+            query_tiles.append((len(slots), new_nodes, len(pages), tree_start))
+        for node in range(nodes - new_nodes, nodes):
+            paths_by_row[len(slots)] = paths[node]
+            positions.append(tree_start + len(paths[node]) - 1)
+            slots.append(paths[node][-1])
+        pages += page_table
+
+    ancestor_slots = np.zeros((len(slots) if paths_by_row else 0, tile_rows), np.int32)
+    for row, path in paths_by_row.items():
+        ancestor_slots[row, : len(path)] = path
+    return Layout(
+        pages=upload_ints(device, pages),
+        query_tiles=upload_ints(device, query_tiles),
+        positions=upload_ints(device, positions),
+        slots=upload_ints(device, slots),
+        ancestor_slots=device.upload(ancestor_slots) if paths_by_row else None,
+        most_tile_rows=max((rows for _, rows, _, _ in query_tiles), default=0),
+    )
+
+
+def checked_indices(values: Sequence[int] | Ints, limit: int, what: str) -> NDArray[np.int64]:
+    """Return the values as an array, or raise if one is outside [0, limit)."""
+    array = np.array(values, np.int64)
+    outside = array[(array < 0) | (array >= limit)]
+    if len(outside):
+        raise InvariantError(f"{what} {outside[0]} is outside [0, {limit})")
+    return array
