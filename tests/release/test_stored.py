@@ -76,7 +76,7 @@ def test_answer_files_keep_their_format(release, folder):
     pinned = read_lines(PINNED / release / "answers.jsonl")
     today = read_lines(stored.write_answers(folder))
     for old, new in zip(pinned, today, strict=True):
-        assert old.items() <= new.items()
+        assert {key: new.get(key) for key in old} == old
 
 
 def test_bench_reports_keep_their_format(release, folder):
