@@ -49,7 +49,10 @@ def words(rng: random.Random, count: int) -> str:
 
 
 async def converse(url: str, seed: int) -> tuple[list[Exchange], float]:
-    """Each round gives every conversation a turn, in a fresh order, so that round-robin follows none by accident."""
+    """Run the conversations, and return their exchanges and the seconds that they took.
+
+    Each round gives every conversation a turn, in a fresh order, so that round-robin follows none by accident.
+    """
     rng = random.Random(seed)
     endpoint = Endpoint("", url, {"model": MODEL_NAME, "temperature": 0, "max_tokens": REPLY_TOKENS})
     documents = [words(rng, DOCUMENT_WORDS) for _ in range(DOCUMENTS)]
@@ -78,17 +81,18 @@ async def converse(url: str, seed: int) -> tuple[list[Exchange], float]:
 
 
 def best_hit_rate(exchanges: list[Exchange], folder: Path) -> float:
-    """That of one cache without a limit, which holds each earlier request and its reply from the moment it is sent."""
+    """The hit rate of one cache without a limit, which holds each request and its reply from the moment it is sent."""
     tokenizer = Tokenizer(folder)
     template = ChatTemplate(folder)
     earlier: list[list[int]] = [[]]
-    hits = total = 0
+    hits = 0
+    total = 0
     for messages, timing in sorted(exchanges, key=lambda exchange: exchange[1].started):
         prompt = tokenizer.encode(template.render(messages), add_special_tokens=False)
         assert timing.error or len(prompt) == timing.prompt_tokens, "the server saw another prompt"
         shared = max(len(os.path.commonprefix([prompt[:-1], text])) for text in earlier)  # noqa: RUF071
-        hits = hits + BIGRAM.whole_pages(shared, PAGE_SIZE) * PAGE_SIZE
-        total = total + len(prompt)
+        hits += BIGRAM.whole_pages(shared, PAGE_SIZE) * PAGE_SIZE
+        total += len(prompt)
         earlier.append(prompt + tokenizer.encode(timing.text, add_special_tokens=False)[: timing.output_tokens - 1])
     return hits / total
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.routing_decisions
 
-A decision hashes the prompt, matches it against every worker, picks one, and books the request there.
+A decision hashes the prompt, matches it against every worker, picks one, and reserves the request's load there.
 """
 
 import random

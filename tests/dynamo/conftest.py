@@ -18,7 +18,7 @@ def small_flags():
 
 @pytest.fixture(scope="package")
 def eagle_flags(small_flags, tmp_path_factory):
-    """The head is random: these tests need its keys, not its guesses."""
+    """The flags of an EAGLE worker. Its head is random: these tests need bigram keys, not good guesses."""
     head = write_head(tmp_path_factory.mktemp("head"), small_model_folder(), draft_vocab_size=512)
     return *small_flags, "--speculative-draft-model-path", head
 

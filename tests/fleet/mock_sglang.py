@@ -20,7 +20,7 @@ def letters(tokens):
 
 
 class MockPublisher:
-    """`old` sends events as arrays, and replays without the topic frame."""
+    """SGLang's KV event publisher. An `old` one sends events as arrays, and replays without the topic frame."""
 
     def __init__(self, stack, bigram=False, old=False, replay=True, port=0):
         self.bigram = bigram
@@ -114,7 +114,7 @@ class MockWorker:
         stack.callback(server.shutdown)
 
     def chunks(self, body):
-        """Two tokens at a time."""
+        """Stream the reply, two tokens at a time."""
         prompt = body["input_ids"]
         count = body["sampling_params"]["max_new_tokens"]
         cached = self.events.cached(prompt[:-1]) * self.reports_hits

@@ -1,10 +1,8 @@
 """Hashes, cards, KV indexers and the policy, without a network."""
 
 import asyncio
-import json
 import random
 import struct
-from pathlib import Path
 
 import httpx
 import msgspec
@@ -27,7 +25,6 @@ from tercel.fleet.service import _find_text_files
 from tercel.server.middleware import with_middleware
 from tests.support.tiny import write_tokenizer
 
-VECTORS = Path(__file__).parents[3] / "shared/reference/dynamo-block-hashes.json"
 PROMPT = list(range(1000))
 
 
@@ -48,14 +45,30 @@ def test_hashes_follow_dynamos_formula():
         assert chain(expected) == chained
 
 
-@pytest.mark.skipif(not VECTORS.exists(), reason="the vectors from Dynamo's runtime are not beside this checkout")
-def test_hashes_equal_those_of_dynamos_runtime():
-    cases = json.loads(VECTORS.read_text())["cases"]
-    assert cases
-    for case in cases:
-        layout = Layout(BIGRAM if case["is_eagle"] else UNIGRAM, case["block_size"])
-        blocks = local_hashes(case["tokens"], layout, case.get("cache_salt", ""), case.get("lora_name", ""))
-        assert (blocks, chain(blocks)) == (case["local_block_hashes"], case["sequence_hashes"]), case["name"]
+# The hashes below were made by ai-dynamo-runtime 1.6.1, for these tokens in blocks of 4.
+HASHED = [7, 0, 2**32 - 1, 49151, 5, 300, 300, 12, 90, 64000, 3, 8, 21]
+
+
+@pytest.mark.parametrize(
+    ("keys", "salt", "lora", "expected"),
+    [
+        (UNIGRAM, "", "", [4718432470950745452, 11769233579554262563, 17383441946207934860]),
+        (BIGRAM, "", "", [18070166736773400408, 13289541984901746080, 7621190835060149903]),
+        (UNIGRAM, "tenant-é", "", [8913840817983934237, 6030407222304072150, 14036969416071540296]),
+        (BIGRAM, "tenant-é", "adapter", [17659262093081055261, 2080161382225992963, 15914609035924186498]),
+    ],
+)
+def test_hashes_equal_those_of_dynamos_runtime(keys, salt, lora, expected):
+    """The expected hashes come from its `compute_block_hash_for_seq`."""
+    assert local_hashes(HASHED, Layout(keys, 4), salt, lora) == expected
+    without_lookahead = expected[:2] if keys == BIGRAM else expected
+    assert local_hashes(HASHED[:-1], Layout(keys, 4), salt, lora) == without_lookahead
+
+
+def test_chained_hashes_equal_those_of_dynamos_runtime():
+    """The expected hashes come from the `dump_events` of a `KvRouter` that routed the tokens without KV events."""
+    expected = [4718432470950745452, 10656534378234979942, 4393827374022952563]
+    assert chain(local_hashes(HASHED, Layout(UNIGRAM, 4))) == expected
 
 
 def test_one_predicate_names_the_bigram_algorithms():

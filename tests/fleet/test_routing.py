@@ -235,10 +235,11 @@ def test_replicas_serve_as_one_are_replaced_and_end_with_their_router(tiny):
         family.children()[0].kill()
         assert complete(server, [1], max_tokens=3)["usage"]["completion_tokens"] == 3
 
-        def ready():
-            return {worker["url"] for worker in server.http.get("/workers").json()["workers"] if worker["ready"]}
+        def is_replaced():
+            ready = {worker["url"] for worker in server.http.get("/workers").json()["workers"] if worker["ready"]}
+            return len(ready) == 2 and ready != urls
 
-        wait_for(lambda: len(now := ready()) == 2 and now != urls, "a new replica", timeout=300)
+        wait_for(is_replaced, "a new replica", timeout=300)
         descendants = family.children(recursive=True)
         assert len(descendants) == 4
         server.process.kill()

@@ -90,7 +90,8 @@ def test_an_unstarted_request_moves_on_and_a_started_one_ends_in_an_error(router
     assert {ask(router, [token]).headers["x-tercel-worker"] for token in range(3)} == {second.url}
     assert first.requests
     first.status = 200
-    first.fail_after = second.fail_after = 2
+    first.fail_after = 2
+    second.fail_after = 2
     *_, last = chunks = complete(router, PROMPT, stream=True)
     assert only(chunks[0])["text"] == letters([41, 42])
     assert last["error"]["code"] == 503

@@ -97,7 +97,11 @@ def metric(server, name):
 
 
 def wait_until_open(server, count):
-    wait_for(lambda: (now := load(server))["num_running_reqs"] + now["num_waiting_reqs"] == count, f"{count} requests")
+    def open_requests():
+        now = load(server)
+        return now["num_running_reqs"] + now["num_waiting_reqs"]
+
+    wait_for(lambda: open_requests() == count, f"{count} requests")
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def small_pool():
 
 @pytest.fixture(scope="package")
 def one_slot():
-    """It also has every flag that changes the front end."""
+    """A server that runs one request at a time, with every flag that changes the front end."""
     flags = ["--max-running-requests", 1, "--max-queued-requests", 3, "--max-request-bytes", 10_000]
     flags += ["--api-key", "sesame", "--served-model-name", "org/name", "--incremental-streaming-output"]
     flags += ["--reasoning-parser", "deepseek-r1"]

@@ -132,7 +132,7 @@ def test_a_constrained_reply_is_not_taken_for_reasoning(one_slot):
 
 
 def test_chat_takes_its_defaults_from_the_model(thinking):
-    """They are temperature 2 and top-k 1."""
+    """The model's defaults are temperature 2 and top-k 1."""
     default, spelled, greedy = (
         only(chat(thinking, "Once", max_tokens=8, logprobs=True, return_spec_tokens_details=False, **fields))
         for fields in ({"temperature": None}, {"temperature": 2, "top_k": 1}, {"temperature": 0})

@@ -82,13 +82,14 @@ class Fleet:
         return self.members[-1]
 
     def start_worker(self, *flags, model=SMALL_MODEL, env=None):
-        """Returns at once, so that several can load together."""
+        """Start a worker without waiting for it, so that several can load together."""
         common = ("--served-model-name", MODEL_NAME, "--port", 0)
         return self.spawn("-m", "tercel", "dynamo", model, *common, *flags, env=env)
 
     def wait_for_model(self, name=MODEL_NAME):
         def listed():
-            assert "materialization failed" not in (log := self.frontend.log()), log  # it would retry for ever
+            log = self.frontend.log()
+            assert "materialization failed" not in log, log  # the frontend would retry for ever
             with contextlib.suppress(httpx.TransportError):
                 return any(model["id"] == name for model in self.http.get("/v1/models").json()["data"])
 
@@ -132,9 +133,9 @@ def dynamo_fleet(*flags, workers=2, model=SMALL_MODEL, frontend_flags=(), env=No
 
 @contextlib.contextmanager
 def _broker():
-    """Without a broker, each of Dynamo's event publishers listens on every interface."""
+    """Yield the URL of a ZeroMQ proxy. Without one, each of Dynamo's event publishers listens on every interface."""
     context = zmq.Context()
-    sockets = context.socket(zmq.XSUB), context.socket(zmq.XPUB)
+    sockets = [context.socket(zmq.XSUB), context.socket(zmq.XPUB)]
     ports = [end.bind_to_random_port("tcp://127.0.0.1") for end in sockets]
 
     def forward():

@@ -24,7 +24,8 @@ def route(urls, *flags, wait=True, api_key=None):
     """Yield a `Server`. With `wait`, only once it follows the caches of all these workers."""
     command = [sys.executable, "-m", "tercel", "route", "--worker-urls", ",".join(urls), "--port", "0"]
     env = os.environ | ({"TERCEL_API_KEY": api_key} if api_key else {})
-    with tempfile.TemporaryDirectory() as folder, open(log_file := Path(folder, "log"), "w") as log:
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+        log_file = Path(log.name)
         process = subprocess.Popen([*command, *map(str, flags)], stdout=log, stderr=log, env=env)
 
         def logged(pattern):
@@ -60,7 +61,7 @@ def free_port():
 
 
 def wait_until_ended(processes):
-    """These are `psutil` processes, whose parent may be gone, so that nobody collects them."""
+    """Wait for `psutil` processes to end. Their parent may be gone, so a zombie counts as ended."""
 
     def has_ended(process):
         try:

@@ -44,7 +44,8 @@ def wait_for(condition, what, timeout=60):
 def serve(*flags, model=SMALL_MODEL, env=None):
     """Yield a `Server` once it is healthy, and stop it afterwards. `env` adds to the environment."""
     command = [sys.executable, "-m", "tercel", "serve", str(model), "--port", "0", *map(str, flags)]
-    with tempfile.TemporaryDirectory() as folder, open(log_file := Path(folder, "log"), "w") as log:
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+        log_file = Path(log.name)
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
 
         def announced_port():

@@ -123,8 +123,8 @@ class RoutedRequest:
                     deliver(replace(delta, rid=self.request.rid, cached_tokens=self._cached_tokens))
 
     async def _open(self, worker: Worker, card: Card, reservation: Reservation) -> AsyncGenerator[Delta, None]:
-        request = self.request
         """Start the worker's stream, after having a prefill worker compute the prompt if the worker only decodes."""
+        request = self.request
         if card.role == "decode" and self._followed_cache() is not reservation.cache:
             request = replace(request, hand_off=await prefill(self._fleet, card, request, reservation.held))
         return upstream.deltas(worker.http, card, reservation.cache.dp_rank, request)

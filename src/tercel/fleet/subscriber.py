@@ -10,7 +10,7 @@ from tercel.cache.publisher import END_OF_REPLAY, SNAPSHOT
 from tercel.fleet.card import EventSource
 from tercel.fleet.indexer import KvIndexer
 
-_ANSWER_SECONDS = 5.0
+_ANSWER_MILLISECONDS = 5000
 _RETRY_SECONDS = 30.0  # after the replay socket failed to answer; live events go on meanwhile
 
 
@@ -23,7 +23,7 @@ class KvSubscriber:
 
     def __init__(self, source: EventSource, indexer: KvIndexer, interval: float) -> None:
         self._source = source
-        self._mirror = indexer
+        self._indexer = indexer
         self._interval = interval
         self._next_batch = 0
         self._last_batch: bytes | None = None
@@ -38,7 +38,7 @@ class KvSubscriber:
                 live.subscribe(self._source.topic)
                 await self._follow(live)
         except zmq.ZMQError as error:
-            self._mirror.degrade(f"cannot follow {self._source.endpoint!r}: {error}")
+            self._indexer.degrade(f"cannot follow {self._source.endpoint!r}: {error}")
         finally:
             self._close_replay_socket()
 
@@ -60,7 +60,7 @@ class KvSubscriber:
                 self._start_over()
             last_live = sequence
             if sequence == self._next_batch == 0:  # nothing came before it
-                self._mirror.state = "synced"
+                self._indexer.state = "synced"
                 self._complete = True
             if sequence > self._next_batch or not self._complete:
                 await self._catch_up()
@@ -76,7 +76,7 @@ class KvSubscriber:
             if self._complete and await self._replay():
                 return
             self._start_over()
-            self._mirror.resyncs += 1
+            self._indexer.resyncs += 1
             if self._source.boot_id is None:
                 await self._replay_all()
             else:
@@ -90,7 +90,7 @@ class KvSubscriber:
         """Fetch what follows our last batch. Returns False if that cannot mend the index."""
         was_silent = self._ask_after > 0
         self._ask_after = 0.0
-        if self._mirror.state == "degraded" and (was_silent or self._source.boot_id is not None):
+        if self._indexer.state == "degraded" and (was_silent or self._source.boot_id is not None):
             return False
         start = max(self._next_batch - 1, 0)
         batches = await self._ask_for_batches(start)
@@ -104,7 +104,7 @@ class KvSubscriber:
 
     async def _replay_all(self) -> None:
         batches = await self._ask_for_batches(0)
-        self._mirror.state = "synced"
+        self._indexer.state = "synced"
         for sequence, batch in batches:
             self._take(sequence, batch)
         self._complete = True
@@ -113,36 +113,39 @@ class KvSubscriber:
         socket = await self._ask(SNAPSHOT)
         *_, boot_id, sequence, batch = await socket.recv_multipart()
         if boot_id.decode(errors="replace") != self._source.boot_id:
-            self._mirror.degrade("its publisher is not the one on its card")  # until the card is read again
-        elif not self._mirror.apply(batch):
-            self._mirror.degrade("its snapshot cannot be read")
+            self._indexer.degrade("its publisher is not the one on its card")  # until the card is read again
+        elif not self._indexer.apply(batch):
+            self._indexer.degrade("its snapshot cannot be read")
         self._next_batch = int.from_bytes(sequence)
         self._complete = True
 
     def _take(self, sequence: int, batch: bytes) -> None:
         if sequence != self._next_batch:
-            self._mirror.degrade(f"batches {self._next_batch} to {sequence - 1} are lost")
-        if not self._mirror.apply(batch):
-            self._mirror.degrade("its events do not add up")
+            self._indexer.degrade(f"batches {self._next_batch} to {sequence - 1} are lost")
+        if not self._indexer.apply(batch):
+            self._indexer.degrade("its events do not add up")
         self._next_batch = sequence + 1
         self._last_batch = batch
 
     def _start_over(self) -> None:
-        self._mirror.index.clear()
-        self._mirror.state = "syncing"
+        self._indexer.index.clear()
+        self._indexer.state = "syncing"
         self._next_batch = 0
         self._last_batch = None
         self._complete = False
 
     def _accept_loss(self, reason: str) -> None:
         if not self._complete:
-            self._mirror.degrade(reason)
+            self._indexer.degrade(reason)
             self._complete = True
 
     async def _ask_for_batches(self, start: int) -> list[tuple[int, bytes]]:
         socket = await self._ask(start.to_bytes(8))
         batches = []
-        while (frames := await socket.recv_multipart())[-2:] != END_OF_REPLAY[-2:]:  # older SGLang sends no topic
+        while True:
+            frames = await socket.recv_multipart()
+            if frames[-2:] == END_OF_REPLAY[-2:]:  # older releases of SGLang send no topic
+                break
             if len(frames) >= 3:
                 batches.append((int.from_bytes(frames[-2]), frames[-1]))
         return batches
@@ -162,6 +165,7 @@ def _connect(kind: int, endpoint: str) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
     socket.linger = 0
     socket.ipv6 = "[" in endpoint
-    socket.rcvtimeo = socket.sndtimeo = int(1000 * _ANSWER_SECONDS)
+    socket.rcvtimeo = _ANSWER_MILLISECONDS
+    socket.sndtimeo = _ANSWER_MILLISECONDS
     socket.connect(endpoint)
     return socket

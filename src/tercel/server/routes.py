@@ -41,7 +41,7 @@ class AbortBody(WireStruct):
     abort_all: bool = False
 
 
-def _call_route(path: str, call_type: type[HttpCall], methods: Sequence[str] = POST) -> ApiRoute:
+def call_route(path: str, call_type: type[HttpCall], methods: Sequence[str] = POST) -> ApiRoute:
     """A route that generates, in the wire format of `call_type`."""
 
     async def handler(request: Request) -> ASGIApp:
@@ -134,10 +134,10 @@ async def _page(request: Request) -> Response:
 
 
 ROUTES = [
-    _call_route("/v1/chat/completions", ChatCall),
-    _call_route("/v1/completions", CompletionCall),
-    _call_route("/generate", GenerateCall, ("POST", "PUT")),
-    _call_route("/relay", RelayCall),
+    call_route("/v1/chat/completions", ChatCall),
+    call_route("/v1/completions", CompletionCall),
+    call_route("/generate", GenerateCall, ("POST", "PUT")),
+    call_route("/relay", RelayCall),
     _query_route("/tokenize", tokenize),
     _query_route("/v1/tokenize", tokenize),
     _query_route("/detokenize", detokenize),

@@ -23,17 +23,17 @@ def forward_events(endpoint: Endpoint, info: EngineInfo) -> list[KvEventPublishe
     if info.kv_events:  # over TCP, where the ports may have been chosen at start-up
         sources = [source.endpoint for source in read_sources("127.0.0.1", info.kv_events)]
     else:
-        sources = [events.for_rank(rank).endpoint for rank in range(info.config.attn_dp_size)]
+        sources = [events.for_rank(dp_rank).endpoint for dp_rank in range(info.config.attn_dp_size)]
     return [
         KvEventPublisher(
             endpoint,
-            dp_rank=rank,
+            dp_rank=dp_rank,
             zmq_endpoint=source,
             zmq_topic=events.topic,
             kv_block_size=info.config.page_size,
             enable_local_indexer=True,
         )
-        for rank, source in enumerate(sources)
+        for dp_rank, source in enumerate(sources)
     ]
 
 
@@ -48,8 +48,8 @@ async def load_reporter(endpoint: Endpoint, service: Service) -> Callable[[Load]
 
     def report(load: Load) -> None:
         service.metrics.observe_load(load)
-        for rank, own in enumerate(load.ranks or [load]):
-            publishers[rank].publish(rank, kv_used_blocks=own.held_tokens // service.info.config.page_size)
+        for dp_rank, own in enumerate(load.ranks or [load]):
+            publishers[dp_rank].publish(dp_rank, kv_used_blocks=own.held_tokens // service.info.config.page_size)
 
     report(service.engine_client.tracker.load)
     return report
