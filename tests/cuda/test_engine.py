@@ -14,6 +14,7 @@ import torch
 from tokenizers import Tokenizer, decoders
 
 from tercel.backends import gpu_environment
+from tercel.core.algorithms import ALGORITHMS
 from tercel.core.config import EngineConfig
 from tercel.core.errors import InvariantError, LoadError
 from tercel.core.request import GrammarSpec
@@ -95,8 +96,9 @@ def test_the_drafts_logits_are_those_of_the_torch_backend(on_device, target, tmp
     ours = []
     theirs = []
     loop = on_device(draft, disable_cuda_graph=True, **flags)
-    project = loop.runner.round.draft.project
-    loop.runner.round.draft.project = lambda hidden: ours.append(project(hidden)) or ours[-1]
+    draft_model = loop.runner.round.drafter.model
+    project = draft_model.project
+    draft_model.project = lambda hidden: ours.append(project(hidden)) or ours[-1]
     twin = start(target, device="torch", speculative_draft_model_path=str(draft), **flags)
     watch_drafts(twin.runner.speculator.drafters[-1], lambda text, row: theirs.append(row))
     assert_near_twin(run(loop, [entry]), run(twin, [entry]))
@@ -237,7 +239,7 @@ def test_replicas_take_gpus_only_if_there_is_one_for_each(device, target, monkey
 def test_a_path_fits_the_kernels_lanes_whatever_the_steps():
     flags = {"speculative_num_steps": 64, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 64}
     widest = shape.DraftShape.from_config(EngineConfig("", speculative_adaptive=False, **flags))
-    assert max(bucket.size.depth + 1 for bucket in list_buckets(widest, "EAGLE", adaptive=False)) == 64
+    assert max(bucket.size.depth + 1 for bucket in list_buckets(widest, ALGORITHMS["EAGLE"], adaptive=False)) == 64
 
 
 def test_auto_takes_the_gpu_unless_it_cannot_run_the_model(device, target, tmp_path, monkeypatch, caplog):

@@ -6,12 +6,12 @@ import torch
 
 from tercel.backends.cuda import sampling
 from tercel.backends.cuda.device import upload_ints
-from tercel.backends.cuda.inbox import Record
+from tercel.backends.cuda.inputs import Record
 from tercel.backends.torch import TorchBackend
 from tercel.core.errors import RequestError
 from tercel.core.request import LogprobOptions
 from tercel.runner.graph.logprobs import Logprobs
-from tercel.runner.graph.packing import Inbox
+from tercel.runner.graph.packing import InputBuffer
 from tercel.sampling.logprobs import describe
 from tercel.sampling.noise import noise_key
 
@@ -19,12 +19,12 @@ VOCAB = 4500  # three chunks, and two sweeps
 SEED = 0xFEDCBA9876543210
 
 
-def inbox_of(device, settings):
-    inbox = Inbox(len(settings))
+def inputs_of(device, settings):
+    inputs = InputBuffer(len(settings))
     buffer = torch.zeros(4096, dtype=torch.int32, device=device.place)
     for choice, fields in enumerate(settings):
-        inbox.add(Record(0, seed_low=SEED & 0xFFFFFFFF, seed_high=SEED >> 32, choice=choice, **fields))
-    inbox.send(device, buffer)
+        inputs.add(Record(0, seed_low=SEED & 0xFFFFFFFF, seed_high=SEED >> 32, choice=choice, **fields))
+    inputs.upload(device, buffer)
     return buffer
 
 
@@ -39,10 +39,10 @@ def test_sampling(device, normal):
     positions = [*range(70_000, 70_000 + len(settings) - 1), -1]
     given = device.upload(logits)
     roots = upload_ints(device, [[-1]] * len(settings))
-    lanes = sampling.Adjustments(roots, given, roots.to(torch.int8))
-    inbox = inbox_of(device, settings)
+    adjustments = sampling.Adjustments(roots, given, roots.to(torch.int8))
+    inputs = inputs_of(device, settings)
     out = torch.empty_like(given)
-    found = sampling.sample(given, inbox, roots, roots, upload_ints(device, positions), lanes, out).tolist()
+    found = sampling.sample(given, inputs, roots, roots, upload_ints(device, positions), adjustments, out).tolist()
 
     twin = TorchBackend(1)
     expected = []
@@ -57,12 +57,12 @@ def test_sampling(device, normal):
 def test_drafts_are_ranked_under_the_targets_noise(device, normal):
     logits = normal(4, VOCAB)
     ids = np.arange(VOCAB, dtype=np.int32) * 3
-    noise = inbox_of(device, [{"temperature": 0.75}, {}]), upload_ints(device, [10, 20]), 2
+    noise = sampling.Noise(inputs_of(device, [{"temperature": 0.75}, {}]), upload_ints(device, [10, 20]), distance=2)
     found = sampling.rank(device.upload(logits), 3, 16, 1.5, noise, device.upload(ids))
     keys = [noise_key(SEED, 0, 12)] * 2 + [0, 0]
-    tokens, chances = TorchBackend(1).rank_drafts(logits, 3, [0.75, 0.75, 0, 0], keys, 1.5, ids)
+    tokens, probabilities = TorchBackend(1).rank_drafts(logits, 3, [0.75, 0.75, 0, 0], keys, 1.5, ids)
     assert (found.columns * 3).tolist() == tokens
-    np.testing.assert_allclose(found.logprobs.exp().cpu(), chances, rtol=1e-3)
+    np.testing.assert_allclose(found.logprobs.exp().cpu(), probabilities, rtol=1e-3)
 
 
 def test_logprobs(device, normal):

@@ -1,6 +1,5 @@
 """The size checks: they hold in real use, and they name what is wrong when they trip."""
 
-import numpy as np
 import pytest
 
 from tercel.core.errors import InvariantError
@@ -30,7 +29,7 @@ def test_the_lease_after_a_retraction_covers_the_trees():
 
 
 def test_an_overfull_buffer_names_itself_the_need_and_the_capacity():
-    buffer = DraftBuffer("states", DraftShape(requests=2, passes=3, width=2, nodes=7, depth=3), np.int32)
+    buffer = DraftBuffer("states", DraftShape(requests=2, passes=3, width=2, nodes=7, depth=3))
     buffer.fill(1, 4, [1, 2])
     with pytest.raises(InvariantError, match=r"'states' needs 2 x 7 entries, but its capacity is 2 x 6"):
         buffer.fill(1, 4, [1, 2, 3])

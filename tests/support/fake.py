@@ -13,20 +13,19 @@ import numpy as np
 
 from tercel.backends.cpu import CpuBackend
 from tercel.cache.groups import CacheLayout, CacheSpec
-from tercel.cache.keys import scheme_of
 from tercel.cache.shape import PoolShape, most_pages_held
 from tercel.cache.store import CacheStore
+from tercel.core.algorithms import ALGORITHMS
 from tercel.core.config import EngineConfig
 from tercel.core.info import EngineInfo
 from tercel.core.step import ROOT
-from tercel.drafting.costs import measure_costs
-from tercel.drafting.eagle import EagleDrafter
-from tercel.drafting.shape import DraftShape
-from tercel.drafting.standalone import StandaloneDrafter
+from tercel.drafting.algorithms.eagle import EagleDraft
+from tercel.drafting.algorithms.standalone import StandaloneDraft
+from tercel.drafting.assembly import build_drafter, build_speculator
 from tercel.engine.assembly import build_loop
 from tercel.models.base import StepOutput
 from tercel.models.executor import Executor
-from tercel.runner.eager import EagerRunner, build_speculator
+from tercel.runner.eager import EagerRunner
 from tercel.runner.loading import Executors
 from tercel.text.tokenizer import Tokenizer
 from tests.support.tiny import write_tokenizer
@@ -235,7 +234,7 @@ def fake_engine(
     spare_pages=None,
     **flags,
 ):
-    has_model = algorithm in ("STANDALONE", "EAGLE")
+    has_model = ALGORITHMS[algorithm].has_model
     config = EngineConfig(
         "fake", speculative_algorithm=algorithm, speculative_draft_model_path="fake" if has_model else None, **flags
     )
@@ -246,24 +245,24 @@ def fake_engine(
     draft_model = kind(clock, flat_then_linear(draft_cost, knee), blur, habit, draft_windows)
     groups = model.cache_layout.groups
     if has_model:
-        groups += tuple(replace(group, lazy=algorithm == "STANDALONE") for group in draft_model.cache_layout.groups)
+        groups += tuple(replace(group, lazy=config.algorithm.lazy_cache) for group in draft_model.cache_layout.groups)
     shape = pool_shape(tokens, groups, config, spare_pages)
 
     target = Executor(model, CacheStore(backend, shape, range(len(windows))))
-    draft = None
-    drafter = None
+    draft_executor = None
+    drafters = []
     if has_model:
-        draft = Executor(draft_model, CacheStore(backend, shape, range(len(windows), len(groups))))
-        draft_shape = DraftShape.from_config(config)
+        draft_executor = Executor(draft_model, CacheStore(backend, shape, range(len(windows), len(groups))))
         if algorithm == "EAGLE":
-            drafter = EagleDrafter(draft, 1, draft_shape, measure_costs(draft, _WEIGHT_BYTES, clock, 1), clock)
+            draft = EagleDraft(draft_model, _WEIGHT_BYTES, state_width=1)
         else:
-            drafter = StandaloneDrafter(draft, draft_shape, measure_costs(draft, _WEIGHT_BYTES, clock), clock)
-    speculator = build_speculator(config, target, _WEIGHT_BYTES, drafter, clock)
+            draft = StandaloneDraft(draft_model, _WEIGHT_BYTES)
+        drafters.append(build_drafter(config, draft, draft_executor, clock))
+    speculator = build_speculator(config, target, _WEIGHT_BYTES, drafters, clock)
     context_length = config.context_length or shape.tokens
-    lookahead = scheme_of(algorithm).lookahead
+    lookahead = config.algorithm.key_lookahead
     info = EngineInfo(config, "", "Fake", "fake", VOCAB, [EOS], {}, context_length, shape.tokens, "", "", lookahead)
-    loop = build_loop(info, tokenizer, EagerRunner(config, Executors(target, draft), speculator, clock))
+    loop = build_loop(info, tokenizer, EagerRunner(config, Executors(target, draft_executor), speculator, clock))
     loop.clock = clock
-    loop.drafter = drafter
+    loop.drafter = drafters[0] if drafters else None
     return loop

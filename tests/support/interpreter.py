@@ -114,7 +114,7 @@ def interpreting():
         mock.patch("tercel.backends.cuda.device.Gpu", Interpreter),
         mock.patch("tercel.engine.ranks._MAIN_MODULE", __name__),
         mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[2])),
-        mock.patch("tercel.drafting.sources.measure_costs", return_value=CostCurve({1: 1.0})),
+        mock.patch("tercel.drafting.assembly.measure_costs", return_value=CostCurve({1: 1.0})),
     ):
         yield Interpreter()
 

@@ -45,18 +45,18 @@ REVERTS = (
     Revert(
         name="draft-position",
         bug="An EAGLE head's draft positions are one too high.",
-        function="tercel.drafting.eagle:EagleDrafter._logits",
-        anchor="start=tree.seq.computed",
-        replacement="start=tree.seq.computed + 1",
+        function="tercel.drafting.algorithms.eagle:EagleDraft.expand",
+        anchor="lookahead=1",
+        replacement="lookahead=0",
         guard="tests/engine/test_draft_state.py::test_tree_passes_see_what_a_plain_pass_would",
     ),
     Revert(
         name="chunk-edge-token",
         bug="A non-final prefill chunk gives an EAGLE head the wrong next token.",
-        function="tercel.drafting.eagle:EagleDrafter.observe",
+        function="tercel.drafting.host_rows:HostRows.forward",
         anchor="spans.append(",
-        replacement="""if seq.pending > 1:
-                following[-1] = seq.tokens[seq.computed - 1]
+        replacement="""if lookahead and first + len(tokens) < len(seq.tokens):
+                tokens[-1] = seq.tokens[first + len(tokens) - 2]
             spans.append(""",
         guard="tests/engine/test_draft_state.py::test_draft_logits_do_not_depend_on_chunking",
     ),

@@ -1,21 +1,29 @@
-"""The drafter protocol. The scheduler, the cache and the runner know a drafter only by its needs."""
+"""What a drafter is. The scheduler, the cache and the runner know a drafter only by its needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from tercel.backends.base import Tensor
-from tercel.cache.keys import UNIGRAM, KeyScheme
-from tercel.drafting.planner import Round
+from tercel.core.errors import InvariantError
+from tercel.drafting.planner import DraftRound
 from tercel.drafting.tree import DraftTree
 from tercel.scheduling.sequence import SequenceState
 
 
 @dataclass(frozen=True, slots=True)
 class DraftNeeds:
-    scratch_slots: int = 0  # per request, after its last token
+    scratch_slots: int = 0  # KV slots for each request, after its last token
     taps: tuple[int, ...] = ()  # the target's layers to keep, as in `Step.taps`
-    keys: KeyScheme = UNIGRAM
+
+    @classmethod
+    def merge(cls, needs: Iterable["DraftNeeds"]) -> "DraftNeeds":
+        """What these drafters need together. They all get the same features, so those with taps must agree on them."""
+        merged = cls()
+        for one in needs:
+            if one.taps and merged.taps and one.taps != merged.taps:
+                raise InvariantError(f"one drafter taps the layers {merged.taps}, and another {one.taps}")
+            merged = cls(max(merged.scratch_slots, one.scratch_slots), merged.taps or one.taps)
+        return merged
 
 
 @dataclass(slots=True)
@@ -24,19 +32,24 @@ class Outcome:
 
     seq: SequenceState
     start: int  # the index of the first token whose KV the pass committed
-    rows: list[int]  # the rows of the pass that were committed, in order: the run, then the accepted nodes
+    rows: Sequence[int]  # the rows of the pass that were committed, in order: the run, then the accepted nodes
     tree: DraftTree | None = None
     path: Sequence[int] = ()  # the accepted nodes of `tree`
 
 
-class Drafter(Protocol):
-    needs: DraftNeeds
+class Drafter:
+    """Proposes tokens from the host. A subclass overrides only the hooks that it needs."""
 
-    def propose(self, round_: Round) -> None:
-        """Grow the round's trees, as far as the round says that it pays."""
+    needs = DraftNeeds()
+
+    def propose(self, round_: DraftRound) -> None:
+        """Grow the round's trees, as far as the round says that growing pays."""
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        """Called after every target pass, prefill too, while the pass's leases still hold."""
+        """Learn of a target pass, prefill too. The pass's leases still hold."""
+
+    def catch_up(self, seq: SequenceState) -> None:
+        """Write the KV that the sequence's lazy cache groups lack, so that its pages can be handed off."""
 
     def release(self, seq: SequenceState) -> None:
-        """The sequence has ended. A retracted sequence is not released: its next outcome just starts further back."""
+        """Forget a sequence that has ended. A retracted one is not released: its next outcome starts further back."""

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _PRIOR_HITS = 1.5  # a record outweighs its prior once about this many hits were due
-_MEMORY = 300  # trials, after which old ones fade
+_MEMORY = 300  # trials, after which the record is halved
 _SUREST = 0.995
 
 
 class Claim(NamedTuple):
+    """A drafter's own probability that a token follows a node."""
+
     source: Hashable
     kind: Hashable  # a source's claims of one kind share a correction
     probability: float
@@ -36,7 +38,10 @@ class _Record:
 
 
 class Calibration:
-    """A new kind of claim starts from its source's overall record, so a useless drafter is found out in a few steps."""
+    """Scales each claim by how claims of its kind have turned out.
+
+    A new kind of claim starts from its source's overall record, so a useless drafter is found out in a few steps.
+    """
 
     def __init__(self) -> None:
         self._sources = defaultdict[Hashable, _Record](_Record)

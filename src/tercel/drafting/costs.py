@@ -1,4 +1,4 @@
-"""What a pass of one model costs on this machine: measured at start-up, and corrected by every real pass."""
+"""The cost model of both planners: measured on this machine at start-up, and corrected by every real pass."""
 
 import random
 from collections.abc import Callable, Mapping
@@ -14,7 +14,16 @@ from tercel.models.executor import Executor
 Clock: TypeAlias = Callable[[], float]
 
 _ROW_COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96)
-_EXPERT_ROW_COUNTS = (1, 2, 4, 8, 16, 32, 80, 192)  # the curve rises as rows wake experts, and its knee comes late
+_EXPERT_ROW_COUNTS = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    32,
+    80,
+    192,
+)  # the curve rises as rows reach more experts, and its knee comes late
 _PAST_THE_KNEE = 2.5  # times the cost of reading every weight; from there on, cost is proportional to rows
 _SECOND_SWEEP_WITHIN = 0.25  # seconds
 _PROBE_ROWS = 16
@@ -24,10 +33,12 @@ _COMMON_TOKENS = 8192  # tokenizers number their tokens from frequent to rare, r
 
 
 class CostCurve:
-    """seconds = load * (table[rows] + read * context tokens + pair * (row, context token) pairs)
+    """What a model's pass, or a GPU's whole round, costs:
 
-    `load` follows the machine's mood within a few passes. The table learns slowly, at the row counts that are used,
-    which is how it finds the steps at a kernel's tile edges.
+        seconds = load * (table[rows] + read * context tokens + pair * (row, context token) pairs)
+
+    `load` follows other work on the machine within a few passes. The table learns slowly, at the row counts that are
+    used, and so finds the steps at a kernel's tile edges.
     """
 
     def __init__(self, seconds: Mapping[int, float], read: float = 0.0, pair: float = 0.0) -> None:
@@ -55,8 +66,9 @@ class CostCurve:
         return extra
 
     def observe(self, rows: int, context: int, pairs: float, seconds: float) -> None:
-        # One slow pass is usually another process, so surprises are capped.
-        # They are ratios, so that noise which cancels out moves nothing from the load into the table.
+        """Correct the curve by a real pass."""
+        # One slow pass is usually the fault of another process, so a surprise is capped. A surprise is a ratio, so that
+        # noise which cancels out moves nothing from the load into the table.
         surprise = min(max(seconds / self.seconds(rows, context, pairs), 0.8), 1.25)
         self._load *= surprise**0.25
         if rows <= _TABLE_ROWS:
@@ -68,15 +80,14 @@ class CostCurve:
 def measure_costs(
     executor: Executor[Model], weight_bytes: int, clock: Clock, state_width: int | None = None
 ) -> CostCurve:
-    """Time passes that write only to page 0, so call this before the pool is in use."""
-
+    """Time the model's passes. The passes write to page 0, so call this before the pool is in use."""
     model = executor.model
     store = executor.store
     sparse = model.active_share < 1
     rng = random.Random(0)
 
     def time_pass(rows: int, context: int = 0, alike: bool = not sparse) -> float:
-        """Rows that are alike all choose the same experts."""
+        """Time one pass. Rows that are `alike` all choose the same experts."""
         length = context + rows
         tokens = [0] * rows if alike else rng.choices(range(min(model.vocab_size, _COMMON_TOKENS)), k=rows)
         span = Span([[0] * (length // store.shape.page_size + 1)] * store.groups.stop, length, context, rows, tokens)
@@ -106,5 +117,5 @@ def measure_costs(
 
 
 def _monotonic(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Noise only adds time, so no pass really costs more than a larger one did."""
+    """Lower each entry to the least that follows it: noise only adds time, and more rows never cost less."""
     return np.minimum.accumulate(seconds[::-1])[::-1]

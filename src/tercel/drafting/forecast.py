@@ -1,48 +1,57 @@
-"""What one more pass of a draft model would cost and bring."""
+"""The `Quote` of a draft model whose pass adds one level of children to the nodes that it expands."""
 
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tercel.drafting.costs import CostCurve
 
 _BINS = 20
 _CENTRES = (np.arange(_BINS) + 0.5) / _BINS
-# [t, c]: by how much a child of chance c exceeds a threshold t.
+# [t, c]: by how much a child of probability c exceeds a threshold t.
 _EXCESS = np.maximum(_CENTRES[None, :] - np.arange(_BINS + 1)[:, None] / _BINS, 0.0)
-_HOPEFUL_START = (0.95, 0.9, 0.7, 0.5, 0.2, 0.2, 0.1)  # the children of four imagined expansions
+_HOPEFUL_START = (0.95, 0.9, 0.7, 0.5, 0.2, 0.2, 0.1)  # the children of `_PRIOR_EXPANSIONS` imagined expansions
+_PRIOR_EXPANSIONS = 4
 _MEMORY = 100  # expansions
 
 
 class Forecast:
+    """Values the next expansion by the children that recent expansions brought. `costs` are the draft model's."""
+
     def __init__(self, costs: CostCurve) -> None:
         self.costs = costs
-        self.idle_seconds = 0.0  # of decoding, while this drafter rested, that no probe has used up
-        self._children = np.zeros(_BINS)  # a histogram of the calibrated chances of recent children
+        self.idle_seconds = 0.0
+        self._children = np.zeros(_BINS)  # a histogram of the calibrated conditional probabilities of recent children
         self._expansions = 0.0
-        self._gains: list[float] = []
-        self.record(_HOPEFUL_START, expansions=4)
+        self._gains: list[float] = []  # of a node that is certain, by the price of a row
+        self.record(_HOPEFUL_START, _PRIOR_EXPANSIONS)
 
-    def gain(self, reach: float, row_price: float) -> float:
-        """Tokens expected from expanding a node, after paying for the rows that its good children will take."""
-        if reach <= row_price:
+    def gain(self, path_probability: float, row_price: float) -> float:
+        if path_probability <= row_price:
             return 0.0
-        place = row_price / reach * _BINS
+        place = row_price / path_probability * _BINS
         low = min(int(place), _BINS - 1)
-        return reach * (self._gains[low] + (place - low) * (self._gains[low + 1] - self._gains[low]))
+        return path_probability * (self._gains[low] + (place - low) * (self._gains[low + 1] - self._gains[low]))
 
-    def record(self, chances: Iterable[float], expansions: int) -> None:
-        # Early chances were barely calibrated, so the memory starts short and grows.
+    def pass_seconds(self, count: int, context: int, context_per_row: float) -> NDArray[np.float64]:
+        return self.costs.extra_seconds(1, count - 1, context_per_row) + self.costs.seconds(1, context)
+
+    def reading_seconds(self, tokens: int) -> float:
+        return self.costs.seconds(tokens)
+
+    def doubt(self) -> None:
+        kept = min(_PRIOR_EXPANSIONS / self._expansions, 1.0)
+        self._children *= kept
+        self._expansions *= kept
+
+    def record(self, probabilities: Iterable[float], expansions: int) -> None:
+        """Learn the conditional probabilities of the children that a pass brought."""
+        # Early probabilities were barely calibrated, so the memory starts short and grows.
         kept = max(1 - expansions / min(2 * self._expansions + expansions, _MEMORY), 0.0)
         self._children *= kept
         self._expansions = self._expansions * kept + expansions
-        for chance in chances:
-            index = min(int(chance * _BINS), _BINS - 1)
-            self._children[index] += chance / _CENTRES[index]
+        for probability in probabilities:
+            index = min(int(probability * _BINS), _BINS - 1)
+            self._children[index] += probability / _CENTRES[index]
         self._gains = (_EXCESS @ self._children / self._expansions).tolist()
-
-    def doubt(self) -> None:
-        """What we know is old, so let the next few expansions outweigh it."""
-        kept = min(4 / self._expansions, 1.0)
-        self._children *= kept
-        self._expansions *= kept

@@ -1,11 +1,11 @@
 """Drafters that need no model: they copy text that the request already has."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
-from tercel.backends.base import Tensor
-from tercel.drafting.base import DraftNeeds, Outcome
-from tercel.drafting.planner import Round
+from tercel.drafting.base import Drafter
+from tercel.drafting.planner import DraftRound
 from tercel.drafting.tree import DraftTree
 from tercel.scheduling.sequence import SequenceState
 
@@ -13,6 +13,7 @@ _GRAM_SIZES = (6, 3, 2, 1)
 # How often a match of each length goes on, before calibration. Longer matches count as the last entry.
 _CONTINUES = (0.0, 0.17, 0.35, 0.5, 0.62, 0.7, 0.76, 0.8, 0.84, 0.86, 0.87, 0.89, 0.9, 0.92, 0.94, 0.95, 0.97)
 _LONGEST_MATCH = len(_CONTINUES) - 1
+_FORCED_CLAIM = 0.9  # that the model spells a grammar's forced text as the grammar does, before calibration
 
 
 class Match(NamedTuple):
@@ -22,7 +23,7 @@ class Match(NamedTuple):
 
 
 class GramIndex:
-    """Where each short run of tokens ended, the last two times. The text may grow."""
+    """Maps each n-gram of a text to the last two places where it ended. The text may grow."""
 
     def __init__(self, text: Sequence[int]) -> None:
         self.text = text
@@ -30,7 +31,7 @@ class GramIndex:
         self._indexed = 1
 
     def matches(self, tokens: Sequence[int]) -> list[Match]:
-        """Places where the end of `tokens` occurs with something after it."""
+        """Index the text's new tokens, and return the places where the end of `tokens` occurs before another token."""
         text = self.text
         ends = self._ends
         for end in range(self._indexed, len(text)):
@@ -43,6 +44,7 @@ class GramIndex:
         return [Match(self._length(tokens, end), text, end) for end in places]
 
     def _length(self, tokens: Sequence[int], end: int) -> int:
+        """How many of the last `tokens` match the text before `end`."""
         length = 1
         limit = min(_LONGEST_MATCH, end, len(tokens))
         while length < limit and self.text[end - length - 1] == tokens[-length - 1]:
@@ -50,41 +52,33 @@ class GramIndex:
         return length
 
 
-class LookupDrafter:
+class LookupDrafter(Drafter):
     """Continues the places in the prompt, the output and the request's `prediction` that match the latest tokens."""
-
-    needs = DraftNeeds()
 
     def __init__(self) -> None:
         self._indexes: dict[SequenceState, list[GramIndex]] = {}
 
-    def propose(self, round_: Round) -> None:
+    def propose(self, round_: DraftRound) -> None:
         for tree in round_.trees:
             seq = tree.seq
             if seq not in self._indexes:
-                self._indexes[seq] = [GramIndex(seq.tokens)]
-                if seq.request.prediction:  # the prompt's end leads into it, as it does into the output
-                    self._indexes[seq].insert(
-                        0, GramIndex(seq.request.prompt[-_LONGEST_MATCH:] + seq.request.prediction)
-                    )
+                self._indexes[seq] = _index_texts(seq)
             matches = [match for index in self._indexes[seq] for match in index.matches(seq.tokens)]
-            matches.sort(key=lambda match: match.length, reverse=True)
+            matches.sort(key=attrgetter("length"), reverse=True)
             self._follow(round_, tree, 0, matches, [])
-
-    def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        """The index catches up when it is next asked."""
 
     def release(self, seq: SequenceState) -> None:
         self._indexes.pop(seq, None)
 
-    def _follow(self, round_: Round, tree: DraftTree, node: int, matches: list[Match], path: list[int]) -> None:
+    def _follow(self, round_: DraftRound, tree: DraftTree, node: int, matches: list[Match], path: list[int]) -> None:
+        """Grow the tree below `node` along the matches. `path` has the tokens from the root down to `node`."""
         if not matches or len(path) >= tree.max_depth:
             return
         branches: dict[int, list[Match]] = {}
         for length, text, place in matches:
             if place < len(text):
                 token = text[place]
-            elif text is tree.seq.tokens:  # the copy has run into its own output, so it repeats
+            elif text is tree.seq.tokens:  # the copy has run into its own output, and repeats that
                 token = path[place - len(text)]
             else:
                 continue
@@ -99,24 +93,24 @@ class LookupDrafter:
         tree.grow(node, opinion, ("lookup", greedy, len(branches) > 1))
         for token, group in branches.items():
             child = tree.children[node][token]
-            if tree.reach[child] >= round_.least_reach:
+            if tree.path_probabilities[child] >= round_.least_probability:
                 self._follow(round_, tree, child, group, [*path, token])
 
 
-class GrammarDrafter:
+class GrammarDrafter(Drafter):
     """Proposes the tokens that a request's grammar forces. The model may still spell that text in other tokens."""
 
-    needs = DraftNeeds()
-
-    def propose(self, round_: Round) -> None:
+    def propose(self, round_: DraftRound) -> None:
         for tree in round_.trees:
             node = 0
             for token in tree.seq.forced[: tree.max_depth]:
-                tree.grow(node, {token: 0.9}, "grammar")
+                tree.grow(node, {token: _FORCED_CLAIM}, "grammar")
                 node = tree.children[node][token]
 
-    def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        """It keeps no state."""
 
-    def release(self, seq: SequenceState) -> None:
-        """It keeps no state."""
+def _index_texts(seq: SequenceState) -> list[GramIndex]:
+    request = seq.request
+    if not request.prediction:
+        return [GramIndex(seq.tokens)]
+    # The prompt's end leads into the prediction, as it does into the output.
+    return [GramIndex(request.prompt[-_LONGEST_MATCH:] + request.prediction), GramIndex(seq.tokens)]

@@ -1,17 +1,16 @@
-"""Best-first tree growth with a draft model. Subclasses say how their model reads a node."""
+"""Best-first tree growth on the host, for any drafting algorithm that has a model."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
-import numpy as np
-
-from tercel.backends.base import Floats
-from tercel.core.step import ROOT, Span
-from tercel.drafting.base import Drafter
+from tercel.backends.base import Floats, Tensor
+from tercel.core.step import ROOT
+from tercel.drafting.algorithms.base import SHARPNESS, Draft
+from tercel.drafting.base import Drafter, DraftNeeds, Outcome
 from tercel.drafting.costs import Clock, CostCurve
 from tercel.drafting.forecast import Forecast
-from tercel.drafting.planner import Expansion, Round
+from tercel.drafting.host_rows import HostFrontier, HostRows, Scratch
+from tercel.drafting.lazy_cache import LazyCache
+from tercel.drafting.planner import DraftRound, Expansion
 from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
@@ -19,121 +18,131 @@ from tercel.models.executor import Executor
 from tercel.sampling.noise import noise_key
 from tercel.scheduling.sequence import SequenceState
 
-# The target takes its best token, so a draft's favourite is right more often than its own softmax says.
-_SHARPNESS = 1.5
 
+class ModelDrafter(Drafter):
+    """Offers the round the likeliest nodes that it could expand, and runs a pass over those that the round chooses."""
 
-@dataclass(slots=True)
-class Scratch:
-    """The part of one tree that the draft model has read in this round."""
-
-    index: int  # in the draft buffers
-    places: dict[int, int] = field(default_factory=dict)  # node -> its number in the draft's KV; `ROOT` for the root
-
-    @property
-    def nodes(self) -> int:
-        return max(len(self.places) - 1, 0)
-
-
-class ModelDrafter(Drafter, ABC):
-    reads_chains: bool  # can it read a node in the same pass as the node's parent?
-
-    def __init__(self, executor: Executor[Model], shape: DraftShape, costs: CostCurve, clock: Clock) -> None:
+    def __init__(
+        self, draft: Draft, executor: Executor[Model], shape: DraftShape, costs: CostCurve, clock: Clock
+    ) -> None:
         self.executor = executor
         self.model = executor.model
-        self.shape = shape
+        self.needs = DraftNeeds(shape.scratch_slots, draft.taps)
+        self._draft = draft
+        self._shape = shape
         self._forecast = Forecast(costs)
         self._clock = clock
-        self._parents = DraftBuffer("parents", shape, np.int32)
+        store = executor.store
+        is_lazy = any(store.shape.groups[group].lazy for group in store.groups)
+        self._lazy_cache = LazyCache(draft, executor) if is_lazy else None
+        # A node that reads its parent's state cannot share a pass with that parent.
+        self._has_states = draft.state_width is not None
+        self._request_states: dict[SequenceState, Floats] = {}
+        self._parents = DraftBuffer("parents", shape)
         self._scratch: dict[DraftTree, Scratch] = {}
 
-    def propose(self, round_: Round) -> None:
+    def propose(self, round_: DraftRound) -> None:
         self._scratch = {tree: Scratch(index) for index, tree in enumerate(round_.trees)}
         self._forecast.idle_seconds += round_.plain_seconds
-        for _ in range(self.shape.passes):
-            offers = [offer for tree in round_.trees for offer in self._offers(tree, round_.least_reach)]
-            frontier: dict[DraftTree, list[int]] = {}
-            for tree, node, _ in round_.choose(offers, self._forecast) if offers else ():
-                frontier.setdefault(tree, []).append(node)
-            if not frontier:
+        for _ in range(self._shape.passes):
+            offers = [offer for tree in round_.trees for offer in self._offers(tree, round_.least_probability)]
+            chosen = round_.choose(offers, self._forecast) if offers else []
+            if not chosen:
                 return
-            self._read_backlogs(list(frontier))
+            frontier: dict[DraftTree, list[int]] = {}
+            for tree, node, _ in chosen:
+                frontier.setdefault(tree, []).append(node)
+            if self._lazy_cache:
+                self._lazy_cache.prepare_roots([tree for tree, node, _ in chosen if node == 0], self._scratch)
+            for tree, nodes in frontier.items():
+                self._place(tree, nodes)
             self._run_pass(frontier)
 
+    def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
+        """Run draft-extend while the target's features last. A lazy draft puts that off until it drafts."""
+        if self._lazy_cache:
+            self._lazy_cache.commit(outcomes, self._scratch)
+            return
+        states = self._draft.extend(HostRows(self.executor, outcomes, features))
+        if states is not None:
+            decoding = [outcome.seq for outcome in outcomes if outcome.seq.decoding]
+            for seq, state in zip(decoding, self.model.backend.to_numpy(states), strict=True):
+                self._request_states[seq] = state.copy()
+
     def catch_up(self, seq: SequenceState) -> None:
-        """Write the draft's KV for all that the target has computed, so that the sequence's pages can be handed off."""
+        if self._lazy_cache:
+            self._lazy_cache.catch_up(seq)
 
-    @abstractmethod
-    def _backlog(self, tree: DraftTree) -> int | None:
-        """Tokens before the root that the model has yet to read, or None if it cannot draft for this tree."""
+    def release(self, seq: SequenceState) -> None:
+        self._request_states.pop(seq, None)
 
-    def _read_backlogs(self, trees: Sequence[DraftTree]) -> None:
-        """Read long backlogs, ahead of the pass."""
-
-    @abstractmethod
-    def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
-        """Read the nodes, and return one row for each, in order."""
-
-    def _span(self, tree: DraftTree, nodes: list[int], start: int, run: Sequence[int] = ()) -> Span:
-        """Give the nodes their places in the draft's KV, after the run."""
-        scratch = self._scratch[tree]
-        written = scratch.nodes
-        parents = []
-        for node in nodes:
-            if node:
-                parents.append(scratch.places[tree.parents[node]])
-            scratch.places[node] = scratch.nodes if node else ROOT
-        self._parents.fill(scratch.index, written, parents)
-        tokens = self._readable([*run, *(tree.tokens[node] for node in nodes if node)])
-        return tree.seq.span(start, len(run), tokens, self._parents[scratch.index][: scratch.nodes].tolist())
-
-    def _readable(self, tokens: list[int]) -> list[int]:
-        """The target's vocabulary may be padded further than the draft's."""
-        size = self.model.vocab_size
-        return tokens if max(tokens, default=0) < size else [token if token < size else 0 for token in tokens]
-
-    def _offers(self, tree: DraftTree, least_reach: float) -> list[Expansion]:
+    def _offers(self, tree: DraftTree, least_probability: float) -> list[Expansion]:
+        """The tree's nodes that the next pass could expand, best first."""
         scratch = self._scratch[tree]
         offers = []
         readable = set(scratch.places)
         if not readable:
-            backlog = self._backlog(tree)
-            if backlog is None:
-                return []
-            offers.append(Expansion(tree, 0, backlog))
-            if not self.reads_chains:
-                return offers
+            if self._has_states:
+                return [Expansion(tree, 0)] if tree.seq in self._request_states else []
+            offers.append(Expansion(tree, 0, self._lazy_cache.backlog(tree.seq) if self._lazy_cache else 0))
             readable.add(0)
-        room = min(self.shape.width, min(self.shape.scratch_slots, tree.draft_slots) - scratch.nodes)
+        free_slots = min(self.needs.scratch_slots, tree.draft_slots) - len(scratch.parents)
+        room = min(self._shape.width, free_slots)
         for node in tree.best(len(tree.tokens)):
-            if len(offers) >= room or tree.reach[node] < least_reach:
+            if len(offers) >= room or tree.path_probabilities[node] < least_probability:
                 break
             if node not in readable and tree.parents[node] in readable and tree.depths[node] < tree.max_depth:
                 offers.append(Expansion(tree, node))
-                if self.reads_chains:
+                if not self._has_states:
                     readable.add(node)
         return offers
 
+    def _place(self, tree: DraftTree, nodes: list[int]) -> None:
+        """Give the nodes their places in the draft's KV. A root also gets its request's state."""
+        scratch = self._scratch[tree]
+        if nodes[0] == 0:
+            nodes = nodes[1:]
+            scratch.places[0] = ROOT
+            if self._has_states:
+                scratch.states = dict.fromkeys((ROOT, 0), self._request_states[tree.seq])
+        if nodes:
+            written = len(scratch.parents)
+            scratch.places.update(zip(nodes, range(written, written + len(nodes)), strict=True))
+            parents = [scratch.places[tree.parents[node]] for node in nodes]
+            scratch.parents = self._parents.fill(scratch.index, written, parents)
+
     def _run_pass(self, frontier: Mapping[DraftTree, list[int]]) -> None:
+        """Expand the nodes, add their children to the trees, and tell the forecast what that cost and brought."""
         started = self._clock()
-        expanded = [(tree, node) for tree, nodes in frontier.items() for node in nodes]
-        backlog = sum(self._backlog(tree) or 0 for tree, node in expanded if node == 0)
-        temperatures = [tree.seq.request.sampling.temperature for tree, _ in expanded]
-        # Ranking under the target's own noise keeps acceptance high at any temperature.
-        keys = [
-            noise_key(tree.seq.seed, tree.seq.request.choice, len(tree.seq.tokens) + tree.depths[node])
-            for tree, node in expanded
-        ]
         logits = self._logits(frontier)
-        tokens, probabilities = self.model.backend.rank_drafts(
-            logits, min(self.shape.width, logits.shape[1]), temperatures, keys, _SHARPNESS, self.model.token_ids
+        expanded = []
+        temperatures = []
+        keys = []
+        backlog = 0
+        context = 0
+        for tree, nodes in frontier.items():
+            seq = tree.seq
+            context += seq.computed
+            if nodes[0] == 0:
+                backlog += self._scratch[tree].backlog
+            for node in nodes:
+                expanded.append((tree, node))
+                # Ranking under the target's own noise keeps acceptance high at any temperature.
+                temperatures.append(seq.request.sampling.temperature)
+                keys.append(noise_key(seq.seed, seq.request.choice, len(seq.tokens) + tree.depths[node]))
+        width = min(self._shape.width, logits.shape[1])
+        tokens, claims = self.model.backend.rank_drafts(
+            logits, width, temperatures, keys, SHARPNESS, self.model.token_ids
         )
-        chances = []
-        for (tree, node), candidates, claims in zip(expanded, tokens, probabilities, strict=True):
-            opinion = {token: claim for token, claim in zip(candidates, claims, strict=True) if claim >= 0}  # not NaN
+        probabilities = []
+        for (tree, node), candidates, claimed in zip(expanded, tokens, claims, strict=True):
+            opinion = {token: claim for token, claim in zip(candidates, claimed, strict=True) if claim >= 0}  # not NaN
             tree.grow(node, opinion, "model")
-            chances += [tree.chances[tree.children[node][token]] for token in opinion]
-        self._forecast.record(chances, len(expanded))
-        context = sum(tree.seq.computed for tree in frontier)
+            probabilities += [tree.conditional_probabilities[tree.children[node][token]] for token in opinion]
+        self._forecast.record(probabilities, len(expanded))
         rows = len(expanded) + backlog
         self._forecast.costs.observe(rows, context, rows * context / len(frontier), self._clock() - started)
+
+    def _logits(self, frontier: Mapping[DraftTree, list[int]]) -> Floats:
+        """The draft's logits after each of the nodes, in order."""
+        return self.model.logits(self._draft.expand(HostFrontier(self.executor, frontier, self._scratch)))

@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import InvariantError, LoadError
 from tercel.core.step import MAX_TREE_NODES
 
-# (passes, width, rows). The planner stays far below its bounds unless they pay, so they can be generous.
+# (passes, width, rows). The planner uses only as much as pays, so its bounds can be generous.
 _ADAPTIVE_DEFAULTS = (12, 5, 48)
 _FIXED_DEFAULTS = (5, 4, 8)
 
@@ -35,7 +33,8 @@ class DraftShape:
             raise LoadError(
                 f"--speculative-eagle-topk x (--speculative-num-steps - 1) is {expanded}; the limit is {MAX_TREE_NODES}"
             )
-        return cls(config.max_running_requests, passes, width, rows - 1, config.speculative_num_steps or rows - 1)
+        nodes = rows - 1
+        return cls(config.max_running_requests, passes, width, nodes, depth=config.speculative_num_steps or nodes)
 
     @property
     def scratch_slots(self) -> int:
@@ -44,11 +43,12 @@ class DraftShape:
 
 
 def buffer_capacity(shape: DraftShape) -> tuple[int, int]:
-    """Requests, and entries for each. Every draft buffer gets its size here."""
+    """The size of every draft buffer: its requests, and the entries for each request."""
     return shape.requests, shape.width * shape.passes
 
 
 def check_capacity(name: str, held: Sequence[int], requests: int, entries: int) -> None:
+    """Raise if a draft buffer whose shape is `held` is too small for so many requests and entries."""
     if requests > held[0] or entries > held[1]:
         raise InvariantError(
             f"the draft buffer '{name}' needs {requests} x {entries} entries, but its capacity is {held[0]} x {held[1]}"
@@ -56,21 +56,18 @@ def check_capacity(name: str, held: Sequence[int], requests: int, entries: int) 
 
 
 class DraftBuffer:
-    """One entry for each node that a round may expand, allocated once."""
+    """One integer for each node that a round may expand, allocated once."""
 
-    def __init__(self, name: str, shape: DraftShape, dtype: type, entry: tuple[int, ...] = ()) -> None:
-        self.name = name
-        self._array: NDArray[Any] = np.empty((*buffer_capacity(shape), *entry), dtype)
+    def __init__(self, name: str, shape: DraftShape) -> None:
+        self._name = name
+        self._array = np.empty(buffer_capacity(shape), np.int32)
         # The worst round, before any can happen: every request expands its full width in every pass.
-        self._check(shape.requests, entries=shape.passes * shape.width)
+        check_capacity(name, self._array.shape, shape.requests, entries=shape.passes * shape.width)
 
-    def fill(self, request: int, start: int, values: Any) -> None:
-        self._check(request + 1, start + len(values))
-        self._array[request, start : start + len(values)] = values
-
-    def __getitem__(self, request: int) -> NDArray[Any]:
-        entries: NDArray[Any] = self._array[request]
+    def fill(self, request: int, start: int, values: Sequence[int]) -> list[int]:
+        """Write the request's entries from `start` on, and return all its entries up to the last of those."""
+        end = start + len(values)
+        check_capacity(self._name, self._array.shape, request + 1, end)
+        self._array[request, start:end] = values
+        entries: list[int] = self._array[request, :end].tolist()
         return entries
-
-    def _check(self, requests: int, entries: int) -> None:
-        check_capacity(self.name, self._array.shape, requests, entries)

@@ -3,9 +3,9 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import numpy as np
 import xxhash
@@ -14,12 +14,10 @@ from tercel.backends.base import Ints, WeightFormat
 from tercel.cache.groups import CacheGroup
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.drafting.costs import Clock, measure_costs
-from tercel.drafting.eagle import EagleDrafter
-from tercel.drafting.frozen_kv import FrozenKvDrafter
-from tercel.drafting.model_drafter import ModelDrafter
-from tercel.drafting.shape import DraftShape
-from tercel.drafting.standalone import StandaloneDrafter
+from tercel.drafting.algorithms.base import Draft
+from tercel.drafting.algorithms.eagle import EagleDraft
+from tercel.drafting.algorithms.frozen_kv import FrozenKvDraft
+from tercel.drafting.algorithms.standalone import StandaloneDraft
 from tercel.loader.assistant import Assistant, is_assistant, read_assistant_config
 from tercel.loader.checkpoint import Checkpoint, load_pickled
 from tercel.loader.config import read_config
@@ -31,11 +29,9 @@ from tercel.loader.placement import Placement
 from tercel.loader.quantization import delicate_format
 from tercel.loader.tying import settle_tying
 from tercel.loader.weights import CheckpointWeights, packed_size, stored_format
-from tercel.models.base import Model
 from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
 from tercel.models.config import ModelConfig
-from tercel.models.executor import Executor
 from tercel.models.gemma.model import GemmaLM
 from tercel.text.tokenizer import Tokenizer
 
@@ -44,20 +40,6 @@ OnRead: TypeAlias = Callable[[int], object]
 _DIFFERING_TOKENS = 0.005  # the share of ids that sibling models use for special tokens of their own
 # SGLang takes these two names for one another, and either for an assistant.
 _ALIASES = {"EAGLE": ("NEXTN",), "NEXTN": ("EAGLE",), "FROZEN_KV_MTP": ("EAGLE", "NEXTN")}
-
-
-@dataclass(slots=True)
-class Draft:
-    model: Model
-    weight_bytes: int
-    state_width: int | None = None  # of a head that reads hidden states
-    head_drafter: type[EagleDrafter | FrozenKvDrafter] = EagleDrafter
-
-    def make_drafter(self, executor: Executor[Model], shape: DraftShape, clock: Clock) -> ModelDrafter:
-        costs = measure_costs(executor, self.weight_bytes, clock, self.state_width)
-        if self.state_width is None:
-            return StandaloneDrafter(executor, shape, costs, clock)
-        return self.head_drafter(cast(Any, executor), self.state_width, shape, costs, clock)
 
 
 class DraftSource(ABC):
@@ -147,7 +129,7 @@ class _Standalone(DraftSource):
         weights = self._weights(on_read)
         model = build_model(weights, self._model_config, token_ids)
         weights.finish()
-        return Draft(model, self.weight_bytes)
+        return StandaloneDraft(model, self.weight_bytes)
 
 
 class _Eagle(DraftSource):
@@ -160,7 +142,7 @@ class _Eagle(DraftSource):
         head = load_head(self.checkpoint, self._format, target, checkpoint, self._token_ids, self._dispatcher)
         features = np.zeros((1, len(head.taps) * target.config.hidden_size), np.float32)
         width = self._backend.to_numpy(head.fuse(self._backend.from_numpy(features))).shape[1]
-        return Draft(head, self.weight_bytes, width)
+        return EagleDraft(head, self.weight_bytes, width)
 
 
 class _Nextn(DraftSource):
@@ -170,7 +152,7 @@ class _Nextn(DraftSource):
 
     def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
         head = load_nextn(self._weights(on_read), target, checkpoint, self._token_ids)
-        return Draft(head, self.weight_bytes, target.config.hidden_size)
+        return EagleDraft(head, self.weight_bytes, target.config.hidden_size)
 
 
 class _Assistant(DraftSource):
@@ -179,7 +161,7 @@ class _Assistant(DraftSource):
 
     def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
         head = Assistant(self._weights(on_read), self._assistant_config, cast(GemmaLM, target), self._token_ids)
-        return Draft(head, self.weight_bytes, target.config.hidden_size, FrozenKvDrafter)
+        return FrozenKvDraft(head, self.weight_bytes, head.taps, target.config.hidden_size)
 
 
 _SOURCES: dict[str, type[DraftSource]] = {

@@ -12,18 +12,18 @@ _EARLIER_BANDS = (0.0, 0.25, 0.55, 0.85)
 
 
 class DraftTree:
-    """Node 0 is the root, the request's last token. A node's number is above its parent's."""
+    """A tree as parallel lists. Node 0 is the root, the request's last token. A node's number is above its parent's."""
 
     def __init__(self, seq: SequenceState, draft_slots: int, max_depth: int, calibration: Calibration) -> None:
         self.seq = seq
         self.draft_slots = draft_slots
-        self.max_depth = max_depth
+        self.max_depth = min(max_depth, seq.remaining - 1)  # the token after a path needs room too
         self.tokens = [seq.tokens[-1]]
-        self.parents = [-1]
+        self.parents = [ROOT]
         self.depths = [0]
         self.children: list[dict[int, int]] = [{}]  # by token
-        self.chances = [1.0]  # of being accepted, given the parent
-        self.reach = [1.0]  # of being accepted
+        self.conditional_probabilities = [1.0]  # that a node is accepted, if its parent is
+        self.path_probabilities = [1.0]  # that a node is accepted
         self.verified: list[int] = []  # the nodes that get a row, in order
         self._claims = [Claim(None, None, 1.0)]
         self._calibration = calibration
@@ -34,7 +34,8 @@ class DraftTree:
         Where an earlier source has spoken, agreement and disagreement are kinds of claim of their own.
         """
         children = self.children[parent]
-        earlier = {token: self.chances[child] for token, child in children.items()}
+        conditional = self.conditional_probabilities
+        earlier = {token: conditional[child] for token, child in children.items()}
         rivals = sum(earlier.values())
         for token in {**opinion, **earlier}:
             said = opinion.get(token, 0.0)
@@ -46,26 +47,27 @@ class DraftTree:
                 claim = Claim(source, (band, -bisect(_EARLIER_BANDS, rivals) if earlier else 0), said)
                 self._add(parent, token)
             self._claims[children[token]] = claim
-            self.chances[children[token]] = self._calibration.correct(claim)
-        total = max(sum(self.chances[child] for child in children.values()), 1.0)
+            conditional[children[token]] = self._calibration.correct(claim)
+        total = max(self._covered(parent), 1.0)
         for child in children.values():
-            self.chances[child] /= total
+            conditional[child] /= total
         self._spread(parent)
 
     def uncovered(self, node: int) -> float:
-        """The probability that the walk reaches this node and then finds no child."""
-        return self.reach[node] * (1 - sum(self.chances[child] for child in self.children[node].values()))
+        """The probability that this node is accepted, and none of its children is."""
+        return self.path_probabilities[node] * (1 - self._covered(node))
 
     def best(self, count: int) -> list[int]:
-        """The likeliest nodes, best first. Any prefix of them is a tree, because ties keep parents first."""
-        return sorted(range(1, len(self.tokens)), key=self.reach.__getitem__, reverse=True)[:count]
+        """The likeliest nodes, best first. Any prefix of the result is a tree, because ties keep parents first."""
+        return sorted(range(1, len(self.tokens)), key=self.path_probabilities.__getitem__, reverse=True)[:count]
 
     def verified_parents(self) -> list[int]:
+        """The parents of the verified nodes, as `Span.parents` numbers them."""
         index = {0: ROOT} | {node: index for index, node in enumerate(self.verified)}
         return [index[self.parents[node]] for node in self.verified]
 
     def learn(self, tokens: Sequence[int]) -> None:
-        """Score the candidates against the tokens that really followed the root, whether or not they had a row."""
+        """Score the candidates against the tokens that really followed the root, candidates without a row too."""
         node: int | None = 0
         for token in tokens:
             if node is None:
@@ -80,12 +82,17 @@ class DraftTree:
         self.parents.append(parent)
         self.depths.append(self.depths[parent] + 1)
         self.children.append({})
-        self.chances.append(0.0)
-        self.reach.append(0.0)
+        self.conditional_probabilities.append(0.0)
+        self.path_probabilities.append(0.0)
         self._claims.append(self._claims[0])
 
+    def _covered(self, node: int) -> float:
+        """The sum of the conditional probabilities of the node's children."""
+        return sum(map(self.conditional_probabilities.__getitem__, self.children[node].values()))
+
     def _spread(self, parent: int) -> None:
+        """Work out the path probabilities below `parent` again."""
         for child in self.children[parent].values():
-            self.reach[child] = self.reach[parent] * self.chances[child]
+            self.path_probabilities[child] = self.path_probabilities[parent] * self.conditional_probabilities[child]
             if self.children[child]:
                 self._spread(child)

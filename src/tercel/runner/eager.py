@@ -1,31 +1,26 @@
 """The eager runner: turns a plan into a target pass, and the pass's result into tokens."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tercel.backends.base import Floats, Tensor
 from tercel.cache.store import CacheStore
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError
-from tercel.core.output import Finish, SpeculationStats
+from tercel.core.output import SpeculationStats, TokenLogprob
 from tercel.core.step import Span, Step
+from tercel.drafting.assembly import build_drafter, build_speculator
 from tercel.drafting.base import Drafter, Outcome
-from tercel.drafting.costs import Clock, measure_costs
-from tercel.drafting.lookup import GrammarDrafter, LookupDrafter
-from tercel.drafting.model_drafter import ModelDrafter
-from tercel.drafting.planner import Planner
-from tercel.drafting.shape import DraftShape
+from tercel.drafting.costs import Clock
 from tercel.drafting.speculator import Speculator
 from tercel.drafting.tree import DraftTree
-from tercel.models.base import Model
-from tercel.models.executor import Executor
 from tercel.runner.base import Processors
 from tercel.runner.loading import Executors, Models
-from tercel.runner.output_processor import OutputProcessor
+from tercel.runner.output_processor import OutputProcessor, positions_to_score
 from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
-_SCORED_AT_ONCE = 64  # prompt rows whose logits are in memory together
+_SCORED_AT_ONCE = 64  # prompt rows whose logits are in the host's memory together
 
 
 @dataclass(slots=True)
@@ -36,11 +31,11 @@ class Entry:
     tree: DraftTree | None
     first_row: int
     sampled: range  # in the pass's logits: the root, then the verified nodes; empty inside a prompt
-    scored: range = range(0)  # in the pass's hidden states
+    scored: range  # in the pass's hidden states: the rows that prompt logprobs need
 
 
 @dataclass(slots=True)
-class Pass:
+class TargetPass:
     entries: list[Entry]
     spans: list[Span]
     logits: Floats
@@ -50,135 +45,119 @@ class Pass:
     depth: int = 0  # the kernels take every core, so there is no gain in planning ahead
 
 
-def build_eager_runner(models: Models, executors: Executors, observer: Drafter | None = None) -> "EagerRunner":
-    """An `observer` is a drafter that only watches, as training does to collect hidden states."""
-    config = models.config
-    clock = time.perf_counter
-    drafter = observer
-    if models.draft and executors.draft:
-        drafter = models.draft.make_drafter(executors.draft, DraftShape.from_config(config), clock)
-    speculator = build_speculator(config, executors.target, models.target.weight_bytes, drafter, clock)
-    return EagerRunner(config, executors, speculator, clock)
-
-
-def build_speculator(
-    config: EngineConfig, target: Executor[Model], weight_bytes: int, drafter: Drafter | None, clock: Clock
-) -> Speculator:
-    shape = DraftShape.from_config(config)
-    drafters: Sequence[Drafter] = [drafter] if drafter else []
-    planner = None
-    if config.speculative_algorithm != "NONE":
-        # With a fixed shape, a draft model is measured alone.
-        if config.speculative_adaptive or drafter is None:
-            drafters = [GrammarDrafter(), LookupDrafter(), *drafters]
-        if config.speculative_adaptive:
-            planner = Planner(shape, measure_costs(target, weight_bytes, clock))
-    return Speculator(drafters, shape, planner, clock)
-
-
 class EagerRunner:
+    """A `Runner` that launches every operation from Python, and samples on the host."""
+
     def __init__(self, config: EngineConfig, executors: Executors, speculator: Speculator, clock: Clock) -> None:
         self.target = executors.target
         self.stores: Sequence[CacheStore] = executors.stores
         self.speculator = speculator
-        self.draft_slots = 0 if config.speculative_algorithm == "NONE" else speculator.draft_slots
+        self.draft_slots = speculator.draft_slots if config.algorithm.speculates else 0
         self.totals = SpeculationStats()
         self._clock = clock
 
-    def launch(self, plan: Sequence[ScheduledSequence], processors: Processors) -> Pass:
+    def launch(self, plan: Sequence[ScheduledSequence], processors: Processors) -> TargetPass:
         trees = self.speculator.draft(plan)
         started = self._clock()
         entries = []
         spans = []
-        output_rows = list[int]()
+        scored_rows = list[int]()
+        sampled_rows = list[int]()
         row = 0
         for scheduled in plan:
             seq = scheduled.seq
-            tree = trees.get(scheduled.seq)
+            tree = trees.get(seq)
             tokens = seq.tokens[seq.computed : seq.computed + scheduled.run]
             if tree and tree.verified:
                 tokens += [tree.tokens[node] for node in tree.verified]
             spans.append(seq.span(seq.computed, scheduled.run, tokens, tree.verified_parents() if tree else ()))
-            first_output = len(output_rows)
+            first_sampled = len(sampled_rows)
             if scheduled.run == seq.pending and seq.remaining:
-                output_rows += range(row + scheduled.run - 1, row + len(tokens))
-            entries.append(Entry(scheduled, tree, row, range(first_output, len(output_rows))))
+                sampled_rows += range(row + scheduled.run - 1, row + len(tokens))
+            first_scored = len(scored_rows)
+            if positions := positions_to_score(seq, scheduled.run):
+                scored_rows += [row + position - seq.computed for position in positions]
+            sampled = range(first_sampled, len(sampled_rows))
+            entries.append(Entry(scheduled, tree, row, sampled, range(first_scored, len(scored_rows))))
             row += len(tokens)
-        sampled = len(output_rows)
-        for entry in entries:
-            rows = _rows_to_score(entry)
-            entry.scored = range(len(output_rows), len(output_rows) + len(rows))
-            output_rows += rows
+        output_rows = scored_rows + sampled_rows
         hidden, features = self.target.forward(Step(spans, output_rows, self.speculator.needs.taps))
-        logits = self.target.model.logits(self.target.model.backend.take(hidden, range(sampled)))
-        return Pass(entries, spans, logits, hidden, features, self._clock() - started)
+        model = self.target.model
+        logits = model.logits(model.backend.take(hidden, range(len(scored_rows), len(output_rows))))
+        return TargetPass(entries, spans, logits, hidden, features, self._clock() - started)
 
-    def settle(self, result: Pass, processors: Processors) -> None:
+    def settle(self, result: TargetPass, processors: Processors) -> None:
         outcomes = []
         paths = []
         for entry in result.entries:
             seq = entry.scheduled.seq
             run = entry.scheduled.run
-            accepted: list[int] = []
+            processor = processors[seq]
+            verified = entry.tree.verified if entry.tree else []
+            accepted: list[int] = []  # as indices into `verified`
             try:
-                self._score(result, entry, processors[seq])
-                self._verify(result.logits, entry, processors[seq], accepted)
+                if entry.scored:
+                    self._score_prompt(result.hidden, entry.scored, processor)
+                if entry.sampled:
+                    path = _sample_path(result.logits, entry, processor, accepted)
+                    processor.accept_path(path, len(verified), self.totals)
+                elif run == seq.pending:
+                    processor.finish_without_tokens()
             except RequestError as error:
-                processors[seq].fail(error)
-            root = entry.first_row + run - 1
-            rows = [*range(entry.first_row, root + 1), *(root + 1 + index for index in accepted)]
-            path = [entry.tree.verified[index] for index in accepted] if entry.tree else ()
-            outcomes.append(Outcome(seq, seq.computed, rows, entry.tree, path))
+                processor.fail(error)
+            first_node = entry.first_row + run
+            rows = list(range(entry.first_row, first_node))
+            nodes = []
+            for index in accepted:
+                rows.append(first_node + index)
+                nodes.append(verified[index])
+            outcomes.append(Outcome(seq, seq.computed, rows, entry.tree, nodes))
             paths.append(accepted)
             seq.computed += len(rows)
         self.target.commit(result.spans, paths)
         self.speculator.observe(outcomes, result.features, result.seconds)
 
     def catch_up(self, seq: SequenceState) -> None:
-        for drafter in self.speculator.drafters:
-            if isinstance(drafter, ModelDrafter):
-                drafter.catch_up(seq)
+        self.speculator.catch_up(seq)
 
     def release(self, seq: SequenceState) -> None:
         self.speculator.release(seq)
 
-    def _verify(self, logits: Floats, entry: Entry, processor: OutputProcessor, accepted: list[int]) -> None:
-        """Verification is sampling: sample as plain decoding would, and go on while the token is a verified child."""
-        seq = processor.seq
-        tree = entry.tree
-        if not entry.sampled:
-            if entry.scheduled.run == seq.pending:  # it asked for no tokens
-                processor.finish = Finish("length")
+    def _score_prompt(self, hidden: Tensor, rows: range, processor: OutputProcessor) -> None:
+        model = self.target.model
+        for first in range(0, len(rows), _SCORED_AT_ONCE):
+            processor.score_prompt(model.logits(model.backend.take(hidden, rows[first : first + _SCORED_AT_ONCE])))
+
+
+def _sample_path(
+    logits: Floats, entry: Entry, processor: OutputProcessor, accepted: list[int]
+) -> Iterator[tuple[int, TokenLogprob | None]]:
+    """Verify a tree: sample as plain decoding would, and go on while the token is a verified child.
+
+    Each child that the path goes on from is added to `accepted`, as its index among the verified nodes.
+    """
+    tree = entry.tree
+    node = 0
+    row = entry.sampled[0]
+    while True:
+        token, logprob = processor.sampler.sample(logits[row], len(processor.seq.tokens))
+        yield token, logprob
+        if tree is None:
             return
-        after_prefill = seq.generated > 0
-        verified = tree.verified if tree else []
-        node = 0
-        row = 0
-        while True:
-            token = processor.emit(logits[entry.sampled[row]])
-            child = tree.children[node].get(token) if tree else None
-            if processor.finish or child is None or child not in verified:
-                break
-            processor.mark_drafted()
-            accepted.append(verified.index(child))
-            node = child
-            row = accepted[-1] + 1
-        if after_prefill:
-            processor.stats.record(len(verified), len(accepted))
-            self.totals.record(len(verified), len(accepted))
-        if processor.sampler.grammar and not processor.finish and self.speculator.drafters:
-            seq.forced = processor.sampler.grammar.forced_tokens()
-
-    def _score(self, result: Pass, entry: Entry, processor: OutputProcessor) -> None:
-        for first in range(0, len(entry.scored), _SCORED_AT_ONCE):
-            hidden = self.target.model.backend.take(result.hidden, entry.scored[first : first + _SCORED_AT_ONCE])
-            processor.score_prompt(self.target.model.logits(hidden))
+        child = tree.children[node].get(token)
+        if child is None or child not in tree.verified:
+            return
+        accepted.append(tree.verified.index(child))
+        node = child
+        row = entry.sampled[1 + accepted[-1]]
 
 
-def _rows_to_score(entry: Entry) -> range:
-    seq = entry.scheduled.seq
-    if seq.score_from is None:
-        return range(0)
-    end = min(seq.computed + entry.scheduled.run, len(seq.request.prompt) - 1)
-    offset = entry.first_row - seq.computed
-    return range(seq.score_from + offset, end + offset)
+def build_eager_runner(models: Models, executors: Executors, observer: Drafter | None = None) -> EagerRunner:
+    """Time the models and build their runner. An `observer` proposes nothing, but sees the target's hidden states."""
+    config = models.config
+    clock = time.perf_counter
+    drafters = [observer] if observer else []
+    if models.draft and executors.draft:
+        drafters.append(build_drafter(config, models.draft, executors.draft, clock))
+    speculator = build_speculator(config, executors.target, models.target.weight_bytes, drafters, clock)
+    return EagerRunner(config, executors, speculator, clock)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tercel.cache.keys import scheme_of
 from tercel.cache.shape import PoolShape
 from tercel.cache.store import CacheStore
 from tercel.core.config import EngineConfig
 from tercel.core.info import EngineInfo
-from tercel.drafting.sources import Draft, find_draft
+from tercel.drafting.algorithms.base import Draft
+from tercel.drafting.sources import find_draft
 from tercel.loader.placement import Placement
 from tercel.loader.progress import progress_bar
 from tercel.loader.target import Target, TargetSource
@@ -66,7 +66,7 @@ class Models:
             max_total_tokens=shape.tokens,
             instruction_set=model.backend.instruction_set,
             numerics_fingerprint=target.fingerprint,
-            key_lookahead=scheme_of(config.speculative_algorithm).lookahead,
+            key_lookahead=config.algorithm.key_lookahead,
             draft_fingerprint=self.draft_fingerprint,
         )
 
@@ -79,7 +79,7 @@ def load_models(config: EngineConfig, placement: Placement, progress: bool) -> M
         config,
         threads=placement.backend.threads,
         context_length=target_source.context_length,
-        speculative_algorithm=draft_source.algorithm if draft_source else config.speculative_algorithm or "NGRAM",
+        speculative_algorithm=draft_source.algorithm if draft_source else config.algorithm.name,
     )
     weight_bytes = target_source.weight_bytes
     groups = target_source.cache_groups

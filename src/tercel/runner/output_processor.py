@@ -1,6 +1,7 @@
 """One request's output: its tokens, text and logprobs, and when it stops."""
 
 import time
+from collections.abc import Iterable
 
 from tercel.backends.base import Backend, Floats
 from tercel.core.errors import RequestError
@@ -13,18 +14,28 @@ from tercel.text.stream import TextStream
 from tercel.text.tokenizer import Tokenizer
 
 
+def positions_to_score(seq: SequenceState, run: int) -> range:
+    """The positions in the sequence's next `run` whose logits a prompt logprob needs. Position i scores token i + 1."""
+    if seq.score_from is None:
+        return range(0)
+    return range(seq.score_from, min(seq.computed + run, len(seq.request.prompt) - 1))
+
+
 class OutputProcessor:
+    """Collects what a runner produces for one request, until the loop takes that as a `Delta`."""
+
     def __init__(self, seq: SequenceState, info: EngineInfo, backend: Backend, tokenizer: Tokenizer) -> None:
         request = seq.request
-        params = seq.request.sampling
+        params = request.sampling
         self.seq = seq
         self.finish: Finish | None = None
         self.stats = SpeculationStats()
-        # A complete grammar allows nothing but an end token, so that one cannot be ignored.
+        # A complete grammar allows nothing but an end token, so with a grammar `ignore_eos` has no effect.
         ends = info.eos_token_ids if params.grammar or not params.ignore_eos else ()
         self.end_tokens = {*ends, *params.stop_token_ids}
         self.sampler = Sampler(backend, request, seq.seed, self.end_tokens, info.config.return_original_logprob)
         self._backend = backend
+        self._speculates = info.config.algorithm.speculates
         self._text = TextStream(tokenizer, params, request.prompt)
         self._delta = Delta(request.rid)
         self._arrived = time.monotonic()
@@ -39,7 +50,7 @@ class OutputProcessor:
             self._queue_seconds = time.monotonic() - self._arrived
 
     def score_prompt(self, logits: Floats) -> None:
-        """Take the rows from `seq.score_from` on. Row i scores token i + 1."""
+        """Add the prompt logprobs that these logits give. Their first row is that of `seq.score_from`."""
         first = self.seq.score_from
         options = self.seq.request.logprobs
         assert first is not None
@@ -54,12 +65,53 @@ class OutputProcessor:
         self._delta.prompt_logprobs += entries
         self._score_from(self.seq.score_from + len(entries))
 
-    def emit(self, logits: Floats) -> int:
-        token, logprob = self.sampler.sample(logits, len(self.seq.tokens))
-        self.append(token, logprob)
-        return token
+    def accept_path(
+        self, path: Iterable[tuple[int, TokenLogprob | None]], proposed: int, totals: SpeculationStats
+    ) -> None:
+        """Take the tokens that were sampled along an accepted path, up to the first that ends the request.
 
-    def append(self, token: int, logprob: TokenLogprob | None) -> None:
+        Every token but the last was a draft, out of `proposed` drafts. Each is in `seq.tokens` before the next is
+        asked for, so `path` may sample as it goes.
+        """
+        seq = self.seq
+        after_prefill = seq.generated > 0
+        accepted = 0
+        for accepted, (token, logprob) in enumerate(path):
+            if accepted:
+                self._delta.drafted[-1] = True
+            self._append(token, logprob)
+            if self.finish:
+                break
+        if after_prefill:
+            self.stats.record(proposed, accepted)
+            totals.record(proposed, accepted)
+        if self.sampler.grammar and self._speculates and not self.finish:
+            seq.forced = self.sampler.grammar.forced_tokens()
+
+    def finish_without_tokens(self) -> None:
+        """End a request that asked for no tokens, once its prompt has been computed."""
+        self.finish = self.finish or Finish("length")
+
+    def fail(self, error: RequestError) -> None:
+        self.finish = Finish("error", message=str(error))
+
+    def take_delta(self) -> Delta | None:
+        """Return the output since the last call, if there is any."""
+        delta = self._delta
+        seq = self.seq
+        if not delta.token_ids and not self.finish:
+            return None
+        self._delta = Delta(delta.rid)
+        delta.cached_tokens = seq.cached_tokens or 0
+        delta.retractions = seq.retractions
+        delta.transferred_tokens = seq.transferred_tokens
+        delta.queue_seconds = self._queue_seconds or 0.0
+        if self.finish:
+            delta.finish = self.finish
+            delta.speculation = self.stats
+        return delta
+
+    def _append(self, token: int, logprob: TokenLogprob | None) -> None:
         """Take the next token, and see whether it ends the request."""
         seq = self.seq
         delta = self._delta
@@ -77,27 +129,6 @@ class OutputProcessor:
         delta.drafted.append(False)
         if logprob:
             delta.logprobs.append(logprob)
-
-    def mark_drafted(self) -> None:
-        self._delta.drafted[-1] = True
-
-    def fail(self, error: RequestError) -> None:
-        self.finish = Finish("error", message=str(error))
-
-    def take_delta(self) -> Delta | None:
-        delta = self._delta
-        seq = self.seq
-        if not delta.token_ids and not self.finish:
-            return None
-        self._delta = Delta(delta.rid)
-        delta.cached_tokens = seq.cached_tokens or 0
-        delta.retractions = seq.retractions
-        delta.transferred_tokens = seq.transferred_tokens
-        delta.queue_seconds = self._queue_seconds or 0.0
-        if self.finish:
-            delta.finish = self.finish
-            delta.speculation = self.stats
-        return delta
 
     def _score_from(self, row: int) -> None:
         self.seq.score_from = row if row < len(self.seq.request.prompt) - 1 else None

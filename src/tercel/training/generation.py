@@ -14,13 +14,11 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import TercelError
 from tercel.core.output import Delta
 from tercel.core.request import Request, SamplingParams
-from tercel.drafting.base import DraftNeeds, Outcome
-from tercel.drafting.planner import Round
+from tercel.drafting.base import Drafter, DraftNeeds, Outcome
 from tercel.engine.assembly import build_loop
 from tercel.loader.placement import Placement
 from tercel.runner.eager import build_eager_runner
 from tercel.runner.loading import load_models
-from tercel.scheduling.sequence import SequenceState
 from tercel.training.corpus import ANSWER, GIVEN, INVENTED, Conversation
 from tercel.training.scripts import Scripts, Turn
 
@@ -46,7 +44,7 @@ class _Recording:
         return Conversation(torch.tensor(self.tokens[:length]), sources, features)
 
 
-class Recorder:
+class Recorder(Drafter):
     """Takes a drafter's place in the engine, because drafters are shown the target's hidden states."""
 
     def __init__(self, config: EngineConfig, taps: tuple[int, ...], hidden_size: int, scripts: Scripts) -> None:
@@ -78,18 +76,12 @@ class Recorder:
         for rid in list(self._recordings):
             yield from self._finish(rid)
 
-    def propose(self, round_: Round) -> None:
-        """It drafts nothing."""
-
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
         assert features is not None
         states = self._backend.to_numpy(features)
         for outcome in outcomes:
             recorded = self._recordings[outcome.seq.request.rid].features
             recorded[outcome.start : outcome.start + len(outcome.rows)] = states[outcome.rows]
-
-    def release(self, seq: SequenceState) -> None:
-        """A recording outlives its sequences."""
 
     def _start_turn(self, rid: str, seed: int) -> bool:
         recording = self._recordings[rid]

@@ -11,23 +11,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercel.backends.cuda.inbox import (
+from tercel.backends.cuda.inputs import (
     ADJUSTS,
     CHOICE,
     FREQUENCY_PENALTY,
-    LANE,
     LEAST_LENGTH,
     MASKS,
     MIN_P,
     PRESENCE_PENALTY,
     RECORD,
     REPETITION_PENALTY,
+    REQUEST_SLOT,
     SEED_HIGH,
     SEED_LOW,
     TEMPERATURE,
     TOP_K,
     TOP_P,
-)  # fmt: skip
+)
 
 _CHUNK = tl.constexpr(2048)
 _SWEEP = tl.constexpr(4096)
@@ -35,23 +35,37 @@ NO_COLUMN = tl.constexpr(1 << 30)
 
 
 class Adjustments(NamedTuple):
-    """Each is [lane, token]."""
+    """What changes a request's logits before sampling. Each tensor is [request slot, token]."""
 
     counts: Tensor  # int32: in the output so far
     biases: Tensor
-    ends: Tensor  # int8
+    ends: Tensor  # int8: whether the token ends the request
+
+
+class Noise(NamedTuple):
+    """The sampling noise of the position `distance` after each request's root."""
+
+    inputs: Tensor  # the input buffer
+    starts: Tensor  # [request]: the root's position
+    distance: int
 
 
 class Ranking(NamedTuple):
     columns: Tensor  # [row, rank], best first; NO_COLUMN past the end of the row
     logprobs: Tensor
-    totals: Tensor  # [row, 2]: a column's logprob is its score minus the first, minus the second
+    totals: Tensor  # [row, 2]: the top score, and the log of the sum of exp(score - top)
 
 
 def sample(
-    logits: Tensor, inbox: Tensor, tokens: Tensor, parents: Tensor, positions: Tensor, lanes: Adjustments, out: Tensor
+    logits: Tensor,
+    inputs: Tensor,
+    tokens: Tensor,
+    parents: Tensor,
+    positions: Tensor,
+    adjustments: Adjustments,
+    out: Tensor,
 ) -> Tensor:
-    """What `Sampler` would pick after each node of the trees, or -1. The adjusted logits are left in `out`."""
+    """Return what `Sampler` would pick after each node of the trees, or -1. The adjusted logits are left in `out`."""
     rows, vocabulary = logits.shape
     chunks = triton.cdiv(vocabulary, _CHUNK.value)
     noisy = torch.empty_like(logits)
@@ -59,10 +73,33 @@ def sample(
     sampled = tokens.new_empty(rows)
     nodes = tokens.shape[1]
     _perturb[rows, chunks](
-        logits, out, noisy, sums, inbox, tokens, parents, positions, *lanes, nodes, vocabulary, num_warps=8
+        logits=logits,
+        out=out,
+        noisy=noisy,
+        sums=sums,
+        inputs=inputs,
+        tokens=tokens,
+        parents=parents,
+        positions=positions,
+        counts=adjustments.counts,
+        biases=adjustments.biases,
+        ends=adjustments.ends,
+        nodes=nodes,
+        vocabulary=vocabulary,
+        num_warps=8,
     )
-    block = triton.next_power_of_2(chunks)
-    _pick[(rows,)](out, noisy, sums, sampled, inbox, positions, nodes, vocabulary, CHUNKS=block, num_warps=16)
+    _pick[(rows,)](
+        logits=out,
+        noisy=noisy,
+        sums=sums,
+        sampled=sampled,
+        inputs=inputs,
+        positions=positions,
+        nodes=nodes,
+        vocabulary=vocabulary,
+        CHUNKS=triton.next_power_of_2(chunks),
+        num_warps=16,
+    )
     return sampled
 
 
@@ -71,26 +108,48 @@ def rank(
     k: int,
     most: int,
     sharpness: float = 1.0,
-    noise: tuple[Tensor, Tensor, int] | None = None,
+    noise: Noise | None = None,
     token_ids: Tensor | None = None,
 ) -> Ranking:
-    """The k best columns of softmax(sharpness * scores). `most` is a power of two that bounds k for this caller.
+    """Return the k best columns of softmax(sharpness * (scores + noise)).
 
-    `noise` is the inbox, each request's start, and a distance: scores first get the sampling noise of that position.
+    `most` is a power of two that bounds k for this caller. `token_ids` has the token of each column, for the noise.
     """
     rows, width = scores.shape
     chunks = triton.cdiv(width, _CHUNK.value)
-    inbox, starts, distance = noise or (None, None, 0)
     values = scores.new_empty(rows, chunks, most)
     sums = scores.new_empty(rows, chunks, 2)
     columns = torch.empty_like(values, dtype=torch.int32)
-    each = 1 if starts is None else rows // len(starts)
     _rank_chunk[rows, chunks](
-        scores, values, columns, sums, inbox, starts, token_ids, each, distance, k, width, sharpness, most, num_warps=8
+        x=scores,
+        values=values,
+        columns=columns,
+        sums=sums,
+        inputs=noise.inputs if noise else None,
+        starts=noise.starts if noise else None,
+        token_ids=token_ids,
+        request_rows=rows // len(noise.starts) if noise else 1,
+        distance=noise.distance if noise else 0,
+        k=k,
+        width=width,
+        sharpness=sharpness,
+        MOST=most,
+        num_warps=8,
     )
     size = max(k, 1)  # an empty tensor has no address
     result = Ranking(columns.new_empty(rows, size), scores.new_empty(rows, size), scores.new_empty(rows, 2))
-    _rank_row[(rows,)](values, columns, sums, *result, k, chunks, most, triton.next_power_of_2(chunks))
+    _rank_row[(rows,)](
+        values=values,
+        columns=columns,
+        sums=sums,
+        best=result.columns,
+        logprobs=result.logprobs,
+        totals=result.totals,
+        k=k,
+        chunks=chunks,
+        MOST=most,
+        CHUNKS=triton.next_power_of_2(chunks),
+    )
     return result
 
 
@@ -121,7 +180,7 @@ def _scramble(x):
 
 @triton.jit
 def _noise(record, position, token):
-    """`gumbel_noise` under `noise_key`."""
+    """The same values as the host's `gumbel_noise` under `noise_key`."""
     seed = _wide(record + SEED_HIGH) << 32 | _wide(record + SEED_LOW)
     key = _split_mix(_split_mix(seed) ^ (_wide(record + CHOICE) << 32 | position.to(tl.uint64)))
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 + 0x9E3779B97F4A7C15
@@ -141,23 +200,24 @@ def _best(scores, columns, eligible):
 
 
 @triton.jit
-def _odds(scores, top):
+def _shifted_exp(scores, top):
     return tl.where(scores == -float("inf"), 0.0, tl.exp(scores - top))
 
 
 @triton.jit(do_not_specialize=["nodes"])
-def _perturb(logits, out, noisy, sums, inbox, tokens, parents, positions, counts, biases, ends, nodes, vocabulary):
+def _perturb(logits, out, noisy, sums, inputs, tokens, parents, positions, counts, biases, ends, nodes, vocabulary):
+    """Adjust one chunk's logits and add the noise. `sums` gets the top logit, the mass, the top score and its token."""
     row = tl.program_id(0)
     token = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
     position = tl.load(positions + row) + 1
     if position > 0:
-        record = inbox + row // nodes * RECORD
+        record = inputs + row // nodes * RECORD
         root = row // nodes * nodes
         inside = token < vocabulary
         places = row.to(tl.int64) * vocabulary + token
         x = tl.load(logits + places, inside, -float("inf"))
         if tl.load(record + ADJUSTS) != 0:
-            own = tl.load(record + LANE).to(tl.int64) * vocabulary + token
+            own = tl.load(record + REQUEST_SLOT).to(tl.int64) * vocabulary + token
             count = tl.load(counts + own, inside, 0)
             node = row - root
             while node > 0:  # the output so far includes the path to this row
@@ -170,7 +230,7 @@ def _perturb(logits, out, noisy, sums, inbox, tokens, parents, positions, counts
             x = tl.where(tl.load(ends + own, early, 0) != 0, -float("inf"), x)
         masks = tl.load(record + MASKS)
         if masks >= 0:
-            words = tl.load(inbox + masks + (row - root) * ((vocabulary + 31) // 32) + token // 32, inside, 0)
+            words = tl.load(inputs + masks + (row - root) * ((vocabulary + 31) // 32) + token // 32, inside, 0)
             x = tl.where((words >> token % 32) & 1 != 0, x, -float("inf"))
         tl.store(out + places, x, inside)
 
@@ -191,8 +251,11 @@ def _perturb(logits, out, noisy, sums, inbox, tokens, parents, positions, counts
 
 
 @triton.jit(do_not_specialize=["nodes"])
-def _pick(logits, noisy, sums, sampled, inbox, positions, nodes, vocabulary, CHUNKS: tl.constexpr):
-    """Needs no sort. If the noisy winner fails a filter, so does every lesser token, and the rest compete again."""
+def _pick(logits, noisy, sums, sampled, inputs, positions, nodes, vocabulary, CHUNKS: tl.constexpr):
+    """Pick a row's noisy winner among the tokens that pass the filters, with no sort.
+
+    If the winner fails a filter, so does every token with a lower logit. The tokens above the winner compete again.
+    """
     row = tl.program_id(0)
     chunk = tl.arange(0, CHUNKS)
     chunks = (vocabulary + _CHUNK - 1) // _CHUNK
@@ -202,7 +265,7 @@ def _pick(logits, noisy, sums, sampled, inbox, positions, nodes, vocabulary, CHU
     top = tl.max(tops, 0)
     _, winner = _best(tl.load(sums + 2, present, 0.0), tl.load(sums + 3, present, 0.0).to(tl.int32), present)
     winner = tl.where((tl.abs(top) < float("inf")) & (winner < vocabulary), winner, -1)
-    record = inbox + row // nodes * RECORD
+    record = inputs + row // nodes * RECORD
     temperature = _float(record + TEMPERATURE)
     top_k = tl.load(record + TOP_K)
     top_p = _float(record + TOP_P)
@@ -241,48 +304,51 @@ def _pick(logits, noisy, sums, sampled, inbox, positions, nodes, vocabulary, CHU
 
 
 @triton.jit
-def _list_best(scores, columns, k, values_out, columns_out, first, second):
-    """Write the k best in order, each less `first` and `second`."""
+def _list_best(scores, columns, k, values_out, columns_out, top, log_mass):
+    """Write the k best scores in order, each less `top` and `log_mass`, and their columns."""
     score = tl.full((), float("inf"), tl.float32)
     column = tl.full((), -1, tl.int32)
     for index in range(k):
         later = (scores < score) | ((scores == score) & (columns > column))
         score, column = _best(scores, columns, later & (columns < NO_COLUMN))
-        tl.store(values_out + index, score - first - second)
+        tl.store(values_out + index, score - top - log_mass)
         tl.store(columns_out + index, column)
 
 
-@triton.jit(do_not_specialize=["each", "distance", "k"])
+@triton.jit(do_not_specialize=["request_rows", "distance", "k"])
 def _rank_chunk(
-    x, values, columns, sums, inbox, starts, token_ids, each, distance, k, width, sharpness, MOST: tl.constexpr
-):
+    x, values, columns, sums, inputs, starts, token_ids, request_rows, distance, k, width, sharpness,
+    MOST: tl.constexpr,
+):  # fmt: skip
+    """List one chunk's k best scores, and store its top score and its sum for the softmax."""
     row = tl.program_id(0)
     column = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
     inside = column < width
     chunk = row * tl.num_programs(1) + tl.program_id(1)
     scores = tl.load(x + row.to(tl.int64) * width + column, inside, -float("inf"))
-    if inbox is not None:
-        record = inbox + row // each * RECORD
+    if inputs is not None:
+        record = inputs + row // request_rows * RECORD
         temperature = _float(record + TEMPERATURE)
         if temperature > 0:
             token = column if token_ids is None else tl.load(token_ids + column, inside, 0)
-            scores += temperature * _noise(record, tl.load(starts + row // each) + distance, token)
+            scores += temperature * _noise(record, tl.load(starts + row // request_rows) + distance, token)
     scores *= sharpness
     top = tl.max(scores, 0)
     tl.store(sums + 2 * chunk, top)
-    tl.store(sums + 2 * chunk + 1, tl.sum(_odds(scores, top), 0))
+    tl.store(sums + 2 * chunk + 1, tl.sum(_shifted_exp(scores, top), 0))
     _list_best(scores, tl.where(inside, column, NO_COLUMN), k, values + chunk * MOST, columns + chunk * MOST, 0.0, 0.0)
 
 
 @triton.jit(do_not_specialize=["k", "chunks"])
 def _rank_row(values, columns, sums, best, logprobs, totals, k, chunks, MOST: tl.constexpr, CHUNKS: tl.constexpr):
+    """Join the lists and the sums of a row's chunks."""
     row = tl.program_id(0)
     chunk = tl.arange(0, CHUNKS)
     entry = tl.arange(0, CHUNKS * MOST)
     sums += 2 * (row * chunks + chunk)
     tops = tl.load(sums, chunk < chunks, -float("inf"))
     top = tl.max(tops, 0)
-    log_mass = tl.log(tl.sum(tl.load(sums + 1, chunk < chunks, 0.0) * _odds(tops, top), 0))
+    log_mass = tl.log(tl.sum(tl.load(sums + 1, chunk < chunks, 0.0) * _shifted_exp(tops, top), 0))
     tl.store(totals + 2 * row, top)
     tl.store(totals + 2 * row + 1, log_mass)
     places = row * chunks * MOST + entry

@@ -1,4 +1,4 @@
-"""Trees on the device: planting, growing, selecting, laying out and accepting. One warp serves each request.
+"""Kernels that start, grow, select, lay out and accept trees on the device. One warp serves each request.
 
 A tree is a row of tokens and a row of parents. A parent comes before its children, and unused nodes are ABSENT.
 """
@@ -10,28 +10,42 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercel.backends.cuda.inbox import ADJUSTS, DRAFTS, LANE, LEASED, NODES, PAGES, RECORD, START, TOKEN, TREE
+from tercel.backends.cuda.inputs import (
+    ADJUSTS,
+    LEASED,
+    MODEL_DRAFTS,
+    NODES,
+    PAGES,
+    RECORD,
+    REQUEST_SLOT,
+    START,
+    TOKEN,
+    TREE,
+)
 from tercel.backends.cuda.layout import ENDLESS, QUERY_TILE, Layout
 from tercel.backends.cuda.sampling import NO_COLUMN, Ranking
 
 ABSENT = tl.constexpr(-2)  # as a parent; -1 is the token before the tree
-MOST_WIDTH = tl.constexpr(16)
+MOST_WIDTH = tl.constexpr(16)  # children of a node
 
 
 class Trees(NamedTuple):
-    lanes: Tensor  # [request]; -1 for padding
+    """A round's requests, and the tree that the target verifies for each."""
+
+    inputs: Tensor  # the input buffer
+    request_slots: Tensor  # [request]; -1 for padding
     starts: Tensor  # [request]: the root's position
     tokens: Tensor  # [request, node]; node 0 is the root
     parents: Tensor
 
 
-class Growth(NamedTuple):
-    """A round's draft buffers. Entry level * width + i is a level's i-th expanded node, and level 0 has the root."""
+class DraftBuffers(NamedTuple):
+    """A draft model's candidates. Entry level * width + i is a level's i-th expanded node, and level 0 has the root."""
 
-    expanded: Tensor  # [request, entry]: which candidate it is
+    expanded: Tensor  # [request, entry]: which candidate the entry is
     parents: Tensor  # [request, entry]: the tree in the draft's KV, which leaves out level 0
     tokens: Tensor  # [request, entry, child]: the candidates
-    scores: Tensor  # [request, entry, child]: the logarithm of their path's probability
+    scores: Tensor  # [request, entry, child]: the logarithm of each candidate's path probability
 
 
 class Path(NamedTuple):
@@ -39,134 +53,211 @@ class Path(NamedTuple):
 
     rows: Tensor  # in the target's pass
     tokens: Tensor
-    following: Tensor  # the token that was sampled there
+    following: Tensor  # the token that was sampled at each node
     parents: Tensor  # of the path as a chain
-    targets: Tensor  # the rows in whose slots their KV belongs
+    targets: Tensor  # the rows in whose slots the nodes' KV belongs
     last: Tensor  # [request]: the path's end, counted through all the paths
 
 
-def plant(inbox: Tensor, latest: Tensor, requests: int, nodes: int) -> Trees:
-    """The roots, and the nodes that the host drafted. `latest` is [lane, (start, root)], as `accept` left it."""
-    trees = Trees(*(inbox.new_empty(shape) for shape in [(requests,)] * 2 + [(requests, nodes)] * 2))
-    _plant[(requests,)](inbox, latest, *trees, nodes, num_warps=1)
+def init_trees(inputs: Tensor, next_roots: Tensor, requests: int, nodes: int) -> Trees:
+    """Make trees of the roots, and of the nodes that the host drafted.
+
+    `next_roots` is [request slot, (position, token)], as `accept` left it.
+    """
+    trees = Trees(
+        inputs,
+        request_slots=inputs.new_empty(requests),
+        starts=inputs.new_empty(requests),
+        tokens=inputs.new_empty(requests, nodes),
+        parents=inputs.new_empty(requests, nodes),
+    )
+    _init_trees[(requests,)](
+        inputs=inputs,
+        next_roots=next_roots,
+        request_slots=trees.request_slots,
+        starts=trees.starts,
+        tokens=trees.tokens,
+        parents=trees.parents,
+        nodes=nodes,
+        num_warps=1,
+    )
     return trees
 
 
-def lay_out(
-    inbox: Tensor,
-    starts: Tensor,
-    parents: Tensor,
-    nodes: range,
-    group: int,
-    page_size: int,
-    chain: bool,
-    shift: int = 0,
-) -> Layout:
-    """Rows for some nodes of trees whose node 0 has the index start + shift. A `chain` has no branches."""
-    requests = len(starts)
-    rows = len(starts) * len(nodes)
-    pieces = inbox.new_empty(requests, 4)
-    positions = inbox.new_empty(rows)
-    slots = inbox.new_empty(rows)
-    trails = None if chain else inbox.new_empty(rows, QUERY_TILE.value)
+def lay_out(trees: Trees, parents: Tensor, nodes: range, group: int, page_size: int, chain: bool, shift: int) -> Layout:
+    """Lay out one row for each of `nodes`, in one cache group.
+
+    `parents` has a tree for each request, whose node 0 has the root's index + `shift`. A `chain` has no branches.
+    """
+    inputs = trees.inputs
+    requests = len(trees.starts)
+    rows = requests * len(nodes)
+    layout = Layout(
+        pages=inputs,
+        query_tiles=inputs.new_empty(requests, 4),
+        positions=inputs.new_empty(rows),
+        slots=inputs.new_empty(rows),
+        ancestor_slots=None if chain else inputs.new_empty(rows, QUERY_TILE.value),
+        most_tile_rows=len(nodes),
+    )
     _lay_out[(requests,)](
-        *(inbox, starts, parents, pieces, positions, slots, trails),
-        *(parents.stride(0), nodes.start, len(nodes), shift, group, page_size),
+        inputs=inputs,
+        starts=trees.starts,
+        parents=parents,
+        query_tiles=layout.query_tiles,
+        positions=layout.positions,
+        slots=layout.slots,
+        ancestor_slots=layout.ancestor_slots,
+        stride=parents.stride(0),
+        first=nodes.start,
+        count=len(nodes),
+        shift=shift,
+        group=group,
+        page_size=page_size,
         num_warps=1,
     )
-    return Layout(inbox, pieces, positions, slots, trails, len(nodes))
+    return layout
 
 
 def grow(
-    inbox: Tensor, growth: Growth, children: Ranking, token_ids: Tensor | None, level: int, requests: int
+    trees: Trees, buffers: DraftBuffers, children: Ranking, token_ids: Tensor | None, level: int
 ) -> tuple[Tensor, Tensor]:
-    """Add a level's children. Returns the best of them, to expand next: their tokens, and their parents' rows."""
+    """Add a level's children to the candidates. Return the tokens and the parents' rows of the best, to expand next."""
+    requests = len(trees.starts)
     width = children.columns.shape[1]
-    tokens = inbox.new_empty(requests * width)
-    rows = inbox.new_empty(requests * width)
+    next_tokens = trees.inputs.new_empty(requests * width)
+    next_rows = trees.inputs.new_empty(requests * width)
     _grow[(requests,)](
-        *(inbox, *growth, children.columns, children.logprobs, token_ids, tokens, rows),
-        *(growth.expanded.stride(0), growth.tokens.stride(0), level, width),
+        inputs=trees.inputs,
+        expanded=buffers.expanded,
+        parents=buffers.parents,
+        tokens=buffers.tokens,
+        scores=buffers.scores,
+        columns=children.columns,
+        logprobs=children.logprobs,
+        token_ids=token_ids,
+        next_tokens=next_tokens,
+        next_rows=next_rows,
+        entries=buffers.expanded.stride(0),
+        candidates=buffers.tokens.stride(0),
+        level=level,
+        width=width,
         num_warps=1,
     )
-    return tokens, rows
+    return next_tokens, next_rows
 
 
-def select(inbox: Tensor, growth: Growth, trees: Trees, levels: int, width: int) -> None:
+def select(trees: Trees, buffers: DraftBuffers, levels: int, width: int) -> None:
     """Fill the trees with the likeliest candidates, best first."""
     requests, nodes = trees.tokens.shape
     count = levels * width * width
     _select[(requests,)](
-        *(inbox, growth.expanded, growth.tokens, growth.scores, trees.tokens, trees.parents),
-        *(growth.expanded.stride(0), growth.tokens.stride(0), count, width, nodes),
+        inputs=trees.inputs,
+        expanded=buffers.expanded,
+        tokens=buffers.tokens,
+        scores=buffers.scores,
+        tree_tokens=trees.tokens,
+        tree_parents=trees.parents,
+        entries=buffers.expanded.stride(0),
+        candidates=buffers.tokens.stride(0),
+        count=count,
+        width=width,
+        nodes=nodes,
         BLOCK=max(triton.next_power_of_2(count), 128),
         num_warps=1,
     )
 
 
-def accept(inbox: Tensor, trees: Trees, sampled: Tensor, latest: Tensor, counts: Tensor, outbox: Tensor) -> Path:
-    """Follow the sampled tokens down the trees, and advance the lanes.
+def accept(trees: Trees, sampled: Tensor, next_roots: Tensor, counts: Tensor, outputs: Tensor) -> Path:
+    """Follow the sampled tokens down the trees, and update each request slot's next root and token `counts`.
 
-    A row of `outbox` gets the number of drafts in the tree, and then the path's following tokens and its nodes.
+    A row of `outputs` gets the number of drafts in the tree, then the path's sampled tokens, and then its nodes.
     """
-    (requests, nodes) = trees.tokens.shape
-    longest = outbox.shape[1] // 2
-    path = Path._make([*(inbox.new_empty(requests, longest) for _ in Path._fields[:-1]), inbox.new_empty(requests)])
+    inputs = trees.inputs
+    requests, nodes = trees.tokens.shape
+    longest = outputs.shape[1] // 2
+    path = Path(
+        rows=inputs.new_empty(requests, longest),
+        tokens=inputs.new_empty(requests, longest),
+        following=inputs.new_empty(requests, longest),
+        parents=inputs.new_empty(requests, longest),
+        targets=inputs.new_empty(requests, longest),
+        last=inputs.new_empty(requests),
+    )
     _accept[(requests,)](
-        inbox, *trees[1:], sampled, latest, counts, outbox, *path, nodes, longest, counts.shape[1], num_warps=1
+        inputs=inputs,
+        starts=trees.starts,
+        tokens=trees.tokens,
+        parents=trees.parents,
+        sampled=sampled,
+        next_roots=next_roots,
+        counts=counts,
+        outputs=outputs,
+        rows=path.rows,
+        path_tokens=path.tokens,
+        following=path.following,
+        chain=path.parents,
+        targets=path.targets,
+        last=path.last,
+        nodes=nodes,
+        longest=longest,
+        vocabulary=counts.shape[1],
+        num_warps=1,
     )
     return path
 
 
 @triton.jit(do_not_specialize=["nodes"])
-def _plant(inbox, latest, lanes, starts, tokens, parents, nodes):
+def _init_trees(inputs, next_roots, request_slots, starts, tokens, parents, nodes):
     request = tl.program_id(0)
     node = tl.arange(0, QUERY_TILE)
-    record = inbox + request * RECORD
-    lane = tl.load(record + LANE)
+    record = inputs + request * RECORD
+    request_slot = tl.load(record + REQUEST_SLOT)
     start = tl.load(record + START)
     count = tl.load(record + NODES)
-    root = tl.where(start < 0, tl.load(latest + 2 * lane + 1, start < 0, 0), tl.load(record + TOKEN))
-    tl.store(lanes + request, lane)
-    tl.store(starts + request, tl.where(start < 0, tl.load(latest + 2 * lane, start < 0, 0), start))
-    given = inbox + tl.load(record + TREE) + node - 1
+    root = tl.where(start < 0, tl.load(next_roots + 2 * request_slot + 1, start < 0, 0), tl.load(record + TOKEN))
+    tl.store(request_slots + request, request_slot)
+    tl.store(starts + request, tl.where(start < 0, tl.load(next_roots + 2 * request_slot, start < 0, 0), start))
+    given = inputs + tl.load(record + TREE) + node - 1
     drafted = (node > 0) & (node <= count)
     token = tl.where(node == 0, root, tl.load(given, drafted, 0))
-    parent = tl.where((node == 0) & (lane >= 0), -1, tl.load(given + count, drafted, ABSENT))
+    parent = tl.where((node == 0) & (request_slot >= 0), -1, tl.load(given + count, drafted, ABSENT))
     tl.store(tokens + request * nodes + node, token, node < nodes)
     tl.store(parents + request * nodes + node, parent, node < nodes)
 
 
 @triton.jit(do_not_specialize=["stride", "first", "count", "shift", "group", "page_size"])
-def _lay_out(inbox, starts, parents, pieces, positions, slots, trails, stride, first, count, shift, group, page_size):
+def _lay_out(
+    inputs, starts, parents, query_tiles, positions, slots, ancestor_slots,
+    stride, first, count, shift, group, page_size,
+):  # fmt: skip
     request = tl.program_id(0)
     own = tl.arange(0, QUERY_TILE)
-    record = inbox + request * RECORD
+    record = inputs + request * RECORD
     row = request * count + own
     start = tl.load(starts + request) + shift
-    pages = tl.load(inbox + tl.load(record + PAGES) + group)
+    pages = tl.load(inputs + tl.load(record + PAGES) + group)
     parents += request * stride
     node = first + own
     parent = tl.load(parents + node, own < count, ABSENT)
     live = (parent != ABSENT) & (start + node < tl.load(record + LEASED))
-    tl.store(slots + row, _slot(inbox + pages, start + node, live, page_size), own < count)
+    tl.store(slots + row, _slot(inputs + pages, start + node, live, page_size), own < count)
     depth = node
-    if trails is not None:
+    if ancestor_slots is not None:
         depth = tl.zeros_like(node)
         while tl.max(parent, 0) >= 0:
             depth += (parent >= 0).to(tl.int32)
             parent = tl.load(parents + parent, parent >= 0, -1)
         for up in range(tl.max(depth, 0) + 1):
             climbs = live & (up <= depth)
-            tl.store(
-                trails + row * QUERY_TILE + depth - up, _slot(inbox + pages, start + node, climbs, page_size), climbs
-            )
+            slot = _slot(inputs + pages, start + node, climbs, page_size)
+            tl.store(ancestor_slots + row * QUERY_TILE + depth - up, slot, climbs)
             node = tl.load(parents + node, climbs, 0)
     tl.store(positions + row, tl.where(live, start + depth, -1), own < count)
-    tl.store(pieces + 4 * request, request * count)
-    tl.store(pieces + 4 * request + 1, count)
-    tl.store(pieces + 4 * request + 2, pages)
-    tl.store(pieces + 4 * request + 3, ENDLESS if trails is None else start)
+    tl.store(query_tiles + 4 * request, request * count)
+    tl.store(query_tiles + 4 * request + 1, count)
+    tl.store(query_tiles + 4 * request + 2, pages)
+    tl.store(query_tiles + 4 * request + 3, ENDLESS if ancestor_slots is None else start)
 
 
 @triton.jit
@@ -176,7 +267,7 @@ def _slot(pages, index, live, page_size):
 
 @triton.jit(do_not_specialize=["entries", "candidates", "level", "width"])
 def _grow(
-    inbox, expanded, parents, tokens, scores, columns, logprobs, token_ids, next_tokens, next_rows,
+    inputs, expanded, parents, tokens, scores, columns, logprobs, token_ids, next_tokens, next_rows,
     entries, candidates, level, width,
 ):  # fmt: skip
     request = tl.program_id(0)
@@ -187,7 +278,7 @@ def _grow(
     scores = scores + request * candidates
     first = level * width * width
     ranked = tl.where(level == 0, 1, width)
-    real = (child < ranked * width) & (tl.load(inbox + request * RECORD + NODES) == DRAFTS)
+    real = (child < ranked * width) & (tl.load(inputs + request * RECORD + NODES) == MODEL_DRAFTS)
     origin = tl.load(expanded + level * width + child // width, real & (level > 0), -1)
     before = tl.where(level == 0, 0.0, tl.load(scores + origin, origin >= 0, -float("inf")))
     column = tl.load(columns + request * ranked * width + child, real, NO_COLUMN)
@@ -212,13 +303,13 @@ def _grow(
 
 @triton.jit(do_not_specialize=["entries", "candidates", "count", "width", "nodes"])
 def _select(
-    inbox, expanded, tokens, scores, tree_tokens, tree_parents, entries, candidates, count, width, nodes,
+    inputs, expanded, tokens, scores, tree_tokens, tree_parents, entries, candidates, count, width, nodes,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A child never outscores its parent, and ties go to the earlier level, so any prefix is a tree."""
+    # A child never outscores its parent, and ties go to the earlier level, so any prefix of the best is a tree.
     request = tl.program_id(0)
     candidate = tl.arange(0, BLOCK)
-    if tl.load(inbox + request * RECORD + NODES) == DRAFTS:
+    if tl.load(inputs + request * RECORD + NODES) == MODEL_DRAFTS:
         score = tl.load(scores + request * candidates + candidate, candidate < count, -float("inf"))
         token = tl.load(tokens + request * candidates + candidate, candidate < count, 0)
         deep = (candidate >= width * width) & (candidate < count)
@@ -237,19 +328,19 @@ def _select(
 
 @triton.jit(do_not_specialize=["nodes", "longest", "vocabulary"])
 def _accept(
-    inbox, starts, tokens, parents, sampled, latest, counts, outbox,
+    inputs, starts, tokens, parents, sampled, next_roots, counts, outputs,
     rows, path_tokens, following, chain, targets, last, nodes, longest, vocabulary,
 ):  # fmt: skip
     request = tl.program_id(0)
     index = tl.arange(0, QUERY_TILE)
     root = request * nodes
-    record = inbox + request * RECORD
-    lane = tl.load(record + LANE)
+    record = inputs + request * RECORD
+    request_slot = tl.load(record + REQUEST_SLOT)
     token = tl.load(tokens + root + index, index < nodes)
     parent = tl.load(parents + root + index, index < nodes, ABSENT)
     picks = tl.load(sampled + root + index, index < nodes, -1)
     path = tl.full((QUERY_TILE,), -1, tl.int32)
-    node = tl.where(lane < 0, -1, 0)
+    node = tl.where(request_slot < 0, -1, 0)
     length = tl.zeros_like(node)
     pick = tl.zeros_like(node)
     while (node >= 0) & (length < longest):
@@ -257,22 +348,21 @@ def _accept(
         pick = tl.sum(tl.where(index == node, picks, 0), 0)
         node = tl.max(tl.where((parent == node) & (token == pick), index, -1), 0)
         length += 1
-    on = path >= 0
+    on_path = path >= 0
     wanted = index < longest
     places = request * longest + index
-    emitted = tl.load(sampled + root + path, on, -1)
-    outbox += request * (1 + 2 * longest)
-    tl.store(outbox, tl.sum((parent >= 0).to(tl.int32), 0))
-    tl.store(outbox + 1 + index, emitted, wanted)
-    tl.store(outbox + 1 + longest + index, path, wanted)
-    tl.store(rows + places, tl.where(on, root + path, -1), wanted)
-    tl.store(path_tokens + places, tl.load(tokens + root + path, on, -1), wanted)
+    emitted = tl.load(sampled + root + path, on_path, -1)
+    outputs += request * (1 + 2 * longest)
+    tl.store(outputs, tl.sum((parent >= 0).to(tl.int32), 0))
+    tl.store(outputs + 1 + index, emitted, wanted)
+    tl.store(outputs + 1 + longest + index, path, wanted)
+    tl.store(rows + places, tl.where(on_path, root + path, -1), wanted)
+    tl.store(path_tokens + places, tl.load(tokens + root + path, on_path, -1), wanted)
     tl.store(following + places, emitted, wanted)
-    tl.store(chain + places, tl.where(on, index - 1, ABSENT), wanted)
-    tl.store(targets + places, tl.where(on, root + index, -1), wanted)
-    tl.store(last + request, tl.where(lane < 0, -1, request * longest + length - 1))
-    tl.store(latest + 2 * lane, tl.load(starts + request) + length, lane >= 0)
-    tl.store(latest + 2 * lane + 1, pick, lane >= 0)
-    tl.atomic_add(
-        counts + lane.to(tl.int64) * vocabulary + emitted, 1, (emitted >= 0) & (tl.load(record + ADJUSTS) != 0)
-    )
+    tl.store(chain + places, tl.where(on_path, index - 1, ABSENT), wanted)
+    tl.store(targets + places, tl.where(on_path, root + index, -1), wanted)
+    tl.store(last + request, tl.where(request_slot < 0, -1, request * longest + length - 1))
+    tl.store(next_roots + 2 * request_slot, tl.load(starts + request) + length, request_slot >= 0)
+    tl.store(next_roots + 2 * request_slot + 1, pick, request_slot >= 0)
+    counted = (emitted >= 0) & (tl.load(record + ADJUSTS) != 0)
+    tl.atomic_add(counts + request_slot.to(tl.int64) * vocabulary + emitted, 1, counted)

@@ -14,7 +14,7 @@ from tercel.core.request import MAX_TOP_LOGPROBS, LogprobOptions
 
 
 class Logprobs:
-    """Making one only launches the work. `options` and `temperatures` have an entry for each row."""
+    """Launches the logprobs of some rows, which `entry` waits for. Every argument has an entry for each row."""
 
     def __init__(
         self,
@@ -28,6 +28,7 @@ class Logprobs:
         self._vocabulary = logits.shape[1]
         scores = logits / device.upload(np.array(temperatures, np.float32))[:, None]
         best = rank(scores, max(option.top for option in options), MAX_TOP_LOGPROBS)
+        # Column 0 is for the row's own token, and the others are for the tokens that its request lists.
         listed = np.zeros((len(options), 1 + max(len(option.token_ids) for option in options)), np.int64)
         for row, option in zip(listed, options, strict=True):
             row[1 : 1 + len(option.token_ids)] = option.token_ids
@@ -38,6 +39,7 @@ class Logprobs:
         self._download = device.download(torch.cat([best.columns.float(), best.logprobs, values], 1))
 
     def entry(self, row: int, token: int) -> TokenLogprob:
+        """Wait for one row's logprobs. `token` is the row's own."""
         options = self._options[row]
         ranks = self._ranks
         values = self._download()[row]
@@ -46,6 +48,5 @@ class Logprobs:
         logprobs = values[ranks:].clip(LOWEST_LOGPROB, 0.0).tolist()
         best = values[: min(options.top, self._vocabulary)].astype(int).tolist()
         top = list(zip(best, logprobs, strict=False))
-        return TokenLogprob(
-            token, logprobs[ranks], top, list(zip(options.token_ids, logprobs[ranks + 1 :], strict=False))
-        )
+        requested = list(zip(options.token_ids, logprobs[ranks + 1 :], strict=False))
+        return TokenLogprob(token, logprobs[ranks], top, requested)

@@ -1,7 +1,8 @@
-"""The host's side of the inbox: lanes for the running requests, and one array that describes a step."""
+"""Fills the input buffer: one array that describes a round, and a request slot for each running request."""
 
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,28 +11,28 @@ from numpy.typing import NDArray
 
 from tercel.backends.base import Ints
 from tercel.backends.cuda.device import Gpu
-from tercel.backends.cuda.inbox import DRAFTS, RECORD, Record, pack_record
+from tercel.backends.cuda.inputs import MODEL_DRAFTS, RECORD, Record, pack_record
 from tercel.cache.lease import Lease
 from tercel.core.errors import InvariantError, RequestError
 from tercel.drafting.tree import DraftTree
-from tercel.runner.graph.round import Round
+from tercel.runner.graph.round import DeviceRound
 from tercel.runner.output_processor import OutputProcessor
 from tercel.sampling.grammar import Grammar
 
 
 @dataclass(slots=True)
-class Root:
+class RoundEntry:
     """One request's part of a round."""
 
     processor: OutputProcessor
     draft_slots: int  # leased slots after the root
-    drafts: bool = False  # the draft model grows its tree
-    tree: DraftTree | None = None  # or else the host has
-    ahead: int = 1  # the most slots that the round may commit
+    model_drafts: bool = False  # whether the draft model grows the request's tree
+    host_tree: DraftTree | None = None  # the tree, if the host has drafted it
+    most_tokens: int = 1  # that the round may add
 
 
-class Inbox:
-    """One step's upload, while it is being written."""
+class InputBuffer:
+    """One round's upload, while the host writes it. `requests` includes the padding."""
 
     def __init__(self, requests: int) -> None:
         self._requests = requests
@@ -39,7 +40,7 @@ class Inbox:
         self._lists = array("i")
 
     def add_list(self, values: Sequence[int] | bytes) -> int:
-        """Returns its offset."""
+        """Add a list of words, and return its offset."""
         offset = self._requests * int(RECORD.value) + len(self._lists)
         self._lists += array("i", values)
         return offset
@@ -51,108 +52,119 @@ class Inbox:
     def add(self, record: Record) -> None:
         self._records.append(pack_record(*record))
 
-    def send(self, device: Gpu, buffer: torch.Tensor) -> None:
+    def upload(self, device: Gpu, into: torch.Tensor) -> None:
         padding = pack_record(*Record()) * (self._requests - len(self._records))
         words: Ints = np.frombuffer(bytearray().join([*self._records, padding, self._lists]), np.int32)
-        if len(words) > len(buffer):
-            raise InvariantError(f"the inbox needs {len(words)} words, but its capacity is {len(buffer)}")
-        device.upload(words, buffer[: len(words)])
+        if len(words) > len(into):
+            raise InvariantError(f"the input buffer needs {len(words)} words, but its capacity is {len(into)}")
+        device.upload(words, into[: len(words)])
 
 
-class Lanes:
-    """A lane belongs to a lease, so it is free once its request has ended or been retracted."""
+class RequestSlots:
+    """Gives each lease a request slot, which is free again once the lease's request has ended or been retracted."""
 
-    def __init__(self, round_: Round) -> None:
+    def __init__(self, round_: DeviceRound) -> None:
         self._round = round_
-        self._records: dict[Lease, Record] = {}  # the fields that do not change
+        self._records: dict[Lease, Record] = {}  # with the fields that do not change
         self._free = list(range(len(round_.adjustments.counts)))
 
     def __contains__(self, lease: Lease) -> bool:
         return lease in self._records
 
-    def pack(self, roots: Sequence[Root], requests: int) -> Inbox:
-        inbox = Inbox(requests)
-        for root in roots:
-            seq = root.processor.seq
-            lease = root.processor.seq.lease
-            tree = root.tree
-            start = len(seq.tokens) - 1
-            if (end := start + seq.in_flight + 1 + root.draft_slots) > lease.length:
+    def pack(self, entries: Sequence[RoundEntry], requests: int) -> InputBuffer:
+        """Write the inputs of a round that is padded to `requests`."""
+        inputs = InputBuffer(requests)
+        for entry in entries:
+            processor = entry.processor
+            seq = processor.seq
+            lease = seq.lease
+            tree = entry.host_tree
+            end = len(seq.tokens) + seq.in_flight + entry.draft_slots
+            if end > lease.length:
                 raise InvariantError(f"the lease covers {lease.length} KV slots, but the step needs {end}")
             tokens = [tree.tokens[node] for node in tree.verified] if tree else []
             parents = [parent + 1 for parent in tree.verified_parents()] if tree else []
-            grammar = root.processor.sampler.grammar
-            fixed = self._records.get(lease) or self._open(root.processor)
-            masks = self._masks(grammar, root.processor, tokens, parents) if grammar else None
-            inbox.add(
-                fixed._replace(
-                    start=-1 if seq.in_flight else start,
-                    token=seq.tokens[-1],
-                    leased=lease.length,
-                    pages=inbox.add_page_tables(lease.page_tables),
-                    nodes=DRAFTS.value if root.drafts else len(tokens),
-                    tree=inbox.add_list(tokens + parents),
-                    masks=-1 if masks is None else inbox.add_list(masks.tobytes()),
-                )
+            masks = -1
+            if grammar := processor.sampler.grammar:
+                masks = inputs.add_list(_masks(grammar, processor, tokens, parents, self._round.mask_words).tobytes())
+            fixed = self._records.get(lease) or self._open(processor)
+            record = fixed._replace(
+                start=-1 if seq.in_flight else len(seq.tokens) - 1,
+                token=seq.tokens[-1],
+                leased=lease.length,
+                pages=inputs.add_page_tables(lease.page_tables),
+                nodes=MODEL_DRAFTS.value if entry.model_drafts else len(tokens),
+                tree=inputs.add_list(tokens + parents),
+                masks=masks,
             )
-        return inbox
+            inputs.add(record)
+        return inputs
 
     def _open(self, processor: OutputProcessor) -> Record:
+        """Take a request slot, fill its adjustments, and return the request's fixed fields."""
         for lease in [lease for lease in self._records if lease.empty]:
-            self._free.append(self._records.pop(lease).lane)
+            self._free.append(self._records.pop(lease).request_slot)
+        request_slot = self._free.pop()
         seq = processor.seq
-        lane = self._free.pop()
         request = seq.request
-        params = seq.request.sampling
+        params = request.sampling
         penalised = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
-        least = 0 if params.grammar else params.min_new_tokens  # a grammar's masks see to it
-        if adjusts := bool(penalised or params.logit_bias or least):
-            seen = np.unique(np.array(seq.tokens[len(request.prompt) :], np.int64), return_counts=True)
-            biases = params.logit_bias
-            ends = list(processor.end_tokens)
-            entries = (seen, (list(biases), list(biases.values())), (ends, [1] * len(ends)))
-            for table, (tokens, values) in zip(self._round.adjustments, entries, strict=True):
-                self._fill(table[lane], np.array(tokens, np.int64), np.array(values, np.float32))
-        self._records[seq.lease] = record = Record(
-            lane,
+        least_new_tokens = 0 if params.grammar else params.min_new_tokens  # with a grammar, the masks enforce this
+        adjusts = bool(penalised or params.logit_bias or least_new_tokens)
+        if adjusts:
+            adjustments = self._round.adjustments
+            self._fill(adjustments.counts[request_slot], Counter(seq.tokens[len(request.prompt) :]))
+            self._fill(adjustments.biases[request_slot], params.logit_bias)
+            self._fill(adjustments.ends[request_slot], dict.fromkeys(processor.end_tokens, 1))
+        self._records[seq.lease] = Record(
+            request_slot,
             adjusts=adjusts,
-            least_length=len(request.prompt) + least,
+            least_length=len(request.prompt) + least_new_tokens,
             seed_low=seq.seed & 0xFFFFFFFF,
             seed_high=seq.seed >> 32 & 0xFFFFFFFF,
             choice=request.choice,
-            **{name: getattr(params, name) for name in Record._fields[Record._fields.index("top_k") :]},
+            top_k=params.top_k,
+            temperature=params.temperature,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            repetition_penalty=params.repetition_penalty,
         )
-        return record
+        return self._records[seq.lease]
 
-    def _fill(self, row: torch.Tensor, tokens: NDArray[np.int64], values: NDArray[np.float32]) -> None:
-        upload = self._round.backend.device.upload
+    def _fill(self, row: torch.Tensor, by_token: Mapping[int, float]) -> None:
+        """Set a row over the vocabulary to these values, and to zero for all other tokens."""
         row.zero_()
-        if len(tokens):
-            row.index_copy_(0, upload(tokens), upload(values).to(row.dtype))
+        if by_token:
+            tokens = self._round.device.upload(np.array(list(by_token), np.int64))
+            values = self._round.device.upload(np.array(list(by_token.values()), np.float32))
+            row.index_copy_(0, tokens, values.to(row.dtype))
 
-    def _masks(
-        self, grammar: Grammar, processor: OutputProcessor, tokens: list[int], parents: list[int]
-    ) -> NDArray[np.uint32]:
-        """For the root and each node. Where the grammar rules a node out, or fails, no token is allowed."""
-        seq = processor.seq
-        masks = np.zeros((1 + len(tokens), -(-self._round.target.vocab_size // 32)), np.uint32)
-        states: dict[int, tuple[Grammar, int]] = {}
-        for node, (token, parent) in enumerate(zip([0, *tokens], [-1, *parents], strict=True)):
-            if node and not masks[parent, token // 32] >> token % 32 & 1:
-                continue
-            before, generated = states[parent] if node else (grammar, seq.generated - 1)
-            state = before.fork()
-            try:
-                if node:
-                    state.accept(token)
-                masks[node] = state.allowed(masks.shape[1])
-            except RequestError:
-                continue  # it is raised again if the request gets this far
-            states[node] = state, generated + 1
-            if generated + 1 < seq.request.sampling.min_new_tokens:
-                others = masks[node].copy()
-                for end in processor.end_tokens:
-                    others[end // 32] &= ~np.uint32(1 << end % 32)
-                if others.any():  # a complete grammar leaves nothing else
-                    masks[node] = others
-        return masks
+
+def _masks(
+    grammar: Grammar, processor: OutputProcessor, tokens: list[int], parents: list[int], words: int
+) -> NDArray[np.uint32]:
+    """The allowed tokens after the root and after each node. A node that the grammar rules out allows none."""
+    seq = processor.seq
+    masks = np.zeros((1 + len(tokens), words), np.uint32)
+    states: dict[int, tuple[Grammar, int]] = {}  # by node: the grammar after it, and the tokens generated up to it
+    for node, (token, parent) in enumerate(zip([0, *tokens], [-1, *parents], strict=True)):
+        if node and not masks[parent, token // 32] >> token % 32 & 1:
+            continue
+        before, generated = states[parent] if node else (grammar, seq.generated - 1)
+        state = before.fork()
+        try:
+            if node:
+                state.accept(token)
+            masks[node] = state.allowed(words)
+        except RequestError:
+            continue  # the error is raised again if the request reaches this node
+        states[node] = (state, generated + 1)
+        if generated + 1 < seq.request.sampling.min_new_tokens:
+            without_ends = masks[node].copy()
+            for end in processor.end_tokens:
+                without_ends[end // 32] &= ~np.uint32(1 << end % 32)
+            if without_ends.any():  # a complete grammar allows only end tokens
+                masks[node] = without_ends
+    return masks

@@ -1,77 +1,75 @@
-"""Prompts, in a ragged pass of their own outside the graphs. The round takes a prompt's last token, and samples."""
+"""Prompts, in a ragged pass of their own outside the graphs. A prompt's last token is left to the round."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from tercel.backends.cuda.backend import on_device
 from tercel.backends.cuda.device import upload_ints
 from tercel.core.step import Step
+from tercel.drafting.base import Outcome
+from tercel.drafting.host_rows import HostRows
 from tercel.runner.graph.logprobs import Logprobs
-from tercel.runner.graph.round import Round
-from tercel.runner.output_processor import OutputProcessor
+from tercel.runner.graph.round import DeviceRound
+from tercel.runner.output_processor import OutputProcessor, positions_to_score
+from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
-SCORED_AT_ONCE = 256  # prompt rows whose logits are in memory together
+SCORED_AT_ONCE = 256  # prompt rows whose logits are in the device's memory together
 
 
 @dataclass(slots=True)
-class Chunk:
-    processor: OutputProcessor
+class LaunchedChunk:
+    """One sequence's share of a prefill pass."""
+
+    seq: SequenceState
     run: int
-    scores: list[tuple[Logprobs, list[int]]] = field(default_factory=list)  # each with the tokens that it scores
+    scores: list[tuple[Logprobs, list[int]]]  # each with the tokens that it scores
+
+    def settle(self, processor: OutputProcessor) -> None:
+        self.seq.computed += self.run
+        for logprobs, tokens in self.scores:
+            processor.add_prompt_logprobs([logprobs.entry(row, token) for row, token in enumerate(tokens)])
+        if self.seq.pending == 0:
+            processor.finish_without_tokens()
 
 
-def launch_prefill(round_: Round, chunks: Sequence[Chunk]) -> None:
+def launch_prefill(round_: DeviceRound, chunks: Sequence[ScheduledSequence]) -> list[LaunchedChunk]:
+    """Launch the passes that write the chunks' KV, the target's and the draft's, and their prompt logprobs."""
     spans = []
-    following = []
-    scored = []
-    rows = 0
+    outcomes = []
+    scored_positions = []
+    scored_rows = list[int]()
+    row = 0
     for chunk in chunks:
-        seq = chunk.processor.seq
-        start = seq.computed
-        end = seq.computed + chunk.run
-        spans.append(seq.span(start, chunk.run, seq.tokens[start:end]))
-        following.append(seq.tokens[start + 1 : end + 1])
-        first, last = (0, 0) if seq.score_from is None else (seq.score_from, min(end, len(seq.request.prompt) - 1))
-        scored.append((range(first + rows - start, last + rows - start), seq.tokens[first + 1 : last + 1]))
-        rows += chunk.run
-    hidden = run_prefill(round_, Step(spans, [row for wanted, _ in scored for row in wanted]), following)
-    device = round_.backend.device
-    target = round_.target
-    for chunk, (_, tokens) in zip(chunks, scored, strict=True):
-        for done in range(0, len(tokens), SCORED_AT_ONCE):
-            part = tokens[done : done + SCORED_AT_ONCE]
-            options = chunk.processor.seq.request.logprobs
-            assert options
-            logits = on_device(target.project(hidden[: len(part)]))
-            hidden = hidden[len(part) :]
-            logprobs = Logprobs(device, logits, upload_ints(device, part), [options] * len(part), [1.0] * len(part))
-            chunk.scores.append((logprobs, part))
+        seq = chunk.seq
+        spans.append(seq.span(seq.computed, chunk.run, seq.tokens[seq.computed : seq.computed + chunk.run]))
+        outcomes.append(Outcome(seq, seq.computed, range(row, row + chunk.run)))
+        positions = positions_to_score(seq, chunk.run)
+        scored_positions.append(positions)
+        scored_rows += [row + position - seq.computed for position in positions]
+        row += chunk.run
+    hidden, features = round_.executors.target.forward(Step(spans, scored_rows, round_.taps))
+    if drafter := round_.drafter:
+        drafter.draft.extend(HostRows(drafter.executor, outcomes, features))
+    hidden_by_chunk = on_device(hidden).split([len(positions) for positions in scored_positions])
+    return [
+        LaunchedChunk(chunk.seq, chunk.run, _launch_scores(round_, chunk.seq, positions, own_hidden))
+        for chunk, positions, own_hidden in zip(chunks, scored_positions, hidden_by_chunk, strict=True)
+    ]
 
 
-def run_prefill(round_: Round, step: Step, following: Sequence[list[int]]) -> Tensor:
-    """Write the target's KV and the draft's. `following` has, for each span, the known tokens after each of its own."""
-    hidden, features = round_.executors.target.forward(replace(step, taps=round_.needs.taps))
-    draft = round_.executors.draft
-    if draft and round_.head:
-        assert features is not None
-        spans = []
-        rows = list[int]()
-        first = 0
-        for span, tokens in zip(step.spans, following, strict=True):
-            spans.append(replace(span, run=len(tokens), tokens=tokens))
-            rows += range(first, first + len(tokens))
-            first += span.run
-        draft.forward(Step(spans, (), features=round_.head.fuse(round_.backend.take(on_device(features), rows))))
-    elif draft:
-        size = draft.model.vocab_size  # the target's may be padded further
-        spans = [replace(span, tokens=[token if token < size else 0 for token in span.tokens]) for span in step.spans]
-        draft.forward(Step(spans, ()))
-    return on_device(hidden)
-
-
-def settle_prefill(chunk: Chunk) -> None:
-    chunk.processor.seq.computed += chunk.run
-    for logprobs, tokens in chunk.scores:
-        chunk.processor.add_prompt_logprobs([logprobs.entry(row, token) for row, token in enumerate(tokens)])
+def _launch_scores(
+    round_: DeviceRound, seq: SequenceState, positions: range, hidden: Tensor
+) -> list[tuple[Logprobs, list[int]]]:
+    """Launch the logprobs of the token after each position. `hidden` has a row for each position."""
+    options = seq.request.logprobs
+    scores = []
+    for first in range(0, len(positions), SCORED_AT_ONCE):
+        assert options
+        part = slice(first, first + SCORED_AT_ONCE)
+        tokens = [seq.tokens[position + 1] for position in positions[part]]
+        logits = on_device(round_.target.project(hidden[part]))
+        uploaded = upload_ints(round_.device, tokens)
+        scores.append((Logprobs(round_.device, logits, uploaded, [options] * len(tokens), [1.0] * len(tokens)), tokens))
+    return scores

@@ -1,12 +1,12 @@
-"""Turns a plan into one upload, one graph and one read-back, and what comes back into tokens.
+"""The graph runner: turns a plan into one upload, one graph and one read-back, and what comes back into tokens.
 
-While a round runs, the host may launch the next. The device then takes each request's length and root from its lane,
-and the lease has room for the longest path (`SequenceState.in_flight`). An ended request runs one round in vain.
-That round writes only past its committed KV, and before any later owner of those pages does: there is one stream.
+While a round runs, the host may launch the next. The device then takes each request's length and root from its request
+slot, and the lease has room for the longest path (`SequenceState.in_flight`). An ended request runs one round in vain.
+That round writes only past the request's committed KV, and before any later owner of those pages: there is one stream.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,211 +14,221 @@ from tercel.backends.cuda.device import Download, Region
 from tercel.cache.store import CacheStore
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError
-from tercel.core.output import Finish, SpeculationStats
-from tercel.drafting import planner
+from tercel.core.output import SpeculationStats, TokenLogprob
 from tercel.drafting.buckets import Bucket, BucketPlanner
 from tercel.drafting.calibration import Calibration
 from tercel.drafting.lookup import GrammarDrafter, LookupDrafter
+from tercel.drafting.planner import LEAST_PROBABILITY, DraftRound
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
+from tercel.runner.base import Processors
 from tercel.runner.graph.logprobs import Logprobs
-from tercel.runner.graph.packing import Lanes, Root
-from tercel.runner.graph.prefill import Chunk, launch_prefill, settle_prefill
-from tercel.runner.graph.round import Round
-from tercel.runner.output_processor import OutputProcessor
+from tercel.runner.graph.packing import RequestSlots, RoundEntry
+from tercel.runner.graph.prefill import LaunchedChunk, launch_prefill
+from tercel.runner.graph.round import DeviceRound
+from tercel.sampling.grammar import Grammar
 from tercel.sampling.sampler import NO_TOKEN
 from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
 _MOST_LOOKUPS = 8  # requests in a step; with more, the device would wait longer for the host than lookup saves
-_LEAST_REACH = 0.015
 
 
 @dataclass(slots=True)
-class Verifying:
-    """A round on the device."""
+class PathLogprobs:
+    """Where the logprobs along one request's accepted path will be."""
 
+    logprobs: Logprobs
+    first_row: int
+
+
+@dataclass(slots=True)
+class LaunchedRound:
+    entries: list[RoundEntry]
     bucket: Bucket
+    context: int  # the tokens of all its requests
     seconds: Callable[[], float]
-    outbox: Download
-    logprobs: Logprobs | None = None
-    first_logprobs: dict[int, int] = field(default_factory=dict)  # the row of each request that has some
+    outputs: Download
+    logprobs: dict[int, PathLogprobs]  # by entry, for those that asked
 
 
 @dataclass(slots=True)
-class Launch:
-    chunks: list[Chunk]
-    roots: list[Root]
-    verifying: Verifying | None
+class LaunchedStep:
+    chunks: list[LaunchedChunk]
+    round: LaunchedRound | None
     depth: int
 
 
 class GraphRunner:
+    """A `Runner` that replays one captured graph for each round, and samples on the device."""
+
     def __init__(
-        self,
-        config: EngineConfig,
-        round_: Round,
-        graphs: Mapping[Bucket, Region],
-        seconds: Mapping[Bucket, float],
+        self, config: EngineConfig, round_: DeviceRound, graphs: Mapping[Bucket, Region], planner: BucketPlanner
     ) -> None:
         self.target = round_.executors.target
         self.stores: Sequence[CacheStore] = round_.executors.stores
         self.draft_slots = max(bucket.size.draft_slots for bucket in graphs)
         self.round = round_
-        self.graphs = graphs
-        self.planner = BucketPlanner(seconds, config.speculative_adaptive)
         self.totals = SpeculationStats()
         self.device_seconds = 0.0  # spent in rounds
+        self._graphs = graphs
+        self._planner = planner
         self._config = config
         self._shape = DraftShape.from_config(config)
-        self._lanes = Lanes(round_)
-        self._lookup = LookupDrafter()
+        self._request_slots = RequestSlots(round_)
+        self._host_drafters = (GrammarDrafter(), LookupDrafter())
         self._calibration = Calibration()
 
-    def launch(self, plan: Sequence[ScheduledSequence], processors: Mapping[SequenceState, OutputProcessor]) -> Launch:
+    def launch(self, plan: Sequence[ScheduledSequence], processors: Processors) -> LaunchedStep:
         chunks = []
-        roots = []
+        entries = []
         for scheduled in plan:
             seq = scheduled.seq
-            samples = scheduled.run == seq.pending and seq.remaining > 0
-            if scheduled.run > samples:
-                chunks.append(Chunk(processors[seq], scheduled.run - samples))
-            if samples:
-                roots.append(Root(processors[seq], scheduled.draft_slots))
-        if chunks:
-            launch_prefill(self.round, chunks)
-        seqs = [root.processor.seq for root in roots]
-        looked_up = [] if self.round.draft or len(roots) > _MOST_LOOKUPS else seqs
-        on_host = [root for root, seq in zip(roots, seqs, strict=True) if seq.request.sampling.grammar or looked_up]
-        # The next plan must wait for a prompt's progress, for a grammar's place, and for the tokens to look up.
-        waits = any(not scheduled.seq.decoding for scheduled in plan) or any(
-            root.draft_slots or root.processor.sampler.grammar for root in on_host
-        )
-        verifying = self._launch_round(roots, on_host) if roots else None
-        return Launch(chunks, roots, verifying, depth=int(not (waits or self._config.disable_overlap_schedule)))
+            prefill_run = scheduled.run
+            if scheduled.run == seq.pending and seq.remaining:  # the last token is the root of a round
+                entries.append(RoundEntry(processors[seq], scheduled.draft_slots))
+                prefill_run -= 1
+            if prefill_run:
+                chunks.append(ScheduledSequence(seq, prefill_run))
+        launched_chunks = launch_prefill(self.round, chunks) if chunks else []
+        looks_up = self.round.drafter is None and len(entries) <= _MOST_LOOKUPS
+        on_host = [entry for entry in entries if looks_up or entry.processor.sampler.grammar]
+        launched_round = self._launch_round(entries, on_host) if entries else None
+        # The next plan needs a prompt's progress, and the host's drafters and masks need this step's tokens.
+        prefills = any(not scheduled.seq.decoding for scheduled in plan)
+        needs_tokens = any(entry.draft_slots or entry.processor.sampler.grammar for entry in on_host)
+        must_wait = prefills or needs_tokens or self._config.disable_overlap_schedule
+        return LaunchedStep(launched_chunks, launched_round, depth=0 if must_wait else 1)
 
-    def settle(self, launch: Launch, processors: Mapping[SequenceState, OutputProcessor]) -> None:
-        for chunk in launch.chunks:
+    def settle(self, step: LaunchedStep, processors: Processors) -> None:
+        for chunk in step.chunks:
+            processor = processors[chunk.seq]
             try:
-                settle_prefill(chunk)
-            except RequestError as error:
-                chunk.processor.fail(error)
-            if chunk.processor.seq.pending == 0 and not chunk.processor.finish:  # it asked for no tokens
-                chunk.processor.finish = Finish("length")
-        if launch.verifying:
-            self._settle_round(launch.roots, launch.verifying)
-
-    def catch_up(self, seq: SequenceState) -> None:
-        """Nothing is missing: every round writes the draft's KV."""
-
-    def release(self, seq: SequenceState) -> None:
-        self._lookup.release(seq)
-
-    def _launch_round(self, roots: list[Root], on_host: list[Root]) -> Verifying:
-        bucket = self._plan_trees(roots, on_host)
-        device = self.round.backend.device
-        self._lanes.pack(roots, bucket.requests).send(device, self.round.inbox)
-        verifying = Verifying(bucket, device.timed(self.graphs[bucket]), device.download(self.round.outbox(bucket)))
-        for root in roots:
-            root.processor.seq.in_flight += root.ahead
-        self._launch_logprobs(roots, verifying)
-        return verifying
-
-    def _plan_trees(self, roots: list[Root], on_host: list[Root]) -> Bucket:
-        trees = []
-        for root in on_host:
-            if root.draft_slots and not (seq := root.processor.seq).in_flight:
-                root.tree = DraftTree(
-                    seq, root.draft_slots, min(self._shape.depth, seq.remaining - 1), self._calibration
-                )
-                trees.append(root.tree)
-        proposals = planner.Round(trees, self._shape)
-        proposals.least_reach = _LEAST_REACH
-        GrammarDrafter().propose(proposals)
-        self._lookup.propose(proposals)
-        ranked = {tree: tree.best(tree.draft_slots) for tree in trees}
-        # A head has no state for a request until a round has read its root.
-        drafting = [
-            root
-            for root in (roots if self.round.draft else ())
-            if root.draft_slots and not root.processor.sampler.grammar and root.processor.seq.lease in self._lanes
-        ]
-        reaches = [[tree.reach[node] for node in nodes] for tree, nodes in ranked.items()]
-        bucket = self.planner.choose(len(roots), max(root.draft_slots for root in roots), len(drafting), reaches)
-        size = bucket.size
-        for tree, nodes in ranked.items():
-            tree.verified = sorted([node for node in nodes if tree.depths[node] <= size.depth][: size.rows - 1])
-        for root in drafting:
-            root.drafts = size.passes > 0 and root.draft_slots >= size.draft_slots
-        for root in roots:
-            root.ahead += size.depth if root.drafts or root.tree else 0
-        return bucket
-
-    def _launch_logprobs(self, roots: list[Root], verifying: Verifying) -> None:
-        """For the accepted paths, before the next round overwrites the logits."""
-        bucket = verifying.bucket
-        device = self.round.backend.device
-        longest = bucket.size.depth + 1
-        options = []
-        temperatures = list[float]()
-        for index, root in enumerate(roots):
-            request = root.processor.seq.request
-            if request.logprobs:
-                verifying.first_logprobs[index] = len(temperatures)
-                original = self._config.return_original_logprob
-                temperatures += [1.0 if original else request.sampling.temperature or 1.0] * longest
-                options += [request.logprobs] * longest
-        if options:
-            wanting = device.upload(np.array(list(verifying.first_logprobs), np.int64))
-            tokens, nodes = self.round.outbox(bucket).index_select(0, wanting)[:, 1:].chunk(2, 1)
-            rows = wanting[:, None] * bucket.size.rows + nodes.clamp(min=0)
-            logits = self.round.reported.index_select(0, rows.flatten())
-            verifying.logprobs = Logprobs(device, logits, tokens.flatten(), options, temperatures)
-
-    def _settle_round(self, roots: list[Root], verifying: Verifying) -> None:
-        longest = verifying.bucket.size.depth + 1
-        drafted_paths = []
-        for index, (root, (proposed, *rest)) in enumerate(zip(roots, verifying.outbox().tolist(), strict=False)):
-            processor = root.processor
-            seq = root.processor.seq
-            seq.in_flight -= root.ahead
-            path = [node for node in rest[longest:] if node >= 0]
-            if root.drafts:
-                drafted_paths.append(path[1:])
-            if processor.finish:
-                continue
-            after_prefill = seq.generated > 0
-            length = len(seq.tokens)
-            try:
-                self._emit(processor, rest[: len(path)], verifying, index)
+                chunk.settle(processor)
             except RequestError as error:
                 processor.fail(error)
-            emitted = seq.tokens[length:]
-            seq.computed += len(emitted)
-            if root.tree:
-                root.tree.learn(emitted)
-            if after_prefill and emitted:
-                processor.stats.record(proposed, len(emitted) - 1)
-                self.totals.record(proposed, len(emitted) - 1)
-        seconds = verifying.seconds()
-        self.device_seconds += seconds
-        self.planner.observe(verifying.bucket, seconds, drafted_paths)
+        if step.round:
+            self._settle_round(step.round)
 
-    def _emit(self, processor: OutputProcessor, tokens: list[int], verifying: Verifying, index: int) -> None:
-        """Take the path's tokens, up to the first that ends the request."""
-        grammar = processor.sampler.grammar
-        first = verifying.first_logprobs.get(index)
-        for depth, token in enumerate(tokens):
-            if depth:
-                processor.mark_drafted()
-            if token < 0:
-                if grammar:
-                    grammar.allowed(0)  # raises, if the grammar is the cause
-                raise RequestError(NO_TOKEN)
+    def catch_up(self, seq: SequenceState) -> None:
+        """Do nothing, since every prefill and every round writes the draft's KV."""
+
+    def release(self, seq: SequenceState) -> None:
+        for drafter in self._host_drafters:
+            drafter.release(seq)
+
+    def _launch_round(self, entries: list[RoundEntry], on_host: list[RoundEntry]) -> LaunchedRound:
+        context = sum(len(entry.processor.seq.tokens) for entry in entries)
+        bucket = self._plan_trees(entries, self._draft_on_host(on_host), context)
+        device = self.round.device
+        self._request_slots.pack(entries, bucket.requests).upload(device, self.round.inputs)
+        seconds = device.timed(self._graphs[bucket])
+        outputs = device.download(self.round.outputs(bucket))
+        for entry in entries:
+            entry.processor.seq.in_flight += entry.most_tokens
+        return LaunchedRound(entries, bucket, context, seconds, outputs, self._launch_logprobs(entries, bucket))
+
+    def _draft_on_host(self, entries: list[RoundEntry]) -> list[DraftTree]:
+        """Give a tree to each of these entries that has draft slots, and whose last token the host knows."""
+        trees = []
+        for entry in entries:
+            seq = entry.processor.seq
+            if entry.draft_slots and not seq.in_flight:
+                entry.host_tree = DraftTree(seq, entry.draft_slots, self._shape.depth, self._calibration)
+                trees.append(entry.host_tree)
+        draft_round = DraftRound(trees, self._shape, LEAST_PROBABILITY)
+        for drafter in self._host_drafters:
+            drafter.propose(draft_round)
+        return trees
+
+    def _plan_trees(self, entries: list[RoundEntry], host_trees: list[DraftTree], context: int) -> Bucket:
+        """Choose the bucket, cut the host's trees to its size, and say which trees the draft model grows."""
+        ranked = {tree: tree.best(tree.draft_slots) for tree in host_trees}
+        drafting = [entry for entry in entries if self._model_can_draft(entry)]
+        bucket = self._planner.choose(
+            requests=len(entries),
+            context=context,
+            draft_slots=max(entry.draft_slots for entry in entries),
+            drafting=len(drafting),
+            host_trees=[[tree.path_probabilities[node] for node in nodes] for tree, nodes in ranked.items()],
+        )
+        size = bucket.size
+        for tree, nodes in ranked.items():
+            shallow = [node for node in nodes if tree.depths[node] <= size.depth]
+            tree.verified = sorted(shallow[: size.rows - 1])
+        for entry in drafting:
+            entry.model_drafts = size.passes > 0 and entry.draft_slots >= size.draft_slots
+        for entry in entries:
+            if entry.model_drafts or entry.host_tree:
+                entry.most_tokens += size.depth
+        return bucket
+
+    def _model_can_draft(self, entry: RoundEntry) -> bool:
+        """Whether the draft model could grow the entry's tree. The host must know a tree to mask it for a grammar."""
+        if self.round.drafter is None or not entry.draft_slots or entry.processor.sampler.grammar:
+            return False
+        return entry.processor.seq.lease in self._request_slots  # a request's first round gives the draft its state
+
+    def _launch_logprobs(self, entries: list[RoundEntry], bucket: Bucket) -> dict[int, PathLogprobs]:
+        """Launch the logprobs along the accepted paths, before the next round overwrites the logits."""
+        device = self.round.device
+        longest = bucket.size.depth + 1
+        asking = []
+        options = []
+        temperatures = list[float]()
+        for index, entry in enumerate(entries):
+            request = entry.processor.seq.request
+            if request.logprobs:
+                temperature = 1.0 if self._config.return_original_logprob else request.sampling.temperature or 1.0
+                asking.append(index)
+                options += [request.logprobs] * longest
+                temperatures += [temperature] * longest
+        if not asking:
+            return {}
+        indices = device.upload(np.array(asking, np.int64))
+        tokens, nodes = self.round.outputs(bucket).index_select(0, indices)[:, 1:].chunk(2, 1)
+        rows = indices[:, None] * bucket.size.rows + nodes.clamp(min=0)
+        logits = self.round.reported.index_select(0, rows.flatten())
+        logprobs = Logprobs(device, logits, tokens.flatten(), options, temperatures)
+        return {index: PathLogprobs(logprobs, order * longest) for order, index in enumerate(asking)}
+
+    def _settle_round(self, launched: LaunchedRound) -> None:
+        longest = launched.bucket.size.depth + 1
+        outputs = launched.outputs().tolist()
+        model_paths = []
+        for index, entry in enumerate(launched.entries):
+            proposed, *path = outputs[index]
+            nodes = [node for node in path[longest:] if node >= 0]
+            entry.processor.seq.in_flight -= entry.most_tokens
+            if entry.model_drafts:
+                model_paths.append(nodes[1:])
+            if not entry.processor.finish:
+                self._settle_entry(entry, path[: len(nodes)], proposed, launched.logprobs.get(index))
+        seconds = launched.seconds()
+        self.device_seconds += seconds
+        self._planner.observe(launched.bucket, launched.context, seconds, model_paths)
+
+    def _settle_entry(self, entry: RoundEntry, tokens: list[int], proposed: int, logprobs: PathLogprobs | None) -> None:
+        processor = entry.processor
+        seq = processor.seq
+        length = len(seq.tokens)
+        try:
+            processor.accept_path(_read_path(tokens, processor.sampler.grammar, logprobs), proposed, self.totals)
+        except RequestError as error:
+            processor.fail(error)
+        seq.computed += len(seq.tokens) - length
+        if entry.host_tree:
+            entry.host_tree.learn(seq.tokens[length:])
+
+
+def _read_path(
+    tokens: list[int], grammar: Grammar | None, logprobs: PathLogprobs | None
+) -> Iterator[tuple[int, TokenLogprob | None]]:
+    """Yield each token that the device sampled, with its logprob, and advance the grammar past it."""
+    for depth, token in enumerate(tokens):
+        if token < 0:
             if grammar:
-                grammar.accept(token)
-            logprobs = verifying.logprobs
-            processor.append(token, logprobs.entry(first + depth, token) if logprobs and first is not None else None)
-            if processor.finish:
-                return
-        if grammar and self._config.speculative_algorithm != "NONE":
-            processor.seq.forced = grammar.forced_tokens()
+                grammar.allowed(0)  # raises, if the grammar is the cause
+            raise RequestError(NO_TOKEN)
+        if grammar:
+            grammar.accept(token)
+        yield token, logprobs.logprobs.entry(logprobs.first_row + depth, token) if logprobs else None

@@ -1,33 +1,38 @@
 """From flags to a runner on a GPU: load, capture the graphs, and give the pool what is left."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from tercel.backends.base import as_backend
-from tercel.backends.cuda.backend import CudaBackend, on_device
-from tercel.backends.cuda.device import Gpu, Region, upload_ints
-from tercel.backends.cuda.inbox import DRAFTS, Record
+from tercel.backends.cuda.backend import CudaBackend
+from tercel.backends.cuda.device import Gpu, Region
+from tercel.backends.cuda.inputs import MODEL_DRAFTS, Record
 from tercel.backends.cuda.products import CANDIDATES
 from tercel.cache.groups import CacheGroup
+from tercel.cache.lease import Lease
 from tercel.cache.shape import PoolShape
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.core.request import LogprobOptions
-from tercel.core.step import MAX_TREE_NODES, Span, Step
-from tercel.drafting.buckets import Bucket, list_buckets
+from tercel.core.request import LogprobOptions, Request, SamplingParams
+from tercel.core.step import MAX_TREE_NODES
+from tercel.drafting.buckets import Bucket, BucketPlanner, list_buckets, measure_bucket_costs
 from tercel.drafting.shape import DraftShape
 from tercel.layers.dispatch import LocalDispatcher
 from tercel.loader.memory import size_pool
 from tercel.loader.placement import Placement
-from tercel.runner.graph.logprobs import Logprobs
-from tercel.runner.graph.packing import Inbox
-from tercel.runner.graph.prefill import SCORED_AT_ONCE, run_prefill
-from tercel.runner.graph.round import Round
+from tercel.runner.graph.packing import InputBuffer
+from tercel.runner.graph.prefill import SCORED_AT_ONCE, launch_prefill
+from tercel.runner.graph.round import DeviceRound
 from tercel.runner.graph.runner import GraphRunner
 from tercel.runner.loading import Models, load_models
+from tercel.scheduling.sequence import ScheduledSequence, SequenceState
+
+_TIMED_CONTEXT = 4096  # tokens of each request, when the cost of context is measured
+_TIMED_RUNS = 3
 
 
 class _DeviceDispatcher(LocalDispatcher):
@@ -56,57 +61,80 @@ def start_graph_runner(config: EngineConfig, progress: bool) -> tuple[Models, Gr
 
 def _build_runner(models: Models, device: Gpu) -> GraphRunner:
     config = models.config
-    shape = DraftShape.from_config(config)
-    buckets = list_buckets(shape, config.speculative_algorithm, config.speculative_adaptive)
-    seconds, free_bytes = _rehearse(Round(models, models.allocate(models.pool_shape), shape, buckets), buckets, config)
+    assert config.context_length
+    buckets = list_buckets(DraftShape.from_config(config), config.algorithm, config.speculative_adaptive)
+    free_bytes = _rehearse(DeviceRound(models, models.allocate(models.pool_shape), buckets, device), buckets, config)
     device.release_cache()
     executors = models.allocate(size_pool(config, models.pool_shape.groups, free_bytes, weight_bytes=0))
-    round_ = Round(models, executors, shape, buckets)
-    return GraphRunner(config, round_, _capture(round_, buckets, config), seconds)
+    round_ = DeviceRound(models, executors, buckets, device)
+    graphs = _capture(round_, buckets, config)
+    context = min(config.context_length, _TIMED_CONTEXT)
+    costs = measure_bucket_costs(buckets, partial(_time_round, round_, graphs), context)
+    return GraphRunner(config, round_, graphs, BucketPlanner(buckets, costs, config.speculative_adaptive))
 
 
-def _rehearse(round_: Round, buckets: Sequence[Bucket], config: EngineConfig) -> tuple[dict[Bucket, float], int]:
-    """Return what each graph costs, and the memory that is free while the graphs and a prefill hold theirs.
+def _rehearse(round_: DeviceRound, buckets: Sequence[Bucket], config: EngineConfig) -> int:
+    """Return the memory that is free while the graphs and a prefill hold theirs.
 
-    A graph holds the pool's address, so these graphs, over a single page, are captured again over the real pool.
+    A graph holds the pool's address, so these graphs, over a single page, must be captured again over the real pool.
     """
     graphs = _capture(round_, buckets, config)
-    seconds = {bucket: _time(round_, bucket, graphs[bucket]) for bucket in buckets}
+    for graph in graphs.values():
+        graph()
     _warm_up_prefill(round_, config.chunked_prefill_size)
-    return seconds, round_.backend.device.free_memory()
+    return round_.device.free_memory()
 
 
-def _capture(round_: Round, buckets: Sequence[Bucket], config: EngineConfig) -> dict[Bucket, Region]:
-    padding = Inbox(config.max_running_requests)  # so that warming up writes nothing
-    padding.send(round_.backend.device, round_.inbox)
+def _capture(round_: DeviceRound, buckets: Sequence[Bucket], config: EngineConfig) -> dict[Bucket, Region]:
+    padding = InputBuffer(config.max_running_requests)  # so that warming up writes nothing
+    padding.upload(round_.device, round_.inputs)
     regions: list[Region] = [partial(round_.run, bucket) for bucket in buckets]
-    replays = regions if config.disable_cuda_graph else round_.backend.device.capture(regions)
+    replays = regions if config.disable_cuda_graph else round_.device.capture(regions)
     return dict(zip(buckets, replays, strict=True))
 
 
-def _time(round_: Round, bucket: Bucket, graph: Region) -> float:
-    """Every request has a full tree, no context, and only page 0. Their tokens differ, so that experts wake."""
-    inbox = Inbox(bucket.requests)
+def _time_round(round_: DeviceRound, graphs: Mapping[Bucket, Region], bucket: Bucket, context: int) -> float:
+    """Time a round in which every request has `context` tokens and a full tree. The pool must not be in use yet.
+
+    The requests have different tokens, to reach many experts, and different pages, to keep their KV out of L2.
+    """
+    inputs = InputBuffer(bucket.requests)
     size = bucket.size
-    vocabulary = round_.target.vocab_size
-    leased = 2 * MAX_TREE_NODES
+    pool = round_.pool_shape
+    leased = context + 2 * MAX_TREE_NODES
+    pages_each = -(-leased // pool.page_size)
     nodes = size.rows - 1
-    pages = inbox.add_page_tables([[0] * -(-leased // round_.page_size)] * round_.groups)
-    for lane in range(bucket.requests):
-        root, *tokens = (token % vocabulary for token in range(lane * size.rows, (lane + 1) * size.rows))
-        tree = inbox.add_list(tokens + [0] * nodes)
-        inbox.add(Record(lane, 0, root, leased, pages, DRAFTS.value if size.passes else nodes, tree))
-    inbox.send(round_.backend.device, round_.inbox)
-    return min(round_.backend.device.timed(graph)() for _ in range(3))
-
-
-def _warm_up_prefill(round_: Round, chunk: int) -> None:
-    """Compile and tune now, and let PyTorch's allocator take the memory that the largest pass needs."""
-    device = round_.backend.device
-    for rows in sorted({chunk, *(rows for rows in CANDIDATES if rows < chunk)}, reverse=True):
-        span = Span([[0] * -(-rows // round_.page_size)] * round_.groups, rows, 0, rows, [0] * rows)
-        scored = min(rows, SCORED_AT_ONCE)
-        logits = round_.target.project(run_prefill(round_, Step([span], range(scored)), [[0] * rows]))
-        Logprobs(
-            device, on_device(logits), upload_ints(device, [0] * scored), [LogprobOptions(1)] * scored, [1.0] * scored
+    for index in range(bucket.requests):
+        pages = np.arange(index * pages_each, (index + 1) * pages_each)
+        root, *tokens = [row % round_.target.vocab_size for row in range(index * size.rows, (index + 1) * size.rows)]
+        record = Record(
+            request_slot=index,
+            start=context,
+            token=root,
+            leased=leased,
+            pages=inputs.add_page_tables([(pages % group_pages).tolist() for group_pages in pool.pages]),
+            nodes=MODEL_DRAFTS.value if size.passes else nodes,
+            tree=inputs.add_list(tokens + [0] * nodes),
         )
+        inputs.add(record)
+    inputs.upload(round_.device, round_.inputs)
+    return min(round_.device.timed(graphs[bucket])() for _ in range(_TIMED_RUNS))
+
+
+def _warm_up_prefill(round_: DeviceRound, chunk_size: int) -> None:
+    """Compile and tune now, and let PyTorch's allocator take the memory that the largest pass needs."""
+    row_counts = {chunk_size} | {rows for rows in CANDIDATES if rows < chunk_size}
+    for rows in sorted(row_counts, reverse=True):
+        launch_prefill(round_, [ScheduledSequence(_dummy_prompt(rows + 1, round_.pool_shape), rows)])
+
+
+def _dummy_prompt(length: int, pool: PoolShape) -> SequenceState:
+    """A sequence whose pages are all page 0, and which asks for as many prompt logprobs as are scored at once."""
+    request = Request("warm-up", [0] * length, SamplingParams(), logprobs=LogprobOptions(top=1))
+    score_from = max(length - 1 - SCORED_AT_ONCE, 0)
+    seq = SequenceState(request, seed=0, max_length=length, tokens=request.prompt, score_from=score_from)
+    seq.lease = Lease(len(pool.groups), pool.page_size, salt="")
+    seq.lease.length = length
+    for table in seq.lease.page_tables:
+        table += [0] * -(-length // pool.page_size)
+    return seq

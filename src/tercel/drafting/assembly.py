@@ -1,0 +1,36 @@
+"""From the speculation flags to the host's speculator."""
+
+from collections.abc import Sequence
+
+from tercel.core.config import EngineConfig
+from tercel.drafting.algorithms.base import Draft
+from tercel.drafting.base import Drafter
+from tercel.drafting.costs import Clock, measure_costs
+from tercel.drafting.lookup import GrammarDrafter, LookupDrafter
+from tercel.drafting.model_drafter import ModelDrafter
+from tercel.drafting.planner import Planner
+from tercel.drafting.shape import DraftShape
+from tercel.drafting.speculator import Speculator
+from tercel.models.base import Model
+from tercel.models.executor import Executor
+
+
+def build_drafter(config: EngineConfig, draft: Draft, executor: Executor[Model], clock: Clock) -> ModelDrafter:
+    """Time the draft model, and return its drafter."""
+    costs = measure_costs(executor, draft.weight_bytes, clock, draft.state_width)
+    return ModelDrafter(draft, executor, DraftShape.from_config(config), costs, clock)
+
+
+def build_speculator(
+    config: EngineConfig, target: Executor[Model], weight_bytes: int, drafters: Sequence[Drafter], clock: Clock
+) -> Speculator:
+    """Put the drafters that need no model before `drafters`, and time the target for the planner."""
+    shape = DraftShape.from_config(config)
+    planner = None
+    if config.algorithm.speculates:
+        # With a fixed shape, a draft model drafts alone, so that its acceptance can be measured.
+        if config.speculative_adaptive or not config.algorithm.has_model:
+            drafters = [GrammarDrafter(), LookupDrafter(), *drafters]
+        if config.speculative_adaptive:
+            planner = Planner(shape, measure_costs(target, weight_bytes, clock))
+    return Speculator(drafters, shape, planner, clock)
