@@ -30,12 +30,15 @@ void KVStore::move(Machine& machine, std::span<const int64_t> sources, std::span
     for (auto slots : {sources, targets})
         for (int64_t slot : slots) bounded(slot, 0, int64_t(pages) * page_size, "slot");
     machine.pool.run(sources.empty() ? 0 : layers * kv_heads, [&](int head, int) {
-        uint16_t *keys = layer(0) + head * head_size_, *values = keys + keys_size_;
+        uint16_t* keys = layer(0) + head * head_size_;
+        uint16_t* values = keys + keys_size_;
         auto key = [&](int64_t slot) { return keys + slot / kKeyBlock * block_stride + slot % kKeyBlock; };
         for (size_t pair = 0; pair < sources.size(); pair++) {
-            int source = int(sources[pair]), target = int(targets[pair]);
+            int source = int(sources[pair]);
+            int target = int(targets[pair]);
             if (source == target) continue;
-            uint16_t *from = key(source), *to = key(target);
+            uint16_t* from = key(source);
+            uint16_t* to = key(target);
             for (int i = 0; !latent && i < head_dim * kKeyBlock; i += kKeyBlock) to[i] = from[i];
             std::memcpy(values + value_offset(target), values + value_offset(source), padded_dim * sizeof(uint16_t));
         }
@@ -45,18 +48,24 @@ void KVStore::move(Machine& machine, std::span<const int64_t> sources, std::span
 // Calls copy(key, value, the key's offset outside, the value's offset outside) for every slot, layer and head.
 template <class Copy>
 void KVStore::for_each_head(std::span<const int64_t> numbers, size_t size, Copy copy) const {
-    const int64_t width = int64_t(kv_heads) * head_dim, value_at = latent ? 0 : width;
-    const int64_t layer_size = value_at + width, slot_size = layers * layer_size;
+    const int64_t width = int64_t(kv_heads) * head_dim;
+    const int64_t value_at = latent ? 0 : width;
+    const int64_t layer_size = value_at + width;
+    const int64_t slot_size = layers * layer_size;
     require_equal(size, numbers.size() * page_size * slot_size, "the size of the pages' data");
     for (int64_t page : numbers) bounded(page, 0, pages, "page");
     for (size_t index = 0; index < numbers.size(); index++) {
         for (int head = 0; head < layers * kv_heads; head++) {
-            uint16_t *keys = layer(0) + head * head_size_, *values = keys + keys_size_;
+            uint16_t* keys = layer(0) + head * head_size_;
+            uint16_t* values = keys + keys_size_;
             int64_t outside = index * page_size * slot_size + head / kv_heads * layer_size + head % kv_heads * head_dim;
-            for (int slot = int(numbers[index]) * page_size, end = slot + page_size; slot < end;
-                 slot++, outside += slot_size)
-                copy(keys + slot / kKeyBlock * block_stride + slot % kKeyBlock, values + value_offset(slot), outside,
-                     outside + value_at);
+            const int first = int(numbers[index]) * page_size;
+            const int end = first + page_size;
+            for (int slot = first; slot < end; slot++) {
+                uint16_t* key = keys + slot / kKeyBlock * block_stride + slot % kKeyBlock;
+                copy(key, values + value_offset(slot), outside, outside + value_at);
+                outside += slot_size;
+            }
         }
     }
 }
@@ -82,11 +91,12 @@ Batch::Batch(std::shared_ptr<KVStore> store, std::span<const Span> spans) : stor
 }
 
 void Batch::add(const Span& span) {
-    const int start = bounded(span.start, 0, kSizeLimit, "the start"),
-              run = bounded(span.run, 0, kSizeLimit, "the run");
-    const int nodes = bounded(span.parents.size(), 0, kMaxTreeNodes + 1, "the tree size"),
-              page_size = store_->page_size;
-    const int rows = bounded(span.rows, run, run + nodes + 1, "the token count"), shared = start + run;
+    const int start = bounded(span.start, 0, kSizeLimit, "the start");
+    const int run = bounded(span.run, 0, kSizeLimit, "the run");
+    const int nodes = bounded(span.parents.size(), 0, kMaxTreeNodes + 1, "the tree size");
+    const int page_size = store_->page_size;
+    const int rows = bounded(span.rows, run, run + nodes + 1, "the token count");
+    const int shared = start + run;
     const int end = bounded(shared + nodes, 0, std::min<int64_t>(span.leased, span.pages.size() * page_size) + 1,
                             "the span's length");
     bounded(rows_.size() + rows, 0, kSizeLimit, "the row count");
@@ -118,7 +128,7 @@ void Batch::add(const Span& span) {
     visible_pairs_ += int64_t(rows) * end;
 }
 
-// Every row in the place of its prefix's last token. Without a prefix it reads index 0, and its result is dropped.
+// Puts every row in the place of its prefix's last token. A row with no prefix reads index 0, and is zeroed later.
 std::vector<AttentionRow> Batch::rows_over_prefixes() const {
     std::vector<AttentionRow> rows;
     for (const SpanTables& span : spans_) {
@@ -129,7 +139,8 @@ std::vector<AttentionRow> Batch::rows_over_prefixes() const {
 }
 
 void Batch::plan_rotations(const Attention& attention) {
-    frequencies_ = attention.frequencies, rotary_scale_ = attention.rotary_scale;
+    frequencies_ = attention.frequencies;
+    rotary_scale_ = attention.rotary_scale;
     const size_t half = frequencies_.size();
     rotations_.resize(rows_.size() * 2 * half);
     for (size_t row = 0; row < rows_.size(); row++) {
@@ -141,7 +152,7 @@ void Batch::plan_rotations(const Attention& attention) {
     }
 }
 
-// Head by head, so that a thread's range of tasks is a fair share, and reuses the keys and values that it has read.
+// Lists the tasks head by head, so that a thread's range is a fair share, and reuses the keys and values in its cache.
 void Batch::plan_tasks(int group) {
     group_ = group;
     tasks_.clear();
@@ -153,7 +164,8 @@ void Batch::plan_tasks(int group) {
             for (int tile = 0, first = 0; tile < tiles; tile++) {
                 int count = (queries - first) / (tiles - tile);
                 tasks_.push_back({kv_head, span.first_row * group + first, count});
-                first += count, most_queries_ = std::max(most_queries_, count);
+                first += count;
+                most_queries_ = std::max(most_queries_, count);
             }
         }
     }
@@ -161,23 +173,24 @@ void Batch::plan_tasks(int group) {
 
 void Batch::run_tasks(Machine& machine, const AttentionJob& job) {
     const Kernels& kernels = machine.kernels;
-    const int threads = machine.pool.threads(), tasks = int(tasks_.size()),
-              segments = int(ceil_div(longest_, kSegment));
+    const int threads = machine.pool.threads();
+    const int tasks = int(tasks_.size());
+    const int segments = int(ceil_div(longest_, kSegment));
     Buffer buffer(sizeof(float) * threads * kAttentionScratch);
     auto scratch = [&](int thread) { return buffer.as<float>() + size_t(thread) * kAttentionScratch; };
 
     // A few tasks that do not divide evenly among the threads are split by segment, if that takes little memory.
-    const size_t stride = most_queries_ * (job.padded_dim + kPartialExtra),
-                 bytes = sizeof(float) * stride * segments * tasks;
+    const size_t stride = most_queries_ * (job.padded_dim + kPartialExtra);
+    const size_t bytes = sizeof(float) * stride * segments * tasks;
     const bool balanced = threads == 1 || tasks >= 4 * threads || (spans_.size() == 1 && tasks % threads == 0);
     if (balanced || segments < 2 || bytes > kPartialsLimit)
         return machine.pool.run(tasks,
                                 [&](int task, int thread) { kernels.attend(job, tasks_[task], scratch(thread)); });
 
     Buffer partials(bytes);
-    machine.pool.run(tasks * segments, [&](int piece, int thread) {
-        float* partial = partials.as<float>() + piece * stride;
-        kernels.attend_segment(job, tasks_[piece / segments], piece % segments, partial, scratch(thread));
+    machine.pool.run(tasks * segments, [&](int part, int thread) {
+        float* partial = partials.as<float>() + part * stride;
+        kernels.attend_segment(job, tasks_[part / segments], part % segments, partial, scratch(thread));
     });
     machine.pool.run(tasks, [&](int task, int thread) {
         kernels.merge_segments(job, tasks_[task], partials.as<float>() + task * segments * stride, stride,
@@ -202,9 +215,12 @@ void Batch::check(const Tensor& qkv, const Attention& attention, int row_heads) 
 
 Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& attention) {
     const KVStore& store = *store_;
-    const int heads = bounded(attention.heads, 1, 1024, "the head count"), kv_heads = store.kv_heads,
-              dim = store.head_dim;
-    const int rows = int(rows_.size()), row_heads = heads + (!attention.writes ? 0 : store.latent ? 1 : 2 * kv_heads);
+    const int heads = bounded(attention.heads, 1, 1024, "the head count");
+    const int kv_heads = store.kv_heads;
+    const int dim = store.head_dim;
+    const int rows = int(rows_.size());
+    const int stored_heads = store.latent ? 1 : 2 * kv_heads;
+    const int row_heads = heads + (attention.writes ? stored_heads : 0);
     check(qkv, attention, row_heads);
 
     if (attention.frequencies != frequencies_ || attention.rotary_scale != rotary_scale_) plan_rotations(attention);

@@ -18,7 +18,7 @@ public:
     }
     int64_t value_offset(int slot) const { return slot / kKeyBlock * block_stride + slot % kKeyBlock * padded_dim; }
     void move(Machine&, std::span<const int64_t> sources, std::span<const int64_t> targets);
-    // As [slot, layer, key or value, head, dimension]. These need no machine, so that they can run beside a step.
+    // Copy pages as [slot, layer, key or value, head, dimension]. With no need of the machine, they run beside a step.
     void export_pages(std::span<const int64_t> numbers, std::span<uint16_t> out) const;
     void import_pages(std::span<const int64_t> numbers, std::span<const uint16_t> data);
 
@@ -39,7 +39,8 @@ private:
 };
 
 struct Span {
-    std::vector<int64_t> pages, parents;
+    std::vector<int64_t> pages;
+    std::vector<int64_t> parents;
     int64_t leased, start, run, rows;
 };
 
@@ -48,9 +49,11 @@ struct Attention {
     std::vector<float> frequencies;
     float rotary_scale;
     std::optional<int64_t> window;
-    std::optional<Norm> query_norm, key_norm, value_norm = {};
+    std::optional<Norm> query_norm, key_norm;
+    std::optional<Norm> value_norm = {};
     std::optional<float> score_scale = {};
-    bool writes = true, prefix_only = false;
+    bool writes = true;
+    bool prefix_only = false;
 };
 
 // The slots, positions and ancestry of a step's rows, all checked against the store.
@@ -85,7 +88,8 @@ private:
     std::vector<float> frequencies_, rotations_;
     float rotary_scale_ = 0;
     std::vector<AttentionTask> tasks_;
-    int group_ = 0, most_queries_ = 0;
+    int group_ = 0;
+    int most_queries_ = 0;
 };
 
 }  // namespace tercel

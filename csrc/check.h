@@ -20,7 +20,7 @@ inline void require_equal(int64_t value, int64_t expected, const char* what) {
         throw InvariantError(what + (" is " + std::to_string(value)) + ", not " + std::to_string(expected));
 }
 
-// The value, if it is in [low, high).
+// Returns the value, or throws if it is outside [low, high).
 inline int bounded(int64_t value, int64_t low, int64_t high, const char* what) {
     if (value < low || value >= high) {
         throw InvariantError(what + (" " + std::to_string(value)) + " is outside [" + std::to_string(low) + ", " +

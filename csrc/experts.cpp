@@ -19,9 +19,10 @@ struct Bundle {
     size_t staged_at;
 };
 
-// The pairs in the order of their members, and where each member's begin.
+// Returns the pairs in the order of their members, and where each member's pairs begin.
 std::pair<std::vector<int>, std::vector<int>> sort_by_member(std::span<const int32_t> members, int count) {
-    std::vector<int> order(members.size()), starts(count + 1);
+    std::vector<int> order(members.size());
+    std::vector<int> starts(count + 1);
     for (int32_t member : members) starts[bounded(member, 0, count, "member")]++;
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     for (int pair = int(members.size()); pair--;) order[--starts[members[pair]]] = pair;
@@ -41,8 +42,12 @@ void choose_best(const float* scores, std::span<Mark> marks, int count) {
 }
 
 float sum_of_best_two(std::span<const float> scores) {
-    float first = -INFINITY, second = -INFINITY;
-    for (float score : scores) second = std::max(second, std::min(first, score)), first = std::max(first, score);
+    float first = -INFINITY;
+    float second = -INFINITY;
+    for (float score : scores) {
+        second = std::max(second, std::min(first, score));
+        first = std::max(first, score);
+    }
     return first + second;
 }
 
@@ -51,14 +56,16 @@ float sum_of_best_two(std::span<const float> scores) {
 MatrixGroup::MatrixGroup(std::vector<Matrix> matrices) : members(std::move(matrices)) {
     require(!members.empty(), "a group needs at least one matrix");
     for (const Matrix& member : members) {
-        const Weights &a = member.weights(), &b = members[0].weights();
+        const Weights& a = member.weights();
+        const Weights& b = members[0].weights();
         require(a.format == b.format && a.inputs == b.inputs && a.width == b.width && a.gated == b.gated,
                 "the matrices of a group must have one shape and format");
     }
 }
 
 Routes route(const Tensor& logits, int64_t k, bool renormalise) {
-    const int columns = logits.width, active = bounded(k, 1, columns + 1, "the number of choices");
+    const int columns = logits.width;
+    const int active = bounded(k, 1, columns + 1, "the number of choices");
     Routes routes{{}, Tensor(logits.rows, active)};
     std::vector<Mark> marks(columns);
     for (int row = 0; row < logits.rows; row++) {
@@ -66,13 +73,16 @@ Routes route(const Tensor& logits, int64_t k, bool renormalise) {
         std::ranges::fill(marks, Mark::open);
         choose_best(scores, marks, active);
         const float peak = *std::max_element(scores, scores + columns);
-        float total = 0, *shares = routes.shares.row(row);
+        float total = 0;
+        float* shares = routes.shares.row(row);
         for (int column = 0, place = 0; column < columns; column++) {
             const bool chosen = marks[column] == Mark::chosen;
             if (renormalise && !chosen) continue;
-            const float odds = std::exp(scores[column] - peak);
-            total += odds;
-            if (chosen) shares[place++] = odds, routes.choices.push_back(column);
+            const float weight = std::exp(scores[column] - peak);
+            total += weight;
+            if (!chosen) continue;
+            shares[place++] = weight;
+            routes.choices.push_back(column);
         }
         for (int place = 0; place < active; place++) shares[place] /= total;
     }
@@ -80,15 +90,20 @@ Routes route(const Tensor& logits, int64_t k, bool renormalise) {
 }
 
 Routes route_sigmoid(const Tensor& logits, int64_t k, bool renormalise, const SigmoidRouting& routing) {
-    const int columns = logits.width, groups = bounded(routing.groups, 1, columns + 1, "the number of groups");
-    const int size = columns / groups, best_groups = bounded(routing.best_groups, 1, groups + 1, "the best groups");
+    const int columns = logits.width;
+    const int groups = bounded(routing.groups, 1, columns + 1, "the number of groups");
+    const int size = columns / groups;
+    const int best_groups = bounded(routing.best_groups, 1, groups + 1, "the best groups");
     require(columns % groups == 0 && (size > 1 || best_groups == groups), "groups need equal sizes of 2 or more");
     require_equal(routing.bias.size(), columns, "the length of the bias");
     const int active = bounded(k, 1, best_groups * size + 1, "the number of choices");
 
     Routes routes{{}, Tensor(logits.rows, active)};
-    std::vector<float> scores(columns), biased(columns), group_scores(groups);
-    std::vector<Mark> marks(columns), group_marks(groups);
+    std::vector<float> scores(columns);
+    std::vector<float> biased(columns);
+    std::vector<float> group_scores(groups);
+    std::vector<Mark> marks(columns);
+    std::vector<Mark> group_marks(groups);
     for (int row = 0; row < logits.rows; row++) {
         for (int column = 0; column < columns; column++) {
             scores[column] = 1 / (1 + std::exp(-logits.row(row)[column]));
@@ -102,10 +117,16 @@ Routes route_sigmoid(const Tensor& logits, int64_t k, bool renormalise, const Si
             marks[column] = group_marks[column / size] == Mark::chosen ? Mark::open : Mark::barred;
         choose_best(biased.data(), marks, active);
 
-        float total = 1e-20f, *shares = routes.shares.row(row);
-        for (int column = 0, place = 0; column < columns; column++)
-            if (marks[column] == Mark::chosen) total += shares[place++] = scores[column], routes.choices.push_back(column);
-        for (int place = 0; place < active; place++) shares[place] = shares[place] / (renormalise ? total : 1) * routing.scale;
+        float total = 1e-20f;
+        float* shares = routes.shares.row(row);
+        for (int column = 0, place = 0; column < columns; column++) {
+            if (marks[column] != Mark::chosen) continue;
+            shares[place++] = scores[column];
+            total += scores[column];
+            routes.choices.push_back(column);
+        }
+        for (int place = 0; place < active; place++)
+            shares[place] = shares[place] / (renormalise ? total : 1) * routing.scale;
     }
     return routes;
 }
@@ -152,10 +173,13 @@ Tensor grouped_linear(Machine& machine, const Tensor& x, const MatrixGroup& grou
     machine.pool.run(int(bundles.size()), stage, int64_t(pairs) * x.width >= kSharedFloats);
 
     Tensor out(pairs, shape.width);
-    const int panels = group.members[0].panels(), columns = shape.gated ? kPanel / 2 : kPanel;
+    const int panels = group.members[0].panels();
+    const int columns = shape.gated ? kPanel / 2 : kPanel;
     machine.pool.run(int(bundles.size()) * panels, [&](int task, int thread) {
         const Bundle& bundle = bundles[task / panels];
-        const int panel = task % panels, first = panel * columns, count = std::min(columns, out.width - first);
+        const int panel = task % panels;
+        const int first = panel * columns;
+        const int count = std::min(columns, out.width - first);
         LinearJob job = bundle.job;
         job.out = job.rows == 1 ? out.row(bundle.pairs[0]) : scratch.as<float>() + scratch_floats * thread;
         kernels.multiply(job, panel, 0, job.rows);
@@ -166,22 +190,24 @@ Tensor grouped_linear(Machine& machine, const Tensor& x, const MatrixGroup& grou
 }
 
 Tensor mix(Machine& machine, const Tensor& results, const Tensor& shares, const Tensor& residual) {
-    const int k = shares.width, width = residual.width;
+    const int k = shares.width;
+    const int width = residual.width;
     require_equal(shares.rows, residual.rows, "the shares' row count");
     require_equal(results.rows, int64_t(residual.rows) * k, "the results' row count");
     require_equal(results.width, width, "the results' width");
     Tensor out(residual.rows, width);
-    auto one = [&](int row, int) {
+    auto mix_row = [&](int row, int) {
         float* sums = out.row(row);
         std::fill_n(sums, width, 0.f);
         for (int place = 0; place < k; place++) {
-            const float share = shares.row(row)[place], *result = results.row(row * k + place);
+            const float share = shares.row(row)[place];
+            const float* result = results.row(row * k + place);
             for (int i = 0; i < width; i++) sums[i] += share * result[i];
         }
         const float* base = residual.row(row);
         for (int i = 0; i < width; i++) sums[i] += base[i];
     };
-    machine.pool.run(out.rows, one, int64_t(results.rows) * width >= kSharedFloats);
+    machine.pool.run(out.rows, mix_row, int64_t(results.rows) * width >= kSharedFloats);
     return out;
 }
 

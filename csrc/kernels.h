@@ -37,10 +37,12 @@ struct Weights {
     int inputs, groups;
     int width;  // of the result
     bool gated;
-    std::byte *panels, *scales = nullptr;  // kernels/pack.h has the layout
+    std::byte* panels;  // kernels/pack.h has the layout
+    std::byte* scales = nullptr;
     size_t stream_bytes = 0;
     // Integer formats hold (weight - centre) / balance. Both are per input, padded to whole groups, and else null.
-    float *centre = nullptr, *balance = nullptr;
+    float* centre = nullptr;
+    float* balance = nullptr;
     const float* bias = nullptr;  // in panel order; may be null
 };
 
@@ -87,8 +89,9 @@ struct AttentionTask {
     int kv_head, first_query, queries;
 };
 
-struct Rank {
-    float mass;  // the sum of exp((logit - peak) * scale) over the tokens that rank before a token
+// The tokens that rank before one token.
+struct Standing {
+    float mass;  // their sum of exp((logit - peak) * scale)
     int count;
 };
 
@@ -119,7 +122,7 @@ struct Kernels {
     int (*find_at_least)(const float* x, int from, int n, float threshold);  // n if there is none
     float (*exp_sum)(const float* x, int n, float peak, float scale);
     void (*add_noise)(const float* logits, const int32_t* ids, int n, float temperature, uint64_t key, float* scores);
-    Rank (*rank)(const float* logits, int n, int token, float peak, float scale);
+    Standing (*standing)(const float* logits, int n, int token, float peak, float scale);
     void (*keep_before)(const float* logits, int n, int token, float* scores);
 
     uint32_t (*read)(const std::byte* data, size_t bytes, int streams, int prefetch_distance);

@@ -18,7 +18,8 @@ namespace {
 std::vector<const Kernels*> usable_paths() {
     std::vector<const Kernels*> paths;
 #if defined(__x86_64__)
-    unsigned eax, ebx, ecx = 0, edx;
+    unsigned eax, ebx, edx;
+    unsigned ecx = 0;
     __get_cpuid(1, &eax, &ebx, &ecx, &edx);
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -54,22 +55,23 @@ Machine::Machine(int threads, const std::string& instruction_set)
     : kernels(find_path(instruction_set)), pool(bounded(threads, 1, 4097, "the thread count")) {}
 
 double read_rate(Machine& machine) {
-    constexpr size_t kPiece = 2 << 20, kPieces = 512;
-    Mapping memory(kPiece * kPieces);
-    machine.pool.run(kPieces, [&](int piece, int) { std::memset(memory.data() + piece * kPiece, 1, kPiece); });
+    constexpr size_t kChunk = 2 << 20;
+    constexpr size_t kChunks = 512;
+    Mapping memory(kChunk * kChunks);
+    machine.pool.run(kChunks, [&](int chunk, int) { std::memset(memory.data() + chunk * kChunk, 1, kChunk); });
     double best = 0;
     // Many short trials, so that some meet no other load. Each reads the quarter that was read longest ago.
-    constexpr size_t kTrialPieces = kPieces / 4;
+    constexpr size_t kTrialChunks = kChunks / 4;
     for (size_t repeat = 0, trial = 0; repeat < 6; repeat++) {
         for (int streams : {1, 2, 4}) {
             for (int distance : {0, 512, 2048, 8192}) {
-                const std::byte* quarter = memory.data() + trial++ % 4 * kTrialPieces * kPiece;
+                const std::byte* quarter = memory.data() + trial++ % 4 * kTrialChunks * kChunk;
                 auto start = std::chrono::steady_clock::now();
-                machine.pool.run(kTrialPieces, [&](int piece, int) {
-                    machine.kernels.read(quarter + piece * kPiece, kPiece, streams, distance);
+                machine.pool.run(kTrialChunks, [&](int chunk, int) {
+                    machine.kernels.read(quarter + chunk * kChunk, kChunk, streams, distance);
                 });
                 std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-                best = std::max(best, double(kTrialPieces * kPiece) / time.count());
+                best = std::max(best, double(kTrialChunks * kChunk) / time.count());
             }
         }
     }

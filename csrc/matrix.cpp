@@ -25,7 +25,8 @@ constexpr size_t kSampledRows = 2048;
 std::vector<float> column_means(Machine& machine, const std::vector<SourceRow>& rows, const Weights& weights,
                                 void (*add)(SourceRow, const Weights&, float*)) {
     constexpr size_t kShares = 8;  // a fixed split, so that threads do not change the sums
-    const size_t padded = weights.groups * kGroup, stride = ceil_div(rows.size(), kSampledRows);
+    const size_t padded = weights.groups * kGroup;
+    const size_t stride = ceil_div(rows.size(), kSampledRows);
     std::vector<float> sums(kShares * padded);
     machine.pool.run(kShares, [&](int share, int) {
         for (size_t row = share * stride; row < rows.size(); row += kShares * stride)
@@ -37,9 +38,10 @@ std::vector<float> column_means(Machine& machine, const std::vector<SourceRow>& 
     return sums;
 }
 
-// Two ways to spend the bits better, with no calibration data. The rows of an embedding have much in common, which is
-// kept apart, exactly. And the error is least when a column is divided by sqrt(its spread / its input's size). Without
-// gains, that size is taken to be 1 / spread, because trained models pair small columns with large activations.
+// Sets the centre and the balance, which spend the bits better with no calibration data. The centre is what the rows
+// have in common, as in an embedding, and is kept exactly. The balance divides a column by
+// sqrt(its spread / its input's size), which makes the error least. Without gains, that size is taken to be 1 / spread,
+// because trained models pair small columns with large activations.
 void centre_and_balance(Machine& machine, const std::vector<SourceRow>& rows, const Weights& weights,
                         std::span<const float> gains) {
     std::vector<float> centre(weights.groups * kGroup);
@@ -127,11 +129,11 @@ Matrix pack(Machine& machine, std::span<const Part> parts, Format format, std::s
 }
 
 void fill(Machine& machine, Matrix& matrix, std::span<const std::byte> packed) {
-    constexpr size_t kPiece = 256 << 10;
+    constexpr size_t kChunk = 256 << 10;
     require_equal(packed.size(), matrix.packed().size(), "the size of the packed matrix");
-    machine.pool.run(int(ceil_div(packed.size(), kPiece)), [&](int piece, int) {
-        size_t at = piece * kPiece;
-        std::memcpy(&matrix.packed()[at], &packed[at], std::min(kPiece, packed.size() - at));
+    machine.pool.run(int(ceil_div(packed.size(), kChunk)), [&](int chunk, int) {
+        size_t at = chunk * kChunk;
+        std::memcpy(&matrix.packed()[at], &packed[at], std::min(kChunk, packed.size() - at));
     });
 }
 
@@ -148,8 +150,8 @@ Tensor embed(Machine& machine, const Matrix& matrix, std::span<const int64_t> to
 Tensor normalise(Machine& machine, const Tensor& x, const Norm& norm) {
     const NormView view = view_of(&norm, x.width);
     Tensor out(x.rows, x.width);
-    auto one = [&](int row, int) { machine.kernels.normalise(x.row(row), x.width, view, out.row(row)); };
-    machine.pool.run(x.rows, one, int64_t(x.rows) * x.width >= kSharedFloats);
+    auto normalise_row = [&](int row, int) { machine.kernels.normalise(x.row(row), x.width, view, out.row(row)); };
+    machine.pool.run(x.rows, normalise_row, int64_t(x.rows) * x.width >= kSharedFloats);
     return out;
 }
 
@@ -175,7 +177,8 @@ Tensor linear(Machine& machine, const Tensor& x, const Matrix& matrix, const Nor
     const std::span<const std::byte> next = machine.successors[weights.panels];
     machine.pool.expect(next.data(), next.size(), kernels.streams);
 
-    const int block_rows = int(ceil_div(x.rows, ceil_div(x.rows, kRowBlock))), panels = matrix.panels();
+    const int block_rows = int(ceil_div(x.rows, ceil_div(x.rows, kRowBlock)));
+    const int panels = matrix.panels();
     machine.pool.run(int(ceil_div(x.rows, block_rows)) * panels, [&](int task, int) {
         int first_row = task / panels * block_rows;
         kernels.multiply(job, task % panels, first_row, std::min(block_rows, x.rows - first_row));

@@ -14,7 +14,8 @@
 namespace tercel {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20, kChunkBytes = 256 << 20;
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kChunkBytes = 256 << 20;
 constexpr size_t kRecycledLimit = 96 << 20;  // holds the activations of a long prefill chunk
 
 struct Recycler {
@@ -54,8 +55,10 @@ std::shared_ptr<std::byte> Arena::allocate(size_t bytes) {
     used_ += round_up(bytes, 64);
     // The chunk lives as long as any of its matrices, but each gives its own whole pages back.
     return {data, [chunk = chunk_, bytes](std::byte* start) {
-                intptr_t page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<intptr_t>(start);
-                intptr_t first = round_up(address, page), end = (address + intptr_t(bytes)) / page * page;
+                intptr_t page = sysconf(_SC_PAGESIZE);
+                intptr_t address = reinterpret_cast<intptr_t>(start);
+                intptr_t first = round_up(address, page);
+                intptr_t end = (address + intptr_t(bytes)) / page * page;
                 if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
             }};
 }

@@ -8,7 +8,7 @@ namespace {
 
 // Longer than the gaps within a model pass, and than most gaps between passes.
 constexpr std::chrono::microseconds kSpinTime{300};
-constexpr size_t kHeadStart = 384 << 10;  // the most that a waiting worker prefetches: part of its L2 cache
+constexpr size_t kHeadStart = 384 << 10;  // the most that a waiting thread prefetches: part of its L2 cache
 
 void relax() {
 #if defined(__x86_64__)
@@ -35,7 +35,7 @@ bool spin_until(Condition done) {
 
 Pool::Pool(int threads) : ranges_(threads) {
     try {
-        for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { serve(thread); });
+        for (int thread = 1; thread < threads; thread++) helpers_.emplace_back([this, thread] { serve(thread); });
     } catch (...) {
         stop();
         throw;
@@ -49,11 +49,12 @@ void Pool::stop() {
         generation_++;
     }
     wake_.notify_all();
-    for (std::thread& worker : workers_) worker.join();
+    for (std::thread& helper : helpers_) helper.join();
 }
 
 void Pool::share(int tasks, const void* body, Call call) {
-    body_ = body, call_ = call;
+    body_ = body;
+    call_ = call;
     unfinished_.store(tasks, std::memory_order_relaxed);
     auto edge = [&](int thread) { return uint32_t((int64_t(tasks) * thread + threads() - 1) / threads()); };
     for (int thread = 0; thread < threads(); thread++)
@@ -76,7 +77,8 @@ void Pool::work(int thread) {
         for (Range range = left.load(std::memory_order_relaxed); range.next < range.end;) {
             // An owner takes the first task; a thief takes the last third.
             uint32_t cut = i == 0 ? range.next + 1 : range.end - (range.end - range.next + 2) / 3;
-            Range front{range.next, cut}, back{cut, range.end};
+            Range front{range.next, cut};
+            Range back{cut, range.end};
             if (!left.compare_exchange_weak(range, i == 0 ? back : front, std::memory_order_acquire)) continue;
             Range taken = i == 0 ? front : back;
             for (uint32_t task = taken.next; task < taken.end; task++, done++) call_(body_, int(task), thread);
@@ -91,10 +93,14 @@ void Pool::serve(int thread) {
     size_t fetched = 0;
     for (uint64_t seen = 0;;) {
         auto posted = [&] { return generation_ != seen; };
-        const size_t bytes = expected_bytes_.load(std::memory_order_relaxed), share = bytes / threads();
+        const size_t bytes = expected_bytes_.load(std::memory_order_relaxed);
+        const size_t share = bytes / threads();
         const size_t streams = expected_streams_.load(std::memory_order_relaxed);
         const uintptr_t start = expected_.load(std::memory_order_relaxed) + share * thread;
-        if (start != fetching) fetching = start, fetched = 0;
+        if (start != fetching) {
+            fetching = start;
+            fetched = 0;
+        }
         for (; fetched < std::min(share, kHeadStart / streams) && !posted(); fetched += 256)
             for (size_t stream = 0; stream < streams; stream++)
                 for (size_t line = 0; line < 256; line += 64)

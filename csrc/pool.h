@@ -30,8 +30,8 @@ public:
         }
     }
 
-    // Memory that the next job will probably read: adjacent streams of `bytes`, each in even shares. Workers fetch the
-    // start of theirs while they wait for it. It may be gone by then, which a prefetch does not mind.
+    // Names memory that the next job will probably read: adjacent streams of `bytes`, each in even shares. A waiting
+    // thread prefetches the start of its shares. The memory may be gone by then, which a prefetch does not mind.
     void expect(const void* data, size_t bytes, int streams) {
         expected_streams_.store(streams, std::memory_order_relaxed);
         expected_.store(reinterpret_cast<uintptr_t>(data), std::memory_order_relaxed);
@@ -53,7 +53,7 @@ private:
     void stop();
 
     std::vector<SharedRange> ranges_;
-    std::vector<std::thread> workers_;
+    std::vector<std::thread> helpers_;  // every thread but the caller
 
     // A thread reads the job only after it has taken a task, when the job cannot end without it.
     alignas(128) std::atomic<uint64_t> generation_{0};
@@ -61,7 +61,8 @@ private:
     Call call_ = nullptr;
     std::atomic<bool> stopping_{false};
     std::atomic<uintptr_t> expected_{0};
-    std::atomic<size_t> expected_bytes_{0}, expected_streams_{1};
+    std::atomic<size_t> expected_bytes_{0};
+    std::atomic<size_t> expected_streams_{1};
 
     alignas(128) std::atomic<int> unfinished_{0};
 

@@ -9,7 +9,7 @@
 namespace tercel {
 namespace {
 
-// Bounded so that temperature * noise stays finite.
+// Returns the temperature, bounded so that temperature * noise stays finite.
 float checked_temperature(float temperature) {
     require(temperature >= 0, "the temperature must not be negative");
     return std::min(temperature, 1e30f);
@@ -22,7 +22,10 @@ int checked_size(size_t size) { return bounded(size, 1, kSizeLimit, "the number 
 // Writes the columns of the k largest values to `best`, which has room for 2k. Ties go to the lowest id.
 void select(const Kernels& kernels, const float* x, int n, const int32_t* ids, int k, int* best) {
     if (k == 0) return;
-    auto before = [&](int a, int b) { return x[a] != x[b] ? x[a] > x[b] : ids ? ids[a] < ids[b] : a < b; };
+    auto before = [&](int a, int b) {
+        if (x[a] != x[b]) return x[a] > x[b];
+        return ids ? ids[a] < ids[b] : a < b;
+    };
     int count = 0;
     float threshold = -INFINITY;
     for (int i = 0; (i = kernels.find_at_least(x, i, n, threshold)) < n; i++) {
@@ -59,11 +62,11 @@ int sample(const Kernels& kernels, std::span<const float> row, float temperature
         if (token == first) return token;
         bool passes = std::exp((logits[token] - peak) * scale) >= filters.min_p;
         if (passes && ranked) {
-            Rank rank = kernels.rank(logits, n, token, peak, scale);
-            passes = filters.top_k <= 0 || rank.count < filters.top_k;
+            Standing standing = kernels.standing(logits, n, token, peak, scale);
+            passes = filters.top_k <= 0 || standing.count < filters.top_k;
             if (passes && filters.top_p < 1) {
                 if (total == 0) total = kernels.exp_sum(logits, n, peak, scale);
-                passes = rank.mass < filters.top_p * total;
+                passes = standing.mass < filters.top_p * total;
             }
         }
         if (passes) return token;
@@ -73,7 +76,8 @@ int sample(const Kernels& kernels, std::span<const float> row, float temperature
 
 std::pair<double, std::vector<int>> top_logprobs(const Kernels& kernels, std::span<const float> row, float temperature,
                                                  int64_t k) {
-    const int n = checked_size(row.size()), count = bounded(std::min<int64_t>(k, n), 0, n + 1, "k");
+    const int n = checked_size(row.size());
+    const int count = bounded(std::min<int64_t>(k, n), 0, n + 1, "k");
     require(temperature > 0, "logprobs need a positive temperature");
     const float peak = kernels.maximum(row.data(), n);
     if (!std::isfinite(peak)) return {NAN, {}};
@@ -86,7 +90,8 @@ std::pair<double, std::vector<int>> top_logprobs(const Kernels& kernels, std::sp
 
 Drafts rank_drafts(Machine& machine, const DraftQuery& query) {
     const Kernels& kernels = machine.kernels;
-    const int rows = int(query.keys.size()), n = checked_size(query.columns);
+    const int rows = int(query.keys.size());
+    const int n = checked_size(query.columns);
     const int k = bounded(std::min<int64_t>(query.k, n), 0, n + 1, "k");
     require_equal(query.temperatures.size(), rows, "the number of temperatures");
     require(query.sharpness > 0 && std::isfinite(query.sharpness), "the sharpness must be positive");
@@ -105,7 +110,11 @@ Drafts rank_drafts(Machine& machine, const DraftQuery& query) {
         std::vector<int>& tokens = drafts.first[row];
         std::vector<float>& probabilities = drafts.second[row];
         const float peak = kernels.maximum(scores, n);
-        if (!std::isfinite(peak)) return tokens.clear(), probabilities.clear();
+        if (!std::isfinite(peak)) {
+            tokens.clear();
+            probabilities.clear();
+            return;
+        }
         select(kernels, scores, n, query.token_ids, k, tokens.data());
         tokens.resize(k);
         const float total = kernels.exp_sum(scores, n, peak, query.sharpness);

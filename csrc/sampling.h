@@ -16,7 +16,7 @@ struct Filters {
 
 int sample(const Kernels&, std::span<const float> logits, float temperature, Filters, uint64_t key);
 
-// NaN and no tokens for a row that `sample` would refuse.
+// Returns NaN and no tokens for a row that `sample` would refuse.
 std::pair<double, std::vector<int>> top_logprobs(const Kernels&, std::span<const float> logits, float temperature,
                                                  int64_t k);
 

@@ -40,8 +40,12 @@ Values in_chunks(int rows, int chunk, const std::function<Tensor(int, int)>& ste
 }
 
 Values products(Machine& machine, int chunk, Format format, bool gated) {
-    constexpr int kRows = 29, kHalf = 37, kInputs = 600;
-    const Values w = normal(2 * kHalf * kInputs, 1), x = normal(kRows * kInputs, 2), bias = normal(2 * kHalf, 3);
+    constexpr int kRows = 29;
+    constexpr int kHalf = 37;
+    constexpr int kInputs = 600;
+    const Values w = normal(2 * kHalf * kInputs, 1);
+    const Values x = normal(kRows * kInputs, 2);
+    const Values bias = normal(2 * kHalf, 3);
     const Part parts[] = {{&w[0], kHalf, kInputs, Format::f32}, {&w[kHalf * kInputs], kHalf, kInputs, Format::f32}};
     const Matrix matrix = pack(machine, parts, format, bias, gated);
     const Norm norm{normal(kInputs, 4), 1e-5f};
@@ -62,14 +66,18 @@ Values embeddings(Machine& machine, int chunk, Format format) {
 
 // A causal run, then a binary tree. The page size changes with the chunk.
 Values attention(Machine& machine, int chunk, int dim, std::optional<int64_t> window, bool latent) {
-    constexpr int kRun = 253, kRows = kRun + 20, kHeads = 6;
-    const int kv_heads = latent ? 1 : 2, width = (kHeads + (latent ? 1 : 2 * kv_heads)) * dim;
+    constexpr int kRun = 253;
+    constexpr int kRows = kRun + 20;
+    constexpr int kHeads = 6;
+    const int kv_heads = latent ? 1 : 2;
+    const int width = (kHeads + (latent ? 1 : 2 * kv_heads)) * dim;
     const Values qkv = normal(kRows * width, 6);
     const Norm norm{normal(dim, 7), 1e-6f};
     const Attention layer{0, kHeads, kv_heads, dim, normal(latent ? 3 : dim / 2, 8), 1, window, norm, norm};
     auto store = std::make_shared<KVStore>(1, kv_heads, dim, kRows, chunk > 16 ? 16 : chunk, latent);
     return in_chunks(kRows, chunk, [&](int first, int count) {
-        const int start = std::min(first, kRun), shared = std::min(first + count, kRun);
+        const int start = std::min(first, kRun);
+        const int shared = std::min(first + count, kRun);
         Span span{{}, {}, kRows, start, shared - start, count};
         for (int page = kRows; page--;) span.pages.push_back(page);
         for (int node = 0; node < first + count - kRun; node++) span.parents.push_back(node / 2 - 1);
@@ -91,21 +99,27 @@ Values choices(Machine& machine, int) {
         const float temperature = 0.8f;
         results.push_back(float(sample(machine.kernels, logits, temperature, {200, 0.6f, 0.01f}, key)));
         results.push_back(float(top_logprobs(machine.kernels, logits, temperature, 0).first));
-        auto [tokens, odds] = rank_drafts(machine, {logits.data(), 1003, nullptr, {&temperature, 1}, {&key, 1}, 4, 1});
+        auto [tokens, probabilities] =
+            rank_drafts(machine, {logits.data(), 1003, nullptr, {&temperature, 1}, {&key, 1}, 4, 1});
         results.insert(results.end(), tokens[0].begin(), tokens[0].end());
-        for (float probability : odds[0]) results.push_back(1000 * probability);
+        for (float probability : probabilities[0]) results.push_back(1000 * probability);
     }
     return results;
 }
 
 bool check_path(const std::string& path) {
-    Machine machine(2, path), portable(1, "portable");
+    Machine machine(2, path);
+    Machine portable(1, "portable");
     bool passed = true;
     auto check = [&](const char* name, double tolerance, auto compute, auto... arguments) {
-        const Values actual = compute(machine, 1000, arguments...), expected = compute(portable, 1000, arguments...);
-        double error = 0, size = 0;
-        for (size_t i = 0; i < actual.size(); i++)
-            error += std::pow(actual[i] - expected[i], 2), size += std::pow(expected[i], 2);
+        const Values actual = compute(machine, 1000, arguments...);
+        const Values expected = compute(portable, 1000, arguments...);
+        double error = 0;
+        double size = 0;
+        for (size_t i = 0; i < actual.size(); i++) {
+            error += std::pow(actual[i] - expected[i], 2);
+            size += std::pow(expected[i], 2);
+        }
         bool invariant = true;
         for (int chunk : {1, 2, 3, 4, 7, 11}) invariant &= compute(machine, chunk, arguments...) == actual;
         if (invariant && std::sqrt(error / size) <= tolerance) return;

@@ -78,15 +78,17 @@ Tensor add(const Tensor& a, const Tensor& b) {
 Tensor geglu(Machine& machine, const Tensor& x) {
     require(x.width % 2 == 0, "a row needs as many gates as partners");
     Tensor out(x.rows, x.width / 2);
-    auto one = [&](int row, int) { machine.kernels.geglu(x.row(row), x.row(row) + out.width, out.width, out.row(row)); };
-    machine.pool.run(x.rows, one, int64_t(x.rows) * x.width >= kSharedFloats);
+    auto one_row = [&](int row, int) {
+        machine.kernels.geglu(x.row(row), x.row(row) + out.width, out.width, out.row(row));
+    };
+    machine.pool.run(x.rows, one_row, int64_t(x.rows) * x.width >= kSharedFloats);
     return out;
 }
 
 Tensor soft_cap(Machine& machine, const Tensor& x, float cap) {
     Tensor out(x.rows, x.width);
-    auto one = [&](int row, int) { machine.kernels.soft_cap(x.row(row), x.width, cap, out.row(row)); };
-    machine.pool.run(x.rows, one, int64_t(x.rows) * x.width >= kSharedFloats);
+    auto one_row = [&](int row, int) { machine.kernels.soft_cap(x.row(row), x.width, cap, out.row(row)); };
+    machine.pool.run(x.rows, one_row, int64_t(x.rows) * x.width >= kSharedFloats);
     return out;
 }
 

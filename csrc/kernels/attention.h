@@ -4,8 +4,12 @@
 // are placed by position; the softmax takes the exact maximum and sums in fixed lanes; and values are added one
 // position after another. Segments are then merged in order, so it makes no difference which thread computed which.
 
-constexpr int kScoreKeys = kTileVectors * kLanes, kScoreBlocks = kScoreKeys / kKeyBlock;  // in one tile of scores
-constexpr int kKeysAhead = 64, kValuesAhead = 64, kPagesAhead = 96;                       // prefetch distances
+constexpr int kScoreKeys = kTileVectors * kLanes;  // in one tile of scores
+constexpr int kScoreBlocks = kScoreKeys / kKeyBlock;
+// Prefetch distances.
+constexpr int kKeysAhead = 64;
+constexpr int kValuesAhead = 64;
+constexpr int kPagesAhead = 96;
 static_assert(kPagesAhead + kScoreKeys <= kLookahead);
 constexpr int kValueChunk = 64;  // positions whose values stay in the L1 cache for all queries
 
@@ -28,16 +32,23 @@ INLINE const float* qkv_head(const AttentionJob& job, int row, int head) {
 void rotate(const AttentionJob& job, int row, int head, NormView norm, float scale, float* __restrict out) {
     const float* x = qkv_head(job, row, head);
     float normed[kMaxHeadDim];
-    if (norm.weight) normalise(x, job.dim, norm, normed), x = normed;
+    if (norm.weight) {
+        normalise(x, job.dim, norm, normed);
+        x = normed;
+    }
     const int half = job.rotated / 2;
-    const float *cosines = job.rotations + size_t(row) * job.rotated, *sines = cosines + half;
+    const float* cosines = job.rotations + size_t(row) * job.rotated;
+    const float* sines = cosines + half;
     for (int i = 0; i < half; i += kLanes) {
-        Floats a = load_some(x + i, half - i), b = load_some(x + half + i, half - i);
-        Floats cosine = load_some(cosines + i, half - i), sine = load_some(sines + i, half - i);
+        Floats a = load_some(x + i, half - i);
+        Floats b = load_some(x + half + i, half - i);
+        Floats cosine = load_some(cosines + i, half - i);
+        Floats sine = load_some(sines + i, half - i);
         store_some(out + i, half - i, (a * cosine - b * sine) * scale);
         store_some(out + half + i, half - i, (b * cosine + a * sine) * scale);
     }
-    for (int i = job.rotated; i < job.dim; i += kLanes) store_some(out + i, job.dim - i, load_some(x + i, job.dim - i) * scale);
+    for (int i = job.rotated; i < job.dim; i += kLanes)
+        store_some(out + i, job.dim - i, load_some(x + i, job.dim - i) * scale);
 }
 
 void store_row(const AttentionJob& job, int row, int kv_head) {
@@ -45,7 +56,10 @@ void store_row(const AttentionJob& job, int row, int kv_head) {
     float key[kMaxHeadDim], normed[kMaxHeadDim];
     rotate(job, row, job.heads + kv_head, job.key_norm, 1, key);
     const float* value = job.latent ? key : qkv_head(job, row, job.heads + job.kv_heads + kv_head);
-    if (job.value_norm.weight) normalise(value, job.dim, job.value_norm, normed), value = normed;
+    if (job.value_norm.weight) {
+        normalise(value, job.dim, job.value_norm, normed);
+        value = normed;
+    }
     uint16_t* keys = head_keys(job, kv_head) + key_offset(job, place.slots[place.index]);
     uint16_t* values = head_values(job, kv_head) + place.value_offsets[place.index];
     for (int i = 0; i < job.padded_dim; i += kLanes) {
@@ -54,7 +68,8 @@ void store_row(const AttentionJob& job, int row, int kv_head) {
         if (job.latent) continue;
         uint16_t halves[kLanes];
         store(halves, rounded(key));
-    UNROLL for (int j = 0; j < kLanes; j++) keys[(i + j) * kKeyBlock] = halves[j];
+        UNROLL
+        for (int j = 0; j < kLanes; j++) keys[(i + j) * kKeyBlock] = halves[j];
     }
 }
 
@@ -63,7 +78,8 @@ void store_row(const AttentionJob& job, int row, int kv_head) {
 INLINE const uint16_t* key_block(const AttentionJob& job, const uint16_t* keys, const int32_t* slots, int count,
                                  uint16_t* spare) {
     Ints misplaced{};
-    UNROLL for (int i = 0; i < kKeyBlock; i += kLanes) {
+    UNROLL
+    for (int i = 0; i < kKeyBlock; i += kLanes) {
         Ints lanes = lane_numbers() + i;
         misplaced |= (load<Ints>(slots + i) != (slots[0] & -kKeyBlock) + lanes) & (lanes < count);
     }
@@ -75,14 +91,16 @@ INLINE const uint16_t* key_block(const AttentionJob& job, const uint16_t* keys, 
     return spare;
 }
 
-// The same from a latent store, which has no transposed copy. The many queries of its one head share the cost.
+// Gathers such a block from a latent store, which has no transposed copy. Its one head's many queries share the cost.
 const uint16_t* latent_block(const AttentionJob& job, const int64_t* offsets, uint16_t* spare) {
     for (int first = 0; first < kKeyBlock; first += kLanes) {
         for (int i = 0; i < job.padded_dim; i += kLanes) {
             Floats square[kLanes];
-            UNROLL for (int j = 0; j < kLanes; j++) square[j] = from_f16(load<Halves>(job.cache + offsets[first + j] + i));
+            UNROLL
+            for (int j = 0; j < kLanes; j++) square[j] = from_f16(load<Halves>(job.cache + offsets[first + j] + i));
             transpose(square);
-            UNROLL for (int j = 0; j < kLanes; j++) store(spare + (i + j) * kKeyBlock + first, to_f16(square[j]));
+            UNROLL
+            for (int j = 0; j < kLanes; j++) store(spare + (i + j) * kKeyBlock + first, to_f16(square[j]));
         }
     }
     return spare;
@@ -93,7 +111,8 @@ struct KeyTile {
 };
 
 // Odd numbers of cache lines, which spread over the cache sets. Scores need room for a tree and for a last tile.
-constexpr int kQueryStride = kMaxHeadDim + 16, kScoreStride = kSegment + kMaxTreeNodes + 48;
+constexpr int kQueryStride = kMaxHeadDim + 16;
+constexpr int kScoreStride = kSegment + kMaxTreeNodes + 48;
 static_assert(kMaxQueries * (3 * kQueryStride + kScoreStride) <= kAttentionScratch);
 
 template <int kQueries>
@@ -101,18 +120,23 @@ __attribute__((noinline)) void score_tile(KeyTile keys, int dim, const float* qu
     Floats sums[kQueries][kTileVectors] = {};
     for (int i = 0; i < dim; i++) {
         Floats k[kTileVectors];
-        UNROLL for (int b = 0; b < kScoreBlocks; b++) prefetch_stream(keys.upcoming[b] + i * kKeyBlock);
-        UNROLL for (int v = 0; v < kTileVectors; v++)
+        UNROLL
+        for (int b = 0; b < kScoreBlocks; b++) prefetch_stream(keys.upcoming[b] + i * kKeyBlock);
+        UNROLL
+        for (int v = 0; v < kTileVectors; v++)
             k[v] = from_f16(load<Halves>(keys.blocks[v * kLanes / kKeyBlock] + i * kKeyBlock + v * kLanes % kKeyBlock));
-        UNROLL for (int q = 0; q < kQueries; q++) {
+        UNROLL
+        for (int q = 0; q < kQueries; q++) {
             Floats query = splat(queries[q * kQueryStride + i]);
-            UNROLL for (int v = 0; v < kTileVectors; v++) sums[q][v] = fma(k[v], query, sums[q][v]);
+            UNROLL
+            for (int v = 0; v < kTileVectors; v++) sums[q][v] = fma(k[v], query, sums[q][v]);
         }
     }
     store_tile(scores, kScoreStride, sums);
 }
 
-// Of the unnormalised weights exp(score - peak). A total of zero means that there were no positions.
+// The largest score, and the sum of the unnormalised weights exp(score - peak). A total of zero means that there were
+// no positions.
 struct Softmax {
     float peak, total;
 };
@@ -122,7 +146,8 @@ Softmax softmax(float* scores, int begin, int end) {
     const int first = begin & -kLanes;
     for (int i = first; i < begin; i++) scores[i] = -kInfinity;
     store(scores + end, splat(-kInfinity));
-    Floats peaks = splat(-kInfinity), sums{};
+    Floats peaks = splat(-kInfinity);
+    Floats sums{};
     for (int i = first; i < end; i += kLanes) peaks = max(peaks, load<Floats>(scores + i));
     const float peak = max_lanes(peaks);
     for (int i = first; i < end; i += kLanes) {
@@ -150,12 +175,15 @@ __attribute__((noinline)) void value_tile(const ValueRun& run, int first) {
     const uint16_t* values = run.values + first;
     for (int i = 0; i < run.count; i++) {
         Floats value[kVectors];
-        UNROLL for (int at = 0; at < kVectors * kLanes; at += 32)
-            prefetch_stream(values + run.offsets[i + kValuesAhead] + at);
-        UNROLL for (int v = 0; v < kVectors; v++) value[v] = from_f16(load<Halves>(values + run.offsets[i] + v * kLanes));
-        UNROLL for (int q = 0; q < kQueries; q++) {
+        UNROLL
+        for (int at = 0; at < kVectors * kLanes; at += 32) prefetch_stream(values + run.offsets[i + kValuesAhead] + at);
+        UNROLL
+        for (int v = 0; v < kVectors; v++) value[v] = from_f16(load<Halves>(values + run.offsets[i] + v * kLanes));
+        UNROLL
+        for (int q = 0; q < kQueries; q++) {
             Floats weight = splat(run.weights[q * kScoreStride + i]);
-            UNROLL for (int v = 0; v < kVectors; v++) sums[q][v] = fma(value[v], weight, sums[q][v]);
+            UNROLL
+            for (int v = 0; v < kVectors; v++) sums[q][v] = fma(value[v], weight, sums[q][v]);
         }
     }
     store_tile(run.sums + first, run.sums_stride, sums);
@@ -163,7 +191,8 @@ __attribute__((noinline)) void value_tile(const ValueRun& run, int first) {
 
 template <int kQueries>
 void add_values(const ValueRun& run, int padded_dim) {
-    constexpr int kWide = kQueries == 1 ? min(8, 64 / kLanes) : kValueVectors, kNarrow = 16 / kLanes;
+    constexpr int kWide = kQueries == 1 ? min(8, 64 / kLanes) : kValueVectors;
+    constexpr int kNarrow = 16 / kLanes;
     int first = 0;
     for (; first + kWide * kLanes <= padded_dim; first += kWide * kLanes) value_tile<kQueries, kWide>(run, first);
     for (; first < padded_dim; first += kNarrow * kLanes) value_tile<kQueries, kNarrow>(run, first);
@@ -186,14 +215,21 @@ public:
         : job_(job), kv_head_(task.kv_head), count_(task.queries), stride_(job.padded_dim + kPartialExtra),
           queries_(scratch), scores_(queries_ + count_ * kQueryStride), merged_(scores_ + count_ * kScoreStride) {
         const int group = job.heads / job.kv_heads;
-        int row = task.first_query / group, member = task.first_query % group;
+        int row = task.first_query / group;
+        int member = task.first_query % group;
         for (int q = 0; q < count_; q++) {
             const AttentionRow& place = job.rows[row];
             const int begin = max(0, place.position + 1 - job.window);
             views_[q] = {&place, row, kv_head_ * group + member, begin};
-            begin_ = min(begin_, begin), end_ = max(end_, place.position + 1), index_end_ = max(index_end_, place.index + 1);
-            common_begin_ = max(common_begin_, begin), common_end_ = min(common_end_, place.shared);
-            if (++member == group) row++, member = 0;
+            begin_ = min(begin_, begin);
+            end_ = max(end_, place.position + 1);
+            index_end_ = max(index_end_, place.index + 1);
+            common_begin_ = max(common_begin_, begin);
+            common_end_ = min(common_end_, place.shared);
+            if (++member == group) {
+                row++;
+                member = 0;
+            }
         }
     }
 
@@ -216,7 +252,8 @@ public:
 
     void merge_segments(const float* partials, size_t stride) {
         __builtin_memcpy(merged_, partials + begin_ / kSegment * stride, count_ * stride_ * sizeof(float));
-        for (int segment = begin_ / kSegment + 1; segment * kSegment < end_; segment++) merge(partials + segment * stride);
+        for (int segment = begin_ / kSegment + 1; segment * kSegment < end_; segment++)
+            merge(partials + segment * stride);
         write();
     }
 
@@ -243,14 +280,16 @@ private:
     }
 
     void compute(int segment, float* partial) {
-        base_ = segment * kSegment, partial_ = partial;
+        base_ = segment * kSegment;
+        partial_ = partial;
         const int limit = base_ + kSegment;
         // A tree node's index may lie past the segment of its position.
         score(max(begin_, base_) & -kKeyBlock, min(index_end_, limit + (common_end_ < limit ? kMaxTreeNodes : 0)));
         const int common_begin = min(max(common_begin_, base_), limit);
         const int common_end = max(min(common_end_, limit), common_begin);
         for (int q = 0; q < count_; q++) {
-            const int begin = max(views_[q].begin, base_), end = min(views_[q].place->position + 1, limit);
+            const int begin = max(views_[q].begin, base_);
+            const int end = min(views_[q].place->position + 1, limit);
             for (int i = 0; i < job_.padded_dim; i += kLanes) store(partial + q * stride_ + i, Floats{});
             store(partial + q * stride_ + job_.padded_dim, begin < end ? weigh(q, begin, end) : Softmax{});
             add_alone(q, begin, common_begin);
@@ -271,13 +310,15 @@ private:
         for (int i = first; i < end; i += kScoreKeys) {
             KeyTile tile;
             for (int b = 0, at = i; b < kScoreBlocks; b++, at += kKeyBlock) {
-                tile.blocks[b] = job_.latent ? latent_block(job_, place.value_offsets + at, spare[b])
-                                             : key_block(job_, head_keys(job_, kv_head_), place.slots + at, end - at, spare[b]);
+                tile.blocks[b] = job_.latent
+                                     ? latent_block(job_, place.value_offsets + at, spare[b])
+                                     : key_block(job_, head_keys(job_, kv_head_), place.slots + at, end - at, spare[b]);
                 tile.upcoming[b] = block_of(at + kKeysAhead);
                 __builtin_prefetch(block_of(at + kPagesAhead), 0, 2);  // starts the walk of the page table early
             }
             for_tiles<kFloatRows>(count_, [&](int q, auto n) {
-                score_tile<n.value>(tile, job_.dim, queries_ + q * kQueryStride, scores_ + q * kScoreStride + (i - base_));
+                score_tile<n.value>(tile, job_.dim, queries_ + q * kQueryStride,
+                                    scores_ + q * kScoreStride + (i - base_));
             });
         }
     }
@@ -318,11 +359,13 @@ private:
         for (int q = 0; q < count_; q++) {
             float* merged = merged_ + q * stride_;
             const float* next = partial + q * stride_;
-            const Softmax a = load<Softmax>(merged + dim), b = load<Softmax>(next + dim);
+            const Softmax a = load<Softmax>(merged + dim);
+            const Softmax b = load<Softmax>(next + dim);
             if (a.total == 0) __builtin_memcpy(merged, next, stride_ * sizeof(float));
             if (a.total == 0 || b.total == 0) continue;
             const float peak = max(a.peak, b.peak);
-            const Floats old_share = exp(splat(a.peak - peak)), new_share = exp(splat(b.peak - peak));
+            const Floats old_share = exp(splat(a.peak - peak));
+            const Floats new_share = exp(splat(b.peak - peak));
             for (int i = 0; i < dim; i += kLanes)
                 store(merged + i, fma(load<Floats>(next + i), new_share, load<Floats>(merged + i) * old_share));
             store(merged + dim, Softmax{peak, a.total * old_share[0] + b.total * new_share[0]});
@@ -334,7 +377,8 @@ private:
             const float* merged = merged_ + q * stride_;
             const float total = load<Softmax>(merged + job_.padded_dim).total;
             float* out = job_.out + (size_t(views_[q].row) * job_.heads + views_[q].head) * job_.dim;
-            for (int i = 0; i < job_.dim; i += kLanes) store_some(out + i, job_.dim - i, load<Floats>(merged + i) / total);
+            for (int i = 0; i < job_.dim; i += kLanes)
+                store_some(out + i, job_.dim - i, load<Floats>(merged + i) / total);
         }
     }
 
@@ -342,8 +386,13 @@ private:
     const int kv_head_, count_, stride_;
     float *const queries_, *const scores_, *const merged_;
     View views_[kMaxQueries];
-    int begin_ = INT32_MAX, end_ = 0, index_end_ = 0;  // the positions, and the indices, that any query sees
-    int common_begin_ = 0, common_end_ = INT32_MAX;    // the positions that all see, at the same index
+    // The positions, and the indices, that any query sees.
+    int begin_ = INT32_MAX;
+    int end_ = 0;
+    int index_end_ = 0;
+    // The positions that all queries see, at the same index.
+    int common_begin_ = 0;
+    int common_end_ = INT32_MAX;
 
     // The segment in hand: its first position, and where its result goes.
     int base_;

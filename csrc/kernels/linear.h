@@ -49,7 +49,8 @@ INLINE Staged<kFormat>* staged_at(const LinearJob& job, int row, int group) {
 }
 
 size_t staged_bytes(const Weights& weights, int rows) {
-    size_t size = 0, groups = block_groups(weights.format);
+    size_t size = 0;
+    size_t groups = block_groups(weights.format);
     with_format(weights.format, [&]<Format kFormat>() { size = sizeof(Staged<kFormat>); });
     return offsets_bytes(rows) + ceil_div(weights.groups, groups) * groups * rows * size;
 }
@@ -57,15 +58,18 @@ size_t staged_bytes(const Weights& weights, int rows) {
 template <Format kFormat>
 INLINE void quantise(Floats (&x)[kGroupVectors], Staged<kFormat>& out) {
     using Dot = typename Staged<kFormat>::Dot;
-    hadamard(x);  // it also spreads a NaN to every lane, and so to the scale
+    hadamard(x);  // this also spreads a NaN to every lane, and so to the scale
     Floats peaks{};
-    UNROLL for (Floats v : x) {
+    UNROLL
+    for (Floats v : x) {
         peaks = max(peaks, abs(v));
         if constexpr (Dot::kBoundsPairs) peaks = max(peaks, abs(v + shuffle<partner<1>>(v, v)));
     }
-    float peak = max_lanes(peaks), factor = peak > 1e-30f ? 127 / peak : 0;
+    float peak = max_lanes(peaks);
+    float factor = peak > 1e-30f ? 127 / peak : 0;
     Ints sums{};
-    UNROLL for (int v = 0; v < kGroupVectors; v++) {
+    UNROLL
+    for (int v = 0; v < kGroupVectors; v++) {
         Ints quants = round_to_ints(x[v] * factor);
         Dot::store_quants(out.values + v * kLanes, quants);
         sums += quants;
@@ -76,7 +80,8 @@ INLINE void quantise(Floats (&x)[kGroupVectors], Staged<kFormat>& out) {
 
 void stage_row(const LinearJob& job, int row) {
     const Weights weights = job.weights;
-    const float *source = job.x + size_t(row) * weights.inputs, *norm = job.norm.weight;
+    const float* source = job.x + size_t(row) * weights.inputs;
+    const float* norm = job.norm.weight;
     const float scale = norm ? inverse_rms(source, weights.inputs, job.norm.eps) : 1;
     with_format(weights.format, [&]<Format kFormat>() {
         Floats offset{};
@@ -84,7 +89,8 @@ void stage_row(const LinearJob& job, int row) {
         auto stage_group = [&](int first, int count) __attribute__((always_inline)) {
             Staged<kFormat>& out = *staged_at<kFormat>(job, row, unsigned(first) / kGroup);
             Floats x[kGroupVectors];
-            UNROLL for (int v = 0, i = 0; v < kGroupVectors; v++, i += kLanes) {
+            UNROLL
+            for (int v = 0, i = 0; v < kGroupVectors; v++, i += kLanes) {
                 x[v] = load_some(source + first + i, count - i);
                 if (norm) x[v] = x[v] * scale * load_some(norm + first + i, count - i);
                 if constexpr (is_integer(kFormat)) {
@@ -108,7 +114,8 @@ void stage_row(const LinearJob& job, int row) {
 template <Format kFormat>
 struct Tile {
     Group block;  // its first group
-    int groups, column;
+    int groups;
+    int column;
     const Staged<kFormat>* x;
     const float* earlier;  // the sums over earlier blocks, as [row][kPanel] from `column` on
     float* sums;
@@ -120,7 +127,8 @@ struct Tile {
 template <Format kFormat, int kRows, int kVectors>
 struct Cursor {
     const std::byte *steps, *next_weights, *next_x;
-    const ptrdiff_t stream_bytes, prefetch_stride;
+    const ptrdiff_t stream_bytes;
+    const ptrdiff_t prefetch_stride;
 
     INLINE Cursor(const Tile<kFormat>& tile)
         : steps(tile.block.first + tile.column * (kFormat == Format::f16 ? 2 : 4)), next_weights(tile.next_weights),
@@ -131,16 +139,19 @@ struct Cursor {
     INLINE void take(Body body) {
         if constexpr (kRows >= 4) {
             constexpr int kBytes = ceil_div(kStreams * kRows * sizeof(Staged<kFormat>), group_steps(kFormat));
-            UNROLL for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(next_x + at);
+            UNROLL
+            for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(next_x + at);
             next_x += kBytes;
         }
-        UNROLL for (int stream = 0; stream < kStreams; stream++) {
+        UNROLL
+        for (int stream = 0; stream < kStreams; stream++) {
             const std::byte* ahead = next_weights + stream * stream_bytes;
             prefetch_stream(ahead);
             if constexpr (kVectors * kLanes == kPanel) prefetch_stream(ahead + prefetch_stride / 2);
             body(steps + stream * stream_bytes, stream);
         }
-        steps += kStepBytes, next_weights += prefetch_stride;
+        steps += kStepBytes;
+        next_weights += prefetch_stride;
     }
 };
 
@@ -149,28 +160,36 @@ constinit const volatile Words kHighHalves = Words{} + 0xffff0000;
 
 template <Format kFormat, int kRows, int kVectors, class Value>
 INLINE void float_step(Floats (&sums)[kRows][kVectors], const std::byte* step, const Value* x) {
-    constexpr int kRowStride = block_groups(kFormat) * kGroup, kInputs = step_inputs(kFormat);
+    constexpr int kRowStride = block_groups(kFormat) * kGroup;
+    constexpr int kInputs = step_inputs(kFormat);
     if constexpr (sizeof *x == 2) {
-        UNROLL for (int r = 0; r < kRows; r++) {
+        UNROLL
+        for (int r = 0; r < kRows; r++) {
             Ints pair = splat(load<int32_t>(x + r * kRowStride));
-            UNROLL for (int v = 0; v < kVectors; v++)
+            UNROLL
+            for (int v = 0; v < kVectors; v++)
                 sums[r][v] = dot_bf16(sums[r][v], load<Words>(step + v * sizeof(Words)), pair);
         }
     } else {
-        UNROLL for (int i = 0; i < kInputs; i++) {
+        UNROLL
+        for (int i = 0; i < kInputs; i++) {
             Floats w[kVectors];
             const Words high_halves = kFormat == Format::bf16 && i == 1 ? kHighHalves : Words{};
-            UNROLL for (int v = 0; v < kVectors; v++) {
+            UNROLL
+            for (int v = 0; v < kVectors; v++) {
                 if constexpr (kFormat == Format::f16) {
                     w[v] = from_f16(load<Halves>(step + 2 * i * kPanel + v * sizeof(Halves)));
                 } else {
                     Words word = load<Words>(step + v * sizeof(Words));
-                    w[v] = Floats(kFormat == Format::f32 ? word : i == 0 ? word << 16 : word & high_halves);
+                    if constexpr (kFormat == Format::f32) w[v] = Floats(word);
+                    else w[v] = Floats(i == 0 ? word << 16 : word & high_halves);
                 }
             }
-            UNROLL for (int r = 0; r < kRows; r++) {
+            UNROLL
+            for (int r = 0; r < kRows; r++) {
                 Floats value = splat(x[r * kRowStride + i]);
-                UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = fma(w[v], value, sums[r][v]);
+                UNROLL
+                for (int v = 0; v < kVectors; v++) sums[r][v] = fma(w[v], value, sums[r][v]);
             }
             forget_memory();  // loading the words again is cheaper than the registers to keep them
         }
@@ -185,9 +204,8 @@ __attribute__((noinline)) void float_tile(const Tile<kFormat>& tile) {
     load_tile(sums, tile.earlier, kPanel);
     const auto* x = tile.x->values;
     for (const auto* end = x + tile.groups * kGroup; x < end; x += kStreams * kInputs) {
-        cursor.take([&](const std::byte* step, int number) __attribute__((always_inline)) {
-            float_step<kFormat>(sums, step, x + number * kInputs);
-        });
+        cursor.take([&](const std::byte* step, int number)
+                        __attribute__((always_inline)) { float_step<kFormat>(sums, step, x + number * kInputs); });
     }
     store_tile(tile.sums, kPanel, sums);
 }
@@ -196,14 +214,18 @@ template <Format kFormat, int kRows, int kVectors>
 INLINE void integer_step(Ints (&sums)[kRows][kVectors], const std::byte* step, const Staged<kFormat>* x, int first) {
     using Dot = typename Staged<kFormat>::Dot;
     constexpr int kInputs = step_inputs(kFormat);
-    UNROLL for (int i = 0; i < kInputs; i += 4) {
+    UNROLL
+    for (int i = 0; i < kInputs; i += 4) {
         typename Dot::Operand w[kVectors];
-        UNROLL for (int v = 0; v < kVectors; v++) {
+        UNROLL
+        for (int v = 0; v < kVectors; v++) {
             Words word = load<Words>(step + v * sizeof(Words));
             w[v] = Dot::prepare(kFormat == Format::int8 ? word : word >> i & 0x0f0f0f0f);
         }
-        UNROLL for (int r = 0; r < kRows; r++) {
-            UNROLL for (int v = 0; v < kVectors; v++)
+        UNROLL
+        for (int r = 0; r < kRows; r++) {
+            UNROLL
+            for (int v = 0; v < kVectors; v++)
                 sums[r][v] = Dot::add(sums[r][v], w[v], x[r * block_groups(kFormat)].values + first + i);
         }
         if constexpr (kStreams > 1) forget_memory();  // or the unrolled steps' loads move up, and take the registers
@@ -214,46 +236,58 @@ INLINE void integer_step(Ints (&sums)[kRows][kVectors], const std::byte* step, c
 template <Format kFormat, int kRows, int kVectors>
 __attribute__((noinline)) void integer_tile(const Tile<kFormat>& tile) {
     using Dot = typename Staged<kFormat>::Dot;
-    constexpr int kRowStride = block_groups(kFormat), kInputs = step_inputs(kFormat);
+    constexpr int kRowStride = block_groups(kFormat);
+    constexpr int kInputs = step_inputs(kFormat);
     Cursor<kFormat, kRows, kVectors> cursor(tile);
     const std::byte* group_scales = tile.block.scales + 2 * tile.column;
     Floats totals[kRows][kVectors];
     load_tile(totals, tile.earlier, kPanel);
-    for (const Staged<kFormat>*x = tile.x, *end = x + tile.groups; x < end; x++, group_scales += kScaleBytes) {
+    const Staged<kFormat>* x = tile.x;
+    for (const auto* end = x + tile.groups; x < end; x++, group_scales += kScaleBytes) {
         Ints sums[kRows][kVectors];
-        UNROLL for (int r = 0; r < kRows; r++) {
-            UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = splat(x[r * kRowStride].start);
+        UNROLL
+        for (int r = 0; r < kRows; r++) {
+            UNROLL
+            for (int v = 0; v < kVectors; v++) sums[r][v] = splat(x[r * kRowStride].start);
         }
         __builtin_prefetch(group_scales + 8 * kScaleBytes);
-        NO_UNROLL for (int i = 0; i < kGroup; i += kStreams * kInputs) {
+        NO_UNROLL
+        for (int i = 0; i < kGroup; i += kStreams * kInputs) {
             cursor.take([&](const std::byte* step, int number) __attribute__((always_inline)) {
                 integer_step<kFormat>(sums, step, x, i + number * kInputs);
             });
         }
         Floats scales[kVectors];
-        UNROLL for (int v = 0; v < kVectors; v++) scales[v] = from_bf16(load<Halves>(group_scales + 2 * v * kLanes));
-        UNROLL for (int r = 0; r < kRows; r++) {
+        UNROLL
+        for (int v = 0; v < kVectors; v++) scales[v] = from_bf16(load<Halves>(group_scales + 2 * v * kLanes));
+        UNROLL
+        for (int r = 0; r < kRows; r++) {
             Floats scale = splat(x[r * kRowStride].scale);
-            UNROLL for (int v = 0; v < kVectors; v++)
+            UNROLL
+            for (int v = 0; v < kVectors; v++)
                 totals[r][v] = fma(to_floats(Dot::finish(sums[r][v])), scales[v] * scale, totals[r][v]);
         }
     }
     store_tile(tile.sums, kPanel, totals);
 }
 
-// Bias, gate and residual. `count` outputs of the panel are real: a constant for all but the last panel.
+// Applies the bias, the gate and the residual. `count` outputs of the panel are real: a constant for all but the last
+// panel.
 template <bool kGated>
 INLINE void finish_rows(const LinearJob& job, int panel, int count, int first_row, int rows, const float* sums) {
     constexpr int kColumns = kGated ? kPanel / 2 : kPanel;
     const size_t width = job.weights.width;
-    const float *bias = job.weights.bias, *residual = job.residual, *offset = row_offsets(job) + first_row;
+    const float* bias = job.weights.bias;
+    const float* residual = job.residual;
+    const float* offset = row_offsets(job) + first_row;
     float* out = job.out;
     for (size_t at = first_row * width + panel * kColumns; rows--; at += width, sums += kPanel, offset++) {
         auto biased = [&](int c) __attribute__((always_inline)) {
             Floats sum = load<Floats>(sums + c) + *offset;
             return bias ? sum + load<Floats>(bias + panel * kPanel + c) : sum;
         };
-        UNROLL for (int c = 0; c < kColumns; c += kLanes) {
+        UNROLL
+        for (int c = 0; c < kColumns; c += kLanes) {
             Floats y = biased(c);
             if constexpr (kGated) y = y / (1 + exp(-y)) * biased(c + kColumns);
             if (residual) y += load_some(residual + at + c, count - c);
@@ -264,14 +298,16 @@ INLINE void finish_rows(const LinearJob& job, int panel, int count, int first_ro
 
 void finish(const LinearJob& job, int panel, int first_row, int rows, const float* sums) {
     const bool gated = job.weights.gated;
-    const int columns = gated ? kPanel / 2 : kPanel, count = job.weights.width - panel * columns;
+    const int columns = gated ? kPanel / 2 : kPanel;
+    const int count = job.weights.width - panel * columns;
     if (gated) finish_rows<true>(job, panel, count, first_row, rows, sums);
     else if (count >= kPanel) finish_rows<false>(job, panel, kPanel, first_row, rows, sums);
     else finish_rows<false>(job, panel, count, first_row, rows, sums);
 }
 
 void prefetch_results(const LinearJob& job, int panel, int first_row, int rows) {
-    const size_t width = job.weights.width, columns = job.weights.gated ? kPanel / 2 : kPanel;
+    const size_t width = job.weights.width;
+    const size_t columns = job.weights.gated ? kPanel / 2 : kPanel;
     for (size_t at = first_row * width + panel * columns; rows--; at += width) {
         for (size_t c = 0; c < columns; c += 16) {
             __builtin_prefetch(job.out + at + c, 1);
@@ -284,24 +320,27 @@ template <Format kFormat, int kMostRows, int kVectors>
 void accumulate(const LinearJob& job, int panel, int first_row, int rows) {
     alignas(64) static constexpr float kZeros[kMostRows * kPanel] = {};
     alignas(64) float sums[kRowBlock * kPanel];
-    constexpr int kGroups = block_groups(kFormat), kColumns = kVectors * kLanes;
+    constexpr int kGroups = block_groups(kFormat);
+    constexpr int kColumns = kVectors * kLanes;
     constexpr int kBytes = kGroupBytes[int(kFormat)] / kStreams;  // of a group in each stream
-    const int tiles = ceil_div(rows, kMostRows), passes = tiles * (kPanel / kColumns);
-    const int tile_rows = rows / tiles, longer_tiles = rows % tiles;
+    const int tiles = ceil_div(rows, kMostRows);
+    const int passes = tiles * (kPanel / kColumns);
+    const int tile_rows = rows / tiles;
+    const int longer_tiles = rows % tiles;
     Tile<kFormat> tile;
     tile.prefetch_stride = ceil_div(kStepBytes, passes);
     for (int group = 0; group < job.weights.groups; group += kGroups) {
         tile.block = find_group(job.weights, panel, group);
         tile.groups = min(kGroups, job.weights.groups - group);
         tile.next_weights = tile.block.first + (passes == 1 ? kStreamAhead : kGroups * kBytes);
-        const int share = tile.groups * kBytes / passes, next_group = group + kGroups;
+        const int share = tile.groups * kBytes / passes;
+        const int next_group = group + kGroups;
         const bool last = next_group >= job.weights.groups;
         for (int t = 0, row = 0; t < tiles; t++) {
             int count = tile_rows + (t < longer_tiles);
             tile.x = staged_at<kFormat>(job, first_row + row, group);
             tile.next_x = reinterpret_cast<const std::byte*>(
-                t + 1 < tiles ? tile.x + count * kGroups
-                              : staged_at<kFormat>(job, first_row, last ? 0 : next_group));
+                t + 1 < tiles ? tile.x + count * kGroups : staged_at<kFormat>(job, first_row, last ? 0 : next_group));
             if (last) prefetch_results(job, panel, first_row + row, count);
             for (tile.column = 0; tile.column < kPanel; tile.column += kColumns, tile.next_weights += share) {
                 tile.sums = sums + row * kPanel + tile.column;
@@ -323,8 +362,7 @@ void multiply(const LinearJob& job, int panel, int first_row, int rows) {
         constexpr int kRows = is_integer(kFormat) ? kIntRows : kFloatRows;
         constexpr int kWideRows = kRows * kTileVectors * kLanes / kPanel - is_integer(kFormat);
         if constexpr (kTileVectors * kLanes < kPanel && kWideRows > 0) {
-            if (rows <= kWideRows)
-                return accumulate<kFormat, kWideRows, kPanel / kLanes>(job, panel, first_row, rows);
+            if (rows <= kWideRows) return accumulate<kFormat, kWideRows, kPanel / kLanes>(job, panel, first_row, rows);
         }
         accumulate<kFormat, kRows, kTileVectors>(job, panel, first_row, rows);
     });

@@ -4,13 +4,15 @@ float maximum(const float* x, int n) {
     Floats peaks[4] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
     Floats invalid{};
     for (int i = 0; i < n; i += 4 * kLanes) {
-    UNROLL for (int j = 0; j < 4; j++) {
+        UNROLL
+        for (int j = 0; j < 4; j++) {
             Floats v = load_some(x + i + j * kLanes, n - i - j * kLanes, -kInfinity);
             peaks[j] = max(v, peaks[j]);
             invalid = v != v ? v : invalid;
         }
     }
-    return any(invalid != invalid) ? __builtin_nanf("") : max_lanes(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
+    return any(invalid != invalid) ? __builtin_nanf("")
+                                   : max_lanes(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
 }
 
 int find_at_least(const float* x, int from, int n, float threshold) {
@@ -45,7 +47,7 @@ INLINE Words scramble(Words x) {
     return x ^ x >> 16;
 }
 
-// In (0, 1). Small values, which give the large noise, keep all 32 bits of the hash.
+// A uniform draw in (0, 1) for each token. Small values, which give the large noise, keep all 32 bits of the hash.
 INLINE Floats uniform(Words tokens, uint64_t key) {
     Words hash = scramble(scramble(tokens + uint32_t(key)) ^ uint32_t(key >> 32));
     Floats u = fma(to_floats(Ints(hash >> 16)), splat(0x1p-16f), (to_floats(Ints(hash & 0xffff)) + 0.5f) * 0x1p-32f);
@@ -58,7 +60,7 @@ INLINE Floats exponential(Floats u) {
     return rest == 1 ? u : log(rest) * (u / (rest - 1));
 }
 
-// The noise of backends/noise.py. It takes three short loops, because the CPU cannot overlap the turns of a long one.
+// Adds the noise of backends/noise.py, in three short loops, because the CPU cannot overlap the turns of a long one.
 void add_noise(const float* logits, const int32_t* ids, int n, float temperature, uint64_t key, float* scores) {
     key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9 + 0x9e3779b97f4a7c15;
     key = (key ^ key >> 27) * 0x94d049bb133111eb;
@@ -67,7 +69,8 @@ void add_noise(const float* logits, const int32_t* ids, int n, float temperature
     for (int first = 0; first < n; first += kVectors * kLanes) {
         Floats draws[kVectors];
         for (int v = 0, i = first; v < kVectors; v++, i += kLanes) {
-            Words tokens = ids ? Words(load_some(reinterpret_cast<const float*>(ids) + i, n - i)) : Words(lane_numbers() + i);
+            Words tokens =
+                ids ? Words(load_some(reinterpret_cast<const float*>(ids) + i, n - i)) : Words(lane_numbers() + i);
             draws[v] = uniform(tokens, key);
         }
         for (Floats& draw : draws) draw = exponential(draw);
@@ -80,7 +83,7 @@ INLINE Ints ranks_before(Floats logits, int first, int token, float logit) {
     return (logits > logit) | ((logits == logit) & (lane_numbers() + first < token));
 }
 
-Rank rank(const float* logits, int n, int token, float peak, float scale) {
+Standing standing(const float* logits, int n, int token, float peak, float scale) {
     const float logit = logits[token];
     Ints counts{};
     float mass = sum_row(n, [&](int i) {

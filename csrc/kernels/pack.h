@@ -29,7 +29,8 @@ INLINE Group find_group(const Weights& weights, int panel, int group) {
 }
 
 INLINE Floats load_source(SourceRow row, int from, int inputs) {
-    int count = row.data ? inputs - from : 0, size = row.format == Format::f32 ? 4 : 2;
+    int count = row.data ? inputs - from : 0;
+    int size = row.format == Format::f32 ? 4 : 2;
     if (count <= 0) return Floats{};
     const std::byte* data = static_cast<const std::byte*>(row.data) + size_t(from) * size;
     std::byte padded[sizeof(Floats)];
@@ -58,7 +59,8 @@ void add_column_energy(SourceRow row, const Weights& weights, float* energy) {
         Floats w = load_centred(row, i, weights);
         squares = fma(w, w, squares);
     }
-    float mean = sum_lanes(squares) / float(weights.inputs), scale = 1 / mean;
+    float mean = sum_lanes(squares) / float(weights.inputs);
+    float scale = 1 / mean;
     if (!(mean > 1e-30f && mean < kInfinity)) return;
     for (int i = 0; i < weights.inputs; i += kLanes) {
         Floats w = load_centred(row, i, weights);
@@ -71,22 +73,33 @@ INLINE Floats reciprocal_or_zero(Floats x) { return abs(x) > 1e-30f ? 1 / x : Fl
 // A signed scale for each lane's group. For int4, the least-squares fit of the best of a few clipping points.
 template <Format kFormat>
 INLINE Floats choose_scale(const Floats (&w)[kGroup]) {
-    Floats low = w[0], high = w[0];
-    for (Floats x : w) low = min(low, x), high = max(high, x);
+    Floats low = w[0];
+    Floats high = w[0];
+    for (Floats x : w) {
+        low = min(low, x);
+        high = max(high, x);
+    }
     Floats extreme = -low > high ? low : high;
     if constexpr (kFormat == Format::int8) return extreme * (-1 / 128.f);
 
-    Floats best = extreme * (-1 / 8.f), best_gain{}, inverse = reciprocal_or_zero(extreme);
+    Floats best = extreme * (-1 / 8.f);
+    Floats best_gain{};
+    Floats inverse = reciprocal_or_zero(extreme);
     constexpr float extreme_levels[] = {-7.2f, -7.7f, -8.1f, -8.5f, -8.9f, -9.4f, -10.f};
     for (float level : extreme_levels) {
-        Floats factor = inverse * level, cross[2] = {}, squares[2] = {};
+        Floats factor = inverse * level;
+        Floats cross[2] = {};
+        Floats squares[2] = {};
         for (int i = 0; i < kGroup; i += 2) {
-            UNROLL for (int j = 0; j < 2; j++) {
+            UNROLL
+            for (int j = 0; j < 2; j++) {
                 Floats q = round(clamp(w[i + j] * factor, -8, 7));
-                cross[j] = fma(q, w[i + j], cross[j]), squares[j] = fma(q, q, squares[j]);
+                cross[j] = fma(q, w[i + j], cross[j]);
+                squares[j] = fma(q, q, squares[j]);
             }
         }
-        Floats scale = (cross[0] + cross[1]) / (squares[0] + squares[1]), gain = scale * (cross[0] + cross[1]);
+        Floats scale = (cross[0] + cross[1]) / (squares[0] + squares[1]);
+        Floats gain = scale * (cross[0] + cross[1]);
         best = gain > best_gain ? scale : best;
         best_gain = max(gain, best_gain);
     }
@@ -109,10 +122,12 @@ INLINE void encode(Floats (&w)[kGroup], const float* inverse_balance, int column
         Halves scale = to_bf16(choose_scale<kFormat>(w));
         store(group.scales + 2 * column, scale);
         Floats factor = reciprocal_or_zero(from_bf16(scale));
-        constexpr int kZero = zero_point(kFormat), kPerWord = kFormat == Format::int8 ? 4 : 8;
+        constexpr int kZero = zero_point(kFormat);
+        constexpr int kPerWord = kFormat == Format::int8 ? 4 : 8;
         for (int step = 0; step < kGroup / kPerWord; step++) {
             Words word{};
-            UNROLL for (int j = 0; j < kPerWord; j++) {
+            UNROLL
+            for (int j = 0; j < kPerWord; j++) {
                 Words level = Words(round_to_ints(clamp(w[step * kPerWord + j] * factor, -kZero, kZero - 1))) + kZero;
                 word |= level << (j % 4 * 8 + j / 4 * 4);
             }
@@ -132,10 +147,12 @@ void pack_panel(const Weights& weights, int panel, const SourceRow* rows) {
                 Floats square[kLanes];
                 for (int j = 0, from = group * kGroup + i; j < kLanes; j++) {
                     SourceRow row = rows[column + j];
-                    square[j] = weights.centre ? load_centred(row, from, weights) : load_source(row, from, weights.inputs);
+                    square[j] =
+                        weights.centre ? load_centred(row, from, weights) : load_source(row, from, weights.inputs);
                 }
                 transpose(square);
-                UNROLL for (int j = 0; j < kLanes; j++) w[i + j] = square[j];
+                UNROLL
+                for (int j = 0; j < kLanes; j++) w[i + j] = square[j];
             }
             with_format(weights.format, [&]<Format kFormat>() {
                 encode<kFormat>(w, inverse_balance, column, find_group(weights, panel, group));

@@ -16,9 +16,12 @@ uint32_t read(const std::byte* data, size_t bytes, int streams, int prefetch_dis
     const size_t length = bytes / streams / 128 * 128;
     for (size_t i = 0; i < length; i += 128) {
         for (const std::byte* at = data + i; at < data + streams * length; at += length) {
-            if (prefetch_distance)
-                prefetch_stream(at + prefetch_distance), prefetch_stream(at + prefetch_distance + 64);
-            UNROLL for (size_t j = 0; j < 128; j += sizeof seen) seen |= load<Words>(at + j);
+            if (prefetch_distance) {
+                prefetch_stream(at + prefetch_distance);
+                prefetch_stream(at + prefetch_distance + 64);
+            }
+            UNROLL
+            for (size_t j = 0; j < 128; j += sizeof seen) seen |= load<Words>(at + j);
         }
     }
     return any(Ints(seen) != 0);
@@ -46,7 +49,7 @@ consteval Kernels table(const char* name) {
         .find_at_least = find_at_least,
         .exp_sum = exp_sum,
         .add_noise = add_noise,
-        .rank = rank,
+        .standing = standing,
         .keep_before = keep_before,
         .read = read,
     };

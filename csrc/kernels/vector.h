@@ -59,7 +59,7 @@ __attribute__((noinline, cold)) Floats load_few(const float* from, int count, fl
     return x;
 }
 
-// The first `count` lanes come from memory. The count may be negative, or more than a vector.
+// Loads the first `count` lanes, and fills the others with `rest`. The count may be negative, or more than a vector.
 INLINE Floats load_some(const float* from, int count, float rest = 0) {
     return count >= kLanes ? load<Floats>(from) : load_few(from, count, rest);
 }
@@ -74,15 +74,19 @@ INLINE void store_some(float* to, int count, Floats x) {
 
 template <int kRows, int kVectors>
 INLINE void load_tile(Floats (&tile)[kRows][kVectors], const float* from, int stride) {
-    UNROLL for (int r = 0; r < kRows; r++) {
-        UNROLL for (int v = 0; v < kVectors; v++) tile[r][v] = load<Floats>(from + r * stride + v * kLanes);
+    UNROLL
+    for (int r = 0; r < kRows; r++) {
+        UNROLL
+        for (int v = 0; v < kVectors; v++) tile[r][v] = load<Floats>(from + r * stride + v * kLanes);
     }
 }
 
 template <int kRows, int kVectors>
 INLINE void store_tile(float* to, int stride, const Floats (&tile)[kRows][kVectors]) {
-    UNROLL for (int r = 0; r < kRows; r++) {
-        UNROLL for (int v = 0; v < kVectors; v++) store(to + r * stride + v * kLanes, tile[r][v]);
+    UNROLL
+    for (int r = 0; r < kRows; r++) {
+        UNROLL
+        for (int v = 0; v < kVectors; v++) store(to + r * stride + v * kLanes, tile[r][v]);
     }
 }
 
@@ -97,28 +101,34 @@ INLINE Ints round_to_ints(Floats x) { return Ints(Words(x + kRounder) - Words(sp
 
 INLINE Floats from_bf16(Halves x) { return Floats(widen(x) << 16); }
 INLINE Halves to_bf16(Floats x) {
-    Words bits = Words(x), rounded = bits + 0x7fff + (bits >> 16 & 1);
+    Words bits = Words(x);
+    Words rounded = bits + 0x7fff + (bits >> 16 & 1);
     return __builtin_convertvector((x == x ? rounded : bits | 0x400000) >> 16, Halves);
 }
 
-// Within two units in the last place. Exactly zero below -87, and no larger than exp(88).
+// The exponential, within two units in the last place. Exactly zero below -87, and no larger than exp(88).
 INLINE Floats exp(Floats x) {
     Floats bounded = clamp(x, -87, 88);
-    Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+    Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
+    Floats n = shifted - kRounder;
     Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
     Floats series = splat(1 / 5040.f);
     constexpr float terms[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1, 1};
-    UNROLL for (float term : terms) series = fma(series, r, splat(term));
+    UNROLL
+    for (float term : terms) series = fma(series, r, splat(term));
     return x < -87 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
 }
 
-// For positive, normal numbers: log(m * 2^e) with m near 1, by the series of 2 * atanh((m - 1) / (m + 1)).
+// The logarithm of positive, normal numbers: log(m * 2^e) with m near 1, by the series of 2 * atanh((m - 1) / (m + 1)).
 INLINE Floats log(Floats x) {
     Ints exponent = (Ints(x) - 0x3f3504f3) >> 23;
-    Floats m = Floats(Words(x) - (Words(exponent) << 23)), s = (m - 1) / (m + 1), square = s * s;
+    Floats m = Floats(Words(x) - (Words(exponent) << 23));
+    Floats s = (m - 1) / (m + 1);
+    Floats square = s * s;
     Floats series = splat(2 / 9.f);
     constexpr float terms[] = {2 / 7.f, 2 / 5.f, 2 / 3.f, 2};
-    UNROLL for (float term : terms) series = fma(series, square, splat(term));
+    UNROLL
+    for (float term : terms) series = fma(series, square, splat(term));
     return fma(to_floats(exponent), splat(0.69314718f), series * s);
 }
 
@@ -126,10 +136,14 @@ INLINE Floats log(Floats x) {
 template <int n>
 INLINE void hadamard_across(Floats* x) {
     if constexpr (n > 1) {
-        hadamard_across<n / 2>(x), hadamard_across<n / 2>(x + n / 2);
-        UNROLL for (int i = 0; i < n / 2; i++) {
-            Floats a = x[i], b = x[i + n / 2];
-            x[i] = a + b, x[i + n / 2] = a - b;
+        hadamard_across<n / 2>(x);
+        hadamard_across<n / 2>(x + n / 2);
+        UNROLL
+        for (int i = 0; i < n / 2; i++) {
+            Floats a = x[i];
+            Floats b = x[i + n / 2];
+            x[i] = a + b;
+            x[i + n / 2] = a - b;
         }
     }
 }
@@ -146,24 +160,29 @@ INLINE Floats hadamard_within(Floats x) {
 // The transform of one group of a row. Applied twice, it multiplies by kGroup.
 INLINE void hadamard(Floats (&x)[kGroupVectors]) {
     hadamard_across<kGroupVectors>(x);
-    UNROLL for (Floats& v : x) v = hadamard_within(v);
+    UNROLL
+    for (Floats& v : x) v = hadamard_within(v);
 }
 
 INLINE void transpose(Floats (&x)[kLanes]) {
-    UNROLL for (int pass = 1; pass < kLanes; pass *= 2) {
+    UNROLL
+    for (int pass = 1; pass < kLanes; pass *= 2) {
         Floats next[kLanes];
-        UNROLL for (int i = 0; i < kLanes / 2; i++) {
+        UNROLL
+        for (int i = 0; i < kLanes / 2; i++) {
             next[2 * i] = shuffle<interleave<0>>(x[i], x[i + kLanes / 2]);
             next[2 * i + 1] = shuffle<interleave<1>>(x[i], x[i + kLanes / 2]);
         }
-        UNROLL for (int i = 0; i < kLanes; i++) x[i] = next[i];
+        UNROLL
+        for (int i = 0; i < kLanes; i++) x[i] = next[i];
     }
 }
 
 float inverse_rms(const float* x, int width, float eps) {
     Floats sums[4] = {};
     for (int i = 0; i < width; i += 4 * kLanes) {
-        UNROLL for (int j = 0; j < 4; j++) {
+        UNROLL
+        for (int j = 0; j < 4; j++) {
             Floats v = load_some(x + i + j * kLanes, width - i - j * kLanes);
             sums[j] = fma(v, v, sums[j]);
         }
@@ -176,5 +195,5 @@ void normalise(const float* x, int width, NormView norm, float* out) {
     for (int i = 0; i < width; i++) out[i] = x[i] * scale * norm.weight[i];
 }
 
-// For weights and KV, which come from memory. A locality of 3 means the L1 cache, and 2 the L2 cache.
+// Prefetches weights or KV, which come from memory. A locality of 3 means the L1 cache, and 2 the L2 cache.
 INLINE void prefetch_stream(const void* at) { __builtin_prefetch(at, 0, kStreamLocality); }

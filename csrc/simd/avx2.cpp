@@ -10,11 +10,17 @@ constexpr int kLanes = 8;
 #include "../kernels/types.h"
 
 // One stream gets only two thirds of a Zen 3 core's read rate.
-constexpr int kStreams = 4, kStreamAhead = 1024, kBlockBytes = 8192, kStreamLocality = 3;
+constexpr int kStreams = 4;
+constexpr int kStreamAhead = 1024;
+constexpr int kBlockBytes = 8192;
+constexpr int kStreamLocality = 3;
 
 // Register tiles, as rows by vectors.
-constexpr int kTileVectors = 2, kFloatRows = 6, kIntRows = 6;
-constexpr int kValueVectors = 2, kValueRows = 6;
+constexpr int kTileVectors = 2;
+constexpr int kFloatRows = 6;
+constexpr int kIntRows = 6;
+constexpr int kValueVectors = 2;
+constexpr int kValueRows = 6;
 
 // Assembly, because GCC 12 picks forms that overwrite an operand, and then spills the accumulators of a full tile.
 INLINE Floats fma(Floats a, Floats b, Floats c) {

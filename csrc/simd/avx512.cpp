@@ -10,11 +10,17 @@ constexpr int kLanes = 16;
 #include "../kernels/types.h"
 
 // On Zen 4, prefetching into L1 ties up its few miss slots, and makes a verifying pass a third slower.
-constexpr int kStreams = 4, kStreamAhead = 2048, kBlockBytes = 16384, kStreamLocality = 2;
+constexpr int kStreams = 4;
+constexpr int kStreamAhead = 2048;
+constexpr int kBlockBytes = 16384;
+constexpr int kStreamLocality = 2;
 
 // Register tiles, as rows by vectors.
-constexpr int kTileVectors = 2, kFloatRows = 12, kIntRows = 7;
-constexpr int kValueVectors = 4, kValueRows = 6;
+constexpr int kTileVectors = 2;
+constexpr int kFloatRows = 12;
+constexpr int kIntRows = 7;
+constexpr int kValueVectors = 4;
+constexpr int kValueRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }

@@ -9,11 +9,17 @@ namespace {
 constexpr int kLanes = 4;
 #include "../kernels/types.h"
 
-constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384, kStreamLocality = 3;
+constexpr int kStreams = 1;
+constexpr int kStreamAhead = 8192;
+constexpr int kBlockBytes = 16384;
+constexpr int kStreamLocality = 3;
 
 // Register tiles, as rows by vectors.
-constexpr int kTileVectors = 4, kFloatRows = 5, kIntRows = 4;
-constexpr int kValueVectors = 4, kValueRows = 5;
+constexpr int kTileVectors = 4;
+constexpr int kFloatRows = 5;
+constexpr int kIntRows = 4;
+constexpr int kValueVectors = 4;
+constexpr int kValueRows = 5;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)); }

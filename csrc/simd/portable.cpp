@@ -7,19 +7,25 @@ namespace {
 constexpr int kLanes = 4;
 #include "../kernels/types.h"
 
-// Streams of weights, the prefetch distance in each, the most weights in the L1 cache, and where prefetches land.
-constexpr int kStreams = 1, kStreamAhead = 8192, kBlockBytes = 16384, kStreamLocality = 3;
+constexpr int kStreams = 1;         // of weights, read in turn
+constexpr int kStreamAhead = 8192;  // the prefetch distance in each stream
+constexpr int kBlockBytes = 16384;  // the most weights in the L1 cache
+constexpr int kStreamLocality = 3;  // the cache in which prefetches land
 
 // Register tiles, as rows by vectors.
-constexpr int kTileVectors = 4, kFloatRows = 2, kIntRows = 2;
-constexpr int kValueVectors = 4, kValueRows = 2;
+constexpr int kTileVectors = 4;
+constexpr int kFloatRows = 2;
+constexpr int kIntRows = 2;
+constexpr int kValueVectors = 4;
+constexpr int kValueRows = 2;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }  // a fused one might be a library call
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
 
 INLINE Floats from_f16(Halves x) {
-    Words bits = widen(x), magnitude = (bits & 0x7fff) << 13;
+    Words bits = widen(x);
+    Words magnitude = (bits & 0x7fff) << 13;
     Words finite = Words(Floats(magnitude) * 0x1p112f);
     return Floats((Ints(magnitude) >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (bits & 0x8000) << 16);
 }
@@ -30,7 +36,8 @@ INLINE Halves to_f16(Floats x) {
     Ints subnormal = Ints(Floats(magnitude) + 0.5f) - 0x3f000000;
     Ints normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
     Ints bits = magnitude < (113 << 23) ? subnormal : normal;
-    bits = magnitude > 0x7f800000 ? 0x7e00 : bits > 0x7c00 ? 0x7c00 : bits;
+    bits = bits > 0x7c00 ? 0x7c00 : bits;           // overflows to infinity
+    bits = magnitude > 0x7f800000 ? 0x7e00 : bits;  // NaN
     return __builtin_convertvector(bits | (Ints(x) >> 16 & 0x8000), Halves);
 }
 
