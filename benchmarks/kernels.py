@@ -40,7 +40,7 @@ def normal(*shape: int) -> np.ndarray:
 
 
 def best_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
-    """The least of at least three runs."""
+    """Return the time of the quickest of at least three runs."""
     times: list[float] = []
     while len(times) < 3 or sum(times) < budget:
         start = time.perf_counter()
@@ -50,7 +50,7 @@ def best_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
 
 
 def time_products(backend: CpuBackend, model: Model, fmt: WeightFormat, row_counts: list[int]) -> None:
-    """The four products of every layer, each with weights of its own. The output head is left out."""
+    """Time the four products of every layer, each with weights of its own. The output head is left out."""
     hidden = model.hidden
     mlp = model.mlp
     shapes = [(model.qkv_width, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)]

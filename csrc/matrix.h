@@ -8,14 +8,12 @@
 
 namespace tercel {
 
-constexpr const char* kPackedLayout = "panels-5";  // changes with the meaning of a packed matrix's bytes
-
 struct Norm {
     std::vector<float> weight;
     float eps;
 };
 
-// For rows of `width`. A null norm is none.
+// Checks the norm against rows of `width`, and returns what a kernel reads. A null norm is none.
 NormView view_of(const Norm* norm, int width);
 
 // Checkpoint rows, end to end.
@@ -27,7 +25,7 @@ struct Part {
 
 class Matrix {
 public:
-    // With unwritten panels. `outputs` counts both halves of a gated matrix, and an empty bias is none.
+    // Leaves the panels unwritten. `outputs` counts both halves of a gated matrix, and an empty bias is none.
     Matrix(Machine& machine, int64_t outputs, int64_t inputs, Format format, std::span<const float> bias, bool gated);
 
     static size_t packed_size(int64_t outputs, int64_t inputs, Format format, bool gated);
@@ -46,7 +44,7 @@ private:
     Weights weights_;
 };
 
-// `gains` are how large each input tends to be, about 1. They only guide the integer formats.
+// Packs the stacked parts. `gains` are how large each input tends to be, about 1. They only guide the integer formats.
 Matrix pack(Machine&, std::span<const Part> parts, Format, std::span<const float> bias, bool gated,
             std::span<const float> gains = {});
 void fill(Machine&, Matrix&, std::span<const std::byte> packed);

@@ -188,7 +188,9 @@ void bind_experts(nb::class_<Machine>& backend) {
             "matrices"_a)
         .def(
             "route",
-            [](Machine&, const Tensor& logits, int64_t k, bool renormalise) { return to_python(route(logits, k, renormalise)); },
+            [](Machine&, const Tensor& logits, int64_t k, bool renormalise) {
+                return to_python(route(logits, k, renormalise));
+            },
             "logits"_a, "k"_a, "renormalise"_a)
         .def(
             "route_sigmoid",
@@ -265,15 +267,28 @@ void bind_attention(nb::class_<Machine>& backend) {
 
 void bind_tensors(nb::class_<Machine>& backend) {
     using Parts = std::vector<const Tensor*>;
-    backend.def("take", [](Machine&, const Tensor& x, const Indices& rows) { return take(x, rows); }, "x"_a, "rows"_a)
-        .def("concat", [](Machine&, const Parts& parts, int64_t axis) { return concat(parts, axis); }, "parts"_a, "axis"_a)
-        .def("split", [](Machine&, const Tensor& x, const Indices& widths) { return split(x, widths); }, "x"_a, "widths"_a)
-        .def("reshape", [](Machine&, const Tensor& x, int64_t width) { return reshape(x, width); }, "x"_a, "width"_a)
-        .def("scale", [](Machine&, const Tensor& x, float factor) { return scale(x, factor); }, "x"_a, "factor"_a)
-        .def("add", [](Machine&, const Tensor& a, const Tensor& b) { return add(a, b); }, "a"_a, "b"_a)
+    backend.def(
+               "take", [](Machine&, const Tensor& x, const Indices& rows) { return take(x, rows); }, "x"_a, "rows"_a)
+        .def(
+            "take", [](Machine&, nb::pointer_and_handle<Tensor> x, nb::none) { return nb::borrow(x.h); }, "x"_a,
+            "rows"_a.none())
+        .def(
+            "concat", [](Machine&, const Parts& parts, int64_t axis) { return concat(parts, axis); }, "parts"_a,
+            "axis"_a)
+        .def(
+            "split", [](Machine&, const Tensor& x, const Indices& widths) { return split(x, widths); }, "x"_a,
+            "widths"_a)
+        .def(
+            "reshape", [](Machine&, const Tensor& x, int64_t width) { return reshape(x, width); }, "x"_a, "width"_a)
+        .def(
+            "scale", [](Machine&, const Tensor& x, float factor) { return scale(x, factor); }, "x"_a, "factor"_a)
+        .def(
+            "add", [](Machine&, const Tensor& a, const Tensor& b) { return add(a, b); }, "a"_a, "b"_a)
         .def(
             "geglu",
-            [](Machine& machine, const Tensor& x) { return exclusively(machine, 0, [&] { return geglu(machine, x); }); },
+            [](Machine& machine, const Tensor& x) {
+                return exclusively(machine, 0, [&] { return geglu(machine, x); });
+            },
             "x"_a)
         .def(
             "soft_cap",
@@ -316,7 +331,7 @@ NB_MODULE(_native, module) {
     using namespace tercel;
     nb::set_leak_warnings(false);  // a daemon thread may still hold a backend at exit
     nb::register_exception_translator(translate);
-    module.attr("PACKED_LAYOUT") = kPackedLayout;
+    module.attr("SOURCE_HASH") = TERCEL_SOURCE_HASH;
     module.def("instruction_sets", instruction_sets);
 
     nb::class_<Tensor>(module, "Tensor").def_prop_ro("shape", [](const Tensor& x) {

@@ -24,7 +24,7 @@ class Layer:
         latent = variant == ["latent"]
         self.backend = backend
         self.page_size = page_size
-        self.width = (heads + (2 - latent) * kv_heads) * dim
+        self.width = (heads + (1 if latent else 2) * kv_heads) * dim
         rng = np.random.default_rng(1)
         norms = [backend.make_norm(rng.standard_normal(dim, np.float32), 1e-6) if normed else None for _ in "qk"]
         frequencies = (1e4 ** (-np.arange(0, dim, 2) / dim)).astype(np.float32)
@@ -34,8 +34,10 @@ class Layer:
             self.spec = replace(self.spec, frequencies=frequencies[:5], score_scale=0.07, value_norm=value_norm)
         self.attention = backend.make_attention(self.spec)
         self.pages = rng.permutation(SLOTS // page_size).tolist()
-        sizes = dim, len(self.pages), page_size
-        self.store = backend.make_latent_store(2, *sizes) if latent else backend.make_kv_store(2, kv_heads, *sizes)
+        if latent:
+            self.store = backend.make_latent_store(2, dim, len(self.pages), page_size)
+        else:
+            self.store = backend.make_kv_store(2, kv_heads, dim, len(self.pages), page_size)
         everything = len(self.pages) * page_size
         self.run(np.full((everything, self.width), np.nan, np.float32), self.span(0, everything))
 

@@ -80,7 +80,10 @@ def test_sigmoid_routing_survives_nans_and_checks_its_groups(cpu, normal):
 
 @pytest.mark.parametrize("rows", [0, 1, 70])
 def test_mixing_adds_in_the_order_of_the_choices(cpu, twin, normal, rows):
-    arrays = results, shares, residual = normal(rows * 3, 101), normal(rows, 3), normal(rows, 101)
+    results = normal(rows * 3, 101)
+    shares = normal(rows, 3)
+    residual = normal(rows, 101)
+    arrays = (results, shares, residual)
     expected = sum(shares[:, place, None] * results[place::3] for place in range(3)) + residual
     ours, theirs = (backend.to_numpy(backend.mix(*map(backend.from_numpy, arrays))) for backend in (cpu, twin))
     np.testing.assert_array_equal(ours, expected, strict=True)

@@ -149,7 +149,7 @@ def test_small_operations_match_the_twin(cpu, twin, normal):
     def run(b):
         normed = b.norm(b.from_numpy(x), b.make_norm(scales, 0.5))
         wide = b.concat([normed, b.from_numpy(y)], 1)
-        return b.to_numpy(b.concat([b.take(wide, [4, 0, 4]), b.take(wide, []), wide], 0))
+        return b.to_numpy(b.concat([b.take(wide, [4, 0, 4]), b.take(wide, []), b.take(wide, None)], 0))
 
     np.testing.assert_allclose(run(cpu), run(twin), rtol=1e-5)
 

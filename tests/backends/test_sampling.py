@@ -75,7 +75,7 @@ def test_top_logprobs_match_the_twin(cpu, twin, normal, size, k):
 def test_ranked_drafts_match_the_twin(cpu, twin, normal, reduced):
     ids = np.random.default_rng(0).permutation(5000)[:1003].astype(np.int32) if reduced else None
     arguments = (np.round(normal(3, 1003), 1), 8, [0.0, 0.8, 2.0], [1, 2**64 - 1, 7], 1.5, ids)
-    (tokens, probabilities) = cpu.rank_drafts(*arguments)
+    tokens, probabilities = cpu.rank_drafts(*arguments)
     expected = twin.rank_drafts(*arguments)
     assert tokens == expected[0]
     np.testing.assert_allclose(probabilities, expected[1], rtol=1e-4)

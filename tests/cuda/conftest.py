@@ -16,9 +16,8 @@ collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
 
 
 def pytest_itemcollected(item):
-    item.add_marker(
-        pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
-    )  # infinities in masked lanes
+    # Masked lanes hold infinities.
+    item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter"))
 
 
 def pytest_runtest_setup(item):

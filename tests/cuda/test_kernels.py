@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 import torch
 
+from tercel.backends import Unsupported
 from tercel.backends.base import AttentionSpec
 from tercel.backends.cuda import products
 from tercel.backends.cuda.backend import CudaBackend
+from tercel.backends.cuda.device import upload_ints
+from tercel.backends.cuda.layout import DeviceStep
 from tercel.backends.torch import TorchBackend
 from tercel.core.errors import InvariantError
 from tercel.core.step import ROOT, Span, Step
@@ -22,7 +25,7 @@ def backends(device, fmt="f32"):
 
 
 def assert_twins(device, fmt, compute, tolerance=None):
-    """`compute(backend, format)` gives a tensor."""
+    """Compare the tensors that `compute(backend, format)` gives on the two backends."""
     cuda, twin = backends(device, fmt)
     found = cuda.to_numpy(compute(cuda, fmt))
     expected = twin.to_numpy(compute(twin, fmt.replace("int8", "f32")))
@@ -78,13 +81,44 @@ def test_experts(device, normal, fmt, rows, renormalise):
     assert_twins(device, fmt, compute)
 
 
+def test_small_operations_match_numpy_and_leave_tensors_that_kernels_can_read(device, normal):
+    """The twin does these with the same calls to PyTorch, so it would be no check."""
+    cuda = backends(device)[0]
+    x = normal(3, 10)
+    left, right = cuda.split(cuda.from_numpy(x), [4, 6])
+    joined = cuda.concat([cuda.take(right, [2, 0, 1]), cuda.add(left, cuda.scale(left, 0.5))], 1)
+    expected = np.concatenate([x[[2, 0, 1], 4:], x[:, :4] + x[:, :4] / 2], 1)
+    np.testing.assert_array_equal(cuda.to_numpy(cuda.reshape(joined, 5)), expected.reshape(6, 5))
+
+
+def test_an_operation_without_a_kernel_is_refused_by_name(device, normal):
+    cuda = backends(device)[0]
+    x = cuda.from_numpy(normal(1, 4))
+    arguments = {
+        "make_latent_store": (1, 16, 1, 16),
+        "route_sigmoid": (x, 1, True, normal(4), 1, 1, 1.0),
+        "geglu": (x,),
+        "soft_cap": (x, 1.0),
+        "sample": (normal(4), 1.0, -1, 1.0, 0.0, 0),
+        "top_logprobs": (normal(4), 1.0, 1),
+        "rank_drafts": (normal(1, 4), 1, [0.0], [0], 1.0),
+    }
+    for name, given in arguments.items():
+        with pytest.raises(Unsupported, match=f"no `{name}` operation"):
+            getattr(cuda, name)(*given)
+
+
+def test_a_device_step_counts_its_rows(device):
+    assert DeviceStep({}, upload_ints(device, [[1, 2, 3], [4, 5, 6]])).rows == 6
+
+
 def test_a_row_of_nan_still_routes_to_real_experts(device):
     cuda = backends(device)[0]
     assert cuda.route(cuda.from_numpy(np.full((1, 5), np.nan)), 3, True)[0].tolist() == [[0, 1, 2]]
 
 
 def attention_layer(ops, history, heads, kv_heads, dim, page_size, window=None, gains=None):
-    """A layer over a store that already holds `history`, as [slot, key or value, head, dimension]."""
+    """Make a layer over a store that already holds `history`, as [slot, key or value, head, dimension]."""
     norms = [ops.make_norm(gain, 1e-3) for gain in gains] if gains is not None else []
     spec = AttentionSpec(
         1, heads, kv_heads, dim, np.geomspace(1, 1e-3, dim // 2, dtype=np.float32), 1.1, window, *norms
@@ -109,7 +143,7 @@ def test_attention(device, normal, heads, kv_heads, dim, page_size, window):
     pages = np.random.default_rng(0).permutation(960 // page_size).tolist()
     long = pages[: 624 // page_size]
     short = pages[624 // page_size :]
-    # A tree whose nodes cross a tile's edge, after more tiles than splits, beside a run of two pieces.
+    # A tree whose nodes cross a tile's edge, after more tiles than splits, beside a run of two query tiles.
     first = [Span([long], 624, 572, 2, [0] * 5, [ROOT, ROOT, 1]), Span([short], 300, 3, 66, [0] * 66)]
     second = [Span([long], 624, 574, 0, [0] * 2, [ROOT, ROOT, 1, 2, 0])]
     third = [Span([long], 624, 577, 1, [0]), Span([short], 300, 5, 0, [])]
@@ -170,8 +204,12 @@ def test_a_tile_with_other_bits_is_never_chosen_unless_speed_alone_decides(devic
         seconds.append({None: 1, odd: 2, products.REFERENCE: 3}.get(tile, 4))
         return x + (tile == odd)
 
+    def cold_seconds(region):
+        region()
+        return seconds[-1]
+
     monkeypatch.setattr(products, "multiply", multiply)
-    monkeypatch.setattr(device, "cold_seconds", lambda region: (region(), seconds[-1])[1])
+    monkeypatch.setattr(device, "cold_seconds", cold_seconds)
     assert products.Products(device).tune(matrix, 16, torch.bfloat16) == products.REFERENCE
     assert products.Products(device, cublas=True).tune(matrix, 16, torch.bfloat16) is None
 

@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from tercel.backends._native import PACKED_LAYOUT
+from tercel.backends.cpu import CpuBackend
 from tests.release import stored
 from tests.release.command_surface import observe_commands, observe_package
 from tests.release.facts import PINNED
@@ -52,7 +52,7 @@ def record_packed_cache(out, scratch):
     model = stored.write_wide_model(scratch / "wide")
     cache = scratch / "cache"
     with zipfile.ZipFile(out / "packed.zip", "w", zipfile.ZIP_LZMA) as archive:
-        archive.writestr("layout", PACKED_LAYOUT)
+        archive.writestr("layout", CpuBackend.packed_layout)
         for quantization in stored.QUANTIZATIONS:
             stored.quantised_logprobs(model, cache, quantization=quantization)
             for file in cache.glob(f"tercel/packed/*-{quantization}/*"):

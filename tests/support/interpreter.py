@@ -42,7 +42,7 @@ class Interpreter(Gpu):
         return x.clone().numpy
 
     def timed(self, region):
-        """Every graph takes the same time, so that the planner's choices repeat from run to run."""
+        """Run the region. Every graph takes the same time, so that the planner's choices repeat from run to run."""
         region()
         return lambda: 1e-3
 
@@ -64,7 +64,7 @@ def _skip(*args, **options):
 
 
 def dot_in_order(a, b, total):
-    """total + a @ b, adding one term after another as a GPU does. BLAS sums a row differently by its position."""
+    """Return total + a @ b, adding one term after another as a GPU does. BLAS orders a row's sum by its position."""
     total = total.copy()
     a = a.astype(total.dtype)
     b = b.astype(total.dtype)
@@ -75,25 +75,25 @@ def dot_in_order(a, b, total):
 
 
 def no_kernels():
-    """For what only warms up, and would take minutes in the interpreter."""
+    """Skip every launch, for code that only warms up and would take minutes in the interpreter."""
     return mock.patch.object(interpreter.GridExecutor, "__call__", _skip)
 
 
 @contextmanager
 def interpreting():
-    """Engines get an `Interpreter` for a GPU. This also mends three faults of Triton's own, and speeds it up."""
+    """Give engines an `Interpreter` for a GPU. This also mends three faults of Triton's, and speeds it up."""
     patch_language = interpreter._patch_lang
     splat = interpreter.InterpreterBuilder.create_splat
     patched = set()
 
-    def patch_once(function):  # it would do so at every call of a function
+    def patch_once(function):  # Triton would patch its language again at every call
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch_language(function)
             tl.tensor.__index__ = lambda self: self.handle.data.item()  # Triton 3.6's fails under NumPy 2.4
         return interpreter._LangPatchScope()
 
-    def splat_booleans(builder, kind, value):  # it takes a comparison to have its operands' type
+    def splat_booleans(builder, kind, value):  # Triton gives a comparison its operands' type
         return splat(
             builder, kind, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value
         )
@@ -120,7 +120,7 @@ def interpreting():
 
 
 class Rehearsal:
-    """A graph replays the launches that it saw, with their numbers and addresses. So a region must repeat exactly."""
+    """Stands in for a graph, which replays the launches that it saw. So a region must repeat them exactly."""
 
     def __init__(self, region):
         self._region = region
@@ -164,7 +164,8 @@ class _Trace(TorchDispatchMode):
         inputs = self._note(str(op), args, options or {})
         result = op(*args, **options or {})
         for tensor in tree_leaves(result):
-            if (address := tensor.untyped_storage().data_ptr()) not in inputs:
+            address = tensor.untyped_storage().data_ptr()
+            if address not in inputs:
                 self._scratch[address] = len(self._scratch), tensor  # kept, so that its address is not used again
                 if "empty" in str(op):  # as on a GPU, new memory holds whatever was there
                     tensor.fill_(torch.nan if tensor.is_floating_point() else 0x7F7F7F7F)

@@ -10,7 +10,7 @@ _NVIDIA_DRIVER = ("/dev/nvidiactl", "/dev/dxg")  # on Linux, and under WSL
 
 
 class Unsupported(LoadError):
-    """The `cuda` backend cannot do this, though the `cpu` backend may."""
+    """Something that the `cuda` backend cannot do, though the `cpu` backend may."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"--device cuda cannot be used: {reason}")
@@ -21,19 +21,19 @@ def cuda_installed() -> bool:
 
 
 def gpu_likely() -> bool:
-    """Imports nothing, so that a machine without a GPU never loads torch."""
+    """Guess whether there is a usable GPU. This imports nothing, so that a machine without one never loads torch."""
     return any(map(os.path.exists, _NVIDIA_DRIVER)) and cuda_installed()
 
 
 def gpu_environment(first: int, count: int, turn: int = 0) -> dict[str, str]:
-    """For a child process that sees `count` of our GPUs, starting at `first`. It runs on the one at `turn`."""
+    """Return the environment of a child that sees `count` of our GPUs from `first` on, and runs on number `turn`."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(first + count))))
     own = visible.split(",")[first : first + count]
     return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(own[turn:] + own[:turn])}
 
 
 def create_backend(device: str, threads: int | None = None, cublas: bool = False) -> Backend:
-    """For the ordinary runner. Only the chosen backend is imported, so that `cpu` never loads torch."""
+    """Create the eager runner's backend. Only the chosen one is imported, so that `cpu` never loads torch."""
     if device in ("auto", "cpu"):
         from tercel.backends.cpu import CpuBackend
 

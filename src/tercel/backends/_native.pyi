@@ -1,4 +1,4 @@
-"""The extension built from csrc/. `tercel.backends.base.Backend` documents the operations."""
+"""The extension built from csrc/. `tercel.backends.base.Operations` documents the operations."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tercel.backends.base import AttentionSpec, Floats, Halves, Ints, WeightFormat
 from tercel.core.step import Step
 
-PACKED_LAYOUT: str
+SOURCE_HASH: str  # of csrc/ and CMakeLists.txt, when this was built
 
 def instruction_sets() -> list[str]: ...
 
@@ -26,10 +26,10 @@ class Batch: ...
 class Backend:
     def __init__(self, threads: int, instruction_set: str) -> None: ...
     def read_rate(self) -> float:
-        """Bytes per second that these threads read from memory. Takes about a second, and 1 GiB."""
+        """Measure the bytes per second that these threads read from memory. This takes about a second, and 1 GiB."""
 
     def packed_bytes(self, matrix: Matrix) -> NDArray[np.uint8]:
-        """A read-only view of the packed weights."""
+        """Return a read-only view of the packed weights."""
 
     def _pack(
         self,

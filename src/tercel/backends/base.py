@@ -96,6 +96,7 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
     """What a backend implements, over handle types of its own. Everyone else uses it as a `Backend`."""
 
     instruction_set: str
+    kernel_version: str  # changes with the compiled code that does the arithmetic: ours, or a library's
     threads: int
 
     def make_matrix(
@@ -114,37 +115,37 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
         """
 
     def matrix_bytes(self, outputs: int, inputs: int, fmt: WeightFormat) -> int:
-        """The memory that such a matrix will take."""
+        """Return the memory that such a matrix will take."""
 
     def make_group(self, matrices: Sequence[MatrixT]) -> MatrixGroupT:
-        """One or more matrices of one shape and format, such as the experts of a layer. Nothing is copied."""
+        """Group one or more matrices of one shape and format, such as the experts of a layer."""
 
     def make_norm(self, weight: Floats, eps: float) -> NormT:
-        """An RMS norm."""
+        """Make an RMS norm."""
 
     def make_attention(self, spec: AttentionSpec) -> AttentionT: ...
 
     def make_kv_store(self, layers: int, kv_heads: int, head_dim: int, pages: int, page_size: int) -> KVStoreT:
-        """Memory is touched only as pages are written, and low page numbers lie together."""
+        """Allocate a store. On a CPU, memory is touched only as pages are written, and low pages lie together."""
 
     def make_latent_store(self, layers: int, head_dim: int, pages: int, page_size: int) -> KVStoreT:
-        """A store with one head, whose keys serve as their own values. Its rows and pages have no separate values."""
+        """Allocate a store with one head, whose keys serve as their own values. Its pages have no separate values."""
 
     def prepare(self, step: Step | StepT, store: KVStoreT, group: int = 0) -> BatchT:
         """Work out slots, positions and ancestry once for all layers of a cache group. An index out of range raises."""
 
     def embed(self, matrix: MatrixT, token_ids: Sequence[int] | IndicesT) -> TensorT:
-        """Rows of a matrix, so that a tied embedding is stored once."""
+        """Look up rows of a matrix, so that a tied embedding is stored once."""
 
     def norm(self, x: TensorT, norm: NormT) -> TensorT: ...
 
     def linear(
         self, x: TensorT, matrix: MatrixT, norm: NormT | None = None, residual: TensorT | None = None
     ) -> TensorT:
-        """residual + matrix(norm(x))."""
+        """Return residual + matrix(norm(x))."""
 
     def route(self, logits: TensorT, k: int, renormalise: bool) -> tuple[IndicesT, TensorT]:
-        """Each row's k best columns, in ascending order, and their shares; both are [rows, k].
+        """Return each row's k best columns, in ascending order, and their shares; both are [rows, k].
 
         A share is the softmax over all columns, or with `renormalise` over the k. Ties go to the lowest column.
         """
@@ -152,33 +153,33 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
     def route_sigmoid(
         self, logits: TensorT, k: int, renormalise: bool, bias: Floats, groups: int, best_groups: int, scale: float
     ) -> tuple[IndicesT, TensorT]:
-        """As `route`, but the best by sigmoid + bias, and only from the groups of columns whose best two sum highest.
+        """Route as `route` does, but by sigmoid + bias, and only in the groups of columns whose best two sum highest.
 
-        A share is `scale` times the sigmoid, which `renormalise` first divides by the sum of the k.
+        A share is `scale` times the sigmoid, which `renormalise` first divides by the sum of the k sigmoids.
         """
 
     def grouped_linear(
         self, x: TensorT, group: MatrixGroupT, members: Ints | IndicesT, rows: Ints | IndicesT | None = None
     ) -> TensorT:
-        """Row i of the result is what `linear` gives for matrix members[i] and row rows[i] of `x`, by default row i."""
+        """Return as row i what `linear` gives for matrix members[i] and row rows[i] of `x`, by default row i."""
 
     def mix(self, results: TensorT, shares: TensorT, residual: TensorT) -> TensorT:
-        """residual[r] + the sum of shares[r, j] * results[r * k + j], taken in the order of j."""
+        """Return residual[r] + the sum of shares[r, j] * results[r * k + j], taken in the order of j."""
 
     def scale(self, x: TensorT, factor: float) -> TensorT: ...
 
     def add(self, a: TensorT, b: TensorT) -> TensorT: ...
 
     def geglu(self, x: TensorT) -> TensorT:
-        """gelu(first half of a row) * second half, with GELU's tanh form."""
+        """Return gelu(first half of a row) * second half, with GELU's tanh form."""
 
     def soft_cap(self, x: TensorT, cap: float) -> TensorT:
-        """cap * tanh(x / cap)."""
+        """Return cap * tanh(x / cap)."""
 
     def attend(self, qkv: TensorT, attention: AttentionT, batch: BatchT) -> TensorT:
         """Rotate queries and keys, store the keys and values, and attend. A row of `qkv` is [q | k | v].
 
-        It is [q | k] for a latent store, and [q] for a layer that does not write. A row that sees nothing gives zeros.
+        A row is [q | k] for a latent store, and [q] for a layer that does not write. A row that sees nothing gives 0.
         """
 
     def move_slots(self, store: KVStoreT, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -193,7 +194,7 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
     def import_pages(self, store: KVStoreT, pages: Sequence[int], data: Halves) -> None: ...
 
     def take(self, x: TensorT, rows: Sequence[int] | IndicesT | None) -> TensorT:
-        """These rows of `x`, or with None all of them."""
+        """Return these rows of `x`, or with None all of them."""
 
     def concat(self, parts: Sequence[TensorT], axis: int) -> TensorT: ...
 
@@ -201,15 +202,15 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
         """Cut every row into parts."""
 
     def reshape(self, x: TensorT, width: int) -> TensorT:
-        """The same values in the same order, in rows of another width."""
+        """Return the same values in the same order, in rows of another width."""
 
     def to_numpy(self, x: TensorT) -> Floats:
-        """May share memory with `x`."""
+        """Return the values on the host. The array may share memory with `x`."""
 
     def from_numpy(self, x: Floats) -> TensorT: ...
 
     def sample(self, logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
-        """The argmax of logit + temperature * noise(key, token) over the tokens that pass all three filters.
+        """Return the argmax of logit + temperature * noise(key, token) over the tokens that pass all three filters.
 
         The noise is Gumbel, and `key` has 64 bits. Each filter looks at the whole distribution at this temperature;
         top_k -1 is no limit. Ties go to the lowest id. Logits may be -inf. Returns -1 if no logit is finite, or any
@@ -217,7 +218,7 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
         """
 
     def top_logprobs(self, logits: Floats, temperature: float, k: int) -> tuple[float, list[int]]:
-        """log(sum(exp(logits / temperature))) of one row, and its k best tokens, best first, lowest id first."""
+        """Return log(sum(exp(logits / temperature))) of one row, and its k best tokens. Ties go to the lowest id."""
 
     def rank_drafts(
         self,
@@ -228,9 +229,10 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
         sharpness: float,
         token_ids: Ints | None = None,
     ) -> tuple[list[list[int]], list[list[float]]]:
-        """Per row, the k best tokens by score = logit + temperature * noise, and softmax(sharpness * score) of each.
+        """Return each row's k best tokens, and softmax(sharpness * score) of each.
 
-        The noise is that of `sample`. `token_ids` maps the columns of a reduced vocabulary to tokens.
+        A score is logit + temperature * noise. The noise is that of `sample`. `token_ids` maps the columns of a
+        reduced vocabulary to tokens.
         """
 
 
@@ -254,7 +256,7 @@ class PackingBackend(Protocol):
     packed_layout: str  # changes whenever the bytes would
 
     def packed_bytes(self, matrix: Matrix) -> NDArray[np.uint8]:
-        """The weights, without the bias."""
+        """Return the weights, without the bias."""
 
     def matrix_from_packed(
         self,
@@ -265,4 +267,5 @@ class PackingBackend(Protocol):
         *,
         bias: Floats | None = None,
         gated: bool = False,
-    ) -> Matrix: ...
+    ) -> Matrix:
+        """Copy the matrix whose `packed_bytes` these are. `outputs` counts all of its parts."""

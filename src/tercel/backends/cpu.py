@@ -10,17 +10,19 @@ from tercel.backends import _native
 from tercel.backends.base import Floats, StoredArray, WeightFormat
 from tercel.backends.threads import thread_count
 from tercel.core.errors import InvariantError, LoadError
+from tercel.core.numerics import NUMERICS_HASH
 
 SOURCE_FORMATS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
 
 def instruction_sets() -> list[str]:
-    """The paths that this CPU can run, best first."""
+    """List the paths that this CPU can run, best first."""
     return _native.instruction_sets()
 
 
 class CpuBackend(_native.Backend):
-    packed_layout: str = _native.PACKED_LAYOUT  # the version of `packed_bytes`
+    kernel_version = f"tercel {_native.SOURCE_HASH}"
+    packed_layout = f"{_native.SOURCE_HASH} {NUMERICS_HASH}"  # the loader's Python guides the quantiser
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
         available = instruction_sets()
@@ -56,5 +58,4 @@ class CpuBackend(_native.Backend):
         bias: Floats | None = None,
         gated: bool = False,
     ) -> _native.Matrix:
-        """A copy of the matrix whose `packed_bytes` these are. They hold no bias, and `outputs` counts all parts."""
         return self._from_packed(np.frombuffer(buffer, np.uint8), outputs, inputs, fmt, bias, gated)

@@ -9,7 +9,7 @@ MASK_64 = 2**64 - 1
 
 
 def gumbel_noise(key: int, token_ids: Ints) -> NDArray[np.float64]:
-    """Gumbel noise from a hash of a 64-bit key and each token id. It is at most 22.9, the odds of 1 in 2**33."""
+    """Return Gumbel noise from a hash of a 64-bit key and each token id. It is at most 22.9, a draw of 1 in 2**33."""
     key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9 + 0x9E3779B97F4A7C15) & MASK_64
     key = (key ^ key >> 27) * 0x94D049BB133111EB & MASK_64
     key ^= key >> 31

@@ -14,7 +14,7 @@ _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def thread_count(requested: int | None) -> int:
-    """By default one per physical core, within the affinity mask and the cgroup's CPU quota."""
+    """Check a requested count. The default is one per physical core, within the affinity mask and the CPU quota."""
     if requested is None:
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
@@ -26,7 +26,7 @@ def thread_count(requested: int | None) -> int:
 
 
 def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
-    """The limits, in cores, of this process's cgroups."""
+    """Yield the limits, in cores, of this process's cgroups."""
     for folder, version in cgroup_folders("cpu", root):
         files = [folder / name for name in _QUOTA_FILES[version]]
         if files[0].exists():

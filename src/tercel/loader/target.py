@@ -3,17 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
 from tercel.backends.base import WeightFormat
 from tercel.cache.groups import CacheGroup
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.core.version import __version__
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config, read_generation_defaults
 from tercel.loader.dummy import DummyCheckpoint
 from tercel.loader.eagle import head_algorithm
+from tercel.loader.fingerprint import numerics_fingerprint
 from tercel.loader.hub import find_model
 from tercel.loader.nextn import split_nextn
 from tercel.loader.placement import Placement
@@ -76,7 +74,6 @@ class TargetSource:
             weights = CheckpointWeights(self._share, backend, self._format, on_read, not config.disable_weight_cache)
             weights.dispatcher = placement.target_experts
             model = placement.build_target(weights, self.model_config)
-        numerics = (placement.digest(weights), self.model_config, config.device, backend.instruction_set, __version__)
         return Target(
             model=model,
             folder=self.folder,
@@ -84,5 +81,5 @@ class TargetSource:
             cache_groups=self.cache_groups,
             end_tokens=self._end_tokens,
             sampling_defaults=self._sampling_defaults,
-            fingerprint=xxhash.xxh3_64_hexdigest(repr(numerics).encode()),
+            fingerprint=numerics_fingerprint(placement.digest(weights), self.model_config, self._format, backend),
         )

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from tercel.backends import Unsupported, base
@@ -38,6 +39,7 @@ class CudaBackend:
         self.device = device
         self.products = Products(device, cublas)
         self.instruction_set = f"{device.name} cublas" if cublas else device.name
+        self.kernel_version = f"torch {torch.__version__} cuda {torch.version.cuda} triton {triton.__version__}"
         self._operand: torch.dtype | None = None
 
     @property

@@ -15,6 +15,7 @@ class HostDrivenBackend(CudaBackend):
         super().__init__(device, threads, cublas)
         self._host = CpuBackend(threads)
         self.instruction_set += f", sampling on {self._host.instruction_set}"
+        self.kernel_version += f", {self._host.kernel_version}"
 
     def sample(self, logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
         return self._host.sample(logits, temperature, top_k, top_p, min_p, key)
