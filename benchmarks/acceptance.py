@@ -3,7 +3,7 @@
     python benchmarks/acceptance.py MODEL DRAFT PROMPTS.jsonl
 
 The sample is the first few prompts of each category. Answers are greedy, one request at a time, with no prefix cache.
-Every prompt runs on each engine in turn, so that a change in the machine's load falls on all of them alike. Times
+Every prompt runs on each engine in turn, so that a change in the machine's load falls on all engines alike. Times
 include the prefill. The first token of an answer comes from the prefill, so it counts for no pass.
 """
 
@@ -20,6 +20,7 @@ from tercel.text.prompt_file import read_prompts
 
 
 def answer(loop: EngineLoop, prompt: list[int], max_tokens: int) -> tuple[list[int], Counter[str]]:
+    """Generate one answer. Return its tokens, and its counts for the table."""
     started = time.perf_counter()
     tokens = []
     passes = 0

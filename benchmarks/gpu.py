@@ -40,7 +40,7 @@ class Sizes:
     prompt: int = 256
     steps: int = 200
     attending: int = 64  # requests
-    context: int = 2000  # of each of those
+    context: int = 2000  # tokens of each attending request
 
 
 def write_models(folder: Path, sizes: Sizes) -> tuple[Path, Path]:
@@ -60,7 +60,7 @@ def write_models(folder: Path, sizes: Sizes) -> tuple[Path, Path]:
 
 
 def time_steps(target: Path, sizes: Sizes, **flags: object) -> tuple[float, float]:
-    """For one request: the seconds of a step, and the share of them in which the device runs no round."""
+    """Time one request. Return the seconds of a step, and the share of that time in which the device is idle."""
     common = {"device": "cuda", "load_format": "dummy", "max_running_requests": 1, "max_total_tokens": 8192}
     loop = build_engine(EngineConfig(str(target), **common, **flags))
     prompt = [token % sizes.vocabulary for token in range(sizes.prompt)]
@@ -77,24 +77,25 @@ def time_steps(target: Path, sizes: Sizes, **flags: object) -> tuple[float, floa
 
 
 def time_attention(device: Gpu, sizes: Sizes) -> tuple[float, float]:
-    """Bytes per second of one layer's attention, and of the faster of a sum and a copy of the same KV."""
+    """Return the bytes per second of one layer's attention, and of the faster of a sum and a copy of the same KV."""
     ops = CudaBackend(device)
     dim = sizes.hidden // sizes.heads
-    each = sizes.context // PAGE_SIZE + 1
-    store = ops.make_kv_store(1, sizes.kv_heads, dim, sizes.attending * each, PAGE_SIZE)
+    pages_each = sizes.context // PAGE_SIZE + 1
+    store = ops.make_kv_store(1, sizes.kv_heads, dim, sizes.attending * pages_each, PAGE_SIZE)
     kv = store.slots.normal_()
     frequencies = np.geomspace(1, 1e-5, dim // 2, dtype=np.float32)
     layer = ops.make_attention(AttentionSpec(0, sizes.heads, sizes.kv_heads, dim, frequencies))
-    tables = np.random.default_rng(0).permutation(sizes.attending * each).reshape(-1, each).tolist()
-    batch = ops.prepare(Step([Span([pages], each * PAGE_SIZE, sizes.context, 1, [0]) for pages in tables], ()), store)
+    tables = np.random.default_rng(0).permutation(sizes.attending * pages_each).reshape(-1, pages_each).tolist()
+    leased = pages_each * PAGE_SIZE
+    batch = ops.prepare(Step([Span([pages], leased, sizes.context, 1, [0]) for pages in tables], ()), store)
     qkv = torch.randn(sizes.attending, (sizes.heads + 2 * sizes.kv_heads) * dim, device=device.place)
     graphs = device.capture([lambda: ops.attend(qkv, layer, batch), kv.sum, kv.clone])
     attending, summing, copying = map(device.cold_seconds, graphs)
-    return kv.nbytes * sizes.context / (each * PAGE_SIZE) / attending, kv.nbytes / min(summing, copying / 2)
+    return kv.nbytes * sizes.context / leased / attending, kv.nbytes / min(summing, copying / 2)
 
 
 def measure(device: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
-    """Each line's work, result and target."""
+    """Yield each line of the table: its work, its result and its target."""
     rate, read_rate = time_attention(device, sizes)
     work = f"Attention, {sizes.attending} requests of {sizes.context:,} tokens"
     yield work, f"{rate / read_rate:.0%} of {read_rate / 1e9:.0f} GB/s", "75%"

@@ -22,7 +22,7 @@ STEPS = 40
 
 
 class TimedBackend(CpuBackend):
-    """The timing's own cost falls mostly outside the kernels, so the share that it finds is an upper bound."""
+    """Sums the time spent in the kernels. The timing itself counts as host time, so that share is an upper bound."""
 
     def __init__(self):
         super().__init__()
@@ -41,7 +41,7 @@ class TimedBackend(CpuBackend):
 
 
 def measure(loop, backend, requests):
-    """The median step and its part outside the kernels, in seconds, once all that can run are decoding."""
+    """Return the median seconds of a decoding step, and of its part outside the kernels."""
     rng = random.Random(0)
     for index in range(requests):
         prompt = loop.tokenizer.encode(f"Story {index}. It is about {rng.choice(TOPICS)} and {rng.choice(TOPICS)}.")

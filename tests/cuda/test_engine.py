@@ -39,7 +39,9 @@ PENALTIES = {"frequency_penalty": 0.5, "repetition_penalty": 1.3, "logit_bias": 
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("target"), num_key_value_heads=1, **SIZES)
+    """It has two cache groups: its first layer keeps every token, and its second a window."""
+    window = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+    return write_model(tmp_path_factory.mktemp("target"), "qwen2", num_key_value_heads=1, **window, **SIZES)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +62,7 @@ def asked():
     """Three requests are padded to four."""
     return [
         request([1, 2, 3] * 7, "chunked", max_new_tokens=9, prompt_start=14),
-        request([5], "penalised", max_new_tokens=10, temperature=0.7, sampling_seed=1, top_k=8, **PENALTIES),
+        request([5], "penalised", max_new_tokens=10, temperature=0.7, sampling_seed=3, top_k=8, **PENALTIES),
         request([7, 8], "stopped", max_new_tokens=9, temperature=30.0, sampling_seed=2, stop_token_ids=[0, 1, 2]),
     ]
 
@@ -81,10 +83,19 @@ def test_plain_decoding_matches_the_torch_backend(plain, target):
     assert {answer.finish.reason for answer in plain} == {"length", "stop"}
 
 
-def test_eagle3_gives_the_same_bits(on_device, plain, target, tmp_path):
-    answers = run(on_device(write_head(tmp_path, target, draft_vocab_size=10, seed=1), **TREE), asked())
-    assert answers == plain
-    assert accepted(answers) > 1
+def test_eagle3_gives_the_same_bits_while_windows_slide_under_a_round_in_flight(on_device, plain, target, tmp_path):
+    loop = on_device(write_head(tmp_path, target, draft_vocab_size=10, seed=1), **TREE)
+    answers = {}
+    slid_in_flight = set()
+    for entry in asked():
+        loop.add(entry)
+    while loop.busy:
+        step(loop, answers)
+        slid_in_flight |= {seq.lease.tables[1].first for seq in loop.scheduler.running if seq.in_flight}
+    assert [answers[entry.rid] for entry in asked()] == plain
+    assert accepted(answers.values()) > 1
+    assert len(slid_in_flight) > 2
+    assert loop.load().held_tokens == 0
 
 
 @pytest.mark.parametrize("algorithm", ["EAGLE", "EAGLE3", "STANDALONE"])
@@ -236,7 +247,7 @@ def test_replicas_take_gpus_only_if_there_is_one_for_each(device, target, monkey
         assert {(engine.device, engine.mem_fraction_static) for engine in started._engines} == {expected}
 
 
-def test_a_path_fits_the_kernels_lanes_whatever_the_steps():
+def test_a_path_fits_a_query_tile_whatever_the_steps():
     flags = {"speculative_num_steps": 64, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 64}
     widest = shape.DraftShape.from_config(EngineConfig("", speculative_adaptive=False, **flags))
     assert max(bucket.size.depth + 1 for bucket in list_buckets(widest, ALGORITHMS["EAGLE"], adaptive=False)) == 64

@@ -38,7 +38,7 @@ _NOISE = np.random.default_rng(0).normal(size=(4099, VOCAB)).astype(np.float32)
 
 
 def next_state(state, token, position):
-    """A state is a hash of the text, and its remainder by VOCAB is the last token."""
+    """Hash one more token into a state. A state's remainder by VOCAB is its last token."""
     return (state * 7919 + token * 104_729 + position * 31 + 17) % _PRIME // VOCAB * VOCAB + token
 
 
@@ -50,7 +50,7 @@ def state_of(tokens):
 
 
 def logits_of(states, blur=0.0, habit=2.5):
-    """A habit of counting upwards makes the text repeat itself, so that lookup has something to find."""
+    """The logits after each state. A `habit` of counting upwards makes the text repeat, for lookup to find."""
     states = np.asarray(states, np.int64).reshape(-1)
     logits = _NOISE[states % 4099] + blur * _NOISE[states % 4093]
     logits[np.arange(len(states)), states % VOCAB % 5 + 1] += habit
@@ -67,7 +67,7 @@ class FakeClock:
 
 @dataclass
 class FakeStore:
-    """A slot holds a token and a state."""
+    """A KV store in which a slot holds a token and a state."""
 
     slots: list
     page_size: int
@@ -118,7 +118,7 @@ def _shared_parts():
 
 
 class FakeModel:
-    """It has one layer for each of `windows`. They all reach the same state, unless one of them reads a wrong slot."""
+    """A model with one layer for each of `windows`. The layers reach the same state, unless one reads a wrong slot."""
 
     vocab_size = VOCAB
     token_ids = None
@@ -188,7 +188,7 @@ class FakeModel:
 
 
 class FakeHead(FakeModel):
-    """Given the true state at i and token i + 1, it reaches the true state at i + 1."""
+    """An EAGLE head that reaches the true state at i + 1, given the true state at i and token i + 1."""
 
     taps = (1,)
 
@@ -208,7 +208,7 @@ def flat_then_linear(base, knee):
 
 
 def pool_shape(tokens, groups, config, spare_pages):
-    """With `spare_pages`, a window group has only that many more than one request's largest step needs."""
+    """The pool's shape. With `spare_pages`, a window group has only so many pages beyond one request's largest step."""
     shape = PoolShape.for_tokens(tokens, groups, config)
     if spare_pages is None:
         return shape

@@ -13,7 +13,7 @@ MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 @dataclass
 class Answer:
-    """Equal answers are the same to a user. What may differ with the schedule is in `last`."""
+    """A request's joined deltas. Equality ignores `last`, the last delta, whose counts depend on the schedule."""
 
     tokens: list = field(default_factory=list)
     text: str = ""
@@ -49,7 +49,7 @@ def request(prompt, rid="r", *, prompt_start=None, top=2, temperature=0.0, **sam
 
 
 def step(loop, answers):
-    """One step, and the page audit."""
+    """Run one step, add its deltas to `answers`, and audit the pages."""
     for delta in loop.step():
         answers.setdefault(delta.rid, Answer()).extend(delta)
     loop.scheduler.pool.audit(loop.scheduler.leases)

@@ -25,6 +25,8 @@ AnyLaunch = TypeVar("AnyLaunch", bound=Launch)
 
 
 class Runner(Protocol[AnyLaunch]):
+    """Runs the steps that the scheduler plans. Steps are settled in the order of their launches."""
+
     totals: SpeculationStats
     stores: Sequence[CacheStore]  # the target's, and the draft's
 

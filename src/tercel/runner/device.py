@@ -1,4 +1,4 @@
-"""Resolves `--device`. On a machine without a GPU this imports nothing heavy, so a router may call it."""
+"""Resolves `--device`. On a machine without a GPU this imports nothing heavy, so a router may use it."""
 
 import logging
 from dataclasses import replace
@@ -9,7 +9,7 @@ from tercel.core.errors import LoadError
 
 
 def choose_device(config: EngineConfig, progress: bool) -> EngineConfig:
-    """The config with `auto` resolved: to `cuda` where a GPU can serve the model, and otherwise to `cpu`."""
+    """Return the config with `auto` resolved: to `cuda` where a GPU can serve the model, and otherwise to `cpu`."""
     if config.device == "cuda" or (config.device == "auto" and gpu_likely()):
         if not cuda_installed():
             raise LoadError("--device cuda needs PyTorch and Triton: install Tercel with its `cuda` extra")

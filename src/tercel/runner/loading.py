@@ -28,6 +28,8 @@ class Executors(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Models:
+    """The loaded models, before the pool has its memory."""
+
     config: EngineConfig  # with every automatic value resolved, except the pool's size
     tokenizer: Tokenizer
     target: Target
@@ -48,7 +50,7 @@ class Models:
         return Executors(target, Executor(self.draft.model, store))
 
     def describe(self, shape: PoolShape) -> EngineInfo:
-        """What an engine with these models, and a pool of this shape, says about itself."""
+        """Return the info of an engine that has these models, and a pool of this shape."""
         config = self.config
         target = self.target
         model = target.model
