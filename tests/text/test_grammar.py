@@ -88,6 +88,24 @@ def test_the_constraint_starts_after_the_reasoning(compiler, byte_level):
     assert all("yes".startswith(byte_level.token_text(token)) for token in allowed(grammar))
 
 
+def test_reasoning_that_the_model_must_open_may_be_skipped(compiler, byte_level):
+    plain = compiler.compile(GrammarSpec("regex", "yes, it is"))
+    thinking = compiler.compile(GrammarSpec("regex", "yes, it is", after_token=100, reasoning_token=31))
+    assert (allowed(thinking), thinking.forced_tokens()) == ([31, *allowed(plain)], [])
+    bits = np.unpackbits(thinking.allowed(VOCAB_SIZE // 32).view(np.uint8), bitorder="little")
+    assert np.flatnonzero(bits).tolist() == allowed(thinking)
+
+    skipping = thinking.fork()
+    thinking.accept(31)
+    assert len(allowed(thinking)) == VOCAB_SIZE - len(EOS)
+    thinking.accept(100)
+    assert allowed(thinking) == allowed(plain)
+
+    for grammar in (plain, skipping):
+        grammar.accept(byte_level.token_id("yes"))
+    assert (allowed(skipping), skipping.forced_tokens()) == (allowed(plain), plain.forced_tokens())
+
+
 def test_a_long_chain_of_references_does_not_crash(compiler, byte_level):
     chain = {str(index): {"items": {"$ref": f"#/$defs/{(index + 1) % 3000}"}} for index in range(3000)}
     schema = json.dumps({"$ref": "#/$defs/0", "$defs": chain}, separators=(",", ":"))

@@ -1,7 +1,7 @@
 """SmolLM3's real chat template and tokenizer, with no flags. The weights are not needed."""
 
 import json
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,8 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from tercel.core.request import GrammarSpec, SamplingParams
+from tercel.protocol.chat import ChatRenderer
+from tercel.protocol.request import Chat
 from tercel.sampling.grammar import GrammarCompiler
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.parsers import ChatFormat, Parsed, ToolCall
@@ -123,14 +125,25 @@ def test_reasoning_and_calls_are_parsed_as_they_stream(template, form, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_grammar_waits_for_the_reasoning_only_if_thinking_is_on(template, form, compiler, mode):
+def test_a_grammar_leaves_room_for_reasoning_only_if_thinking_is_on(template, form, compiler, mode):
     messages, variables, thinks = MODES[mode]
     prompt = template.render(messages, tools=TOOLS, **variables)
-    thought = THOUGHT if thinks else ""
     answers = ['{"city": "Rome"}', f"{ROME}\n{PARIS}", '{"city": "Oslo"}', ROME.replace("Rome", "Oslo"), "Sunny."]
     for spec, expected in ((SCHEMA, answers[:1]), (form.tool_grammar(TOOLS, "required"), answers[1:2])):
-        waiting = replace(spec, after_token=form.reasoning_end_token(prompt))
-        assert [text for text in answers if allows(compiler, form.tokenizer, waiting, thought + text)] == expected
+        is_allowed = partial(allows, compiler, form.tokenizer, form.after_reasoning(spec, prompt))
+        assert [text for text in answers if is_allowed(THOUGHT + text)] == (expected if thinks else [])
+        # After an earlier answer without reasoning, the model mostly skips it, even with thinking on.
+        assert [text for text in answers if is_allowed(text)] == expected
+
+
+def test_a_rendered_chat_enforces_its_schema_with_or_without_reasoning(folder, form, compiler):
+    rendered = ChatRenderer(str(folder), form.tokenizer).render(Chat([QUESTION]), SamplingParams(grammar=SCHEMA))
+    replies = [THOUGHT + '{"city": "Rome"}', '{"city": "Rome"}', "Sunny."]
+    assert [allows(compiler, form.tokenizer, rendered.sampling.grammar, text) for text in replies] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def allows(compiler, tokenizer, spec, text):

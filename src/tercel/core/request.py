@@ -33,6 +33,7 @@ class GrammarSpec:
     kind: Literal["json_schema", "regex", "ebnf", "lark"]
     source: str
     after_token: int | None = None  # the constraint starts after this token, which ends a model's reasoning
+    reasoning_token: int | None = None  # if set, only a reply that starts with this token waits for `after_token`
 
     def __post_init__(self) -> None:
         if len(self.source) > (limit := MAX_GRAMMAR_CHARACTERS[self.kind]):

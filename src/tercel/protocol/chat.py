@@ -49,7 +49,7 @@ class ChatRenderer:
         grammar = only_grammar(tool_grammar or chat.answer_schema, sampling.grammar)
         separate_reasoning = chat.separate_reasoning
         if grammar is not None:
-            grammar = replace(grammar, after_token=form.reasoning_end_token(text))
+            grammar = form.after_reasoning(grammar, text)
             if grammar.after_token is None:  # the grammar covers the whole reply, so none of it is reasoning
                 separate_reasoning = False
         skip_special_tokens = sampling.skip_special_tokens and not form.needs_special_tokens

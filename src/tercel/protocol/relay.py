@@ -72,6 +72,7 @@ def _check_limits(request: Request, vocab_size: int) -> None:
         ("rid's length", len(request.rid), MAX_LABEL_LENGTH),
         ("cache_salt's length", len(request.cache_salt), 3 * MAX_LABEL_LENGTH),  # with extra_key joined to it
         ("grammar's after_token", (grammar.after_token or 0) if grammar else 0, vocab_size - 1),
+        ("grammar's reasoning_token", (grammar.reasoning_token or 0) if grammar else 0, vocab_size - 1),
     ):
         if not 0 <= value <= most:
             raise RequestError(f"the request's {name} must be from 0 to {most}")

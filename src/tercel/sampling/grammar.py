@@ -38,30 +38,28 @@ def prepare_schema(schema: Any) -> str:
 class Grammar:
     """One request's place in its grammar. A failure of the matcher is a `RequestError`."""
 
-    def __init__(self, matcher: "LLMatcher", eos_token_ids: list[int], after_token: int | None) -> None:
+    def __init__(self, matcher: "LLMatcher", eos_token_ids: list[int], spec: GrammarSpec) -> None:
         self._matcher = matcher
         self._eos_token_ids = eos_token_ids
-        self._awaited = after_token  # the grammar constrains nothing until this token has come
+        self._after_token = spec.after_token
+        self._reasoning_token = spec.reasoning_token  # may come first, in place of the grammar's own tokens
+        self._in_reasoning = spec.after_token is not None and spec.reasoning_token is None
         self._check()
 
     def mask(self, logits: Floats) -> None:
         """Set the logits of the tokens that may not come next to -inf. A complete output allows only EOS."""
-        if self._awaited is not None:
+        if self._in_reasoning:
             logits[self._eos_token_ids] = -np.inf  # ending here would dodge the constraint
             return
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        forbidden = np.unpackbits(~allowed, count=len(logits), bitorder="little")
+        forbidden = np.unpackbits(~self._bitmask().view(np.uint8), count=len(logits), bitorder="little")
         np.copyto(logits, -np.inf, where=forbidden.view(np.bool_))
 
     def allowed(self, words: int) -> NDArray[np.uint32]:
         """Return the tokens that `mask` would leave, as a bitmask of `words` 32-bit words."""
-        if self._awaited is not None:
+        if self._in_reasoning:
             bits = ~np.isin(np.arange(32 * words), self._eos_token_ids)
             return np.packbits(bits, bitorder="little").view(np.uint32)
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
-        self._check()
-        return allowed[:words]
+        return self._bitmask()[:words]
 
     def fork(self) -> "Grammar":
         """Return a copy that advances on its own."""
@@ -71,16 +69,28 @@ class Grammar:
 
     def accept(self, token: int) -> None:
         """Advance past a sampled token."""
-        if self._awaited is not None:
-            if token == self._awaited:
-                self._awaited = None
+        starts_reasoning = token == self._reasoning_token
+        self._reasoning_token = None
+        if starts_reasoning or self._in_reasoning:
+            self._in_reasoning = token != self._after_token
         elif not (token in self._eos_token_ids and self._matcher.is_stopped()):  # under `ignore_eos`, EOS repeats
             self._matcher.consume_token(token)
             self._check()
 
     def forced_tokens(self) -> list[int]:
         """Return the usual tokens of the text that must come next, without advancing."""
-        return [] if self._awaited is not None else self._matcher.compute_ff_tokens()
+        if self._in_reasoning or self._reasoning_token is not None:
+            return []
+        return self._matcher.compute_ff_tokens()
+
+    def _bitmask(self) -> NDArray[np.uint32]:
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        self._check()
+        if self._reasoning_token is not None:
+            word, bit = divmod(self._reasoning_token, 32)
+            allowed = allowed.copy()
+            allowed[word : word + 1] |= np.uint32(1 << bit)  # a slice, so an id beyond the vocabulary allows nothing
+        return allowed
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -113,7 +123,7 @@ class GrammarCompiler:
             matcher.compute_bitmask()  # builds the lazy lexer here, not in a step of the engine
             return matcher
 
-        return Grammar(_on_deep_stack(build), self._eos_token_ids, spec.after_token)
+        return Grammar(_on_deep_stack(build), self._eos_token_ids, spec)
 
     def _token_index(self) -> "LLTokenizer":
         from llguidance import LLTokenizer

@@ -11,7 +11,7 @@ from msgspec import Meta, field
 
 from tercel.core.errors import RequestError
 from tercel.core.output import TokenLogprob
-from tercel.core.request import MAX_TOP_LOGPROBS, LogprobOptions, SamplingParams
+from tercel.core.request import MAX_TOP_LOGPROBS, GrammarSpec, LogprobOptions, SamplingParams
 from tercel.fleet.dynamo.guided import GuidedDecoding
 from tercel.fleet.dynamo.prefill import PrefillResult
 from tercel.protocol.call import Call
@@ -93,8 +93,7 @@ class TokenBody(WireStruct):
         refuse(self.sampling_options, {"best_of": options.n}, "sampling_options")
         sampling = self._sampling(model, options, request_id)
         if sampling.grammar:
-            grammar = replace(sampling.grammar, after_token=_reasoning_end_token(model, tokens))
-            sampling = replace(sampling, grammar=grammar)
+            sampling = replace(sampling, grammar=_after_reasoning(model, sampling.grammar, tokens))
         return Prompt(
             tokens,
             sampling,
@@ -187,18 +186,18 @@ def _read_tokens(values: Object) -> list[int]:
     return TokenIds.read(values).token_ids
 
 
-def _reasoning_end_token(model: ServedModel, prompt: list[int]) -> int | None:
-    """The token that a grammar waits for, if the reply starts with reasoning.
+def _after_reasoning(model: ServedModel, grammar: GrammarSpec, prompt: list[int]) -> GrammarSpec:
+    """Make the grammar wait for the end of the reasoning, if the reply may start with some.
 
-    Only a chat's reply does. Nothing marks a chat request, but its prompt ends as the template ends one.
+    Only a chat's reply may. Nothing marks a chat request, but its prompt ends as the template ends one.
     """
     chat_format = model.chat.format
     if chat_format.reasoning_format is None:
-        return None
+        return grammar
     tail = model.tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False)
     endings = [chat_format.reasoning_format.open_tag]
     with contextlib.suppress(RequestError):
         sample = model.chat.template.render([{"role": "user", "content": _MARK}])
         endings.append(sample.rpartition(_MARK)[2].strip())
     is_chat = tail.rstrip().endswith(tuple(filter(None, endings)))
-    return chat_format.reasoning_end_token(tail) if is_chat else None
+    return chat_format.after_reasoning(grammar, tail) if is_chat else grammar

@@ -118,8 +118,14 @@ class ChatFormat:
         )
         return GrammarSpec("lark", self._require_tool_format().grammar(self.tokenizer, constraint))
 
+    def after_reasoning(self, grammar: GrammarSpec, prompt_text: str) -> GrammarSpec:
+        """Make a grammar leave room for reasoning, if the reply to this prompt may start with some."""
+        if self.reasoning_format is None or self.reasoning_end_token(prompt_text) is None:
+            return grammar
+        return self.reasoning_format.after_reasoning(self.tokenizer, grammar, self.reasoning_format.start(prompt_text))
+
     def reasoning_end_token(self, prompt_text: str) -> int | None:
-        """Return the token that a grammar must wait for, if the reply to this prompt starts with reasoning."""
+        """Return the token that a grammar must wait for, if the reply to this prompt may start with reasoning."""
         if self.reasoning_format is None:
             return None
         start = self.reasoning_format.start(prompt_text)

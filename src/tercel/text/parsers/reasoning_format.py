@@ -1,9 +1,12 @@
 """The base class of the ways in which models set their reasoning apart."""
 
+from dataclasses import replace
 from typing import Literal
 
+from tercel.core.request import GrammarSpec
 from tercel.text.parsers.reply import ReplyBuilder
 from tercel.text.parsers.scanner import Reading, Scanner
+from tercel.text.tokenizer import Tokenizer
 
 # Whether a reply starts with reasoning: never, only if it starts with the opening tag, or with or without that tag.
 ReasoningStart = Literal["never", "if tagged", "already"]
@@ -12,7 +15,7 @@ _PROMPT_TAIL = 64  # characters: enough for a tag and the whitespace after it
 
 
 class ReasoningFormat:
-    """Reasoning that starts a reply, between two tags. A format of another shape overrides `start` and `read`."""
+    """Reasoning that starts a reply, between two tags. A format of another shape overrides the methods."""
 
     name: str  # for --reasoning-parser, as in SGLang
     open_tag: str
@@ -38,6 +41,11 @@ class ReasoningFormat:
         if ending.endswith(self.close_tag):
             return "never"
         return "already" if self.open_tag_is_optional or ending.endswith(self.open_tag) else "if tagged"
+
+    def after_reasoning(self, tokenizer: Tokenizer, grammar: GrammarSpec, start: ReasoningStart) -> GrammarSpec:
+        """Make a grammar apply to the answer only. A model that must open its reasoning itself may also skip it."""
+        reasoning_token = tokenizer.token_id(self.open_tag) if start == "if tagged" else None
+        return replace(grammar, after_token=tokenizer.token_id(self.close_tag), reasoning_token=reasoning_token)
 
     def read(self, scanner: Scanner, reply: ReplyBuilder, start: ReasoningStart) -> Reading[None]:
         """Read the reasoning, if there is any, and leave the scanner at the start of the answer."""
