@@ -100,12 +100,27 @@ def test_shutdown_ends_open_calls(caplog):
     assert "--log-level is ignored" in caplog.text
 
 
-def test_it_imports_nothing_that_gpu_machines_lack_and_exits_without_shutdown():
-    script = "import sys, tercel; engine = tercel.Engine(sys.argv[1])\n"
-    script += "engine.generate('Hi', {'max_new_tokens': 2}); print(*sys.modules)"
+ENGINE = "engine = tercel.Engine(sys.argv[1]); engine.generate('Hi', {'max_new_tokens': 2})"
+GPU_CHECK = "from tests.support.running import *; run(start(sys.argv[1]), [request([1], max_new_tokens=2)])"
+
+
+@pytest.mark.parametrize(("work", "also_absent"), [(ENGINE, []), (GPU_CHECK, ["msgspec"])], ids=["Engine", "check-gpu"])
+def test_it_imports_nothing_that_gpu_machines_lack_and_exits_without_shutdown(work, also_absent):
+    """`tercel.Engine` reads its arguments with msgspec. scripts/check-gpu builds its engines without it."""
+    script = f"import sys, tercel\n{work}\nprint(*sys.modules)"
     run = subprocess.run(
         [sys.executable, "-c", script, small_model_folder()], capture_output=True, text=True, check=True
     )
     loaded = {name.partition(".")[0] for name in run.stdout.split()}
     assert "numpy" in loaded
-    assert not loaded & {"starlette", "uvicorn", "httpx", "httpx2", "zmq", "msgspec", "pydantic", "llguidance", "torch"}
+    assert not loaded & {
+        "starlette",
+        "uvicorn",
+        "httpx",
+        "httpx2",
+        "zmq",
+        "pydantic",
+        "llguidance",
+        "torch",
+        *also_absent,
+    }

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from tercel.core.errors import RequestError
 
+TRANSFER_VERSION = 2  # of the bytes that travel; raise it when they change
+
 Pairing = dict[str, str]  # what two workers must have in common for the pages of one to serve the other
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError
-from tercel.core.hand_off import Pairing, pairing_conflict
+from tercel.core.hand_off import TRANSFER_VERSION, Pairing, pairing_conflict
 from tercel.core.request import Request
 
 
@@ -34,6 +34,7 @@ class EngineInfo:
             "page_size": str(self.config.page_size),
             "key_scheme": "bigram" if self.key_lookahead else "unigram",
             "draft": self.draft_fingerprint,
+            "transfer_version": str(TRANSFER_VERSION),
         }
 
     @property

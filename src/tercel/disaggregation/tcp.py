@@ -15,10 +15,11 @@ import numpy as np
 import xxhash
 
 from tercel.backends.base import KV_BYTES, Halves
+from tercel.core.hand_off import TRANSFER_VERSION
 from tercel.disaggregation.pages import Page, Pages
 from tercel.disaggregation.transport import KEY_BYTES, Address
 
-_MAGIC = b"tercelk2"  # with the version of this format
+_MAGIC = b"tercelk%d" % TRANSFER_VERSION
 _QUESTION = struct.Struct(f"<8s{KEY_BYTES}sII")  # the magic, the key, the first page, the number of pages
 _YES = b"\1"
 _NO = b"\0"

@@ -2,15 +2,19 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tercel.cache.keys import KeyScheme
 from tercel.cache.pool import PagePool
-from tercel.core.events_config import read_events_config
+from tercel.core.config import EngineConfig
 from tercel.core.info import EngineInfo
 from tercel.engine.loop import EngineLoop
 from tercel.runner.base import AnyLaunch, Runner
 from tercel.scheduling.scheduler import Scheduler
 from tercel.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tercel.cache.publisher import EventPublisher
 
 
 def build_loop(
@@ -19,11 +23,8 @@ def build_loop(
     config = info.config
     keys = KeyScheme(info.key_lookahead)
     with ExitStack() as on_failure:
-        publisher = None
-        if config.kv_events_config is not None and (events := read_events_config(config.kv_events_config)):
-            from tercel.cache.publisher import EventPublisher
-
-            publisher = EventPublisher(events.for_rank(dp_rank), keys, config.page_size, dp_rank)
+        publisher = _open_publisher(config, keys, dp_rank)
+        if publisher:
             on_failure.callback(publisher.close)
             info = replace(info, kv_events=publisher.describe())
         journal = publisher.journal if publisher else None
@@ -36,3 +37,14 @@ def build_loop(
         on_failure.pop_all()
     scheduler = Scheduler(config, pool, runner.draft_slots, connector=hand_offs)
     return EngineLoop(info, tokenizer, scheduler, runner, publisher, hand_offs)
+
+
+def _open_publisher(config: EngineConfig, keys: KeyScheme, dp_rank: int) -> "EventPublisher | None":
+    if config.kv_events_config is None:
+        return None
+    # Imported here, so that an engine that publishes nothing runs without msgspec and ZeroMQ.
+    from tercel.cache.publisher import EventPublisher
+    from tercel.core.events_config import read_events_config
+
+    events = read_events_config(config.kv_events_config)
+    return EventPublisher(events.for_rank(dp_rank), keys, config.page_size, dp_rank) if events else None

@@ -3,7 +3,6 @@
 from tercel.backends import create_backend
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.core.events_config import read_events_config
 from tercel.drafting.shape import DraftShape
 from tercel.engine.assembly import build_loop
 from tercel.engine.commands import Loop
@@ -49,4 +48,6 @@ def _check_before_loading(config: EngineConfig) -> None:
         raise LoadError("--dp-size is not supported here: only `tercel serve` starts replicas")
     DraftShape.from_config(config)
     if config.kv_events_config is not None:
+        from tercel.core.events_config import read_events_config
+
         read_events_config(config.kv_events_config)
