@@ -113,14 +113,5 @@ def test_it_imports_nothing_that_gpu_machines_lack_and_exits_without_shutdown(wo
     )
     loaded = {name.partition(".")[0] for name in run.stdout.split()}
     assert "numpy" in loaded
-    assert not loaded & {
-        "starlette",
-        "uvicorn",
-        "httpx",
-        "httpx2",
-        "zmq",
-        "pydantic",
-        "llguidance",
-        "torch",
-        *also_absent,
-    }
+    absent = {"starlette", "uvicorn", "httpx", "httpx2", "zmq", "pydantic", "llguidance", "torch", *also_absent}
+    assert not loaded & absent
