@@ -4,9 +4,10 @@ import numpy as np
 
 from benchmarks.quantisation import compare
 from tercel.backends.cpu import CpuBackend
-from tercel.loader.checkpoint import Checkpoint, StoredTensor
+from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.hub import find_model
 from tercel.loader.weights import CheckpointWeights
+from tercel.models.tensors import StoredTensor
 from tercel.text.tokenizer import Tokenizer
 from tests.support.tiny import write_model
 
@@ -30,7 +31,9 @@ def test_a_norms_weights_guide_the_matrix_after_it(tmp_path):
     weight = rng.standard_normal((64, 64), np.float32) * sizes**0.3
     for name, array in (("input_layernorm", sizes), ("self_attn.q_proj", weight)):
         checkpoint.tensors[f"model.layers.0.{name}.weight"] = StoredTensor(array.shape, "F32", array.copy)
-    guided = CheckpointWeights(checkpoint, ops, "int4").matrix({"model.layers.0.self_attn.q_proj": 64}, 64)
+    guided = CheckpointWeights(checkpoint, ops, "int4").matrix(
+        {"model.layers.0.self_attn.q_proj": 64}, 64, after_norm="model.layers.0.input_layernorm"
+    )
     x = rng.standard_normal((32, 64), np.float32) * sizes
     errors = [
         np.abs(ops.to_numpy(ops.linear(ops.from_numpy(x), matrix)) - x @ weight.T).mean()

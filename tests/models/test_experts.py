@@ -13,7 +13,7 @@ from tercel.backends.cpu import CpuBackend
 from tercel.core.errors import LoadError
 from tercel.core.step import Span, Step
 from tercel.drafting.costs import measure_costs
-from tercel.layers.dispatch import LocalDispatcher
+from tercel.layers.dispatch import LOCAL, LocalDispatcher
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.eagle import load_head
@@ -58,9 +58,8 @@ class Share(LocalDispatcher):
         return super().run(x, choices, total, compute)
 
 
-def load(folder, dispatcher=None, fmt="f32", **options):
-    weights = CheckpointWeights(Checkpoint(folder), CpuBackend(1), fmt, **options)
-    weights.dispatcher = dispatcher or weights.dispatcher
+def load(folder, dispatcher=LOCAL, fmt="f32", **options):
+    weights = CheckpointWeights(Checkpoint(folder), CpuBackend(1), fmt, dispatcher=dispatcher, **options)
     model = CausalLM(weights, read_config(folder))
     return model, weights
 
@@ -185,7 +184,7 @@ def test_a_second_start_takes_the_experts_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = write_model(tmp_path / "model", "granitemoe", hidden_size=512, intermediate_size=512, num_hidden_layers=1)
     expected = behaviour()
-    monkeypatch.setattr("tercel.loader.checkpoint._read_slice", lambda *args: pytest.fail("an expert was read"))
+    monkeypatch.setattr("tercel.loader.formats._read_slice", lambda *args: pytest.fail("an expert was read"))
     assert behaviour() == expected
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 from tercel.backends.cpu import CpuBackend
-from tercel.loader import packed_cache
+from tercel.loader import packed_cache, weights
+from tercel.loader import quantization as policy
 from tests.support.running import request, run, start
 from tests.support.tiny import write_model
 
@@ -55,14 +56,30 @@ def test_new_weights_in_the_same_folder_replace_the_old(model):
     assert len(cache_files(model)) == 2
 
 
-@pytest.mark.parametrize("change", [(packed_cache, "FORMAT_VERSION", 99), (CpuBackend, "packed_layout", "other")])
+@pytest.mark.parametrize(
+    "change",
+    [
+        (packed_cache, "FORMAT_VERSION", 99),
+        (CpuBackend, "packed_layout", "other"),
+        (CpuBackend, "kernel_version", "other"),
+        (weights, "NUMERICS_HASH", "other"),
+    ],
+)
 def test_files_of_another_version_are_rebuilt(model, monkeypatch, change):
     with monkeypatch.context() as patch:
         patch.setattr(*change)
-        expected = behaviour(model)
+        behaviour(model)
     foreign = cache_files(model)[0].read_bytes()
-    assert behaviour(model) == expected
+    assert behaviour(model) == behaviour(model, disable_weight_cache=True)
     assert cache_files(model)[0].read_bytes() != foreign
+
+
+def test_a_matrix_that_was_packed_with_other_gains_is_rebuilt(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(policy, "_TRUST", 3.0)
+        other = behaviour(model)
+    assert other != behaviour(model) == behaviour(model, disable_weight_cache=True)
+    assert len(cache_files(model)) == 2
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(model, caplog):

@@ -37,4 +37,4 @@ def test_idle_and_uneven_ranks_give_the_answers_of_one_rank(pairs, case, tp_size
 def test_tensor_parallelism_is_refused_by_name(pairs, case, architecture):
     folder = pairs(case).folder
     with pytest.raises(LoadError, match=f"tensor parallelism is not supported for {architecture}"):
-        shard_checkpoint(Checkpoint(folder), read_config(folder), group=None)
+        shard_checkpoint(Checkpoint(folder), read_config(folder), peers=None)

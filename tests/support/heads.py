@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from tercel.core.step import ROOT, Step
 from tercel.loader.config import read_config
+from tercel.loader.hub import read_json
 from tercel.models.executor import Executor
 from tests.support.running import span_in
 
@@ -20,17 +21,20 @@ def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, 
     `edit` is called with the dictionary of tensors, and may change it before it is saved.
     """
     target = read_config(Path(target_folder))
+    first = target.layers[0]
+    stored = read_json(Path(target_folder) / "config.json")
+    stored = stored.get("text_config", stored)
     rng = np.random.default_rng(seed)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
-        "intermediate_size": target.mlp_size,
+        "intermediate_size": stored["intermediate_size"],
         "num_hidden_layers": 1,
-        "num_attention_heads": target.heads,
-        "num_key_value_heads": target.kv_heads,
-        "head_dim": target.head_dim,
+        "num_attention_heads": stored["num_attention_heads"],
+        "num_key_value_heads": first.cache.kv_heads,
+        "head_dim": first.cache.head_dim,
         "rms_norm_eps": 1e-5,
         **config,
     }

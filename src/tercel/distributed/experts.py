@@ -1,6 +1,5 @@
 """Expert parallelism: rows travel to the ranks that hold their experts, and the results travel back unsummed."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +9,7 @@ from tercel.backends.base import Backend, Indices, Ints, Tensor
 from tercel.core.errors import InvariantError
 from tercel.distributed.collective import Collective, Rows, as_rows, as_tensor
 from tercel.distributed.layout import RankCounts, share_of
+from tercel.layers.dispatch import Compute
 
 
 class Dispatched(NamedTuple):
@@ -23,10 +23,13 @@ class Dispatched(NamedTuple):
 
 
 class TokenExchange(Protocol):
-    """What a library such as DeepEP would implement."""
+    """Carries rows to their experts and back. A library such as DeepEP would implement this."""
 
     def dispatch(self, x: Rows, choices: Ints, total: int, rows: RankCounts) -> Dispatched:
-        """`choices` has each row's experts, out of `total`. `rows` has the most rows that each rank brings."""
+        """Send each row to the ranks that hold its `choices`, out of `total` experts.
+
+        `rows` has the most rows that each rank brings.
+        """
 
     def combine(self, results: Rows, dispatched: Dispatched) -> Rows:
         """Take one result for each dispatched pair, and return one for each of this rank's `choices`, in order."""
@@ -37,7 +40,7 @@ class AllToAllExchange:
         self._world = world
 
     def dispatch(self, x: Rows, choices: Ints, total: int, rows: RankCounts) -> Dispatched:
-        """Knowing everyone's choices, each rank works out every count by itself. A row goes to a rank only once."""
+        """Gather all ranks' choices, which give every count, and then send each row at most once to each rank."""
         world = self._world
         # A last layer goes on with only some rows of its pass. The others choose no expert.
         padding = rows.counts[world.rank] - len(choices)
@@ -74,29 +77,29 @@ class AllToAllExchange:
 class SharedExperts:
     """A model's dispatcher when its experts are spread over all ranks.
 
-    Ranks that shard one model's dense layers hold the same rows, so only the first of those `twins` sends them.
+    Ranks that shard one model's dense layers hold the same rows, so only the first of those `tp_peers` sends them.
     """
 
-    def __init__(self, backend: Backend, world: Collective, twins: Collective | None = None) -> None:
+    def __init__(self, backend: Backend, world: Collective, tp_peers: Collective | None = None) -> None:
         self.rows: RankCounts | None = None  # of the pass that is running
         self._backend = backend
         self._world = world
-        self._twins = twins
+        self._tp_peers = tp_peers
         self._exchange: TokenExchange = AllToAllExchange(world)
 
     def own_experts(self, total: int) -> range:
         return share_of(total, self._world.rank, self._world.size)
 
-    def run(
-        self, x: Tensor, choices: Indices, total: int, compute: Callable[[Tensor, Indices, Indices], Tensor]
-    ) -> Tensor:
+    def run(self, x: Tensor, choices: Indices, total: int, compute: Compute) -> Tensor:
         if self.rows is None:
             raise InvariantError("a pass with shared experts began before the ranks agreed on its rows")
         ops = self._backend
-        sent = 0 if self._twins and self._twins.rank else len(choices)
+        peers = self._tp_peers
+        sent = 0 if peers and peers.rank else len(choices)
         choices = np.asarray(choices.cpu() if isinstance(choices, torch.Tensor) else choices)  # the host counts them
         work = self._exchange.dispatch(as_rows(ops, x)[:sent], choices[:sent], total, self.rows)
-        results = self._exchange.combine(as_rows(ops, compute(as_tensor(ops, work.x), work.rows, work.experts)), work)
-        if self._twins:
-            results = self._twins.gather(results, self._twins.counts([choices.size] + [0] * (self._twins.size - 1)))
+        computed = compute(as_tensor(ops, work.x), work.rows, work.experts)
+        results = self._exchange.combine(as_rows(ops, computed), work)
+        if peers:
+            results = peers.gather(results, peers.counts([choices.size] + [0] * (peers.size - 1)))
         return as_tensor(ops, results)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from tercel.backends.base import Backend
 from tercel.cache.groups import CacheGroup
@@ -11,14 +11,12 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.distributed.experts import SharedExperts
 from tercel.distributed.rendezvous import Rendezvous
-from tercel.distributed.tensor import ShardedWeights, shard_checkpoint
-from tercel.layers.weights import Weights
+from tercel.distributed.tensor import TensorSharding, shard_checkpoint
+from tercel.layers.sharding import WHOLE
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.memory import available_memory, size_pool
 from tercel.loader.placement import Placement
 from tercel.loader.weights import CheckpointWeights
-from tercel.models.building import build_model
-from tercel.models.causal_lm import CausalLM
 from tercel.models.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -33,7 +31,6 @@ class RankPlacement(Placement):
         super().__init__(backend)
         layout = rendezvous.layout
         self._neighbours = neighbours
-        self.kv_shards = layout.group_size
         self._rendezvous = rendezvous
         self._gpu: Gpu | None = getattr(backend, "device", None)
         nccl = self._gpu is not None and self._gpu.place.type == "cuda"
@@ -41,28 +38,22 @@ class RankPlacement(Placement):
         member = layout.rank % layout.group_size
         self.group = rendezvous.collective(f"group{layout.group}", member, layout.group_size, nccl)
         self.leaders = rendezvous.collective("leaders", layout.group, layout.groups) if layout.leads else None
-        self.target_experts = SharedExperts(backend, world, twins=self.group)
+        self.sharding = TensorSharding(self.group) if self.group.size > 1 else WHOLE
+        self.target_experts = SharedExperts(backend, world, tp_peers=self.group)
         self.draft_experts = SharedExperts(backend, world)
 
     def cut(self, checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
         return shard_checkpoint(checkpoint, config, self.group) if self.group.size > 1 else checkpoint
 
     def size_pool(self, config: EngineConfig, groups: Sequence[CacheGroup], weight_bytes: int) -> PoolShape:
-        """The least of all ranks, so that any of them can serve any request that was accepted."""
+        """Take the smallest pool of all ranks, so that any rank can serve any request that was accepted."""
         available = self._gpu.free_memory() if self._gpu else available_memory() // self._neighbours
         own = size_pool(config, groups, available, weight_bytes)
         tokens = min(map(int, self._rendezvous.meet("tokens", str(own.tokens))))
         return PoolShape.for_tokens(tokens, groups, config)
 
-    def build_target(self, weights: CheckpointWeights, config: ModelConfig) -> CausalLM:
-        model = build_model(
-            cast(Weights, ShardedWeights(weights, self.group)) if self.group.size > 1 else weights, config
-        )
-        model.backend = weights.backend  # only its layers are sharded, and a draft head builds on the rest
-        return model
-
     def digest(self, weights: CheckpointWeights) -> str:
-        """Without tensor parallelism it is a single rank's, as the answers are."""
+        """Join and compare the ranks' digests. Without tensor parallelism, the result is that of a single rank."""
         own = [(*expert, digest.hex()) for expert, digest in weights.expert_digests.items()]
         for theirs in self._rendezvous.meet("experts", json.dumps(own)):
             weights.expert_digests |= {(layer, index): bytes.fromhex(text) for layer, index, text in json.loads(theirs)}

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import numpy as np
 import xxhash
@@ -18,21 +18,20 @@ from tercel.drafting.algorithms.base import Draft
 from tercel.drafting.algorithms.eagle import EagleDraft
 from tercel.drafting.algorithms.frozen_kv import FrozenKvDraft
 from tercel.drafting.algorithms.standalone import StandaloneDraft
-from tercel.loader.assistant import Assistant, is_assistant, read_assistant_config
-from tercel.loader.checkpoint import Checkpoint, load_pickled
+from tercel.loader.assistant import is_assistant, load_assistant, read_assistant_config
+from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.eagle import head_algorithm, load_head
 from tercel.loader.eagle.loading import read_head_config
+from tercel.loader.formats import load_pickled
 from tercel.loader.hub import find_model, read_json
 from tercel.loader.nextn import load_nextn, nextn_config, split_nextn
 from tercel.loader.placement import Placement
 from tercel.loader.quantization import delicate_format
 from tercel.loader.tying import settle_tying
 from tercel.loader.weights import CheckpointWeights, packed_size, stored_format
-from tercel.models.building import build_model
 from tercel.models.causal_lm import CausalLM
 from tercel.models.config import ModelConfig
-from tercel.models.gemma.model import GemmaLM
 from tercel.text.tokenizer import Tokenizer
 
 OnRead: TypeAlias = Callable[[int], object]
@@ -85,9 +84,7 @@ class DraftSource(ABC):
 
     def _weights(self, on_read: OnRead) -> CheckpointWeights:
         use_cache = not self._config.disable_weight_cache
-        weights = CheckpointWeights(self.checkpoint, self._backend, self._format, on_read, use_cache)
-        weights.dispatcher = self._dispatcher
-        return weights
+        return CheckpointWeights(self.checkpoint, self._backend, self._format, on_read, use_cache, self._dispatcher)
 
     def _weight_format(self) -> WeightFormat:
         formats: dict[str, WeightFormat] = {"int8": "int8", "int4": "int4"}
@@ -127,14 +124,14 @@ class _Standalone(DraftSource):
         elif own_size > target.vocab_size:  # padded further than the target's
             token_ids = np.arange(target.vocab_size, dtype=np.int32)
         weights = self._weights(on_read)
-        model = build_model(weights, self._model_config, token_ids)
+        model = CausalLM(weights, self._model_config, token_ids)
         weights.finish()
         return StandaloneDraft(model, self.weight_bytes)
 
 
 class _Eagle(DraftSource):
     def _inspect(self, target: ModelConfig) -> None:
-        self.cache_groups = read_head_config(self.checkpoint, target).decoder.cache_layout.groups
+        self.cache_groups = read_head_config(self.checkpoint, target).cache_layout.groups
         if not any(key.endswith("lm_head.weight") for key in self.checkpoint.tensors):
             self._count_borrowed_head(target)
 
@@ -160,7 +157,7 @@ class _Assistant(DraftSource):
         self._assistant_config = read_assistant_config(self.checkpoint.folder, target)
 
     def load(self, target: CausalLM, checkpoint: Checkpoint, on_read: OnRead) -> Draft:
-        head = Assistant(self._weights(on_read), self._assistant_config, cast(GemmaLM, target), self._token_ids)
+        head = load_assistant(self._weights(on_read), self._assistant_config, target, self._token_ids)
         return FrozenKvDraft(head, self.weight_bytes, head.taps, target.config.hidden_size)
 
 

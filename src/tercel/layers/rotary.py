@@ -13,16 +13,24 @@ from tercel.core.errors import LoadError
 @dataclass(frozen=True, slots=True)
 class Rotary:
     frequencies: tuple[float, ...]
-    scale: float = 1.0
-    stretched_context: int = 0  # the context length that scaling gives, where configs do not state it
+    scale: float = 1.0  # on the cosines and sines
+
+    @classmethod
+    def identity(cls, head_dim: int) -> "Rotary":
+        """The rotation of a layer without positions. An angle of zero changes no bit, on any backend."""
+        return cls((0.0,) * (head_dim // 2))
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Users add the old `rope_scaling` to new configs, as model cards tell them to, so it has the last word."""
+    """Merge a config's rotary keys.
+
+    Users add the old `rope_scaling` to new configs, as model cards tell them to, so that key has the last word.
+    """
     rope: dict[str, Any] = {"rope_type": "default"}
     for given in (config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
         rope |= given | {"rope_type": given.get("rope_type") or given.get("type") or rope["rope_type"]}
-    if trained_context := config.get("original_max_position_embeddings"):
+    trained_context = config.get("original_max_position_embeddings")
+    if trained_context:
         rope["original_max_position_embeddings"] = trained_context
     return rope | {
         "rope_theta": float(rope.get("rope_theta") or config.get("rope_theta") or 10000.0),
@@ -31,13 +39,14 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_rotary(config: dict[str, Any], head_dim: int, context_length: int, partial: bool = False) -> Rotary:
-    """With `partial`, the family may rotate only the first dimensions of a head."""
+    """Compute a head's frequencies. With `partial`, the config may rotate only the first dimensions of a head."""
     rope = rope_settings(config)
     theta = rope["rope_theta"]
     share = rope["partial_rotary_factor"]
     proportional = rope["rope_type"] == "proportional"
     rotated = head_dim if proportional else int(head_dim * share)
-    if not (share == 1 or (0 < share < 1 and (partial or proportional) and rotated and rotated % 2 == 0)):
+    valid_part = (partial or proportional) and 0 < share < 1 and rotated > 0 and rotated % 2 == 0
+    if share != 1 and not valid_part:
         raise LoadError(f"partial_rotary_factor {share} is not supported")
     frequencies = theta ** -(np.arange(0, rotated, 2) / rotated)
     trained_context = rope.get("original_max_position_embeddings") or context_length
@@ -61,7 +70,17 @@ def read_rotary(config: dict[str, Any], head_dim: int, context_length: int, part
             )
 
 
+def stretched_context(config: dict[str, Any], context_length: int) -> int:
+    """The context length that YaRN gives, which configs do not state. Without YaRN, it is `context_length`."""
+    rope = rope_settings(config)
+    if rope["rope_type"] != "yarn":
+        return context_length
+    trained_context = rope.get("original_max_position_embeddings") or context_length
+    return max(context_length, int(rope["factor"] * trained_context))
+
+
 def yarn_magnitude(factor: float, weight: float) -> float:
+    """YaRN's correction to the size of queries and keys."""
     return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
 
 
@@ -83,12 +102,10 @@ def _yarn(frequencies: NDArray[np.float64], rope: dict[str, Any], theta: float, 
     scale = yarn_magnitude(factor, 1.0)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         scale = yarn_magnitude(factor, rope["mscale"]) / yarn_magnitude(factor, rope["mscale_all_dim"])
-    return Rotary(
-        _blend(frequencies, kept, factor), rope.get("attention_factor") or scale, int(factor * trained_context)
-    )
+    return Rotary(_blend(frequencies, kept, factor), rope.get("attention_factor") or scale)
 
 
 def _blend(frequencies: NDArray[np.float64], kept: NDArray[np.floating[Any]], factor: float) -> tuple[float, ...]:
-    """Fast pairs keep their frequency, slow ones are stretched, and those between get a mix."""
+    """Stretch the slow pairs by `factor`. Fast pairs keep their frequency, and those between get a mix."""
     kept = np.clip(kept, 0, 1)
     return tuple(frequencies * (kept + (1 - kept) / factor))

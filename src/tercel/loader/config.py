@@ -1,4 +1,4 @@
-"""From the files to the parser of their family, with errors that name the file."""
+"""Reads a model's config.json and generation_config.json, with errors that name the file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,38 +8,27 @@ from tercel.core.errors import LoadError
 from tercel.loader.fp8 import block_size
 from tercel.loader.hub import read_json
 from tercel.models.config import ModelConfig
-from tercel.models.parsers.deepseek import parse_deepseek, parse_glm
-from tercel.models.parsers.families import ARCHITECTURES
-from tercel.models.parsers.gemma import parse_gemma
-from tercel.models.parsers.llama import parse_llama
-from tercel.models.settings import Settings
+from tercel.models.registry import ARCHITECTURES, architecture_name, find_architecture
 
-_PARSERS = {"deepseek_v3": parse_deepseek, "glm4_moe": parse_glm} | {
-    family: parse_gemma for family in ARCHITECTURES.values() if family.startswith("gemma4")
-}
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     config = read_json(path)
-    names = config.get("architectures")
-    name = names[0] if isinstance(names, list) and names else names or config.get("model_type")
-    family = ARCHITECTURES.get(str(name), name)
-    if family not in ARCHITECTURES.values():
-        raise LoadError(f"the architecture {name} in {path} is not supported; these are: {', '.join(ARCHITECTURES)}")
-    return parse_config(config, str(family), path)
-
-
-def parse_config(config: Settings, family: str, path: Path) -> ModelConfig:
-    block_size(config, path)
+    architecture = find_architecture(config)
+    if architecture is None:
+        name = architecture_name(config)
+        supported = ", ".join(entry.name for entry in ARCHITECTURES)
+        raise LoadError(f"the architecture {name} in {path} is not supported; these are: {supported}")
+    block_size(config, path)  # refuses the quantised formats that cannot be read
     with naming(path):
-        return _PARSERS.get(family, parse_llama)(config, family)
+        return architecture.parse(config)
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Whatever goes wrong with the values of a config becomes an error that names it."""
+    """Turn whatever goes wrong with the values of a config into an error that names its file."""
     try:
         yield
     except KeyError as error:
@@ -49,7 +38,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def read_generation_defaults(folder: Path) -> tuple[list[int], dict[str, float]]:
-    """The end tokens, and the sampling values that the model's authors chose."""
+    """Read the end tokens, and the sampling values that the model's authors chose."""
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
     ends: list[int] = []

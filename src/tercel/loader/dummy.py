@@ -2,19 +2,19 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-from tercel.loader.checkpoint import Checkpoint, StoredTensor
+from tercel.backends.base import StoredArray
+from tercel.loader.checkpoint import Checkpoint
+from tercel.models.tensors import StoredTensor
 
 _PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are equal
 
 
 class DummyCheckpoint(Checkpoint):
-    """It has whatever tensor is asked for, in bfloat16."""
+    """Makes up whatever tensor is asked for, in bfloat16."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -26,7 +26,7 @@ class DummyCheckpoint(Checkpoint):
     def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         offset = len(self.tensors)
 
-        def read() -> NDArray[Any]:
+        def read() -> StoredArray:
             if name.endswith("norm.weight"):
                 return np.ones(shape, ml_dtypes.bfloat16)
             end = offset + math.prod(shape)

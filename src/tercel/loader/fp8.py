@@ -1,15 +1,18 @@
 """Block-FP8 checkpoints, as DeepSeek publishes them: each block of a matrix has a scale of its own."""
 
 import json
+import math
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tercel.backends.base import Floats
+from tercel.backends.base import Floats, StoredArray
 from tercel.core.errors import LoadError
+from tercel.models.settings import Settings
+from tercel.models.tensors import StoredTensor, Tensors
 
 FP8 = "F8_E4M3"
 SCALES = "_scale_inv"  # after the matrix's name
@@ -17,9 +20,10 @@ SCALES = "_scale_inv"  # after the matrix's name
 _VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
-def block_size(config: dict[str, Any], path: Path) -> tuple[int, int] | None:
-    """Rows and columns. None for a checkpoint that is not quantised; any other quantisation is refused."""
-    if not (settings := config.get("quantization_config")):
+def block_size(config: Settings, path: Path) -> tuple[int, int] | None:
+    """The rows and columns of a block. None if the checkpoint is not quantised; any other quantisation is refused."""
+    settings = config.get("quantization_config")
+    if not settings:
         return None
     match settings:
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
@@ -34,8 +38,27 @@ def block_size(config: dict[str, Any], path: Path) -> tuple[int, int] | None:
     )
 
 
+def with_scales(tensors: Tensors, config: Settings, path: Path) -> Tensors:
+    """Join each FP8 matrix with its scales, so that it is read as float32. `path` is that of the config."""
+    joined = dict(tensors)
+    for name, codes in tensors.items():
+        if codes.dtype != FP8:
+            continue
+        block = block_size(config, path)
+        if block is None:
+            raise LoadError(f"the tensor {name} is FP8, but {path} has no quantization_config")
+        if len(codes.shape) != 2:
+            raise LoadError(f"the tensor {name} in {path.parent} is FP8, which is supported only for single matrices")
+        scales = joined.pop(name + SCALES, None)
+        grid = [math.ceil(size / step) for size, step in zip(codes.shape, block, strict=True)]
+        if scales is None or list(scales.shape) != grid or scales.dtype not in ("F32", "BF16", "F16"):
+            raise LoadError(f"{path.parent} needs the tensor {name}{SCALES}, with shape {grid}, in fp32, bf16 or fp16")
+        joined[name] = StoredTensor(codes.shape, FP8, partial(_read_scaled, codes, scales, block))
+    return joined
+
+
 class CodeReader:
-    """The bytes of a file's FP8 tensors, for which safetensors has no NumPy type. It has checked the header."""
+    """Reads a file's FP8 tensors, for which safetensors has no NumPy type. safetensors must have checked the header."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -45,17 +68,18 @@ class CodeReader:
             self._start = 8 + length
 
     def read(self, name: str) -> NDArray[np.uint8]:
-        begin, end = self._header[name]["data_offsets"]
-        return np.fromfile(self._file, np.uint8, end - begin, offset=self._start + begin).reshape(
-            self._header[name]["shape"]
-        )
+        entry = self._header[name]
+        begin, end = entry["data_offsets"]
+        return np.fromfile(self._file, np.uint8, end - begin, offset=self._start + begin).reshape(entry["shape"])
 
 
-def widen(codes: NDArray[np.uint8], scales: NDArray[Any], block: tuple[int, int]) -> Floats:
-    """The last blocks of a row or a column may be partial."""
+def _read_scaled(codes: StoredTensor, scales: StoredTensor, block: tuple[int, int]) -> StoredArray:
+    """Multiply each block by its scale. The last blocks of a row or a column may be partial."""
     rows, columns = block
-    matrix = np.empty(codes.shape, np.float32)
-    for first, row_of_scales in zip(range(0, len(codes), rows), scales.astype(np.float32), strict=True):
+    stored = np.asarray(codes.read(), np.uint8)
+    matrix: Floats = np.empty(stored.shape, np.float32)
+    block_of_column = np.arange(stored.shape[1]) // columns
+    for first, row_of_scales in zip(range(0, len(stored), rows), scales.read().astype(np.float32), strict=True):
         band = slice(first, first + rows)
-        np.multiply(_VALUES[codes[band]], row_of_scales[np.arange(codes.shape[1]) // columns], out=matrix[band])
+        np.multiply(_VALUES[stored[band]], row_of_scales[block_of_column], out=matrix[band])
     return matrix

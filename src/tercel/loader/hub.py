@@ -1,4 +1,4 @@
-"""From a model's name to a folder that holds its files."""
+"""Finds the folder of a model by its name, and downloads it if need be."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ def weight_files(folder: Path) -> list[Path]:
 def find_model(
     name: str, revision: str | None, download_dir: str | None, progress: bool, is_draft: bool = False
 ) -> Path:
-    """A folder is taken as it is. A hub model is downloaded once, and then starts without the network."""
+    """Return a model's folder. A hub model is downloaded once, and then starts without the network."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -77,6 +77,7 @@ def find_model(
 
 
 def _fetch_once(fetch: Callable[..., Path], needed: Sequence[str]) -> Path:
+    """Return the cached folder if it has the weights and the `needed` files, and otherwise download them."""
     weights = ["model*.safetensors"]
     with suppress(FileNotFoundError):
         folder = fetch(_SMALL_FILES + weights, offline=True)

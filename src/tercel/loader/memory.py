@@ -65,7 +65,10 @@ def reporting_memory_errors() -> Iterator[None]:
 def _cgroup_headroom(root: Path) -> Iterator[int]:
     for folder, version in cgroup_folders("memory", root):
         limit_file, usage_file, prefix = _CGROUP_FILES[version]
-        if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
+        if not (folder / limit_file).exists():
+            continue
+        limit = (folder / limit_file).read_text().strip()
+        if limit != "max":
             stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
             reclaimable = sum(int(stats.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
             yield int(limit) - int((folder / usage_file).read_text()) + reclaimable

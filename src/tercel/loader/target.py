@@ -64,16 +64,24 @@ class TargetSource:
         self._share = placement.cut(self.checkpoint, self.model_config)
         self._format = _FORMATS.get(config.quantization or config.dtype) or stored_format(self._share)
         self.weight_bytes = packed_size(self._share, placement.backend, self._format, placement.target_experts)
-        self.cache_groups = tuple(group.shard(placement.kv_shards) for group in self.model_config.cache_layout.groups)
+        groups = self.model_config.cache_layout.groups
+        self.cache_groups = tuple(group.shard(placement.sharding.ranks) for group in groups)
 
     def load(self) -> Target:
         config = self._config
         placement = self._placement
         backend = placement.backend
         with progress_bar(config.model_path, self._share, self._progress) as on_read:
-            weights = CheckpointWeights(self._share, backend, self._format, on_read, not config.disable_weight_cache)
-            weights.dispatcher = placement.target_experts
-            model = placement.build_target(weights, self.model_config)
+            weights = CheckpointWeights(
+                self._share,
+                backend,
+                self._format,
+                on_read,
+                use_cache=not config.disable_weight_cache,
+                dispatcher=placement.target_experts,
+                sharding=placement.sharding,
+            )
+            model = CausalLM(weights, self.model_config)
         return Target(
             model=model,
             folder=self.folder,

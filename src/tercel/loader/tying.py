@@ -12,7 +12,7 @@ _HEAD = "lm_head.weight"
 
 
 def settle_tying(checkpoint: Checkpoint, config: ModelConfig) -> ModelConfig:
-    """Afterwards, the checkpoint of a tied model has the embedding alone."""
+    """Return the config with its true tying. The checkpoint of a tied model is left with the embedding alone."""
     tensors = checkpoint.tensors
     if not config.tied_embeddings or _HEAD not in tensors:
         return config

@@ -24,7 +24,7 @@ class Model(Protocol):
         """Run the step, which writes the KV of every row. There is one batch for each cache group."""
 
     def logits(self, hidden: Tensor) -> Floats:
-        """The caller may change the result."""
+        """Compute the logits of some rows of `StepOutput.hidden`. The caller may change the result."""
 
 
 class FeatureHead(Model, Protocol):

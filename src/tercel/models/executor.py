@@ -30,5 +30,5 @@ class Executor(Generic[AnyModel]):
         return self.model.forward(step, self.store.prepare(step))
 
     def commit(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:
-        """As `CacheStore.commit`."""
+        """Make each span's run and its accepted path part of its prefix, as `CacheStore.commit` does."""
         self.store.commit(spans, paths)

@@ -60,7 +60,7 @@ class Models:
             config=replace(config, max_total_tokens=shape.tokens),
             model_folder=str(target.folder),
             architecture=model.config.architecture,
-            model_type=model.config.family,
+            model_type=model.config.model_type,
             vocab_size=model.vocab_size,
             eos_token_ids=sorted(end for end in ends if end is not None and 0 <= end < model.vocab_size),
             sampling_defaults=target.sampling_defaults,

@@ -6,7 +6,7 @@ query heads: one finds its own row, and the other finds the rows where the same 
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.nn.functional import normalize
 
 from tercel.loader.eagle.config import LAYER_IDS
 from tercel.models.config import ModelConfig
+from tercel.models.settings import Settings
 
 OUTPUT_MAP = "output_map"  # between the head's state and the target's LM head; folded into `lm_head` at the end
 _SELF_SCORE, _MATCH_SCORE = 12.0, 9.0  # attention scores at the start
@@ -23,48 +24,72 @@ _FEATURE_GAIN = 0.5
 _LOGIT_SPREAD = 1.5
 
 
-def head_config(target: ModelConfig) -> dict[str, Any]:
-    """config.json, as SGLang reads it, but for the draft vocabulary."""
+class HeadShape(NamedTuple):
+    """The sizes of a new head's one layer, and the target's layers that it taps."""
+
+    hidden_size: int
+    mlp_size: int
+    kv_heads: int
+    head_dim: int
+    taps: tuple[int, ...]
+
+    @property
+    def heads(self) -> int:
+        return 2 * self.kv_heads
+
+
+def head_shape(target: ModelConfig) -> HeadShape:
     hidden = target.hidden_size
-    last = target.layers - 1
     head_dim = 128 if hidden >= 256 else max(hidden // 16 * 8, 4)
     # The values are wide, because they carry the token. transformers wants the heads to divide the hidden size.
-    kv_heads = max(count for count in range(1, max(2 * hidden // (3 * head_dim), 1) + 1) if hidden % (2 * count) == 0)
-    taps = min(1, last), target.layers * 2 // 3, last
+    most_kv_heads = max(2 * hidden // (3 * head_dim), 1)
+    last = target.num_layers - 1
+    return HeadShape(
+        hidden_size=hidden,
+        mlp_size=hidden * 8 // 3 // 32 * 32 or 32,
+        kv_heads=max(count for count in range(1, most_kv_heads + 1) if hidden % (2 * count) == 0),
+        head_dim=head_dim,
+        taps=(min(1, last), target.num_layers * 2 // 3, last),
+    )
+
+
+def head_config(target: ModelConfig) -> Settings:
+    """A new head's config.json, as SGLang reads it. Only the draft vocabulary is still missing."""
+    shape = head_shape(target)
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "dtype": "bfloat16",
         "vocab_size": target.vocab_size,
-        "hidden_size": hidden,
-        "intermediate_size": hidden * 8 // 3 // 32 * 32 or 32,
+        "hidden_size": shape.hidden_size,
+        "intermediate_size": shape.mlp_size,
         "hidden_act": "silu",
         "num_hidden_layers": 1,
-        "num_attention_heads": 2 * kv_heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_dim,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
         "max_position_embeddings": target.context_length,
         "rope_theta": 1e8,  # the slower half of the pairs hardly turns, so it matches tokens at any distance
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
         "fc_norm": True,
         "norm_output": True,
-        "eagle_config": {"use_aux_hidden_state": True, LAYER_IDS: [tap - 1 for tap in taps]},
+        "eagle_config": {"use_aux_hidden_state": True, LAYER_IDS: [tap - 1 for tap in shape.taps]},
     }
 
 
 def initialise(
     tensors: Mapping[str, Tensor],
-    config: ModelConfig,
+    shape: HeadShape,
     embedding: Tensor,
     lm_head: Tensor,
     features: Tensor,
     tokens: Tensor,
 ) -> None:
     """Fill `tensors`. `features` is a sample of the target's, and `tokens` has the token at each of its rows."""
-    hidden = config.hidden_size
-    head_dim = config.head_dim
-    half = config.head_dim // 2
+    hidden = shape.hidden_size
+    head_dim = shape.head_dim
+    half = shape.head_dim // 2
 
     def put(name: str, value: Tensor) -> None:
         tensors[f"{name}.weight"].copy_(value)
@@ -93,15 +118,15 @@ def initialise(
     put("fc", fc * _FEATURE_GAIN)
 
     # Axes: KV head, query head of its group, pair member, fast or slow half of the pairs, pair, token or state, input.
-    queries = torch.zeros(config.kv_heads, 2, 2, 2, half // 2, 2, hidden)
-    keys = torch.zeros(config.kv_heads, 2, 2, half // 2, 2, hidden)
+    queries = torch.zeros(shape.kv_heads, 2, 2, 2, half // 2, 2, hidden)
+    keys = torch.zeros(shape.kv_heads, 2, 2, half // 2, 2, hidden)
     own, match = ((score * head_dim**0.5 / half) ** 0.5 for score in (_SELF_SCORE, _MATCH_SCORE))
-    for index in range(config.kv_heads):
+    for index in range(shape.kv_heads):
         identity = (_rotation(half, hidden) @ centre).view(2, -1, hidden)
         queries[index, 0, :, 0, :, 0] = keys[index, :, 0, :, 0] = own * identity
         queries[index, 1, :, 1, :, 0] = match * code.view(2, -1, hidden)
         keys[index, :, 1, :, 1] = match * torch.eye(half, hidden).view(2, -1, hidden)
-    values = _rotation(config.kv_heads * head_dim, hidden)
+    values = _rotation(shape.kv_heads * head_dim, hidden)
     outputs = [_SELF_GAIN * _rotation(hidden, len(values)), _COPY_GAIN * values.T]
     put("layers.0.self_attn.q_proj", queries.view(-1, 2 * hidden))
     put("layers.0.self_attn.k_proj", keys.view(-1, 2 * hidden))
@@ -109,7 +134,7 @@ def initialise(
     put("layers.0.self_attn.o_proj", torch.stack([part.view(hidden, -1, head_dim) for part in outputs], 2).flatten(1))
 
     for name in ("gate_proj", "up_proj"):
-        put(f"layers.0.mlp.{name}", torch.randn(config.mlp_size, hidden) / hidden**0.5)
+        put(f"layers.0.mlp.{name}", torch.randn(shape.mlp_size, hidden) / hidden**0.5)
     # With a tied LM head, a copied embedding now raises the logit of its own token.
     put(OUTPUT_MAP, torch.eye(hidden) * _LOGIT_SPREAD / lm_head[: len(sample)].float().norm(dim=1).mean())
 

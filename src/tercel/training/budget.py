@@ -7,8 +7,8 @@ from typing import NamedTuple
 from tercel.core.errors import TercelError
 from tercel.loader.memory import available_memory
 from tercel.models.config import ModelConfig
-from tercel.models.eagle import HeadConfig
 from tercel.training.batches import ROWS
+from tercel.training.blueprint import head_shape
 from tercel.training.settings import TrainingSettings
 
 _MOST_CONVERSATIONS = 64  # at once; a larger batch is no faster on a CPU
@@ -23,12 +23,12 @@ class Budget(NamedTuple):
     memory_bytes: int  # the most that either phase takes
 
 
-def plan_budget(settings: TrainingSettings, target: ModelConfig, head: HeadConfig, generation_seconds: float) -> Budget:
+def plan_budget(settings: TrainingSettings, target: ModelConfig, generation_seconds: float) -> Budget:
     """The engine and the student take turns, so each may use all of the memory."""
     hidden = target.hidden_size
-    layer = head.decoder
-    attention = (layer.heads + 2 * layer.kv_heads) * layer.head_dim
-    parameters = hidden * (3 * attention + 3 * layer.mlp_size + (len(head.taps) + 1) * hidden)
+    head = head_shape(target)
+    attention = (head.heads + 2 * head.kv_heads) * head.head_dim
+    parameters = hidden * (3 * attention + 3 * head.mlp_size + (len(head.taps) + 1) * hidden)
     feature_bytes = 2 * (len(head.taps) + 1) * hidden
     token_bytes = target.cache_layout.bytes_per_token + feature_bytes
     # Parameters with the optimizer's copies, the target's embedding and LM head, and four draft steps' activations.

@@ -60,7 +60,7 @@ class Run:
         self._head = parse_head_config(self._config, "EAGLE3", (), self._target, out / "config.json")
         self._total = 60 * settings.minutes
         self._generation_total = self._total * _GENERATION_SHARE[settings.device]
-        self.budget = plan_budget(settings, self._target, self._head, self._generation_total)
+        self.budget = plan_budget(settings, self._target, self._generation_total)
         self._room = min(self._target.context_length, ROWS)
         self._scripts = self._read_scripts(folder)
         self._threads = create_backend("cpu", settings.threads).threads
@@ -104,7 +104,9 @@ class Run:
         progress = self._progress
         saved = self._progress.seconds
         written = 0 if progress.steps else corpus.bytes
-        recorder = Recorder(config, (*self._head.taps, self._target.layers), self._target.hidden_size, self._scripts)
+        recorder = Recorder(
+            config, (*self._head.taps, self._target.num_layers), self._target.hidden_size, self._scripts
+        )
         earlier_tokens = progress.generated_tokens
 
         def go_on() -> bool:

@@ -15,7 +15,7 @@ from tercel.loader.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
 from tercel.models.eagle import Eagle3Head, HeadConfig, Vocabulary
 from tercel.training.batches import ROWS, Rows
-from tercel.training.blueprint import OUTPUT_MAP, initialise
+from tercel.training.blueprint import OUTPUT_MAP, head_shape, initialise
 from tercel.training.corpus import ANSWER, GIVEN
 from tercel.training.unrolled import Chains, TrainableWeights, UnrolledBackend
 
@@ -41,11 +41,12 @@ class Student:
 
     def __init__(self, config: HeadConfig, target: ModelConfig, checkpoint: Checkpoint, device: torch.device) -> None:
         self.config = config
+        self._shape = head_shape(target)
         self.device = device
         self.dtype = _fastest_format(device)
         self._embedding = _read(checkpoint, "model.embed_tokens.weight", target)
         lm_head = self._embedding if target.tied_embeddings else _read(checkpoint, "lm_head.weight", target)
-        lm_head = lm_head.mul(target.multipliers.logits)
+        lm_head = lm_head.mul(target.logit_scale)
         # Softmax ignores the mean row, which would only use up the logits' few bits.
         self._lm_head = (lm_head - lm_head[:: len(lm_head) // 8192 + 1].float().mean(0).bfloat16()).to(device)
         self.weights = TrainableWeights(UnrolledBackend(device, self.dtype))
@@ -56,7 +57,7 @@ class Student:
     def initialise(self, sample: Sequence[Rows]) -> None:
         features = torch.cat([rows.features[1:][rows.before[1:] > 0] for rows in sample])
         tokens = torch.cat([rows.tokens[:-1][rows.before[1:] > 0] for rows in sample])
-        initialise(self.weights.tensors, self.config.decoder, self._embedding, self._lm_head.cpu(), features, tokens)
+        initialise(self.weights.tensors, self._shape, self._embedding, self._lm_head.cpu(), features, tokens)
 
     def backward(self, rows: Rows, frequencies: Tensor) -> float:
         """Fill the gradients. Returns the first step's cross-entropy with the tokens that really came."""

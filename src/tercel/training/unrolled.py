@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercel.backends.base import AttentionSpec, Ints, WeightFormat
+from tercel.backends.base import AttentionSpec, Ints
+from tercel.layers.sharding import WHOLE
 
 _TILE = 128  # rows. Attention runs on whole tiles, so that it has few distinct shapes
 
@@ -105,7 +106,7 @@ class TrainableWeights:
 
     def __init__(self, backend: UnrolledBackend) -> None:
         self.backend: Any = backend
-        self.format: WeightFormat = "f32"
+        self.sharding = WHOLE
         self.parameters: dict[str, Tensor] = {}  # a stack goes by its parts' names, joined by +
         self.tensors: dict[str, Tensor] = {}  # views of the parameters, under their names in a checkpoint
 
@@ -117,6 +118,7 @@ class TrainableWeights:
         bias: bool = False,
         gated: bool = False,
         rows: Ints | None = None,
+        after_norm: str | None = None,
     ) -> list[Tensor]:
         assert not bias
         assert rows is None

@@ -1,4 +1,4 @@
-"""EAGLE and EAGLE-3 draft heads."""
+"""Recognises and loads the checkpoints of EAGLE and EAGLE-3 draft heads."""
 
 from tercel.loader.eagle.layouts import head_algorithm
 from tercel.loader.eagle.loading import load_head

@@ -1,16 +1,21 @@
-"""A head's shape and options, from the config.json of any of the published layouts."""
+"""Reads a head's shape and options from the config.json of any of the published layouts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tercel.core.errors import LoadError
-from tercel.loader.config import parse_config
+from tercel.layers.base import FeedForwardConfig
+from tercel.layers.decoder import DecoderLayerConfig
+from tercel.loader.config import naming
 from tercel.loader.eagle.layouts import Algorithm
-from tercel.loader.expert_layouts import expert_of
+from tercel.loader.experts import expert_index
+from tercel.loader.fp8 import block_size
+from tercel.models import qwen3, qwen3_moe
+from tercel.models.common import layer_indices, read_attention, read_layer, read_mlp
 from tercel.models.config import ModelConfig
 from tercel.models.eagle import HeadConfig
+from tercel.models.settings import Settings, size
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -21,42 +26,47 @@ def default_taps(layers: int) -> tuple[int, ...]:
 
 
 def parse_head_config(
-    config: dict[str, Any], algorithm: Algorithm, tensors: Collection[str], target: ModelConfig, path: Path
+    config: Settings, algorithm: Algorithm, tensors: Collection[str], target: ModelConfig, path: Path
 ) -> HeadConfig:
-    """`tensors` has the head's tensor names, in their common spelling."""
+    """Read a head's config, and check it against its target. `tensors` has the common names of the head's tensors."""
     kind = config.get("speculators_model_type", algorithm.lower())
     if kind != algorithm.lower():
         raise LoadError(f"{path} describes a speculator of type {kind!r}, which is not supported with these tensors")
-    decoder = _decoder(config, algorithm, tensors, path)
+    nested = _section(config, "transformer_layer_config", path)  # the `speculators` format has it
+    if nested and algorithm == "EAGLE":
+        nested = nested | {"num_hidden_layers": 1}  # whatever the config says, this format has one layer
+    decoder = nested or config
+    block_size(decoder, path)  # refuses the quantised formats that cannot be read
+    with naming(path):
+        # Outside the `speculators` format, `model_type` is often just copied from the target.
+        layers = _layers(decoder, algorithm, tensors, is_qwen3=nested.get("model_type") == "qwen3")
+        vocab_size = size(decoder, "vocab_size")
+    hidden_size = layers[0].hidden_size
     options = _section(config, "spec_config", path) | config  # some SpecForge configs nest their options
-    target_hidden_size = decoder.hidden_size
-    if algorithm == "EAGLE3":
-        target_hidden_size = options.get("target_hidden_size") or target_hidden_size
-    for what, expected, found in (
-        ("hidden size", target_hidden_size, target.hidden_size),
-        ("vocabulary", decoder.vocab_size, target.vocab_size),
-    ):
-        if expected != found:
-            raise LoadError(
-                f"the head in {path.parent} was made for another target: it needs a {what} of {expected}, "
-                f"and this target's is {found}"
-            )
-    fc_bias = bool(options.get("fusion_bias", options.get("bias", algorithm == "EAGLE" and "fc.bias" in tensors)))
+    stated_size = options.get("target_hidden_size") if algorithm == "EAGLE3" else None
+    _check_target("hidden size", stated_size or hidden_size, target.hidden_size, path)
+    _check_target("vocabulary", vocab_size, target.vocab_size, path)
+    fc_bias = options.get("fusion_bias", options.get("bias", algorithm == "EAGLE" and "fc.bias" in tensors))
+    head = HeadConfig(
+        vocab_size=vocab_size,
+        layers=layers,
+        taps=(target.num_layers,),
+        target_hidden_size=target.hidden_size,
+        fc_bias=bool(fc_bias),
+        tied_embeddings=bool(decoder.get("tie_word_embeddings")),
+    )
     if algorithm == "EAGLE":
-        layernorms = bool(options.get("layernorms"))
-        return HeadConfig(decoder, (target.layers,), target.hidden_size, fc_bias, layernorms=layernorms)
+        return replace(head, layernorms=bool(options.get("layernorms")))
 
     draft_vocab_size = options.get("draft_vocab_size")
     if draft_vocab_size is not None and not (type(draft_vocab_size) is int and draft_vocab_size > 0):
         raise LoadError(f"{path}: draft_vocab_size must be a positive integer, not {draft_vocab_size!r}")
-    resized = decoder.hidden_size != target.hidden_size
+    resized = hidden_size != target.hidden_size
     if resized and draft_vocab_size is None:
-        draft_vocab_size = decoder.vocab_size
-    return HeadConfig(
-        decoder,
-        _taps(options, target.layers, path),
-        target.hidden_size,
-        fc_bias,
+        draft_vocab_size = vocab_size
+    return replace(
+        head,
+        taps=_taps(options, target.num_layers, path),
         draft_vocab_size=draft_vocab_size,
         own_embedding=resized or bool(options.get("embed_requires_grad")),
         norm_before_fc=bool(options.get("norm_before_fc")),
@@ -66,48 +76,66 @@ def parse_head_config(
     )
 
 
-def _section(config: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
+def _check_target(what: str, needed: object, found: int, path: Path) -> None:
+    if needed != found:
+        raise LoadError(
+            f"the head in {path.parent} was made for another target: it needs a {what} of {needed}, "
+            f"and this target's is {found}"
+        )
+
+
+def _section(config: Settings, key: str, path: Path) -> Settings:
     section = config.get(key) or {}
     if not isinstance(section, dict):
         raise LoadError(f"{path}: {key} must be an object")
     return section
 
 
-def _decoder(config: dict[str, Any], algorithm: Algorithm, tensors: Collection[str], path: Path) -> ModelConfig:
-    layer = _section(config, "transformer_layer_config", path)
-    if layer and algorithm == "EAGLE":
-        layer = layer | {"num_hidden_layers": 1}  # whatever it says, this format has one layer
-    # Outside the `speculators` format, `model_type` is often just copied from the target.
-    family = "qwen3" if layer.get("model_type") == "qwen3" else "llama"
-    layer = layer or config
-    decoder = parse_config(layer, family, path)
-    # The expert keys too may be copied from the target, so the tensors decide.
-    if any(map(expert_of, tensors)):
-        decoder = replace(decoder, experts=parse_config(layer, "qwen3_moe", path).experts)
+def _layers(
+    config: Settings, algorithm: Algorithm, tensors: Collection[str], is_qwen3: bool
+) -> tuple[DecoderLayerConfig, ...]:
+    """Read a head's layers. Many keys may be copied from the target, so the tensors have a say too."""
 
     def has(*names: str) -> bool:
         return any(f"layers.0.self_attn.{name}" in tensors for name in names)
 
-    kinds = layer.get("layer_types")
-    if not isinstance(kinds, list):
-        kinds = ["sliding_attention"] * decoder.layers if layer.get("use_sliding_window") else []
-    window = layer.get("sliding_window")
-    if window is not None and not (type(window) is int and window > 0):
-        raise LoadError(f"{path}: sliding_window must be a positive integer, not {window!r}")
-    return replace(
-        decoder,
-        qkv_bias=decoder.qkv_bias or has("q_proj.bias", "k_proj.bias", "v_proj.bias"),
-        head_norms=decoder.head_norms or has("q_norm.weight", "k_norm.weight"),
-        windows=tuple(window if kinds[i : i + 1] == ["sliding_attention"] else None for i in range(decoder.layers)),
+    bias = bool(config.get("attention_bias"))
+    attention = replace(
+        read_attention(config, bias=bias, default_head_dim=qwen3.HEAD_DIM if is_qwen3 else None),
+        qkv_bias=bias or has("q_proj.bias", "k_proj.bias", "v_proj.bias"),
+        head_norms=is_qwen3 or has("q_norm.weight", "k_norm.weight"),
     )
+    mixers = [replace(attention, window=window) for window in _windows(config)]
+    if algorithm == "EAGLE3":  # its first layer reads the token's embedding beside the state
+        mixers[0] = replace(mixers[0], input_size=2 * attention.hidden_size)
+    dense = read_mlp(config, bias=not is_qwen3 and bool(config.get("mlp_bias")))
+    mlps: Sequence[FeedForwardConfig] = [dense] * len(mixers)
+    if any(expert_index(name) is not None for name in tensors):
+        mlps = qwen3_moe.read_mlps(config, dense)
+    return tuple(read_layer(config, mixer, mlp) for mixer, mlp in zip(mixers, mlps, strict=True))
 
 
-def _taps(config: dict[str, Any], layers: int, path: Path) -> tuple[int, ...]:
+def _windows(config: Settings) -> list[int | None]:
+    """Read each layer's window. `layer_types` may be the target's, and so of any length."""
+    layers = layer_indices(config)
+    window = config.get("sliding_window")
+    if window is not None and not (type(window) is int and window > 0):
+        raise LoadError(f"sliding_window must be a positive integer, not {window!r}")
+    types = config.get("layer_types")
+    if not isinstance(types, list):
+        return [window if config.get("use_sliding_window") else None for _ in layers]
+    sliding = [index for index, layer_type in enumerate(types) if layer_type == "sliding_attention"]
+    return [window if index in sliding else None for index in layers]
+
+
+def _taps(config: Settings, layers: int, path: Path) -> tuple[int, ...]:
+    """Read which layers of the target an EAGLE-3 head taps."""
     nested = _section(config, "eagle_config", path)
     if not nested.get("use_aux_hidden_state", True):
         return (layers,)
     # Under `eagle_config` an id names a layer's output. At the top level, as `speculators` has it, a layer's input.
-    ids, shift = (nested[LAYER_IDS], 1) if nested.get(LAYER_IDS) else (config.get(LAYER_IDS), 0)
+    ids = nested.get(LAYER_IDS) or config.get(LAYER_IDS)
+    shift = 1 if nested.get(LAYER_IDS) else 0
     if ids and not (isinstance(ids, list) and all(type(index) is int for index in ids)):
         raise LoadError(f"{path}: {LAYER_IDS} must be a list of integers, not {ids!r}")
     taps = tuple(index + shift for index in ids) if ids else default_taps(layers)

@@ -25,13 +25,11 @@ def common_name(name: str) -> str:
 
 
 def head_algorithm(checkpoint: Checkpoint) -> Algorithm | None:
-    """None for an ordinary model. Only the tensors tell, because many heads call themselves LlamaForCausalLM."""
+    """The kind of head, or None for an ordinary model. Only the tensors tell: many heads call themselves Llama."""
     names = set(map(common_name, checkpoint.tensors))
     if names & {"layers.0.hidden_norm.weight", "d2t"}:
         return "EAGLE3"
     # An ordinary model has a final norm, so a head that lost its `fc` is still reported as a damaged head.
-    headless_layer = "layers.0.self_attn.q_proj.weight" in names and not names & {
-        "norm.weight",
-        "layers.0.input_layernorm.weight",
-    }
-    return "EAGLE" if "fc.weight" in names or headless_layer else None
+    has_layer = "layers.0.self_attn.q_proj.weight" in names
+    has_norms = bool(names & {"norm.weight", "layers.0.input_layernorm.weight"})
+    return "EAGLE" if "fc.weight" in names or (has_layer and not has_norms) else None

@@ -1,10 +1,10 @@
-"""From a head's checkpoint to a head that is attached to its target."""
+"""Loads a head from its checkpoint, and attaches it to its target."""
 
 import numpy as np
 
 from tercel.backends.base import Ints, Matrix, WeightFormat
 from tercel.core.errors import LoadError
-from tercel.layers.dispatch import Dispatcher
+from tercel.layers.dispatch import LOCAL, Dispatcher
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.eagle.config import parse_head_config
 from tercel.loader.eagle.layouts import common_name, head_algorithm
@@ -37,18 +37,17 @@ def load_head(
     target: CausalLM,
     target_checkpoint: Checkpoint,
     token_ids: Ints | None,
-    dispatcher: Dispatcher | None = None,
+    dispatcher: Dispatcher = LOCAL,
 ) -> FeatureHead:
-    """`token_ids` cuts the head's output vocabulary down to those tokens."""
+    """Load a head for this target. `token_ids` cuts the head's output vocabulary down to those tokens."""
     config = read_head_config(checkpoint, target.config)
     path = checkpoint.folder / "config.json"
     stored = read_json(path)
     if "tercel" in stored:
         check_stamp(stored["tercel"], target_checkpoint, path)
 
-    weights = CheckpointWeights(checkpoint, target.backend, fmt)
-    weights.dispatcher = dispatcher or weights.dispatcher
-    hidden = config.decoder.hidden_size
+    weights = CheckpointWeights(checkpoint, target.backend, fmt, dispatcher=dispatcher)
+    hidden = config.hidden_size
     embedding = target.embedding
     if config.own_embedding:
         embedding = weights.matrix({"embed_tokens": target.vocab_size}, hidden)
@@ -56,22 +55,23 @@ def load_head(
     if draft_tokens is not None and token_ids is not None:
         raise LoadError(f"--speculative-token-map does not apply: {checkpoint.folder} has its own draft vocabulary")
     columns = token_ids if draft_tokens is None else draft_tokens
-    tied = config.decoder.tied_embeddings and hidden == target.config.hidden_size
+    tied = config.tied_embeddings and hidden == target.config.hidden_size
     if config.draft_vocab_size is None or (tied and "lm_head.weight" not in checkpoint.tensors):
         head = borrow_head(target, target_checkpoint, fmt, columns)
-        scale = target.multipliers.logits
+        scale = target.config.logit_scale
     else:
         head = weights.matrix({"lm_head": config.draft_vocab_size}, hidden, rows=token_ids)
         scale = 1.0
     vocabulary = Vocabulary(embedding, head, columns, scale)
-    model = (EagleHead if head_algorithm(checkpoint) == "EAGLE" else Eagle3Head)(weights, config, vocabulary)
+    head_class = EagleHead if head_algorithm(checkpoint) == "EAGLE" else Eagle3Head
+    model = head_class(weights, config, vocabulary)
     weights.finish(*_REDUNDANT)
     return model
 
 
 def _draft_tokens(weights: CheckpointWeights, config: HeadConfig) -> Ints | None:
-    """`d2t` holds offsets: column i stands for token i + d2t[i]. None if every column is its own token."""
-    vocab_size = config.decoder.vocab_size
+    """Read the token of each logit column, which is i + d2t[i]. None if every column is its own token."""
+    vocab_size = config.vocab_size
     folder = weights.checkpoint.folder
     size = config.draft_vocab_size or vocab_size
     if size == vocab_size and "d2t" not in weights.checkpoint.tensors:
@@ -82,7 +82,8 @@ def _draft_tokens(weights: CheckpointWeights, config: HeadConfig) -> Ints | None
     if size == vocab_size and not offsets.any():
         return None
     tokens = np.arange(size) + offsets.astype(np.int64)
-    if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
+    outside = tokens[(tokens < 0) | (tokens >= vocab_size)]
+    if len(outside):
         raise LoadError(f"the tensor d2t in {folder} names token {outside[0]}, outside the vocabulary of {vocab_size}")
     if len(np.unique(tokens)) < size:
         raise LoadError(f"the tensor d2t in {folder} names a token twice")
@@ -90,10 +91,11 @@ def _draft_tokens(weights: CheckpointWeights, config: HeadConfig) -> Ints | None
 
 
 def borrow_head(target: CausalLM, checkpoint: Checkpoint, fmt: WeightFormat, rows: Ints | None) -> Matrix:
-    """The LM head is most of what a draft pass reads, so a smaller copy is worth its memory."""
+    """Return the target's LM head, or a smaller copy. The copy is worth its memory: it is most of a draft pass."""
     backend = target.backend
-    shape = (target.vocab_size, target.config.hidden_size)
-    copy_bytes, own_bytes = (backend.matrix_bytes(*shape, delicate_format(each)) for each in (fmt, target.format))
+    hidden = target.config.hidden_size
+    copy_bytes = backend.matrix_bytes(target.vocab_size, hidden, delicate_format(fmt))
+    own_bytes = backend.matrix_bytes(target.vocab_size, hidden, delicate_format(target.format))
     if rows is None and copy_bytes >= own_bytes:
         return target.head
-    return CheckpointWeights(checkpoint, backend, fmt).matrix({target.head_name: shape[0]}, shape[1], rows=rows)
+    return CheckpointWeights(checkpoint, backend, fmt).matrix({target.head_name: target.vocab_size}, hidden, rows=rows)

@@ -1,7 +1,7 @@
 """What `tercel train` adds to a head's config.json: a format version, and which target the head is for."""
 
+import re
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import xxhash
@@ -10,16 +10,18 @@ from tercel.core.errors import LoadError
 from tercel.loader.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
-# Small, and changed by any fine-tuning. A model has one of them.
-_WITNESSES = "model.layers.0.self_attn.k_proj.weight", "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
+# A layer's key projection is small, and any fine-tuning changes it.
+_WITNESS = re.compile(r"model\.layers\.(\d+)\.self_attn\.(?:k_proj|kv_a_proj_with_mqa)\.weight")
 
 
-def make_stamp(name: str, target: Checkpoint) -> dict[str, Any]:
+def make_stamp(name: str, target: Checkpoint) -> dict[str, str | int]:
     return {"format_version": FORMAT_VERSION, "target": name, "target_digest": _digest(target)}
 
 
-def check_stamp(stamp: Any, target: Checkpoint, path: Path) -> None:
-    version = stamp.get("format_version") if isinstance(stamp, dict) else None
+def check_stamp(stamp: object, target: Checkpoint, path: Path) -> None:
+    """Refuse a head of another format version, or one that was trained for other weights."""
+    stamp = stamp if isinstance(stamp, dict) else {}
+    version = stamp.get("format_version")
     if version != FORMAT_VERSION:
         raise LoadError(f"{path} has format version {version}, and this Tercel reads version {FORMAT_VERSION}")
     if "target_digest" in stamp and stamp["target_digest"] != _digest(target):
@@ -30,8 +32,9 @@ def check_stamp(stamp: Any, target: Checkpoint, path: Path) -> None:
 
 
 def _digest(target: Checkpoint) -> str:
-    """Rounded, so that the same weights saved in a wider format have the same digest."""
-    witness = next((target.tensors[name] for name in _WITNESSES if name in target.tensors), None)
-    if witness is None:
-        raise LoadError(f"the tensor {_WITNESSES[0]} is missing from {target.folder}")
+    """Hash the first layer's key projection. It is rounded first, so that a wider format gives the same digest."""
+    witnesses = {int(match[1]): match[0] for match in filter(None, map(_WITNESS.fullmatch, target.tensors))}
+    if not witnesses:
+        raise LoadError(f"the tensor model.layers.0.self_attn.k_proj.weight is missing from {target.folder}")
+    witness = target.tensors[witnesses[min(witnesses)]]
     return xxhash.xxh3_64_hexdigest(witness.read().astype(ml_dtypes.bfloat16).tobytes())

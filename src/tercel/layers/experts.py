@@ -1,0 +1,99 @@
+"""The mixture of experts: a router chooses a few small MLPs for each row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tercel.backends.base import Indices, Norm, Tensor
+from tercel.layers.base import Operation, WeightCount
+from tercel.layers.mlp import MLP, MLPConfig
+from tercel.layers.sharding import WHOLE
+from tercel.layers.weights import Weights
+
+
+@dataclass(frozen=True, slots=True)
+class SigmoidRouting:
+    """The options of `Backend.route_sigmoid`."""
+
+    groups: int
+    best_groups: int
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertsConfig:
+    expert: MLPConfig  # each of them
+    total: int
+    active: int  # for each row
+    renormalise: bool = True  # the shares of a row's experts sum to 1
+    sigmoid: SigmoidRouting | None = None  # by default, shares are a softmax
+    shared: MLPConfig | None = None  # an MLP that every row goes through, beside its experts
+
+    @property
+    def operations(self) -> set[Operation]:
+        routing = Operation.SIGMOID_ROUTING if self.sigmoid else Operation.SOFTMAX_ROUTING
+        return {routing} | self.expert.operations | (self.shared.operations if self.shared else set())
+
+    @property
+    def weight_count(self) -> WeightCount:
+        each = self.expert.weight_count.active
+        router = self.total * self.expert.hidden_size
+        routed = WeightCount(router + self.active * each, idle=(self.total - self.active) * each)
+        return routed + self.shared.weight_count if self.shared else routed
+
+    def build(self, weights: Weights, name: str, after_norm: str | None) -> "MixtureOfExperts":
+        return MixtureOfExperts(weights, self, name)
+
+
+class Experts:
+    """The routed experts of one layer, wherever the dispatcher keeps them."""
+
+    def __init__(self, weights: Weights, config: ExpertsConfig, name: str) -> None:
+        expert = config.expert
+        self.backend = weights.backend
+        self.dispatcher = weights.dispatcher
+        self.total = config.total
+        self.gelu = expert.gelu
+        own = weights.experts(name, config.total, expert.hidden_size, expert.size, gated=not expert.gelu)
+        self.gate_up = self.backend.make_group([matrices.gate_up for matrices in own])
+        self.down = self.backend.make_group([matrices.down for matrices in own])
+
+    def forward(self, x: Tensor, choices: Indices) -> Tensor:
+        """Return one unweighted result for each entry of `choices`, which is [rows, k]."""
+        return self.dispatcher.run(x, choices, self.total, self._compute)
+
+    def _compute(self, x: Tensor, rows: Indices, experts: Indices) -> Tensor:
+        ops = self.backend
+        inner = ops.grouped_linear(x, self.gate_up, experts, rows)
+        if self.gelu:
+            inner = ops.geglu(inner)
+        return ops.grouped_linear(inner, self.down, experts)
+
+
+class MixtureOfExperts:
+    def __init__(self, weights: Weights, config: ExpertsConfig, name: str) -> None:
+        self.backend = weights.backend
+        self.config = config
+        # The shared MLP is whole on every rank, so that its rows stay at home.
+        self.shared = MLP(weights, config.shared, f"{name}.shared_experts", WHOLE) if config.shared else None
+        # Models with sigmoid routing were trained with a router in float32.
+        self.router = weights.router(name, config.total, config.expert.hidden_size, "f32" if config.sigmoid else None)
+        if config.sigmoid:
+            self.bias = weights.floats(f"{name}.gate.e_score_correction_bias", (config.total,)).astype(np.float32)
+        self.experts = Experts(weights, config, name)
+
+    def forward(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+        ops = self.backend
+        config = self.config
+        routing = config.sigmoid
+        normed = ops.norm(x, norm)
+        logits = ops.linear(normed, self.router)
+        if routing:
+            choices, shares = ops.route_sigmoid(
+                logits, config.active, config.renormalise, self.bias, routing.groups, routing.best_groups, routing.scale
+            )
+        else:
+            choices, shares = ops.route(logits, config.active, config.renormalise)
+        if self.shared:
+            residual = self.shared.forward(x, norm, residual)
+        return ops.mix(self.experts.forward(normed, choices), shares, residual)

@@ -1,0 +1,104 @@
+"""Readers of the config keys that most families spell alike.
+
+A family with other defaults passes `defaults | config`, and changes the rest with `dataclasses.replace`.
+"""
+
+from collections.abc import Container, Iterable
+
+from tercel.core.errors import LoadError
+from tercel.layers.attention import AttentionConfig
+from tercel.layers.base import FeedForwardConfig, LayerConfig, MixerConfig
+from tercel.layers.decoder import DecoderLayerConfig
+from tercel.layers.experts import ExpertsConfig
+from tercel.layers.mlp import MLPConfig
+from tercel.layers.rotary import read_rotary, stretched_context
+from tercel.models.config import ModelConfig
+from tercel.models.settings import Settings, check_heads, size
+
+
+def read_model(config: Settings, layers: Iterable[LayerConfig]) -> ModelConfig:
+    """Read what surrounds the layers."""
+    return ModelConfig(
+        architecture=config["architectures"][0],
+        model_type=config["model_type"],
+        vocab_size=size(config, "vocab_size"),
+        hidden_size=size(config, "hidden_size"),
+        context_length=stretched_context(config, read_context_length(config)),
+        norm_eps=read_norm_eps(config),
+        tied_embeddings=bool(config.get("tie_word_embeddings", False)),
+        layers=tuple(layers),
+    )
+
+
+def read_layer(config: Settings, mixer: MixerConfig, mlp: FeedForwardConfig) -> DecoderLayerConfig:
+    """Join a mixer and an MLP into the usual decoder layer."""
+    return DecoderLayerConfig(size(config, "hidden_size"), read_norm_eps(config), mixer, mlp)
+
+
+def read_attention(
+    config: Settings, *, bias: bool = False, default_head_dim: int | None = None, partial_rotary: bool = False
+) -> AttentionConfig:
+    """Read full attention. `bias` is for all four projections, and `partial_rotary` is as in `read_rotary`."""
+    hidden_size = size(config, "hidden_size")
+    heads = size(config, "num_attention_heads")
+    head_dim = size(config, "head_dim", default_head_dim or hidden_size // heads)
+    kv_heads = size(config, "num_key_value_heads", heads)
+    check_heads(heads, kv_heads, head_dim)
+    return AttentionConfig(
+        hidden_size=hidden_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        rotary=read_rotary(config, head_dim, read_context_length(config), partial_rotary),
+        norm_eps=read_norm_eps(config),
+        qkv_bias=bias,
+        output_bias=bias,
+    )
+
+
+def read_mlp(config: Settings, size_key: str = "intermediate_size", *, bias: bool = False) -> MLPConfig:
+    """Read a SwiGLU MLP."""
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise LoadError(f"the activation {config['hidden_act']!r} is not supported")
+    return MLPConfig(size(config, "hidden_size"), size(config, size_key), bias)
+
+
+def read_experts(
+    config: Settings, expert: MLPConfig, total_key: str | None = None, active_key: str = "num_experts_per_tok"
+) -> ExpertsConfig:
+    """Read a mixture of such experts, whose shares are a softmax over the chosen ones."""
+    total_key = total_key or ("num_experts" if "num_experts" in config else "num_local_experts")
+    total = size(config, total_key)
+    active = size(config, active_key)
+    if active > total:
+        raise LoadError(f"{active_key} is {active}, but there are only {total} experts")
+    return ExpertsConfig(expert, total, active)
+
+
+def read_window(config: Settings) -> int | None:
+    """Read the size of the sliding window, if there is one."""
+    return None if config.get("sliding_window") is None else size(config, "sliding_window")
+
+
+def read_windows(config: Settings, sliding: Container[int]) -> list[int | None]:
+    """Read each layer's window. `sliding` has the layers that slide if the config has no `layer_types`."""
+    layers = layer_indices(config)
+    window = read_window(config)
+    types = config.get("layer_types")
+    if window and types:
+        if len(types) != len(layers):
+            raise LoadError(f"layer_types has {len(types)} entries for {len(layers)} layers")
+        sliding = [index for index in layers if types[index] == "sliding_attention"]
+    return [window if index in sliding else None for index in layers]
+
+
+def layer_indices(config: Settings) -> range:
+    return range(size(config, "num_hidden_layers"))
+
+
+def read_context_length(config: Settings) -> int:
+    return size(config, "max_position_embeddings", 2048)
+
+
+def read_norm_eps(config: Settings) -> float:
+    return float(config.get("rms_norm_eps", 1e-6))
