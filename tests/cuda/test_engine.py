@@ -83,6 +83,12 @@ def test_plain_decoding_matches_the_torch_backend(plain, target):
     assert {answer.finish.reason for answer in plain} == {"length", "stop"}
 
 
+def test_layers_without_rotation_match_the_torch_backend(on_device, tmp_path):
+    folder = write_model(tmp_path, "smollm3", no_rope_layers=[0, 1], **SIZES)
+    entry = [request([1, 2, 3, 4, 5], max_new_tokens=2, prompt_start=0)]
+    assert_near_twin(run(on_device(model=folder, speculative_algorithm="NONE"), entry), on_twin(folder, entry))
+
+
 def test_eagle3_gives_the_same_bits_while_windows_slide_under_a_round_in_flight(on_device, plain, target, tmp_path):
     loop = on_device(write_head(tmp_path, target, draft_vocab_size=10, seed=1), **TREE)
     answers = {}

@@ -26,6 +26,18 @@ CASES = {
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1000.0, **YARN}}),
     "qwen3": ("qwen3", {}),
     "qwen3-window": ("qwen3", WINDOWED),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5}),
+    "smollm3-window": ("smollm3", {"no_rope_layers": [0, 1, 0], "use_sliding_window": True, "sliding_window": 9}),
+    "smollm3-yarn-biased": (
+        "smollm3",
+        {
+            "no_rope_layer_interval": 2,
+            "rope_parameters": {"rope_type": "yarn", **YARN},
+            "attention_bias": True,
+            "mlp_bias": True,
+            "tie_word_embeddings": False,
+        },
+    ),
 }
 
 
@@ -86,6 +98,15 @@ def test_the_old_spelling_of_a_config_gives_the_same_model(tmp_path, case, old_k
 def test_a_config_edited_by_hand_means_what_it_does_to_transformers(tmp_path, family, changed):
     edit_config(write_model(tmp_path, family), **changed)
     np.testing.assert_allclose(our_logprobs(tmp_path), their_logprobs(tmp_path), atol=0.01)
+
+
+@pytest.mark.parametrize("case", ["smollm3", "smollm3-window"])
+def test_smollm3s_defaults_are_those_of_transformers(tmp_path, case):
+    folder = write_model(tmp_path, "smollm3", **CASES[case][1])
+    edit_config(
+        folder, "no_rope_layers", "layer_types", "rope_parameters", "tie_word_embeddings", no_rope_layer_interval=2
+    )
+    np.testing.assert_allclose(our_logprobs(folder), their_logprobs(folder), atol=0.01)
 
 
 def test_smollm2_is_close_to_float32():

@@ -48,6 +48,9 @@ DAMAGE = {
     "sliding_window must be a positive": lambda f: edit_config(
         f, architectures=["MistralForCausalLM"], sliding_window=0
     ),
+    "no_rope_layers must have a 0 or a 1 for each of the 3 layers": lambda f: edit_config(
+        f, architectures=["SmolLM3ForCausalLM"], no_rope_layers=[1, 0]
+    ),
     "cannot read .*config.json": lambda f: (f / "config.json").unlink(),
     "config.json is not valid JSON": lambda f: truncate(f / "config.json"),
     "tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),

@@ -4,7 +4,6 @@ import json
 
 from tokenizers import Tokenizer, decoders, models
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 EXPERT_FAMILIES = {
     "granitemoe": {
         "num_local_experts": 8,
@@ -43,6 +42,7 @@ def write_model(folder, family="llama", *, seed=0, dtype="float32", shard_size="
         "max_position_embeddings": 256,
         "bos_token_id": None,
         "eos_token_id": None,
+        "pad_token_id": None,
     }
     if family in EXPERT_FAMILIES:
         sizes |= {"num_experts_per_tok": 3, **EXPERT_FAMILIES[family]}

@@ -19,6 +19,7 @@ _FILES = (
     "deepseek_v3",
     "glm4_moe",
     "gemma4",
+    "smollm3",
 )
 _FAMILIES: list[Family] = [import_module(f"{__package__}.{name}").FAMILY for name in _FILES]
 
