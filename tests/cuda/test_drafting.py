@@ -19,6 +19,7 @@ from tercel.runner.graph.packing import InputBuffer
 class SpellingHead:
     """A row's state is its parent's with the row's token as one more digit. It always proposes 1, and then 2."""
 
+    taps = (1,)
     token_ids = None
     cache_layout = CacheLayout([CacheSpec(1, 16)])
 
@@ -37,7 +38,7 @@ class SpellingHead:
 
 def test_frozen_kv_nodes_sit_at_the_root_and_read_their_parents_states(device):
     head = SpellingHead(device)
-    draft = FrozenKvDraft(head, weight_bytes=0, taps=(1,), state_width=1)
+    draft = FrozenKvDraft(head, weight_bytes=0, state_width=1)
     shape = DraftShape(requests=1, passes=3, width=2, nodes=3, depth=3)
     drafter = DeviceDrafter(draft, Executor.alone(head, pages=1, page_size=16), shape, device)
     next_roots = upload_ints(device, [[0, 0]])

@@ -7,6 +7,7 @@ import os
 from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -90,7 +91,9 @@ def test_layers_without_rotation_match_the_torch_backend(on_device, tmp_path):
 
 
 def test_eagle3_gives_the_same_bits_while_windows_slide_under_a_round_in_flight(on_device, plain, target, tmp_path):
-    loop = on_device(write_head(tmp_path, target, draft_vocab_size=10, seed=1), **TREE)
+    loop = on_device(write_head(tmp_path, target, draft_vocab_size=10, seed=3), **TREE)
+    planner = loop.runner.planner
+    planner.observe = mock.Mock(wraps=planner.observe)
     answers = {}
     slid_in_flight = set()
     for entry in asked():
@@ -101,6 +104,8 @@ def test_eagle3_gives_the_same_bits_while_windows_slide_under_a_round_in_flight(
     assert [answers[entry.rid] for entry in asked()] == plain
     assert accepted(answers.values()) > 1
     assert len(slid_in_flight) > 2
+    paths = [path for call in planner.observe.call_args_list for path in call.args[-1]]
+    assert sum(path != list(range(1, len(path) + 1)) for path in paths) > 2  # their KV had to move, in both groups
     assert loop.load().held_tokens == 0
 
 

@@ -96,7 +96,7 @@ class Assistant:
         self.target = target
         self.token_ids = token_ids
         self.vocab_size = target.vocab_size
-        self.taps = (target.config.num_layers,)
+        self.taps: tuple[int, ...] = (target.config.num_layers,)
         self.project_in = weights.matrix({"pre_projection": hidden}, 2 * config.target_hidden_size)
         sources = _kv_sources(target.config)
         places = target.config.cache_places

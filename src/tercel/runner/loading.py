@@ -81,7 +81,7 @@ def load_models(config: EngineConfig, placement: Placement, progress: bool) -> M
         config,
         threads=placement.backend.threads,
         context_length=target_source.context_length,
-        speculative_algorithm=draft_source.algorithm if draft_source else config.algorithm.name,
+        speculative_algorithm=draft_source.algorithm.name if draft_source else config.algorithm.name,
     )
     weight_bytes = target_source.weight_bytes
     groups = target_source.cache_groups
@@ -95,7 +95,7 @@ def load_models(config: EngineConfig, placement: Placement, progress: bool) -> M
     target = target_source.load()
     if draft_source is None:
         return Models(config, tokenizer, target, None, "none", pool_shape)
-    with progress_bar(f"the {draft_source.algorithm} draft", draft_source.checkpoint, progress) as on_read:
+    with progress_bar(f"the {draft_source.algorithm.name} draft", draft_source.checkpoint, progress) as on_read:
         draft = draft_source.load(target.model, target_source.checkpoint, on_read)
     # Only a prefill or decode worker needs the draft's fingerprint, which reads every tensor again.
     draft_fingerprint = "none" if config.disaggregation_mode == "null" else draft_source.fingerprint()

@@ -68,10 +68,10 @@ class GraphRunner:
         self.stores: Sequence[CacheStore] = round_.executors.stores
         self.draft_slots = max(bucket.size.draft_slots for bucket in graphs)
         self.round = round_
+        self.planner = planner
         self.totals = SpeculationStats()
         self.device_seconds = 0.0  # spent in rounds
         self._graphs = graphs
-        self._planner = planner
         self._config = config
         self._shape = DraftShape.from_config(config)
         self._request_slots = RequestSlots(round_)
@@ -144,7 +144,7 @@ class GraphRunner:
         """Choose the bucket, cut the host's trees to its size, and say which trees the draft model grows."""
         ranked = {tree: tree.best(tree.draft_slots) for tree in host_trees}
         drafting = [entry for entry in entries if self._model_can_draft(entry)]
-        bucket = self._planner.choose(
+        bucket = self.planner.choose(
             requests=len(entries),
             context=context,
             draft_slots=max(entry.draft_slots for entry in entries),
@@ -205,7 +205,7 @@ class GraphRunner:
                 self._settle_entry(entry, path[: len(nodes)], proposed, launched.logprobs.get(index))
         seconds = launched.seconds()
         self.device_seconds += seconds
-        self._planner.observe(launched.bucket, launched.context, seconds, model_paths)
+        self.planner.observe(launched.bucket, launched.context, seconds, model_paths)
 
     def _settle_entry(self, entry: RoundEntry, tokens: list[int], proposed: int, logprobs: PathLogprobs | None) -> None:
         processor = entry.processor
