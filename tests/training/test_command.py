@@ -95,9 +95,8 @@ def test_the_command_resumes_after_a_signal(toy, tmp_path, ending):
 
 
 def test_a_small_disk_budget_is_kept_by_taking_turns(train, tmp_path):
-    (prompts := tmp_path / "prompts.txt").write_text(
-        "\n".join("abcdefgh"[: 1 + i % 8] + chr(105 + i) for i in range(17))
-    )
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("\n".join("abcdefgh"[: 1 + i % 8] + chr(105 + i) for i in range(17)))
     out = tmp_path / "head"
     sizes = []
     phases = []
@@ -135,6 +134,7 @@ def test_a_folder_in_use_is_left_alone(toy, tmp_path):
         pass
     with Workspace(tmp_path, {}), pytest.raises(TercelError, match="another run"), Workspace(tmp_path, {}):
         pass
+    assert not [*toy.glob("*.lock"), *tmp_path.glob("*.lock")]
 
 
 def test_without_torch_the_extra_is_named(toy, tmp_path):

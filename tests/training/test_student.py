@@ -20,11 +20,11 @@ from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
 from tercel.training import student as student_module
 from tercel.training.batches import ROWS, as_rows, pack, training_batches
-from tercel.training.blueprint import head_config
-from tercel.training.corpus import ANSWER, GIVEN, INVENTED, Corpus
+from tercel.training.corpus import ANSWER, GIVEN, SYNTHETIC, Corpus
 from tercel.training.generation import Recorder
+from tercel.training.init import head_config
 from tercel.training.optimizer import Optimizer
-from tercel.training.scripts import Turn
+from tercel.training.prompts import Turn
 from tercel.training.student import Student, token_frequencies
 from tests.support import running
 from tests.support.heads import draft_logits, write_head
@@ -50,13 +50,13 @@ def new_student(toy, corpus):
 def recorded(toy, tmp_path_factory):
     """Two-turn conversations, in a pool so small that requests are retracted and pages evicted."""
 
-    def script(number):
+    def turns_of(number):
         return [Turn([number % VOCAB, 7, 8], 50, 1.0, is_answer=False), Turn([1, 2], 60, 0.0, least_tokens=60)]
 
     config = EngineConfig(
         str(toy), threads=1, max_total_tokens=400, schedule_conservativeness=0, speculative_algorithm="NONE"
     )
-    recorder = Recorder(config, (*head_of(toy).taps, 4), HIDDEN, script)
+    recorder = Recorder(config, (*head_of(toy).taps, 4), HIDDEN, turns_of)
     corpus = Corpus(tmp_path_factory.mktemp("corpus"), 10**9, VOCAB)
     for number, conversation in recorder.record(0, 0, lambda: recorder.written_tokens < 8000):
         corpus.add(number, conversation)
@@ -79,7 +79,7 @@ def test_recorded_states_are_the_targets(toy, recorded):
     assert load.retractions > 0
     model = transformers.AutoModelForCausalLM.from_pretrained(toy)
     taps = (*head_of(toy).taps, 4)
-    assert {GIVEN, INVENTED, ANSWER} == set(corpus.read(0).sources.tolist())
+    assert {GIVEN, SYNTHETIC, ANSWER} == set(corpus.read(0).sources.tolist())
     for number in [*corpus.training, *corpus.held_out]:
         tokens, _, features = corpus.read(number)
         states = model(tokens[None, :-1], output_hidden_states=True).hidden_states
@@ -100,7 +100,7 @@ def test_unrolled_steps_equal_the_served_head(toy, corpus, tmp_path, exact):
     assert served.token_ids.tolist() == vocabulary.tolist()
 
     rows = next(pack(as_rows(corpus.read(number), HIDDEN) for number in corpus.training))
-    steps = list(student.unroll(rows, (ROWS, 1024, 512, 256), reach=torch.rand(ROWS) * (rows.after >= 3)))
+    steps = list(student.unroll(rows, (ROWS, 1024, 512, 256), path_probs=torch.rand(ROWS) * (rows.after >= 3)))
     for origin in steps[-1][0][::16].tolist():
         first = origin - int(rows.before[origin])
         features = rows.features[first : origin + 1].float().numpy()

@@ -18,7 +18,7 @@ _JOINED = 4
 
 
 class Rows(NamedTuple):
-    """A row reads the target's features at token i and token i + 1, and should predict token i + 2."""
+    """Training rows, as columns. Row i reads token i's features and token i + 1, and should predict token i + 2."""
 
     features: Tensor
     tokens: Tensor
@@ -27,14 +27,14 @@ class Rows(NamedTuple):
     sources: Tensor  # of the labels
     positions: Tensor
     before: Tensor  # how many rows of its conversation come before this one
-    after: Tensor
+    after: Tensor  # and how many come after
 
     def to(self, device: torch.device) -> "Rows":
         return Rows(*(column.to(device) for column in self))
 
 
 def training_batches(corpus: Corpus, hidden_size: int, rng: random.Random) -> Iterator[Rows]:
-    """Endless, and shuffled again for each pass over the corpus."""
+    """Yield batches for ever. The conversations are shuffled again for each pass over the corpus."""
 
     def shuffled() -> Iterator[Rows]:
         while True:
@@ -42,7 +42,10 @@ def training_batches(corpus: Corpus, hidden_size: int, rng: random.Random) -> It
                 yield as_rows(corpus.read(number), hidden_size)
 
     def lengthened(conversations: Iterator[Rows]) -> Iterator[Rows]:
-        """Long contexts are slow to generate. Joins teach the head to ignore many rows, and gaps to reach far."""
+        """Imitate long contexts, which are slow to generate.
+
+        Joined conversations teach the head to ignore many rows, and gaps in the positions teach it to reach far.
+        """
         while True:
             rows = _join(islice(conversations, _JOINED if rng.random() < _JOIN_CHANCE else 1))
             index = torch.arange(len(rows.tokens))
@@ -53,7 +56,7 @@ def training_batches(corpus: Corpus, hidden_size: int, rng: random.Random) -> It
 
 
 def pack(conversations: Iterable[Rows]) -> Iterator[Rows]:
-    """A conversation that does not fit loses its end. The last batch is padded with rows that do not count."""
+    """Fill batches with conversations. One that does not fit loses its end, and the last batch is padded."""
     parts = []
     free = ROWS
     for rows in conversations:
@@ -66,7 +69,7 @@ def pack(conversations: Iterable[Rows]) -> Iterator[Rows]:
             parts = []
             free = ROWS
     if parts:
-        yield Rows(*(pad(column, (0, 0, 0, free)[-2 * column.ndim :], value=GIVEN) for column in _join(parts)))
+        yield Rows(*(_pad(column, free) for column in _join(parts)))
 
 
 def as_rows(conversation: Conversation, hidden_size: int) -> Rows:
@@ -74,7 +77,21 @@ def as_rows(conversation: Conversation, hidden_size: int) -> Rows:
     index = torch.arange(len(features) - 1)
     taps = features[:-1, :-hidden_size]
     final = features[1:, -hidden_size:]
-    return Rows(taps, tokens[1:-1], final, tokens[2:], sources[2:], index, index, index.flip(0))
+    return Rows(
+        features=taps,
+        tokens=tokens[1:-1],
+        teacher=final,
+        labels=tokens[2:],
+        sources=sources[2:],
+        positions=index,
+        before=index,
+        after=index.flip(0),
+    )
+
+
+def _pad(column: Tensor, rows: int) -> Tensor:
+    """Append rows that do not count, because their labels were given."""
+    return pad(column, (0, rows) if column.ndim == 1 else (0, 0, 0, rows), value=GIVEN)
 
 
 def _join(parts: Iterable[Rows]) -> Rows:

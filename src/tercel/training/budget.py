@@ -8,7 +8,7 @@ from tercel.core.errors import TercelError
 from tercel.loader.memory import available_memory
 from tercel.models.config import ModelConfig
 from tercel.training.batches import ROWS
-from tercel.training.blueprint import head_shape
+from tercel.training.init import head_shape
 from tercel.training.settings import TrainingSettings
 
 _MOST_CONVERSATIONS = 64  # at once; a larger batch is no faster on a CPU
@@ -24,7 +24,7 @@ class Budget(NamedTuple):
 
 
 def plan_budget(settings: TrainingSettings, target: ModelConfig, generation_seconds: float) -> Budget:
-    """The engine and the student take turns, so each may use all of the memory."""
+    """Size the KV pool and the corpus. The engine and the student take turns, so each may use all of the memory."""
     hidden = target.hidden_size
     head = head_shape(target)
     attention = (head.heads + 2 * head.kv_heads) * head.head_dim
@@ -44,12 +44,12 @@ def plan_budget(settings: TrainingSettings, target: ModelConfig, generation_seco
     if corpus_bytes < least:
         raise TercelError(f"this model needs --max-disk-gb {(reserved + least) / _GB + 0.005:.2f} or more")
     pool_tokens = min(int(0.8 * memory) // token_bytes, _MOST_CONVERSATIONS * _TYPICAL_TOKENS)
-    # Conversations that are cut off by the clock or the disk are worth less, so few run at once if either is short.
-    limits = pool_tokens, corpus_bytes // feature_bytes // 2, int(generation_seconds * _TYPICAL_TOKENS)
+    # A conversation that is cut off is worth less, so few run at once if time or disk is short.
+    running_tokens = min(pool_tokens, corpus_bytes // feature_bytes // 2, int(generation_seconds * _TYPICAL_TOKENS))
     memory = max(needed, int(pool_tokens * token_bytes / 0.8))
-    return Budget(max(min(limits) // _TYPICAL_TOKENS, 2), pool_tokens, corpus_bytes, memory)
+    return Budget(max(running_tokens // _TYPICAL_TOKENS, 2), pool_tokens, corpus_bytes, memory)
 
 
 def usable_disk(folder: Path, wanted: int, used: int) -> int:
-    """Leave a tenth of the free space to others."""
+    """The bytes that the corpus may take, if a tenth of the free space is left to others."""
     return min(wanted, used + int(0.9 * shutil.disk_usage(folder).free))

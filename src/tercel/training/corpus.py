@@ -9,9 +9,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from tercel.training.files import write_atomically
-from tercel.training.scripts import is_held_out
+from tercel.training.prompts import is_held_out
 
-GIVEN, INVENTED, ANSWER = range(3)  # where a token came from
+# Where a token came from.
+GIVEN = 0  # the template or a prompt
+SYNTHETIC = 1  # the target, writing a user's message
+ANSWER = 2  # the target, answering
 
 
 class Conversation(NamedTuple):
@@ -21,14 +24,16 @@ class Conversation(NamedTuple):
 
 
 class Corpus:
-    """Over the budget, the oldest training conversations go."""
+    """The conversations on disk. When they exceed the budget, the oldest training conversations are deleted."""
 
     def __init__(self, folder: Path, budget: int, vocab_size: int) -> None:
         self.folder = folder
         self.budget = budget
         self.training: deque[int] = deque()
         self.held_out: list[int] = []
-        self.next_number = self.bytes = self._held_out_bytes = 0
+        self.next_number = 0
+        self.bytes = 0
+        self._held_out_bytes = 0
         self.full = False  # an old conversation has had to make room
         self.token_counts = torch.zeros(vocab_size)  # of what the target wrote in the training conversations
         for number in sorted(int(path.stem) for path in folder.glob("[0-9]*.safetensors")):
@@ -39,7 +44,7 @@ class Corpus:
                 self._path(number).unlink()
 
     def add(self, number: int, conversation: Conversation) -> int:
-        """Returns its size in bytes."""
+        """Store a conversation if it fits, and return its size in bytes."""
         content = save(conversation._asdict())
         while self.bytes + len(content) > self.budget and self.training:
             oldest = self._path(self.training.popleft())

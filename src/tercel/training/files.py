@@ -7,7 +7,7 @@ from tercel.core.errors import TercelError
 
 
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
-    """`durable` holds against a power cut too, and not just against the end of this process."""
+    """Replace a file in one step. With `durable`, the file survives a power cut, and not just a crash."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

@@ -1,4 +1,4 @@
-"""Playing scripts on the engine, and recording the hidden states that it computes anyway."""
+"""Runs conversations on the engine, and records the hidden states that the target computes anyway."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,8 +19,8 @@ from tercel.engine.assembly import build_loop
 from tercel.loader.placement import Placement
 from tercel.runner.eager import build_eager_runner
 from tercel.runner.loading import load_models
-from tercel.training.corpus import ANSWER, GIVEN, INVENTED, Conversation
-from tercel.training.scripts import Scripts, Turn
+from tercel.training.corpus import ANSWER, GIVEN, SYNTHETIC, Conversation
+from tercel.training.prompts import PromptSource, Turn
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class _Recording:
         self.sources += [source] * len(tokens)
 
     def finish(self) -> Conversation | None:
-        """Only up to the last token that the target wrote are the states known."""
+        """Cut the conversation after the last token that the target wrote, since no later states are known."""
         length = len(bytes(self.sources).rstrip(bytes([GIVEN])))
         if length < 3:
             return None
@@ -45,12 +45,12 @@ class _Recording:
 
 
 class Recorder(Drafter):
-    """Takes a drafter's place in the engine, because drafters are shown the target's hidden states."""
+    """Records conversations. It takes a drafter's place, because drafters are shown the target's hidden states."""
 
-    def __init__(self, config: EngineConfig, taps: tuple[int, ...], hidden_size: int, scripts: Scripts) -> None:
+    def __init__(self, config: EngineConfig, taps: tuple[int, ...], hidden_size: int, prompts: PromptSource) -> None:
         self.needs = DraftNeeds(taps=taps)
         self.written_tokens = 0
-        self._scripts = scripts
+        self._prompts = prompts
         self._width = len(taps) * hidden_size
         self._recordings: dict[str, _Recording] = {}
         self._backend = create_backend(config.device, config.threads)
@@ -66,7 +66,7 @@ class Recorder(Drafter):
             if len(self._recordings) < info.config.max_running_requests:
                 # One at a time, so that the first ones are finished even if the time is short.
                 features = np.empty((info.room, self._width), ml_dtypes.bfloat16)
-                self._recordings[str(number)] = _Recording(self._scripts(number), features)
+                self._recordings[str(number)] = _Recording(self._prompts(number), features)
                 if not self._start_turn(str(number), seed):
                     raise TercelError(f"the model's context of {info.room} tokens is too short for a conversation")
                 number += 1
@@ -84,6 +84,7 @@ class Recorder(Drafter):
             recorded[outcome.start : outcome.start + len(outcome.rows)] = states[outcome.rows]
 
     def _start_turn(self, rid: str, seed: int) -> bool:
+        """Start a conversation's next turn. Returns False if it has none left, or no room for one."""
         recording = self._recordings[rid]
         if not recording.turns:
             return False
@@ -104,9 +105,9 @@ class Recorder(Drafter):
         return True
 
     def _take(self, delta: Delta) -> bool:
-        """Returns whether the turn has ended."""
+        """Add a delta's tokens to its recording, and return whether the turn has ended."""
         recording = self._recordings[delta.rid]
-        recording.extend(delta.token_ids, ANSWER if recording.turns[0].is_answer else INVENTED)
+        recording.extend(delta.token_ids, ANSWER if recording.turns[0].is_answer else SYNTHETIC)
         self.written_tokens += len(delta.token_ids)
         if delta.finish is None:
             return False
@@ -114,9 +115,11 @@ class Recorder(Drafter):
             raise TercelError(f"the target failed: {delta.finish.message}")
         recording.turns.pop(0)
         if delta.finish.reason == "stop" and recording.turns:  # the next lead-in closes the turn
-            del recording.tokens[-1], recording.sources[-1]
+            recording.tokens.pop()
+            recording.sources.pop()
         return True
 
     def _finish(self, rid: str) -> Iterator[tuple[int, Conversation]]:
-        if conversation := self._recordings.pop(rid).finish():
+        conversation = self._recordings.pop(rid).finish()
+        if conversation:
             yield int(rid), conversation

@@ -1,6 +1,6 @@
-"""How invented users' messages start and end.
+"""How the users' messages of synthetic prompts start and end.
 
-From a bare template, a model asks much the same few things. A random topic widens its vocabulary, and a task with a
+From a bare template, a model asks much the same few things. A random topic widens the vocabulary, and a task with a
 long text gives answers that quote their context.
 """
 
@@ -92,6 +92,8 @@ FOLLOW_UPS = (
 
 
 def fill(text: str, rng: random.Random, topics: Sequence[str]) -> str:
+    """Replace each `<placeholder>` in the text with a random value."""
+
     def topic() -> str:
         return rng.choice(topics or ["nature"])
 

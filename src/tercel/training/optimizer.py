@@ -15,7 +15,7 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
 class Optimizer:
-    """The parameters are in the format of the arithmetic. Their exact values are kept here, in float32."""
+    """Updates the parameters. They may be in bf16, so their exact values are kept here, in float32."""
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._parameters = parameters
@@ -28,7 +28,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        """`rate` scales the learning rates."""
+        """Apply and clear the gradients. `rate` scales the learning rates."""
         steps = int(self.state["steps"].add_(1))
         for name, parameter in self._parameters.items():
             assert parameter.grad is not None

@@ -22,12 +22,12 @@ from tercel.loader.tying import settle_tying
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.tokenizer import Tokenizer
 from tercel.training.batches import ROWS, as_rows, pack, training_batches
-from tercel.training.blueprint import head_config
 from tercel.training.budget import plan_budget, usable_disk
 from tercel.training.corpus import Corpus
 from tercel.training.generation import Recorder
+from tercel.training.init import head_config
 from tercel.training.optimizer import Optimizer
-from tercel.training.scripts import FileScripts, InventedScripts, Scripts
+from tercel.training.prompts import FilePrompts, PromptSource, SyntheticPrompts
 from tercel.training.settings import TrainingSettings
 from tercel.training.student import Acceptance, Student, token_frequencies
 from tercel.training.workspace import Progress, Workspace
@@ -46,7 +46,7 @@ class Report(NamedTuple):
 
 
 class Run:
-    """Setting `interrupted` saves the run and ends it."""
+    """One training run. Setting `interrupted` saves the run and ends it."""
 
     def __init__(self, name: str, folder: Path, out: Path, settings: TrainingSettings) -> None:
         if settings.device == "cuda" and not torch.cuda.is_available():
@@ -62,19 +62,19 @@ class Run:
         self._generation_total = self._total * _GENERATION_SHARE[settings.device]
         self.budget = plan_budget(settings, self._target, self._generation_total)
         self._room = min(self._target.context_length, ROWS)
-        self._scripts = self._read_scripts(folder)
+        self._prompts = self._read_prompts(folder)
         self._threads = create_backend("cpu", settings.threads).threads
         identity = {
             "format version": FORMAT_VERSION,
             "model": self._stamp["target_digest"],
             "head shape": self._config,
-            "--prompts": self._scripts.digest,
+            "--prompts": self._prompts.digest,
             "--seed": settings.seed,
         }
         self._workspace = Workspace(out, identity)
 
     def complete(self, report: Callable[[Report], None], started: float) -> bool:
-        """The run's time counts from `started`, by `time.monotonic`. Returns False if it was interrupted."""
+        """Run until the time is up, which counts from `started` on `time.monotonic`. Returns False if interrupted."""
         self._report = report
         self._ticked = started
         torch.set_num_threads(self._threads)
@@ -105,7 +105,7 @@ class Run:
         saved = self._progress.seconds
         written = 0 if progress.steps else corpus.bytes
         recorder = Recorder(
-            config, (*self._head.taps, self._target.num_layers), self._target.hidden_size, self._scripts
+            config, (*self._head.taps, self._target.num_layers), self._target.hidden_size, self._prompts
         )
         earlier_tokens = progress.generated_tokens
 
@@ -128,7 +128,7 @@ class Run:
             raise TercelError(f"the target wrote nothing to learn from; check that {corpus.folder} has free space")
 
     def _train(self, corpus: Corpus) -> bool:
-        """Train until the time is up, and write the head, or until more conversations are due."""
+        """Train until the time is up, and write the head. Returns False if interrupted, or if generation is due."""
         progress = self._progress
         workspace = self._workspace
         hidden = self._target.hidden_size
@@ -136,7 +136,8 @@ class Run:
         torch.manual_seed(seed)
         batches = training_batches(corpus, hidden, random.Random(seed))
         student = Student(self._head, self._target, self._checkpoint, torch.device(self.settings.device))
-        if (state := workspace.read_state()) is None:
+        state = workspace.read_state()
+        if state is None:
             student.initialise(list(islice(batches, 4)))
         optimizer = Optimizer(student.weights.parameters)
         if state is not None:
@@ -151,15 +152,16 @@ class Run:
         # Measuring costs about as much as a training step for each held-out batch.
         closing_steps = 3 + 2 * sum(len(corpus.read(number).tokens) for number in corpus.held_out) / ROWS
         self._tick()
-        saved = measured = progress.seconds
+        saved = progress.seconds
+        measured = progress.seconds
         closing_seconds = 0.0
-        while (share := self._trained_share(closing_seconds)) < 1 or not progress.steps:
+        while self._trained_share(closing_seconds) < 1 or not progress.steps:
             if self.interrupted.is_set() or (progress.steps and self._generation_is_due(corpus)):
                 workspace.save_state(optimizer.state)
                 return False
             loss = student.backward(next(batches), frequencies)
             progress.steps += 1
-            optimizer.step(min(progress.steps / _WARM_UP_STEPS, 1) * max(min(1.5 * (1 - share), 1), 0.01))
+            optimizer.step(_learning_rate(progress.steps, self._trained_share(closing_seconds)))
             closing_seconds = closing_steps * self._tick() + min(_EXIT_SECONDS, self._total / 50)
             acceptance = None
             if progress.seconds > measured + max(self._total / _MEASUREMENTS, 10 * closing_seconds):
@@ -178,12 +180,16 @@ class Run:
         return True
 
     def _generation_is_due(self, corpus: Corpus) -> bool:
-        """Once the disk is full, new conversations wait until the old ones have had their share of the training."""
+        """Whether to write more conversations now.
+
+        Once the disk is full, new conversations wait until the old ones have had their share of the training.
+        """
         generated = self._progress.generation_seconds / self._generation_total
         in_time = generated < 1 and self._progress.seconds < self._total
         return in_time and (not corpus.full or generated <= self._trained_share(0))
 
     def _trained_share(self, closing_seconds: float) -> float:
+        """The share of the training time that has been used."""
         progress = self._progress
         allowed = self._total - max(self._generation_total, progress.generation_seconds) - closing_seconds
         return (progress.seconds - progress.generation_seconds) / allowed if allowed > 0 else 1.0
@@ -195,10 +201,17 @@ class Run:
         self._progress.seconds += self._ticked - before
         return self._ticked - before
 
-    def _read_scripts(self, folder: Path) -> Scripts:
+    def _read_prompts(self, folder: Path) -> PromptSource:
         tokenizer = Tokenizer(folder)
         template = ChatTemplate(folder)
         settings = self.settings
         if settings.prompts is None:
-            return InventedScripts(tokenizer, template, settings.seed)
-        return FileScripts(Path(settings.prompts), tokenizer, template, self._room, settings.seed)
+            return SyntheticPrompts(tokenizer, template, settings.seed)
+        return FilePrompts(Path(settings.prompts), tokenizer, template, self._room, settings.seed)
+
+
+def _learning_rate(steps: int, trained_share: float) -> float:
+    """The factor on the learning rates. It warms up, holds for a third of the training time, and then falls."""
+    warm_up = min(steps / _WARM_UP_STEPS, 1)
+    decay = max(min(1.5 * (1 - trained_share), 1), 0.01)
+    return warm_up * decay

@@ -1,23 +1,21 @@
 """A head that learns: it distils the target's distribution over several unrolled draft steps."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
 
-from tercel.backends.base import Batch, Matrix
 from tercel.core.errors import TercelError
-from tercel.layers.weights import Weights
 from tercel.loader.checkpoint import Checkpoint
 from tercel.models.config import ModelConfig
 from tercel.models.eagle import Eagle3Head, HeadConfig, Vocabulary
 from tercel.training.batches import ROWS, Rows
-from tercel.training.blueprint import OUTPUT_MAP, head_shape, initialise
 from tercel.training.corpus import ANSWER, GIVEN
-from tercel.training.unrolled import Chains, TrainableWeights, UnrolledBackend
+from tercel.training.init import OUTPUT_MAP, head_shape, initialise
+from tercel.training.unrolled import Chains, TorchMatrix, TrainableWeights, UnrolledBackend
 
 # The chains that go on at each draft step. They are the likeliest ones, as in a draft tree.
 _CHAINS = (ROWS, ROWS // 2, ROWS // 4, ROWS // 8)
@@ -28,7 +26,7 @@ _SCORED_AT_ONCE = 256
 
 
 class Acceptance(NamedTuple):
-    """On held-out greedy answers."""
+    """How well a head drafts the held-out greedy answers."""
 
     tokens: int
     first: float  # the head's best guess was the next token
@@ -37,7 +35,10 @@ class Acceptance(NamedTuple):
 
 
 class Student:
-    """The target's LM head stays frozen behind a learnt square map, so rare tokens need no examples of their own."""
+    """A head in training.
+
+    The target's LM head stays frozen behind a learnt square map, so rare tokens need no examples of their own.
+    """
 
     def __init__(self, config: HeadConfig, target: ModelConfig, checkpoint: Checkpoint, device: torch.device) -> None:
         self.config = config
@@ -50,9 +51,10 @@ class Student:
         # Softmax ignores the mean row, which would only use up the logits' few bits.
         self._lm_head = (lm_head - lm_head[:: len(lm_head) // 8192 + 1].float().mean(0).bfloat16()).to(device)
         self.weights = TrainableWeights(UnrolledBackend(device, self.dtype))
-        vocabulary = Vocabulary(cast(Matrix, self._embedding.to(device)), head=Matrix())  # no head is ever read
-        self.head = Eagle3Head(cast(Weights, self.weights), config, vocabulary)
-        (self._output_map,) = self.weights.matrix({OUTPUT_MAP: target.hidden_size}, target.hidden_size)
+        embedding = TorchMatrix(self._embedding.to(device))
+        # `_lm_head` computes the logits, so the head never reads the LM head that it is given.
+        self.head = Eagle3Head(self.weights.for_head(), config, Vocabulary(embedding, head=embedding))
+        self._output_map = self.weights.matrix({OUTPUT_MAP: target.hidden_size}, target.hidden_size).weight
 
     def initialise(self, sample: Sequence[Rows]) -> None:
         features = torch.cat([rows.features[1:][rows.before[1:] > 0] for rows in sample])
@@ -65,51 +67,58 @@ class Student:
         rows = rows.to(self.device)
         lm_head = self._lm_head[tokens].to(self.dtype)
         offsets = offsets.to(self.dtype)
-        teacher = torch.addmm(offsets, rows.teacher.to(self.dtype), lm_head.T, alpha=1 / _TEACHER_TEMPERATURE).softmax(
-            1
-        )
-        reach = torch.ones(ROWS, device=self.device)  # of each chain: the chance that the head gave to the real tokens
+        teacher_logits = torch.addmm(offsets, rows.teacher.to(self.dtype), lm_head.T, alpha=1 / _TEACHER_TEMPERATURE)
+        teacher = teacher_logits.softmax(1)
+        del teacher_logits
+        path_probs = torch.ones(ROWS, device=self.device)  # that the head gave to each chain's real tokens
         outputs = []
         gradients = []
         loss = 0.0
-        for step, (origins, output) in enumerate(self.unroll(rows, _CHAINS, reach)):
+        for step, (origins, output) in enumerate(self.unroll(rows, _CHAINS, path_probs)):
             at = (origins + step).clamp(max=ROWS - 1)
             counted = (rows.after[origins] >= step) & (rows.sources[at] != GIVEN)
             with torch.no_grad():
                 probabilities = torch.addmm(offsets, output, lm_head.T).softmax(1)
-                chance = probabilities.gather(1, labels[at, None])[:, 0].float()
-                reach[origins] *= torch.where(counted, chance, 0)
+                label_probs = probabilities.gather(1, labels[at, None])[:, 0].float()
+                path_probs[origins] *= torch.where(counted, label_probs, 0)
                 # The gradient of the cross-entropy, with no graph of vocabulary-wide tensors.
                 gradient = probabilities.sub_(teacher.index_select(0, at) if step else teacher) @ lm_head
             outputs.append(output)
             gradients.append(gradient * counted[:, None])
             if step == 0:
-                loss = -float(chance[counted].clamp(min=1e-9).log().mean())
+                loss = -float(label_probs[counted].clamp(min=1e-9).log().mean())
         torch.autograd.backward(outputs, [gradient / ROWS for gradient in gradients])
         return loss
 
-    def unroll(self, rows: Rows, counts: Sequence[int], reach: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each draft step: the rows whose chains are continued, and what the target's LM head should read.
+    def unroll(
+        self, rows: Rows, counts: Sequence[int], path_probs: Tensor | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield, for each draft step, the rows whose chains are continued and the input of the target's LM head.
 
-        Step i continues the `counts[i]` chains with the highest `reach`, which the caller may update between steps.
+        Step i continues the `counts[i]` likeliest chains. The caller may update `path_probs` between steps.
         """
         everything = torch.arange(ROWS, device=self.device)
         chains = Chains(everything - rows.before, rows.positions, everything)
-        states = cast(Tensor, self.head.fuse_separate(rows.features.to(self.dtype).chunk(len(self.config.taps), 1)))
+        states = torch.as_tensor(self.head.fuse_separate(rows.features.to(self.dtype).chunk(len(self.config.taps), 1)))
         for step, count in enumerate(counts):
             if step:
-                kept = everything if reach is None else reach[chains.origins].topk(count).indices.sort().values
+                kept = (
+                    everything if path_probs is None else path_probs[chains.origins].topk(count).indices.sort().values
+                )
                 chains = chains.continued(kept)
                 states = states.index_select(0, kept)
             tokens = rows.tokens[(chains.origins + step).clamp(max=ROWS - 1)]
-            states = cast(Tensor, self.head.advance(tokens, states, [cast(Batch, chains)]))
+            states = torch.as_tensor(self.head.advance(tokens, states, [chains]))
             yield chains.origins, states @ self._output_map.T
 
     @torch.no_grad()
     def measure(self, batches: Iterable[Rows], vocabulary: Tensor) -> Acceptance | None:
         vocabulary = vocabulary.to(self.device)
         lm_head = self._lm_head[vocabulary].to(self.dtype)
-        tokens = first = top_four = passes = 0
+        tokens = 0
+        first = 0
+        top_four = 0
+        passes = 0
         for batch in batches:
             rows = batch.to(self.device)
             answers = rows.sources == ANSWER
@@ -122,16 +131,16 @@ class Student:
                 guesses = torch.cat([(part @ lm_head.T).topk(min(4, len(lm_head))).indices for part in parts])
                 hits = vocabulary[guesses] == rows.labels[at][alive, None]
                 if step == 0:
-                    tokens = tokens + len(hits)
-                    first = first + int(hits[:, 0].sum())
-                    top_four = top_four + int(hits.sum())
+                    tokens += len(hits)
+                    first += int(hits[:, 0].sum())
+                    top_four += int(hits.sum())
                 alive[alive.clone()] = hits[:, 0]
                 accepted += alive
             passes += _count_passes(answers.tolist(), accepted.tolist())
         return Acceptance(tokens, first / tokens, top_four / tokens, tokens / passes) if tokens else None
 
     def export(self, vocabulary: Tensor) -> dict[str, Tensor]:
-        """The tensors of SpecForge's layout, which SGLang loads."""
+        """Return the head's tensors in SpecForge's layout, which SGLang loads."""
         tensors = {name.replace("layers.0.", "midlayer."): value.cpu() for name, value in self.weights.tensors.items()}
         output_map = tensors.pop(f"{OUTPUT_MAP}.weight")
         tensors["lm_head.weight"] = self._lm_head.cpu()[vocabulary].to(self.dtype) @ output_map
@@ -143,27 +152,28 @@ class Student:
 
 
 def token_frequencies(counts: Tensor) -> Tensor:
-    """Tokenizers number their tokens from frequent to rare, roughly, which ranks those that were seldom seen."""
+    """Smooth the counts with a prior for seldom seen tokens. Tokenizers roughly number tokens from frequent to rare."""
     prior = 1 / (torch.arange(len(counts)) + 1000)
     return counts + prior * (len(counts) / prior.sum())
 
 
 def _sample_tokens(labels: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The labels and a priority sample of the other tokens, what to add to their logits, and each label's column.
+    """Choose the labels and a priority sample of other tokens. Returns them, their logit offsets and label columns.
 
     A token that had one chance in n of being drawn counts n times, so that a softmax has the right sum on average.
     """
     weights = frequencies.index_fill(0, labels, torch.inf)
-    priorities, tokens = (weights / torch.rand_like(weights).clamp(min=1e-9)).topk(
-        min(_SAMPLED_TOKENS + 1, len(weights))
-    )
+    drawn = weights / torch.rand_like(weights).clamp(min=1e-9)
+    priorities, tokens = drawn.topk(min(_SAMPLED_TOKENS + 1, len(weights)))
     threshold = priorities[-1] if len(weights) > _SAMPLED_TOKENS else 0.0
     tokens = tokens[:_SAMPLED_TOKENS].sort().values
     return tokens, (threshold / weights[tokens]).clamp(min=1).log(), torch.searchsorted(tokens, labels)
 
 
 def _count_passes(answers: list[bool], accepted: list[int]) -> int:
-    passes = row = 0
+    """Count the target passes that the answers would take, given the drafts accepted after each row."""
+    passes = 0
+    row = 0
     while row < len(answers):
         passes += answers[row]
         row += 1 + accepted[row]
@@ -171,7 +181,7 @@ def _count_passes(answers: list[bool], accepted: list[int]) -> int:
 
 
 def _fastest_format(device: torch.device) -> torch.dtype:
-    """bf16 is several times faster where the hardware has it, and far slower elsewhere."""
+    """Choose bf16 where the hardware has it. It is several times faster there, and far slower elsewhere."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
     capabilities = torch.cpu.get_capabilities()

@@ -2,20 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercel.backends.base import AttentionSpec, Ints
+from tercel.backends.base import AttentionSpec, Batch, Ints, Matrix, Norm
 from tercel.layers.sharding import WHOLE
+from tercel.layers.weights import Weights
 
 _TILE = 128  # rows. Attention runs on whole tiles, so that it has few distinct shapes
 
 
 @dataclass(slots=True)
-class Chains:
+class TorchMatrix(Matrix):
+    weight: Tensor
+    gate: Tensor | None = None
+
+
+@dataclass(slots=True)
+class TorchNorm(Norm):
+    weight: Tensor
+    eps: float
+
+
+@dataclass(slots=True)
+class Chains(Batch):
     """One chain of drafts starts at each row of a packed batch. Only some are continued at each step.
 
     At step 0, a row sees its conversation up to itself. At later steps it sees the same, and its own earlier steps.
@@ -42,20 +55,20 @@ class UnrolledBackend:
     def make_attention(self, spec: AttentionSpec) -> AttentionSpec:
         return spec
 
-    def embed(self, matrix: Tensor, token_ids: Tensor) -> Tensor:
-        return functional.embedding(token_ids, matrix).to(self.dtype)
+    def embed(self, matrix: TorchMatrix, token_ids: Tensor) -> Tensor:
+        return functional.embedding(token_ids, matrix.weight).to(self.dtype)
 
-    def norm(self, x: Tensor, norm: tuple[Tensor, float]) -> Tensor:
-        weight, eps = norm
+    def norm(self, x: Tensor, norm: TorchNorm) -> Tensor:
         length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
-        return x * (length.square() / x.shape[-1] + eps).rsqrt().to(x.dtype) * weight
+        return x * (length.square() / x.shape[-1] + norm.eps).rsqrt().to(x.dtype) * norm.weight
 
-    def linear(self, x: Tensor, matrix: Sequence[Tensor], norm: Any = None, residual: Tensor | None = None) -> Tensor:
-        """A gated matrix is a pair, and any other a single stack."""
+    def linear(
+        self, x: Tensor, matrix: TorchMatrix, norm: TorchNorm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
         x = x if norm is None else self.norm(x, norm)
-        y = functional.linear(x, matrix[-1])
-        if len(matrix) == 2:
-            y = functional.silu(functional.linear(x, matrix[0])) * y
+        y = functional.linear(x, matrix.weight)
+        if matrix.gate is not None:
+            y = functional.silu(functional.linear(x, matrix.gate)) * y
         return y if residual is None else y + residual
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -72,7 +85,8 @@ class UnrolledBackend:
         else:
             chains.own.append(entry)
         queries = queries.unflatten(1, (spec.kv_heads, group)).transpose(0, 1).flatten(1, 2)
-        context_keys, context_values = (part.split(_TILE, 1) for part in chains.context)
+        context_keys = chains.context[0].split(_TILE, 1)
+        context_values = chains.context[1].split(_TILE, 1)
         own = [(keys.split(_TILE, 1), values.split(_TILE, 1)) for keys, values in chains.own]
         starts = chains.first_rows[::_TILE].tolist()
         ends = chains.origins[_TILE - 1 :: _TILE].tolist()
@@ -105,10 +119,14 @@ class TrainableWeights:
     """Makes a parameter for whatever the head asks for. Matrices start as zeros, and norms as ones."""
 
     def __init__(self, backend: UnrolledBackend) -> None:
-        self.backend: Any = backend
+        self.backend = backend
         self.sharding = WHOLE
         self.parameters: dict[str, Tensor] = {}  # a stack goes by its parts' names, joined by +
         self.tensors: dict[str, Tensor] = {}  # views of the parameters, under their names in a checkpoint
+
+    def for_head(self) -> Weights:
+        """Pass for `Weights`. A new head has one dense layer, which asks for nothing that this object lacks."""
+        return cast(Weights, self)
 
     def matrix(
         self,
@@ -119,19 +137,20 @@ class TrainableWeights:
         gated: bool = False,
         rows: Ints | None = None,
         after_norm: str | None = None,
-    ) -> list[Tensor]:
+    ) -> TorchMatrix:
         assert not bias
         assert rows is None
-        stacks = [{name: size} for name, size in outputs.items()] if gated else [outputs]
-        return [self._parameter(stack, torch.zeros(sum(stack.values()), inputs)) for stack in stacks]
+        if not gated:
+            return TorchMatrix(self._parameter(outputs, torch.zeros(sum(outputs.values()), inputs)))
+        gate, up = (self._parameter({name: size}, torch.zeros(size, inputs)) for name, size in outputs.items())
+        return TorchMatrix(up, gate)
 
-    def norm(self, name: str, size: int, eps: float) -> tuple[Tensor, float]:
-        return self._parameter({name: size}, torch.ones(size)), eps
+    def norm(self, name: str, size: int, eps: float) -> TorchNorm:
+        return TorchNorm(self._parameter({name: size}, torch.ones(size)), eps)
 
     def _parameter(self, parts: Mapping[str, int], value: Tensor) -> Tensor:
         value = value.to(self.backend.device, self.backend.dtype)
-        self.tensors |= zip(
-            (f"{name}.weight" for name in parts), value.detach().split(list(parts.values())), strict=True
-        )
+        for name, view in zip(parts, value.detach().split(list(parts.values())), strict=True):
+            self.tensors[f"{name}.weight"] = view
         self.parameters["+".join(parts)] = value.requires_grad_()
         return value

@@ -1,14 +1,14 @@
 """The output folder. While a run lasts, its `unfinished` subfolder holds all that is needed to resume."""
 
-import fcntl
 import json
-import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from filelock import FileLock, Timeout
 from safetensors.torch import load_file, save
 from torch import Tensor
 
@@ -26,31 +26,38 @@ class Progress:
 
 
 class Workspace:
-    """`identity` is what a run must share with the interrupted one in order to resume it."""
+    """Holds the output folder for one run. To resume an interrupted run, it must have the same `identity`."""
 
-    def __init__(self, out: Path, identity: Mapping[str, Any]) -> None:
+    def __init__(self, out: Path, identity: Mapping[str, object]) -> None:
         self.out = out
         self.folder = out / "unfinished"
         self._identity = dict(identity)
         self._record = self.folder / "progress.json"
         self._state = self.folder / "optimizer.safetensors"
+        self._lock_file = out / ".tercel.lock"
+        self._lock = FileLock(self._lock_file, blocking=False)
         self.progress = Progress()
 
     def __enter__(self) -> Self:
         try:
             self.out.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.out, os.O_RDONLY)
         except OSError as error:
             raise TercelError(f"cannot use {self.out} as the output folder: {error.strerror}") from None
         try:
+            self._lock.acquire()
+        except Timeout:
+            raise TercelError(f"another run is writing to {self.out}") from None
+        except OSError as error:
+            raise TercelError(f"cannot write to {self.out}: {error.strerror}") from None
+        try:
             self._claim()
         except BaseException:
-            os.close(self._lock)
+            self._unlock()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._lock)
+        self._unlock()
 
     def save_progress(self) -> None:
         write_atomically(self._record, json.dumps(self._identity | {"progress": asdict(self.progress)}).encode())
@@ -62,17 +69,19 @@ class Workspace:
     def read_state(self) -> dict[str, Tensor] | None:
         return load_file(self._state) if self._state.exists() else None
 
-    def finish(self, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
-        """config.json comes last, so that a folder which has one holds a whole head."""
+    def finish(self, config: Mapping[str, object], tensors: dict[str, Tensor]) -> None:
+        """Write the head. config.json comes last, so that a folder which has that file holds a whole head."""
         write_atomically(self.out / SAFETENSORS, save(tensors, metadata={"format": "pt"}))
         write_atomically(self.out / "config.json", json.dumps(config, indent=2).encode() + b"\n")
         shutil.rmtree(self.folder)
 
+    def _unlock(self) -> None:
+        with suppress(OSError):  # Windows cannot delete an open file, and there `release` deletes it
+            self._lock_file.unlink()
+        self._lock.release()
+
     def _claim(self) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise TercelError(f"another run is writing to {self.out}") from None
+        """Resume the run in the folder, or start one if the folder is empty."""
         if self._record.exists():
             record = read_json(self._record)
             for key, value in self._identity.items():
@@ -82,7 +91,7 @@ class Workspace:
                         f"repeat that run's command, or delete {self.folder}"
                     )
             self.progress = Progress(**record["progress"])
-        elif any(self.out.iterdir()):
+        elif any(path != self._lock_file for path in self.out.iterdir()):
             raise TercelError(f"{self.out} is not empty; give --out a new folder")
         else:
             try:

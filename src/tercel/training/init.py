@@ -1,8 +1,8 @@
 """The shape and the first weights of a new head.
 
 An EAGLE-3 head sees its token only through attention. From random weights, most of a short run goes into learning to
-look at its own row, and then to copy from the context. So it starts with both circuits in place. Each KV head has two
-query heads: one finds its own row, and the other finds the rows where the same token came before.
+look at its own row, and then to copy from the context. So a head starts with both circuits in place. Each KV head has
+two query heads: one finds its own row, and the other finds the rows where the same token came before.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,9 @@ from tercel.models.config import ModelConfig
 from tercel.models.settings import Settings
 
 OUTPUT_MAP = "output_map"  # between the head's state and the target's LM head; folded into `lm_head` at the end
-_SELF_SCORE, _MATCH_SCORE = 12.0, 9.0  # attention scores at the start
+# The first attention scores, for a row's own key and for the key after an earlier repeat of its token.
+_SELF_SCORE = 12.0
+_MATCH_SCORE = 9.0
 _SELF_GAIN = 0.8
 _COPY_GAIN = 0.4
 _FEATURE_GAIN = 0.5
@@ -120,10 +122,12 @@ def initialise(
     # Axes: KV head, query head of its group, pair member, fast or slow half of the pairs, pair, token or state, input.
     queries = torch.zeros(shape.kv_heads, 2, 2, 2, half // 2, 2, hidden)
     keys = torch.zeros(shape.kv_heads, 2, 2, half // 2, 2, hidden)
-    own, match = ((score * head_dim**0.5 / half) ** 0.5 for score in (_SELF_SCORE, _MATCH_SCORE))
+    own = (_SELF_SCORE * head_dim**0.5 / half) ** 0.5
+    match = (_MATCH_SCORE * head_dim**0.5 / half) ** 0.5
     for index in range(shape.kv_heads):
         identity = (_rotation(half, hidden) @ centre).view(2, -1, hidden)
-        queries[index, 0, :, 0, :, 0] = keys[index, :, 0, :, 0] = own * identity
+        queries[index, 0, :, 0, :, 0] = own * identity
+        keys[index, :, 0, :, 0] = own * identity
         queries[index, 1, :, 1, :, 0] = match * code.view(2, -1, hidden)
         keys[index, :, 1, :, 1] = match * torch.eye(half, hidden).view(2, -1, hidden)
     values = _rotation(shape.kv_heads * head_dim, hidden)
@@ -144,7 +148,7 @@ def _rotation(outputs: int, inputs: int) -> Tensor:
 
 
 def _regress(inputs: Tensor, outputs: Tensor) -> Tensor:
-    """Ridge regression."""
+    """Fit the matrix that maps inputs to outputs, by ridge regression."""
     gram = inputs.T @ inputs + 0.02 * len(inputs) * torch.eye(inputs.shape[1])
     solution: Tensor = torch.linalg.solve(gram, inputs.T @ outputs)
     return solution.T

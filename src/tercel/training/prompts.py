@@ -1,4 +1,4 @@
-"""Plans for conversations: what is said to the target, and how much it may write in between."""
+"""The prompts of training conversations: what is said to the target, and how much it may write in between."""
 
 import logging
 import random
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """Append `lead_in`, then let the target write. It writes users' messages too."""
+    """Given tokens, and then a stretch that the target writes: an answer, or a user's message."""
 
     lead_in: list[int]
     most_tokens: int
@@ -33,15 +33,15 @@ class Turn:
     least_tokens: int = 0
 
 
-class Scripts(Protocol):
+class PromptSource(Protocol):
     digest: str | None  # of the user's prompts
 
     def __call__(self, number: int) -> list[Turn]:
-        """The same number always gives the same plan."""
+        """Return the turns of a conversation. The same number always gives the same turns."""
 
 
 def is_held_out(number: int) -> bool:
-    """Such conversations are answered greedily, and only ever measured."""
+    """Whether a conversation is answered greedily, and used only for measuring."""
     return number in _HELD_OUT
 
 
@@ -49,8 +49,8 @@ def _answer(lead_in: list[int], number: int, rng: random.Random) -> Turn:
     return Turn(lead_in, _ANSWER_TOKENS, 0.0 if is_held_out(number) else rng.uniform(0.2, 0.8))
 
 
-class InventedScripts:
-    """A chat model that is shown the start of a user's turn writes the user's message itself."""
+class SyntheticPrompts:
+    """Prompts that the target invents. Shown the start of a user's turn, a chat model writes the user's message."""
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, seed: int) -> None:
         self._tokenizer = tokenizer
@@ -59,7 +59,8 @@ class InventedScripts:
         if template.source is None:
             raise TercelError("this model has no chat template to invent prompts from; give --prompts with raw text")
         mark = "\ue000"
-        user, assistant = ({"role": role, "content": mark} for role in ("user", "assistant"))
+        user = {"role": "user", "content": mark}
+        assistant = {"role": "assistant", "content": mark}
         try:
             self._before_user, self._after_user = template.render([user]).split(mark)
             _, _, self._between_turns, _ = template.render([user, assistant, user]).split(mark)
@@ -74,8 +75,8 @@ class InventedScripts:
         before = self._before_user
         for kinds in (openers.FIRST, openers.FOLLOW_UPS):
             (kind,) = rng.choices(kinds, [kind.weight for kind in kinds])
-            start, end = (openers.fill(rng.choice(texts), rng, self._topics) for texts in (kind.starts, kind.ends))
-            before += start
+            before += openers.fill(rng.choice(kind.starts), rng, self._topics)
+            end = openers.fill(rng.choice(kind.ends), rng, self._topics)
             if kind.tokens:
                 most = rng.randint(*kind.tokens)
                 least = most if kind.fills_up else 1
@@ -91,7 +92,7 @@ class InventedScripts:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-class FileScripts:
+class FilePrompts:
     """The user's prompts, shuffled and answered over and over. Some are held out, if there are enough."""
 
     def __init__(self, path: Path, tokenizer: Tokenizer, template: ChatTemplate, room: int, seed: int) -> None:
