@@ -24,7 +24,7 @@ PAGE_SIZE = 16
 
 
 def decode(loop: EngineLoop) -> tuple[float, list[int]]:
-    """Tokens a second after the first, and the tokens."""
+    """Decode one request. Returns the tokens a second after the first token, and the tokens."""
     sampling = SamplingParams(temperature=0.0, max_new_tokens=TOKENS + 1, ignore_eos=True)
     loop.add(Request("decode", loop.tokenizer.encode(PROMPT), sampling))
     tokens = [token for delta in loop.step() for token in delta.token_ids]
@@ -64,12 +64,11 @@ def measure(name: str, fmt: WeightFormat) -> None:
     target = loop.runner.target
     model = target.model
     started = time.perf_counter()
-    costs = measure_costs(model, PAGE_SIZE, weight_bytes, time.perf_counter)
+    costs = measure_costs(target, weight_bytes, time.perf_counter)
     print(f"  ms for a pass over the model's own text, and as predicted in {time.perf_counter() - started:.2f} s:")
     for rows in (1, 2, 4, 8, 16, 32, 64):
-        step = Step(
-            [Span([range(TOKENS // PAGE_SIZE)] * len(target.store.groups), rows, 0, rows, tokens[:rows])], range(rows)
-        )
+        page_tables = [range(TOKENS // PAGE_SIZE)] * len(target.store.groups)
+        step = Step([Span(page_tables, rows, 0, rows, tokens[:rows])], range(rows))
         times = []
         for _ in range(ROUNDS):
             started = time.perf_counter()

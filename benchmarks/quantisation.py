@@ -24,7 +24,7 @@ PASSAGE_TOKENS = 128
 
 
 def round_like_ggml(x: np.ndarray, bits: int) -> np.ndarray:
-    """Groups of 32 with a float16 scale. Q8_0 puts the extreme value at 127, and Q4_0 at -8."""
+    """Round in groups of 32 with a float16 scale. Q8_0 puts the extreme value at 127, and Q4_0 at -8."""
     groups = x.astype(np.float32).reshape(-1, 32)
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1)
     scale = np.where(extreme == 0, 1, extreme / (127 if bits == 8 else -8))
@@ -33,7 +33,7 @@ def round_like_ggml(x: np.ndarray, bits: int) -> np.ndarray:
 
 
 class GgmlSimulation(CpuBackend):
-    """Activations are Q8_0, as in llama.cpp. So are embeddings, which its Q4_0 files hold in 6.6 or 8.5 bits."""
+    """Rounds as llama.cpp does. Activations are Q8_0, and so are embeddings (6.6 or 8.5 bits in its Q4_0 files)."""
 
     def __init__(self, bits: int, vocabulary: int) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class GgmlSimulation(CpuBackend):
 
 
 def logprobs(folder: Path, backend: CpuBackend, fmt: WeightFormat, passages: np.ndarray) -> np.ndarray:
-    """[passage, position, token]"""
+    """Compute the logprobs of every token after every position, as [passage, position, token]."""
     model = CausalLM(CheckpointWeights(Checkpoint(folder), backend, fmt), read_config(folder))
     count, length = passages.shape
     executor = Executor.alone(model, count, length)
