@@ -130,7 +130,7 @@ def test_a_head_whose_experts_are_all_alike_equals_a_dense_head(granite, tmp_pat
     dense = write_head(tmp_path / "dense", granite, edit=dense_tensors.update)
     sparse = write_head(tmp_path / "sparse", granite, num_experts=4, moe_intermediate_size=80, edit=copy_the_mlp)
     edit_config(dense, num_experts=4, num_experts_per_tok=2)  # as if copied from the target
-    (target, weights) = load(granite)
+    target, weights = load(granite)
     features = np.random.default_rng(0).standard_normal((6, 3 * 48))
     heads = [load_head(Checkpoint(head), "f32", target, weights.checkpoint, None, share) for head in (dense, sparse)]
     np.testing.assert_allclose(*(draft_logits(head, features, TOKENS[:9], 3) for head in heads), atol=1e-4)
@@ -145,7 +145,8 @@ def test_a_head_that_borrows_granites_lm_head_scales_its_logits_alike(granite, t
 
 
 def test_the_dispatcher_is_called_in_every_layer_even_with_no_rows(granite):
-    model, _ = load(granite, share := Share())
+    share = Share()
+    model, _ = load(granite, share)
     forward(model, Step([], []))
     forward(model, Step(causal_step(TOKENS).spans, []))
     assert [choices.shape for choices in share.calls] == [(0, 3)] * 3 + [(70, 3), (70, 3), (0, 3)]
@@ -191,7 +192,8 @@ def test_a_second_start_takes_the_experts_from_the_cache(tmp_path, monkeypatch):
 def test_measured_costs_rise_as_rows_wake_experts(tmp_path):
     """On a clock that charges for each expert that a pass reads."""
     folder = write_model(tmp_path, "qwen3_moe", num_experts=32, num_experts_per_tok=2)
-    model, _ = load(folder, share := Share(range(32)))
+    share = Share(range(32))
+    model, _ = load(folder, share)
 
     def clock():
         return sum(len(np.unique(choices)) for choices in share.calls)

@@ -97,7 +97,7 @@ class Pair:
 
     @torch.no_grad()
     def draft_logits(self, text, known):
-        """After `text`, of which the target has read all before the token `known - 1`."""
+        """The draft's logits after `text`, when the target has read the first `known - 1` tokens."""
         ids = torch.tensor([text])
         if self.assistant_folder:
             output = self.target.model(ids[:, : known - 1], cache=half_cache(), return_shared_kv_states=True)
@@ -123,7 +123,7 @@ def _nextn(pair, tokens, states, cache=None):
 
 
 def randomise(model, spread=0.2):
-    """Fresh norms and scales are 1 and fresh biases 0, which would hide a mix-up among them."""
+    """Randomise every tensor. Fresh norms and scales are 1 and fresh biases 0, which would hide a mix-up."""
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if tensor.is_floating_point():
@@ -138,7 +138,7 @@ def text_config(family, **overrides):
 
 
 def write_pair(folder, family, *, trained=False, assistant=None, **overrides):
-    """`assistant` has values for the assistant's config."""
+    """Write a target and its draft. `assistant` has values for the assistant's config."""
     torch.manual_seed(0)
     torch.set_num_threads(1)  # quicker at this size
     spread = 0.1 if trained else 0.2

@@ -91,6 +91,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("cause", DAMAGE)
 def test_other_quantised_checkpoints_are_refused_by_name(twins, tmp_path, cause):
-    DAMAGE[cause](folder := shutil.copytree(twins[0], tmp_path / "model"))
+    folder = shutil.copytree(twins[0], tmp_path / "model")
+    DAMAGE[cause](folder)
     with pytest.raises(LoadError, match=cause):
         start(folder)

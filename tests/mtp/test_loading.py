@@ -31,7 +31,7 @@ def ask(folder, **flags):
 
 def keep(folder, wanted):
     def edit(tensors):
-        kept = {new: tensor for name, tensor in tensors.items() if (new := wanted(name))}
+        kept = {wanted(name): tensor for name, tensor in tensors.items() if wanted(name)}
         tensors.clear()
         tensors.update(kept)
 
@@ -73,7 +73,8 @@ def test_a_draft_that_does_not_fit_the_flags_or_the_target_is_refused(pairs, tmp
 
 def test_the_nextn_layer_may_be_missing_or_lie_in_a_checkpoint_of_its_own(pairs, tmp_path):
     whole = pairs("deepseek", trained=True).folder
-    bare, layer = (shutil.copytree(whole, tmp_path / name) for name in ("bare", "layer"))
+    bare = shutil.copytree(whole, tmp_path / "bare")
+    layer = shutil.copytree(whole, tmp_path / "layer")
     keep(bare, lambda name: ".layers.3." not in name and name)
     keep(layer, lambda name: ".layers.3." in name and name.replace(".layers.3.", ".layers.0."))
     edit_config(layer, architectures=["DeepseekV3ForCausalLMNextN"], num_hidden_layers=1)
@@ -92,7 +93,8 @@ def test_a_damaged_nextn_layer_is_named_but_does_not_stop_other_drafters(pairs, 
 
 def test_a_token_map_limits_the_draft(trained, tmp_path):
     (whole,) = ask(trained.folder, **trained.flags)
-    (path := tmp_path / "map.json").write_text(json.dumps(whole.tokens[:8]))
+    path = tmp_path / "map.json"
+    path.write_text(json.dumps(whole.tokens[:8]))
     limited = ask(trained.folder, speculative_token_map=str(path), **trained.flags)
     assert 0 < accepted(limited) < accepted([whole])
 
@@ -135,14 +137,16 @@ def test_packed_weights_are_cached_for_the_target_and_its_draft(trained, tmp_pat
     ],
 )
 def test_unsupported_settings_are_named(pairs, copy, case, changed, cause):
-    edit_config(folder := copy(pairs(case).folder), **changed)
+    folder = copy(pairs(case).folder)
+    edit_config(folder, **changed)
     with pytest.raises(LoadError, match=cause):
         start(folder)
 
 
 def test_damaged_clusters_are_named(pairs, copy, tmp_path):
     pair = pairs("gemma-clusters")
-    (path := tmp_path / "map.json").write_text("[1, 2]")
+    path = tmp_path / "map.json"
+    path.write_text("[1, 2]")
     with pytest.raises(LoadError, match="clusters its tokens"):
         start(pair.folder, speculative_token_map=str(path), **pair.flags)
     assistant = copy(pair.assistant_folder)

@@ -38,12 +38,14 @@ def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, 
         "rms_norm_eps": 1e-5,
         **config,
     }
-    if experts := config.get("num_experts", 0):
+    experts = config.get("num_experts", 0)
+    if experts:
         config = {"num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True, **config}
     mlps = [f"mlp.experts.{index}" for index in range(experts)] or ["mlp"]
     hidden = config["hidden_size"]
     mlp = config["moe_intermediate_size" if experts else "intermediate_size"]
-    queries, keys = (config[key] * config["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
+    queries = config["num_attention_heads"] * config["head_dim"]
+    keys = config["num_key_value_heads"] * config["head_dim"]
     eagle3 = algorithm == "EAGLE3"
     shapes = {}
     for index in range(config["num_hidden_layers"]):

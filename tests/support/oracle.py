@@ -4,7 +4,7 @@ from transformers import DynamicCache
 
 
 def half_cache(kind=DynamicCache):
-    """Rounds the KV to float16, as Tercel does. Without that, a near tie between two experts could go either way."""
+    """A cache that rounds KV to float16. Without it, a near tie between two experts could go either way."""
 
     class Rounding(kind):
         def update(self, keys, values, *others, **options):

@@ -18,7 +18,7 @@ EXPERT_FAMILIES = {
 
 
 def write_tokenizer(folder, vocab_size, first_letter="a"):
-    """One letter for each token."""
+    """Write a tokenizer with one letter for each token."""
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = Tokenizer(models.BPE({chr(ord(first_letter) + index): index for index in range(vocab_size)}, []))
     tokenizer.decoder = decoders.Fuse()
@@ -27,7 +27,7 @@ def write_tokenizer(folder, vocab_size, first_letter="a"):
 
 
 def write_model(folder, family="llama", *, seed=0, dtype="float32", shard_size="1GB", published=True, **overrides):
-    """With `published` off, tensors are saved as transformers holds them, which stacks the experts."""
+    """Write a model and its tokenizer. With `published` off, the experts are stacked, as transformers holds them."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -11,7 +11,7 @@ from tercel.models.config import ModelConfig
 
 class CausalLM:
     def __init__(self, weights: Weights, config: ModelConfig, token_ids: Ints | None = None) -> None:
-        """`token_ids` cuts the output vocabulary down to those tokens."""
+        """Load the model. `token_ids` cuts the output vocabulary down to those tokens."""
         hidden = config.hidden_size
         self.backend = weights.backend
         self.format = weights.format
