@@ -1,4 +1,4 @@
-"""The device's side of a drafting algorithm, for the frozen-KV algorithm, whose real heads need operations it lacks."""
+"""The frozen-KV algorithm on the device, with a toy head: real ones need operations that the backend lacks."""
 
 import torch
 
@@ -17,7 +17,7 @@ from tercel.runner.graph.packing import InputBuffer
 
 
 class SpellingHead:
-    """A row's state is its parent's with the row's token as one more digit. It always proposes 1, and then 2."""
+    """A row's state is its parent's with the row's token as one more digit. Its best tokens are 1, then 2."""
 
     taps = (1,)
     token_ids = None

@@ -40,7 +40,7 @@ PENALTIES = {"frequency_penalty": 0.5, "repetition_penalty": 1.3, "logit_bias": 
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    """It has two cache groups: its first layer keeps every token, and its second a window."""
+    """A model with two cache groups: its first layer keeps every token, and its second a window."""
     window = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
     return write_model(tmp_path_factory.mktemp("target"), "qwen2", num_key_value_heads=1, **window, **SIZES)
 

@@ -58,7 +58,7 @@ def test_drafts_are_ranked_under_the_targets_noise(device, normal):
     logits = normal(4, VOCAB)
     ids = np.arange(VOCAB, dtype=np.int32) * 3
     noise = sampling.Noise(inputs_of(device, [{"temperature": 0.75}, {}]), upload_ints(device, [10, 20]), distance=2)
-    found = sampling.rank(device.upload(logits), 3, 16, 1.5, noise, device.upload(ids))
+    found = sampling.best_columns(device.upload(logits), 3, 16, 1.5, noise, device.upload(ids))
     keys = [noise_key(SEED, 0, 12)] * 2 + [0, 0]
     tokens, probabilities = TorchBackend(1).rank_drafts(logits, 3, [0.75, 0.75, 0, 0], keys, 1.5, ids)
     assert (found.columns * 3).tolist() == tokens

@@ -14,16 +14,7 @@ from tercel.models.executor import Executor
 Clock: TypeAlias = Callable[[], float]
 
 _ROW_COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96)
-_EXPERT_ROW_COUNTS = (
-    1,
-    2,
-    4,
-    8,
-    16,
-    32,
-    80,
-    192,
-)  # the curve rises as rows reach more experts, and its knee comes late
+_EXPERT_ROW_COUNTS = (1, 2, 4, 8, 16, 32, 80, 192)  # more rows reach more experts, so the curve's knee comes late
 _PAST_THE_KNEE = 2.5  # times the cost of reading every weight; from there on, cost is proportional to rows
 _SECOND_SWEEP_WITHIN = 0.25  # seconds
 _PROBE_ROWS = 16

@@ -51,7 +51,7 @@ class Noise(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    columns: Tensor  # [row, rank], best first; NO_COLUMN past the end of the row
+    columns: Tensor  # [row, k], best first; NO_COLUMN past the end of the row
     logprobs: Tensor
     totals: Tensor  # [row, 2]: the top score, and the log of the sum of exp(score - top)
 
@@ -103,7 +103,7 @@ def sample(
     return sampled
 
 
-def rank(
+def best_columns(
     scores: Tensor,
     k: int,
     most: int,

@@ -58,7 +58,7 @@ class DeviceDrafter:
             logits = on_device(self.model.project(self.draft.expand(level)))
             # Ranking under the target's own noise keeps acceptance high at any temperature.
             noise = sampling.Noise(trees.inputs, trees.starts, distance=depth + 1)
-            children = sampling.rank(logits, size.width, MOST_WIDTH.value, SHARPNESS, noise, self._token_ids)
+            children = sampling.best_columns(logits, size.width, MOST_WIDTH.value, SHARPNESS, noise, self._token_ids)
             tokens, parent_rows = grow(trees, self._buffers, children, self._token_ids, depth)
             nodes = range(depth * size.width, (depth + 1) * size.width)
             level = level.below(self._buffers.parents, nodes, tokens, parent_rows)

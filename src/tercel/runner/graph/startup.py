@@ -1,14 +1,13 @@
 """From flags to a runner on a GPU: load, capture the graphs, and give the pool what is left."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
-from tercel.backends.base import as_backend
-from tercel.backends.cuda.backend import CudaBackend
+from tercel.backends.base import Indices, Tensor, as_backend
+from tercel.backends.cuda.backend import CudaBackend, on_device
 from tercel.backends.cuda.device import Gpu, Region
 from tercel.backends.cuda.inputs import MODEL_DRAFTS, Record
 from tercel.backends.cuda.products import CANDIDATES
@@ -21,7 +20,7 @@ from tercel.core.request import LogprobOptions, Request, SamplingParams
 from tercel.core.step import MAX_TREE_NODES
 from tercel.drafting.buckets import Bucket, BucketPlanner, list_buckets, measure_bucket_costs
 from tercel.drafting.shape import DraftShape
-from tercel.layers.dispatch import LocalDispatcher
+from tercel.layers.dispatch import Compute, LocalDispatcher
 from tercel.loader.memory import size_pool
 from tercel.loader.placement import Placement
 from tercel.runner.graph.packing import InputBuffer
@@ -36,16 +35,20 @@ _TIMED_RUNS = 3
 
 
 class _DeviceDispatcher(LocalDispatcher):
-    def run(self, x: Any, choices: Any, total: int, compute: Callable[[Any, Any, Any], Any]) -> Any:
-        pairs = torch.arange(choices.numel(), dtype=torch.int32, device=x.device)
-        return compute(x, pairs // choices.shape[1], choices.flatten())
+    """Pairs rows with their experts on the device, so that a graph can capture the pairing."""
+
+    def run(self, x: Tensor, choices: Indices, total: int, compute: Compute) -> Tensor:
+        experts = on_device(choices).flatten()
+        pairs = torch.arange(len(experts), dtype=torch.int32, device=experts.device)
+        return compute(x, pairs // choices.shape[1], experts)
 
 
 class _DevicePlacement(Placement):
-    target_experts = draft_experts = _DeviceDispatcher()
+    target_experts = _DeviceDispatcher()
+    draft_experts = _DeviceDispatcher()
 
     def size_pool(self, config: EngineConfig, groups: Sequence[CacheGroup], weight_bytes: int) -> PoolShape:
-        """A single page, until the graphs have taken their memory."""
+        """Give the pool a single page, until the graphs have taken their memory."""
         return PoolShape.for_tokens(config.page_size, groups, config)
 
 
