@@ -92,8 +92,9 @@ def test_the_old_spelling_of_a_config_gives_the_same_model(tmp_path, case, old_k
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}, "original_max_position_embeddings": 32}),
         ("llama", {"tie_word_embeddings": True}),
         ("mistral", {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": -1}),
     ],
-    ids=["yarn added", "trained context at the top", "tied but different", "some layers slide"],
+    ids=["yarn added", "trained context at the top", "tied but different", "some layers slide", "layer_types overrule"],
 )
 def test_a_config_edited_by_hand_means_what_it_does_to_transformers(tmp_path, family, changed):
     edit_config(write_model(tmp_path, family), **changed)

@@ -22,9 +22,11 @@ def read_dense_model(config: Settings, attention: AttentionConfig) -> ModelConfi
 
 def _windows(config: Settings) -> list[int | None]:
     layers = layer_indices(config)
-    if not config.get("use_sliding_window"):
+    config = {"sliding_window": 4096} | config
+    if not config.get("use_sliding_window") or config["sliding_window"] is None:
         return [None for _ in layers]
-    return read_windows({"sliding_window": 4096} | config, sliding=layers[count(config, "max_window_layers", 28) :])
+    first_sliding = 0 if config.get("layer_types") else count(config, "max_window_layers", 28)
+    return read_windows(config, sliding=layers[first_sliding:])
 
 
 FAMILY = Family({"Qwen2ForCausalLM": "qwen2"}, parse)
