@@ -3,7 +3,7 @@
 import pytest
 
 from tercel.cache.groups import CacheLayout, CacheSpec
-from tercel.cache.shape import PoolShape
+from tercel.cache.shape import PoolShape, most_pages_held
 from tercel.core.config import EngineConfig
 from tercel.loader.memory import size_pool
 
@@ -28,6 +28,12 @@ def test_a_long_request_fits_where_whole_kv_for_every_layer_would_not():
     shape = size_pool(config(mem_fraction_static=1.0), GEMMA.groups, available=11 * GB, weight_bytes=0)
     assert shape.tokens >= 32768
     assert 10.9 * GB < shape.bytes <= 11 * GB
+
+
+def test_a_long_request_holds_little_more_than_its_full_layers():
+    sliding, full = GEMMA.groups
+    window_tokens = 16 * most_pages_held(1024, new_slots=1, page_size=16)
+    assert window_tokens * sliding.bytes_per_token + 32768 * full.bytes_per_token < 3.6 * GB
 
 
 @pytest.mark.parametrize(("chunk", "tokens"), [(512, 1024 + 512 + 32), (-1, 4096)])

@@ -17,7 +17,7 @@ from tercel.core.errors import TercelError
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.eagle.config import parse_head_config
-from tercel.loader.eagle.stamp import FORMAT_VERSION, make_stamp
+from tercel.loader.eagle.stamp import make_stamp
 from tercel.loader.tying import settle_tying
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ from tercel.training.optimizer import Optimizer
 from tercel.training.prompts import FilePrompts, PromptSource, SyntheticPrompts
 from tercel.training.settings import TrainingSettings
 from tercel.training.student import Acceptance, Student, token_frequencies
-from tercel.training.workspace import Progress, Workspace
+from tercel.training.workspace import RUN_FORMAT_VERSION, Progress, Workspace
 
 _GENERATION_SHARE = {"cpu": 0.6, "cuda": 0.95}  # of the time; the engine runs on the CPU in both cases
 _WARM_UP_STEPS = 10
@@ -65,7 +65,7 @@ class Run:
         self._prompts = self._read_prompts(folder)
         self._threads = create_backend("cpu", settings.threads).threads
         identity = {
-            "format version": FORMAT_VERSION,
+            "format version": RUN_FORMAT_VERSION,
             "model": self._stamp["target_digest"],
             "head shape": self._config,
             "--prompts": self._prompts.digest,
