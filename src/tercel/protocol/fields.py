@@ -109,6 +109,8 @@ def fits(value: object, kind: object) -> bool:
         return any(fits(value, option) for option in get_args(kind))
     if kind is object:
         return True
+    if kind is str and isinstance(value, str) and value.isascii():  # spares the copy that encoding makes
+        return True
     if get_origin(kind) is dict:
         return isinstance(value, dict)
     if kind == list[Object]:
@@ -121,8 +123,10 @@ def fits(value: object, kind: object) -> bool:
         msgspec.msgpack.encode(value, enc_hook=str)
     except (msgspec.ValidationError, OverflowError, UnicodeEncodeError):
         return False
-    # msgspec would also turn a tuple or a set into a list, and a decimal into a float.
-    return converted == value if isinstance(converted, list) else isinstance(value, int | str)
+    if isinstance(converted, list):
+        # Refuse a tuple or a set at any depth: msgspec has made a list of it, and no list equals one.
+        return converted == value
+    return isinstance(value, int | str)  # not a decimal, which msgspec turns into a float
 
 
 @cache

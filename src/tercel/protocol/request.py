@@ -1,6 +1,7 @@
 """What a client asks for, in no wire format's words. `ServedModel.prepare` turns it into the engine's requests."""
 
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 from tercel.core.hand_off import HandOff
 from tercel.core.request import GrammarSpec, LogprobOptions, SamplingParams
@@ -47,9 +48,11 @@ class GenerationRequest:
 
 def split_prompts(given: str | list[str] | list[int] | list[list[int]]) -> tuple[list[str | list[int]], bool]:
     """The prompts in a field that takes one or several, as text or as token ids; and whether it held a batch."""
-    if isinstance(given, str):
+    if isinstance(given, str) or _is_token_ids(given):
         return [given], False
-    batch = [prompt for prompt in given if not isinstance(prompt, int)]
-    if batch:
-        return batch, True
-    return [[token for token in given if isinstance(token, int)]], False
+    return list(given), True  # type: ignore[arg-type]  # a TypeGuard rules nothing out where it is false
+
+
+def _is_token_ids(given: list[str] | list[int] | list[list[int]]) -> TypeGuard[list[int]]:
+    """Whether a list is one prompt's ids. Its items were checked to be of one type, so the first tells."""
+    return not given or isinstance(given[0], int)

@@ -2,12 +2,13 @@
 
 import uuid
 from collections.abc import Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from tercel.core.errors import RequestError
-from tercel.core.request import MAX_TOP_LOGPROBS, LogprobOptions
+from tercel.core.request import MAX_TOP_LOGPROBS, LogprobOptions, SamplingParams
 from tercel.protocol.extensions import UNSUPPORTED_FIELDS, joined_salt
 from tercel.protocol.fields import Object, WireStruct, fits
 from tercel.protocol.model import ServedModel
@@ -32,12 +33,21 @@ class PromptFields(WireStruct):
     routed_dp_rank: int | None = None
     prediction: str = ""
 
-    def to_prompt(self, content: str | list[int]) -> Prompt:
+    def with_values(self, values: Object) -> Self:
+        """A copy with these fields replaced. Only they are checked."""
+        checked = self.read(values)
+        return replace(self, **{name: getattr(checked, name) for name in values})
+
+    def read_sampling(self) -> tuple[SamplingParams, int]:
+        """The checked `sampling_params`, and the number of choices that they ask for."""
         for key in self.sampling_params:
             if key not in SAMPLING_KEYS:
                 hint = " (the seed is sampling_seed)" if key == "seed" else ""
                 raise RequestError(f"sampling_params has an unknown key {str(key)[:80]!r}{hint}")
         sampling = SamplingFields.read(self.sampling_params, "sampling_params")
+        return sampling.to_params({}, path="sampling_params"), sampling.n
+
+    def to_prompt(self, content: str | list[int], sampling: SamplingParams, choices: int) -> Prompt:
         logprobs = LogprobOptions(
             top=self.top_logprobs_num,
             token_ids=self.token_ids_logprob,
@@ -45,8 +55,8 @@ class PromptFields(WireStruct):
         )
         return Prompt(
             content,
-            sampling.to_params({}, path="sampling_params"),
-            choices=sampling.n,
+            sampling,
+            choices=choices,
             logprobs=logprobs if self.return_logprob else None,
             cache_salt=joined_salt(self.cache_salt, self.extra_key),
             dp_rank=self.routed_dp_rank,
@@ -74,9 +84,7 @@ class GenerateBody(WireStruct):
             raise RequestError(f"give exactly one of {self.text_field} and input_ids")
         contents, is_batch = split_prompts(given)
         model.check_count(len(contents))
-        rows = _values_by_prompt(values, len(contents))
-        prompts = [PromptFields.read(row).to_prompt(content) for row, content in zip(rows, contents, strict=True)]
-        return GenerationRequest(prompts, self.rid or uuid.uuid4().hex), is_batch
+        return GenerationRequest(_read_prompts(contents, values), self.rid or uuid.uuid4().hex), is_batch
 
 
 class EngineArguments(GenerateBody):
@@ -87,15 +95,28 @@ class EngineArguments(GenerateBody):
     text: str | list[str] | None = field(default=None, name="prompt")
 
 
-def _values_by_prompt(values: Object, count: int) -> list[Object]:
-    """Each prompt's own `PromptFields`, not yet checked."""
-    rows: list[Object] = [{} for _ in range(count)]
+def _read_prompts(contents: list[str | list[int]], values: Object) -> list[Prompt]:
+    """Give each prompt its fields. A value that all share is read once, so the work grows only with the body's size."""
+    columns = _per_prompt_lists(values, len(contents))
+    shared = PromptFields.read({name: value for name, value in values.items() if name not in columns})
+    shared_sampling = shared.read_sampling()
+    prompts = []
+    for index, content in enumerate(contents):
+        own_values = {name: column[index] for name, column in columns.items()}
+        fields = shared.with_values(own_values) if own_values else shared
+        sampling, choices = fields.read_sampling() if "sampling_params" in columns else shared_sampling
+        prompts.append(fields.to_prompt(content, sampling, choices))
+    return prompts
+
+
+def _per_prompt_lists(values: Object, count: int) -> dict[str, list[object]]:
+    """The `PromptFields` that were given as a list with one value for each prompt. The values are not yet checked."""
+    columns = {}
     for name in PromptFields.__struct_fields__:
         value = values.get(name)
-        is_shared = not isinstance(value, list) or (name == "token_ids_logprob" and fits(value, list[int]))
-        column = [value] * count if is_shared else values[name]
-        if len(column) != count:
+        if not isinstance(value, list) or (name == "token_ids_logprob" and fits(value, list[int])):
+            continue
+        if len(value) != count:
             raise RequestError(f"{name} must be one value, or a list of one for each of the {count} prompts")
-        for row, item in zip(rows, column, strict=True):
-            row[name] = item
-    return rows
+        columns[name] = value
+    return columns
