@@ -11,7 +11,6 @@ from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
 from tercel.engine.build import build_engine
 from tercel.engine.thread import EngineThread, refuse_role
-from tercel.protocol.call import Call, HttpCall
 from tercel.protocol.fields import Object
 from tercel.protocol.flags import engine_config
 from tercel.protocol.model import ServedModel
@@ -88,8 +87,8 @@ class Engine:
         values = {"prompt": prompt, "sampling_params": sampling_params, "input_ids": input_ids} | options
         return GenerateCall(self._model, EngineArguments.read(values), values)
 
-    def _answer(self, call: HttpCall) -> Object | list[Object] | Iterator[Object]:
-        """Run a call of any wire format. Returns its chunks if it streams, and else its whole reply."""
+    def _answer(self, call: GenerateCall) -> Object | list[Object] | Iterator[Object]:
+        """Run a call. Returns its chunks if it streams, and else its whole reply."""
         chunks = self._chunks(call)
         if call.stream:
             return chunks
@@ -97,7 +96,7 @@ class Engine:
             pass
         return call.result()
 
-    async def _async_answer(self, call: HttpCall) -> Object | list[Object] | AsyncIterator[Object]:
+    async def _async_answer(self, call: GenerateCall) -> Object | list[Object] | AsyncIterator[Object]:
         chunks = self._async_chunks(call)
         if call.stream:
             return chunks
@@ -105,13 +104,12 @@ class Engine:
             pass
         return call.result()
 
-    def _chunks(self, call: Call) -> Iterator[Object]:
+    def _chunks(self, call: GenerateCall) -> Iterator[Object]:
         with contextlib.closing(self._thread.deltas(call.requests)) as deltas:
             for delta in deltas:
                 yield from call.push([delta])
-        yield from call.last_chunks()
 
-    async def _async_chunks(self, call: Call) -> AsyncIterator[Object]:
+    async def _async_chunks(self, call: GenerateCall) -> AsyncIterator[Object]:
         event_loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[Delta | TercelError] = asyncio.Queue()
 
@@ -129,7 +127,5 @@ class Engine:
                 unfinished -= outcome.finish is not None
                 for chunk in call.push([outcome]):
                     yield chunk
-            for chunk in call.last_chunks():
-                yield chunk
         finally:
             self._thread.tracker.cancel(call.requests, listen)

@@ -37,7 +37,10 @@ class Output:
         self.cached_tokens = delta.cached_tokens
         self.finish = delta.finish
         self.speculation = delta.speculation
-        new = Parsed(content=delta.text) if self._parser is None else self._parse(self._parser, delta)
+        if self._parser is None:
+            self.reply.content += delta.text
+            return Parsed(content=delta.text)
+        new = self._parse(self._parser, delta)
         self.reply.extend(new)
         return new
 
@@ -80,12 +83,13 @@ class Generation:
     def push(self, delta: Delta) -> Event:
         output = self._by_rid[delta.rid]
         newly_cached = delta.cached_tokens - output.cached_tokens if output.request.choice == 0 else 0
+        completion_before = output.completion_tokens
         reasoning_before = output.reasoning_tokens
         new = output.add(delta)
         self.usage = Usage(
             self.usage.prompt_tokens,
             self.usage.cached_tokens + newly_cached,
-            self.usage.completion_tokens + len(delta.token_ids),
+            self.usage.completion_tokens + output.completion_tokens - completion_before,
             self.usage.reasoning_tokens + output.reasoning_tokens - reasoning_before,
         )
         return Event(

@@ -3,6 +3,7 @@
 The router has already prepared the request, so this is the one format that starts after `ServedModel.prepare`.
 """
 
+from collections.abc import Iterable
 from typing import Self
 
 import msgspec
@@ -18,17 +19,20 @@ from tercel.protocol.model import MAX_LABEL_LENGTH, ServedModel
 from tercel.protocol.openai.framing import OPENAI_FRAMING
 from tercel.protocol.request import MAX_CHOICES
 
-RELAY_VERSION = 1  # raise it when `Request` or `Delta` changes; a router of another version then uses /generate
+# Raise it when a field of `Request` or `Delta`, or of a part of one, is removed, renamed, made required or changes its
+# meaning. A router of another version then uses /generate. A new optional field keeps the version, because earlier
+# releases ignore it: say in docs/compatibility.md what they do without it.
+RELAY_VERSION = 1
 
 
-class Addressee(WireStruct):
-    """The worker that the router believes it is talking to."""
+class ExpectedWorker(WireStruct):
+    """The worker that the router believes it is talking to. The body also has `RelayBody`'s field."""
 
     version: int
     numerics_fingerprint: str
 
 
-class RelayBody(Addressee):
+class RelayBody(WireStruct):
     request: Object  # a `Request`, if the versions agree
 
 
@@ -37,7 +41,7 @@ class RelayCall(HttpCall):
 
     @classmethod
     def read(cls, model: ServedModel, values: Object) -> Self:
-        if Addressee.read(values) != Addressee(RELAY_VERSION, model.info.numerics_fingerprint):
+        if ExpectedWorker.read(values) != ExpectedWorker(RELAY_VERSION, model.info.numerics_fingerprint):
             raise EngineUnavailable("this worker is not the one that the router's card describes")
         try:
             request = msgspec.convert(RelayBody.read(values).request, Request, str_keys=True)
@@ -47,8 +51,12 @@ class RelayCall(HttpCall):
         model.info.check(request)
         return cls(Generation([Output(0, request)]), stream=True)
 
+    def push(self, deltas: Iterable[Delta]) -> list[Object]:
+        """Pass the deltas on as they are. The router parses and counts them."""
+        return [msgspec.to_builtins(delta) for delta in deltas]
+
     def write(self, events: list[Event]) -> list[Object]:
-        return [msgspec.to_builtins(event.delta) for event in events]
+        raise InvariantError("a relay makes no events")
 
     def result(self) -> Object:
         raise InvariantError("a relay always streams")

@@ -58,7 +58,7 @@ class _Reply:
         self._output = output
         self._tokenizer = tokenizer
         self._started = time.monotonic()
-        self._text = ""
+        self._text_start = 0  # where in the output's text the next snapshot starts
         self._ids: list[int] = []
         self._logprobs: dict[str, list[object]] = {}
         self._meta: Object = {
@@ -74,11 +74,10 @@ class _Reply:
     def add(self, event: Event) -> None:
         meta = self._meta
         delta = event.delta
-        if meta["completion_tokens"] == 0 and delta.token_ids:
+        if delta.token_ids and "first_token_latency" not in meta:
             meta["first_token_latency"] = time.monotonic() - self._started
-        self._text += event.text
         self._ids += delta.token_ids
-        meta["completion_tokens"] += len(delta.token_ids)
+        meta["completion_tokens"] = self._output.completion_tokens
         meta["cached_tokens"] = delta.cached_tokens
         meta["transferred_tokens"] = delta.transferred_tokens
         meta["num_retractions"] = delta.retractions
@@ -98,9 +97,10 @@ class _Reply:
     def render(self, forget: bool) -> Object:
         """A snapshot that later events leave alone. With `forget`, the next snapshot starts where this one ends."""
         logprobs = {key: list(entries) for key, entries in self._logprobs.items()}
-        reply = {"text": self._text, "output_ids": list(self._ids), "meta_info": self._meta | logprobs}
+        text = self._output.reply.content[self._text_start :]
+        reply = {"text": text, "output_ids": list(self._ids), "meta_info": self._meta | logprobs}
         if forget:
-            self._text = ""
+            self._text_start += len(text)
             self._ids = []
             self._logprobs = {}
         return reply
