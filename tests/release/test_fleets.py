@@ -17,6 +17,7 @@ from tests.release.installed import install
 from tests.support.fleet import EVENTS, cache_of, described, route, serve_all, wait_until_followed
 from tests.support.server import wait_for
 
+_RELEASES_WITH_TODAYS_BITS = {"021326b"}  # although their fingerprints differ from today's
 _PAGE_SIZE = 16
 _PROMPT = "A prompt that fills three whole pages, and a part of one more."
 _CACHED_TOKENS = 3 * _PAGE_SIZE
@@ -233,8 +234,10 @@ def test_a_mixed_fleet_shares_requests_and_continues_one_only_with_the_same_nume
             assert "no other can continue exactly" in last["error"]["message"]
 
 
-def test_equal_fingerprints_mean_equal_bits(sides):
+def test_a_release_whose_numerics_were_kept_gives_equal_bits(sides, release):
     old = sides["released"].plain
     new = sides["today"].plain
+    if release not in _RELEASES_WITH_TODAYS_BITS and fingerprint(old) != fingerprint(new):
+        pytest.skip("the numerics have changed since this release")
     body = _GENERATE | requests.ALL_LOGPROBS
-    assert fingerprint(old) != fingerprint(new) or answer(old, body) == answer(new, body)
+    assert answer(old, body) == answer(new, body)
