@@ -193,12 +193,22 @@ def test_a_tool_loop_is_written_out_only_where_the_template_omits_it(byte_level,
     assert ChatTemplate(tmp_path, source).render(prepared) == expected
 
 
+@pytest.mark.parametrize(("shows_tools", "kept"), [("", {}), ("{{ tools }}", {"name": "a", "reasoning_content": "hm"})])
+def test_a_written_call_keeps_its_other_keys_only_if_the_template_shows_tools(byte_level, shows_tools, kept):
+    source = shows_tools + "{% for m in messages %}{{ m.content }}{% endfor %}"
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Rome"}'}}
+    message = {"role": "assistant", "name": "a", "reasoning_content": "hm", "tool_calls": [call]}
+    prepared = ChatFormat.detect(source, byte_level, "hermes").prepare_messages([message], None)
+    assert prepared == [{"role": "assistant", "content": f"<tool_call>\n{WRITTEN_CALL}\n</tool_call>", **kept}]
+
+
 def test_the_grammar_waits_only_if_reasoning_is_coming(tagged):
     form = ChatFormat.detect(QWEN3_LIKE, tagged)
     end = tagged.token_id("</think>")
     endings = {"": end, "<think>\n": end, "<think>\n\n</think>\n\n": None, "The answer is": None}
-    assert {ending: form.reasoning_end_token("assistant\n" + ending) for ending in endings} == endings
-    assert ChatFormat.detect(None, tagged).reasoning_end_token("assistant\n") is None
+    grammar = GrammarSpec("regex", "a")
+    assert {ending: form.after_reasoning(grammar, "assistant\n" + ending).after_token for ending in endings} == endings
+    assert ChatFormat.detect(None, tagged).after_reasoning(grammar, "assistant\n") == grammar
 
 
 @pytest.mark.parametrize(

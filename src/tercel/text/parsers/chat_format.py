@@ -87,11 +87,12 @@ class ChatFormat:
             return chat
         if not re.search(r"\btools\b", self.template_source):
             tool_format = self._require_tool_format()
-            chat = [with_written_calls(message, tool_format) for message in with_written_results(chat)]
+            chat = list(with_written_results(chat))
+            chat = [with_written_calls(message, tool_format, keep_other_keys=False) for message in chat]
             return with_written_tools(chat, tools, tool_format) if tools else chat
         omitted = find_omissions(self.template_source)
         if omitted.calls:
-            chat = [with_written_calls(message, self.tool_format) for message in chat]
+            chat = [with_written_calls(message, self.tool_format, keep_other_keys=True) for message in chat]
         return list(with_written_results(chat)) if omitted.results else chat
 
     def tool_grammar(
@@ -120,19 +121,13 @@ class ChatFormat:
 
     def after_reasoning(self, grammar: GrammarSpec, prompt_text: str) -> GrammarSpec:
         """Make a grammar leave room for reasoning, if the reply to this prompt may start with some."""
-        if self.reasoning_format is None or self.reasoning_end_token(prompt_text) is None:
-            return grammar
-        return self.reasoning_format.after_reasoning(self.tokenizer, grammar, self.reasoning_format.start(prompt_text))
-
-    def reasoning_end_token(self, prompt_text: str) -> int | None:
-        """Return the token that a grammar must wait for, if the reply to this prompt may start with reasoning."""
         if self.reasoning_format is None:
-            return None
+            return grammar
         start = self.reasoning_format.start(prompt_text)
         at_turn_start = prompt_text.endswith(("\n", ">"))  # otherwise the prompt holds the start of the answer
         if start == "already" or (start == "if tagged" and self.expects_reasoning and at_turn_start):
-            return self.tokenizer.token_id(self.reasoning_format.close_tag)
-        return None
+            return self.reasoning_format.after_reasoning(self.tokenizer, grammar, start)
+        return grammar
 
     def parser(
         self,

@@ -44,8 +44,11 @@ class ReasoningFormat:
 
     def after_reasoning(self, tokenizer: Tokenizer, grammar: GrammarSpec, start: ReasoningStart) -> GrammarSpec:
         """Make a grammar apply to the answer only. A model that must open its reasoning itself may also skip it."""
+        end_token = tokenizer.token_id(self.close_tag)
+        if end_token is None:  # the tag is not one token, so a grammar cannot wait for it
+            return grammar
         reasoning_token = tokenizer.token_id(self.open_tag) if start == "if tagged" else None
-        return replace(grammar, after_token=tokenizer.token_id(self.close_tag), reasoning_token=reasoning_token)
+        return replace(grammar, after_token=end_token, reasoning_token=reasoning_token)
 
     def read(self, scanner: Scanner, reply: ReplyBuilder, start: ReasoningStart) -> Reading[None]:
         """Read the reasoning, if there is any, and leave the scanner at the start of the answer."""

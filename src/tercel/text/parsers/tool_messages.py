@@ -64,8 +64,11 @@ def with_decoded_calls(message: JsonObject) -> Message:
     return {**message, "content": message.get("content") or "", "tool_calls": calls}
 
 
-def with_written_calls(message: Message, tool_format: ToolFormat | None) -> Message:
-    """Move a message's decoded calls to the end of its content. With no known format, they become a JSON list."""
+def with_written_calls(message: Message, tool_format: ToolFormat | None, keep_other_keys: bool) -> Message:
+    """Move a message's decoded calls to the end of its content. With no known format, they become a JSON list.
+
+    Without `keep_other_keys`, a message that had calls is left with only its role and content.
+    """
     if "tool_calls" not in message:
         return message
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
@@ -73,7 +76,8 @@ def with_written_calls(message: Message, tool_format: ToolFormat | None) -> Mess
         text = json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls], ensure_ascii=False)
     else:
         text = tool_format.write(calls)
-    return _without_calls(message) | {"role": "assistant", "content": f"{message['content']}\n{text}".lstrip()}
+    kept = _without_calls(message) if keep_other_keys else {}
+    return kept | {"role": "assistant", "content": f"{message['content']}\n{text}".lstrip()}
 
 
 def with_written_results(messages: Sequence[Message]) -> Iterator[Message]:

@@ -1,5 +1,6 @@
 """Qwen3's reasoning, which SmolLM3, GLM and others write too: a block in think tags, which may start the reply."""
 
+from tercel.text.parsers.formats.deepseek_r1 import DeepSeekR1
 from tercel.text.parsers.reasoning_format import ReasoningFormat
 
 
@@ -16,10 +17,7 @@ class Qwen3(ReasoningFormat):
         return "enable_thinking" in template
 
 
-class Qwen3Thinking(ReasoningFormat):
-    """For the models that always reason. Only `--reasoning-parser` selects this format."""
+class Qwen3Thinking(DeepSeekR1):
+    """The Qwen3 models that always reason write R1's format. A server reports it under the name that it was given."""
 
     name = "qwen3-thinking"
-    open_tag = "<think>"
-    close_tag = "</think>"
-    open_tag_is_optional = True
