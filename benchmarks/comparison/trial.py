@@ -13,7 +13,7 @@ from tercel.bench.load import as_query, evenly_spaced, fixed_sample, run_load
 from tercel.bench.report import by_category, summarize
 from tercel.core.errors import TercelError
 from tercel.text.chat_template import ChatTemplate
-from tercel.text.prompt_file import Prompt
+from tercel.text.prompt_file import PromptRecord
 from tercel.text.tokenizer import Tokenizer
 
 DRAFTED = "Tercel with the draft"
@@ -42,7 +42,7 @@ class Trial:
     fmt: WeightFormat
     model: str
     draft: str
-    prompts: list[Prompt]
+    prompts: list[PromptRecord]
     per_category: int
     max_tokens: int
     repeats: int
@@ -66,13 +66,13 @@ class Trial:
                 commands[f"{PEER} {GGUF_TYPES[self.fmt]} {name}"] = base + words
         return commands
 
-    def queries(self, prompts: Sequence[Prompt]) -> list[Query]:
+    def queries(self, prompts: Sequence[PromptRecord]) -> list[Query]:
         return [as_query(prompt, max_tokens=self.max_tokens, temperature=0) for prompt in prompts]
 
-    def chosen_prompts(self) -> list[Prompt]:
+    def chosen_prompts(self) -> list[PromptRecord]:
         return fixed_sample(self.prompts, self.per_category)
 
-    def short_prompts(self, count: int) -> list[Prompt]:
+    def short_prompts(self, count: int) -> list[PromptRecord]:
         """Choose short prompts for the rows about decoding, which long prompts would turn into rows about prefill."""
         spread = fixed_sample(self.prompts, count)
         lengths = map(len, self.token_ids(spread))
@@ -81,7 +81,7 @@ class Trial:
             raise TercelError(f"this row needs {count} prompts of at most {SHORT_PROMPT} tokens")
         return evenly_spaced(short, count)
 
-    def token_ids(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+    def token_ids(self, prompts: Sequence[PromptRecord]) -> list[list[int]]:
         folder = model_folder(self.model)
         tokenizer = Tokenizer(folder)
         template = ChatTemplate(folder)

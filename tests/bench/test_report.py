@@ -1,7 +1,7 @@
 from tercel.bench.client import Timing
 from tercel.bench.load import fixed_sample
 from tercel.bench.report import Spread, by_category, summarize, text_report
-from tercel.text.prompt_file import Prompt
+from tercel.text.prompt_file import PromptRecord
 
 
 def timing(category, started, first, ended, tokens):
@@ -33,5 +33,5 @@ def test_the_table_shows_errors_and_no_control_characters():
 
 
 def test_the_sample_is_spread_through_each_category():
-    prompts = [Prompt(prompt=str(index), category="small" if index == 10 else "large") for index in range(11)]
+    prompts = [PromptRecord(prompt=str(index), category="small" if index == 10 else "large") for index in range(11)]
     assert [prompt.prompt for prompt in fixed_sample(prompts, 2)] == ["2", "7", "10"]

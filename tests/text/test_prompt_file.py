@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tercel.core.errors import TercelError
-from tercel.text.prompt_file import Prompt, read_prompts
+from tercel.text.prompt_file import PromptRecord, read_prompts
 
 HELLO = [{"role": "user", "content": "Héllo\u2028there"}]
 RECORDS = [
@@ -52,7 +52,7 @@ def test_a_table_is_not_taken_for_plain_lines(tmp_path):
 
 def test_plain_lines_are_user_messages(tmp_path):
     prompts = read(tmp_path, "\ufeff[1] Why?\r\n\r\nHéllo\u2028there \r\n", "prompts.txt")
-    assert prompts == [Prompt([{"role": "user", "content": "[1] Why?"}], line=1), Prompt(HELLO, line=3)]
+    assert prompts == [PromptRecord([{"role": "user", "content": "[1] Why?"}], line=1), PromptRecord(HELLO, line=3)]
 
 
 @pytest.mark.parametrize(

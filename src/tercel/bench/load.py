@@ -9,7 +9,7 @@ import httpx
 
 from tercel.bench.client import Endpoint, Query, Timing, served_model, time_request
 from tercel.core.errors import TercelError
-from tercel.text.prompt_file import Prompt
+from tercel.text.prompt_file import PromptRecord
 
 T = TypeVar("T")
 
@@ -22,15 +22,15 @@ def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
     return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
 
 
-def fixed_sample(prompts: Sequence[Prompt], per_category: int) -> list[Prompt]:
+def fixed_sample(prompts: Sequence[PromptRecord], per_category: int) -> list[PromptRecord]:
     """Choose the same prompts every time, evenly spaced through each category."""
-    categories: dict[str, list[Prompt]] = {}
+    categories: dict[str, list[PromptRecord]] = {}
     for prompt in prompts:
         categories.setdefault(prompt.category, []).append(prompt)
     return [prompt for members in categories.values() for prompt in evenly_spaced(members, per_category)]
 
 
-def as_query(prompt: Prompt, **fields: Any) -> Query:
+def as_query(prompt: PromptRecord, **fields: Any) -> Query:
     content = {"prompt": prompt.prompt} if prompt.messages is None else {"messages": prompt.messages}
     return Query(prompt.category, {**content, **fields})
 

@@ -20,7 +20,7 @@ from tercel.engine.thread import EngineThread, refuse_role
 from tercel.protocol import batch
 from tercel.protocol.events import Generation, Output
 from tercel.protocol.model import ServedModel
-from tercel.text.prompt_file import Prompt, read_prompts
+from tercel.text.prompt_file import PromptRecord, read_prompts
 
 logger = logging.getLogger("tercel")
 
@@ -37,7 +37,7 @@ class _Session:
         self._model = ServedModel.in_process(info, loop.tokenizer)
         self.engine = EngineThread(loop)
 
-    def prepare(self, index: int, prompt: Prompt) -> Generation:
+    def prepare(self, index: int, prompt: PromptRecord) -> Generation:
         return self._model.prepare(batch.read_record(index, prompt, self._sampling))
 
     def acceptance(self) -> str:
@@ -51,7 +51,9 @@ class _Session:
 
 def answer_prompt(config: EngineConfig, sampling: dict[str, Any], text: str, raw: bool) -> None:
     with contextlib.closing(_Session(config, sampling)) as session:
-        generation = session.prepare(0, Prompt(prompt=text) if raw else Prompt([{"role": "user", "content": text}]))
+        generation = session.prepare(
+            0, PromptRecord(prompt=text) if raw else PromptRecord([{"role": "user", "content": text}])
+        )
         started = time.perf_counter()
         arrivals = []
         for delta in session.engine.deltas(generation.requests):

@@ -19,7 +19,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 @dataclass(slots=True)
-class Prompt:
+class PromptRecord:
     """One record of a prompt file. Exactly one of `messages` and `prompt` is set."""
 
     messages: list[dict[str, Any]] | None = None
@@ -29,7 +29,7 @@ class Prompt:
     line: int = 0  # where the record starts in the file
 
 
-def read_prompts(path: str | Path) -> list[Prompt]:
+def read_prompts(path: str | Path) -> list[PromptRecord]:
     """Read a UTF-8 file of JSON objects (one after another, or in an array), or of plain lines.
 
     An object has `messages`, `turns` (the first is a user's message), or raw text as `prompt` or `text`, and may have
@@ -56,13 +56,13 @@ def read_prompts(path: str | Path) -> list[Prompt]:
     return prompts
 
 
-def _from_lines(text: str) -> list[Prompt]:
+def _from_lines(text: str) -> list[PromptRecord]:
     lines = enumerate(map(str.strip, text.split("\n")), 1)
-    return [Prompt(messages=[{"role": "user", "content": line}], line=number) for number, line in lines if line]
+    return [PromptRecord(messages=[{"role": "user", "content": line}], line=number) for number, line in lines if line]
 
 
-def _from_json(text: str) -> list[Prompt]:
-    prompts: list[Prompt] = []
+def _from_json(text: str) -> list[PromptRecord]:
+    prompts: list[PromptRecord] = []
     decoder = json.JSONDecoder()
     line = 1
     start = 0
@@ -81,14 +81,14 @@ def _from_json(text: str) -> list[Prompt]:
     return prompts
 
 
-def _from_record(record: Any, line: int, where: str) -> Prompt:
+def _from_record(record: Any, line: int, where: str) -> PromptRecord:
     # Tables exported as JSON have every column in every record, and null where it does not apply.
     keys = [key for key in _PROMPT_KEYS if record.get(key) is not None] if isinstance(record, dict) else []
     if not keys:
         raise ValueError(f"{where} must be an object with one of the keys {', '.join(_PROMPT_KEYS)}")
     category = record.get("category")
     make_prompt = partial(
-        Prompt,
+        PromptRecord,
         category=DEFAULT_CATEGORY if category in (None, "") else str(category),
         fields={key: value for key, value in record.items() if key not in (keys[0], "category")},
         line=line,
