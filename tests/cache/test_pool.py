@@ -1,5 +1,6 @@
 import pytest
 
+from tercel.cache.events import Journal
 from tercel.cache.groups import CacheGroup, CacheSpec
 from tercel.cache.keys import BIGRAM, UNIGRAM
 from tercel.cache.pool import PagePool
@@ -19,10 +20,10 @@ def window_pool(window_pages, **options):
     return PagePool(PoolShape((FULL, WINDOW), (64, window_pages), page_size=1), UNIGRAM, **options)
 
 
-def decode(pool, tokens):
+def decode(pool, tokens, prompt_length=0):
     """Commit the tokens one at a time, and return the open lease."""
-    lease = pool.open(tokens, 0, "")
-    for length in range(1, len(tokens) + 1):
+    lease = pool.open(tokens, prompt_length, "")
+    for length in range(lease.length + 1, len(tokens) + 1):
         assert pool.extend([(lease, length)])
         pool.commit(lease, tokens, length)
         pool.audit([lease])
@@ -95,19 +96,42 @@ def test_a_hit_is_the_longest_prefix_whose_last_window_is_cached():
     pool = window_pool(8)
     tokens = list(range(20))
     pool.close(decode(pool, tokens))
-    # The window group still has positions 12 to 19, so a row at 15 or later finds all that it sees.
-    assert [cached(pool, tokens[:length]) for length in (20, 15, 14)] == [20, 15, 0]
+    # Pages that slid out were evicted newest first, so the window group has positions 0 to 2, and 15 to 19.
+    assert [cached(pool, tokens[:length]) for length in (20, 18, 17)] == [20, 18, 3]
 
 
-def test_a_hit_falls_back_to_an_earlier_window_and_a_recomputed_one_is_cached_again():
-    pool = window_pool(10)
-    tokens = list(range(8))
-    pool.close(decode(pool, tokens))
-    cached(pool, tokens[:4])  # the pages of positions 1 to 3 are now the most recently used
-    store(pool, [9] * 7)
-    assert cached(pool, tokens) == 4
-    store(pool, tokens)
-    assert cached(pool, tokens) == 8
+def test_a_long_text_evicts_its_own_old_pages_before_the_last_windows_of_others():
+    pool = window_pool(16)
+    texts = [[first] * 15 for first in range(3)]
+    for text in texts:
+        pool.close(decode(pool, text))
+    assert [cached(pool, text) for text in texts] == [15, 15, 15]
+
+
+def test_the_windows_behind_a_branch_and_behind_a_prompt_outlast_other_old_pages():
+    pool = window_pool(20)
+    system = list(range(1, 11))
+    pool.close(decode(pool, [9] * 15))  # fills the group
+    pool.close(decode(pool, system + [20] * 10))
+    prompt = system + [21] * 6
+    pool.close(decode(pool, prompt + [22] * 8, prompt_length=len(prompt)))
+    assert [cached(pool, text) for text in ([*system, 23], [*prompt, 23])] == [10, 16]
+
+
+def test_a_text_that_has_lost_its_last_window_leaves_the_tree_and_the_events():
+    journal = Journal(UNIGRAM, page_size=1)
+    pool = window_pool(6, journal=journal)
+    for first in (1, 2):
+        pool.close(decode(pool, [first] * 12))
+    changes = [(kind, block.key) for kind, block in journal.take() if block]
+    assert changes.count(("stored", (1,))) == changes.count(("removed", (1,))) == 12
+    assert (cached(pool, [2] * 12), pool.full.evictable) == (12, 12)
+
+
+def test_usage_is_that_of_the_fullest_group():
+    pool = window_pool(8)
+    decode(pool, [1, 2, 3, 4])
+    assert pool.usage() == (32, 0, 32)
 
 
 def test_a_lease_that_one_group_cannot_meet_takes_nothing_from_the_others():

@@ -38,11 +38,20 @@ def test_a_long_request_holds_little_more_than_its_full_layers():
 
 @pytest.mark.parametrize(("chunk", "tokens"), [(512, 1024 + 512 + 32), (-1, 4096)])
 def test_a_window_group_has_room_for_its_window_and_a_whole_chunk(chunk, tokens):
-    shape = PoolShape.for_tokens(4096, GEMMA.groups, config(chunked_prefill_size=chunk))
+    shape = PoolShape.for_tokens(4096, GEMMA.groups, config(chunked_prefill_size=chunk), window_tokens=16)
     assert shape.pages == (tokens // 16, 256)
 
 
-def test_a_wide_window_loses_no_room_for_short_requests():
+def test_max_total_tokens_holds_as_many_short_requests_as_without_windows():
+    assert size_pool(config(max_total_tokens=8192), GEMMA.groups, 100 * GB, 0).pages == (512, 512)
+
+
+def test_short_requests_keep_three_quarters_of_the_room_that_equal_groups_would_give():
+    shape = size_pool(config(mem_fraction_static=1.0), GEMMA.groups, available=11 * GB, weight_bytes=0)
+    assert 16 * shape.pages[0] == pytest.approx(0.75 * 11 * GB / GEMMA.bytes_per_token, rel=0.01)
+
+
+def test_a_model_whose_layers_all_slide_gives_up_no_room():
     mistral = CacheLayout([CacheSpec(kv_heads=8, head_dim=128, window=4096)] * 32)
-    shape = PoolShape.for_tokens(65536, mistral.groups, config())
-    assert shape.bytes == 65536 * mistral.bytes_per_token
+    shape = size_pool(config(mem_fraction_static=1.0), mistral.groups, 65536 * mistral.bytes_per_token, weight_bytes=0)
+    assert 16 * shape.pages[0] == 65536

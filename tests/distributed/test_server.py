@@ -39,8 +39,8 @@ def test_a_lost_rank_ends_the_group_with_errors_and_no_orphans(target, fault, ti
 def test_a_suspended_rank_ends_with_its_engine():
     script = (
         "from tercel.core.config import EngineConfig; from tercel.distributed.processes import RankProcesses;"
-        "ranks = RankProcesses(EngineConfig('model', tp_size=2), [1]); ranks.forget_address();"
-        "print(ranks.children[1].pid, flush=True); input()"
+        "ranks = RankProcesses(EngineConfig('model', tp_size=2), [1], 'tercel.engine.ranks'); "
+        "ranks.forget_address(); print(ranks.children[1].pid, flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as engine:
         rank = psutil.Process(int(engine.stdout.readline()))

@@ -25,9 +25,9 @@ def test_a_text_far_longer_than_the_window_group_has_the_bits_of_one_pass(folder
     (expected,) = run(whole, [entry])
 
     flags = {"speculative_draft_model_path": str(folder), "speculative_adaptive": False} if drafts else {}
-    loop = start(folder, chunked_prefill_size=32, threads=1, **flags)
+    loop = start(folder, chunked_prefill_size=32, threads=1, max_running_requests=2, max_total_tokens=1024, **flags)
     (window,) = [group for group in loop.scheduler.pool.groups if group.window]
-    assert window.size * 16 < len(PROMPT) / 4
+    assert window.size * 16 < len(PROMPT) / 2
     answers = run(loop, [entry, replace(entry, rid="twin")])
     assert answers == [expected] * 2
     next_turn = replace(entry, prompt=PROMPT + expected.tokens)

@@ -17,7 +17,7 @@ from tercel.cache.keys import BIGRAM, UNIGRAM, scheme_of
 from tercel.cache.publisher import END_OF_REPLAY, SNAPSHOT
 from tercel.core.errors import LoadError
 from tercel.protocol.sglang.status import server_info
-from tests.engine.test_schedules import random_request
+from tests.engine.test_schedules import random_groups, random_request
 from tests.support.fake import fake_engine
 from tests.support.running import request, run, step
 
@@ -94,6 +94,7 @@ def test_after_every_step_the_events_and_the_snapshot_equal_the_tree(algorithm):
             "speculative_adaptive": False,
         }
         flags |= {"chunked_prefill_size": rng.choice([3, 17, -1]), "schedule_conservativeness": 0.0}
+        flags |= random_groups(rng) | {"spare_pages": rng.choice([0, 4])}
         with publishing(algorithm, **flags) as (loop, ask):
             assert scheme_of(algorithm) == loop.scheduler.pool.keys
             stems = [rng.choices(range(1, 6), k=24) for _ in range(2)]

@@ -125,6 +125,7 @@ class FakeModel:
     active_share = 1.0
 
     def __init__(self, clock, seconds, blur=0.0, habit=2.5, windows=(None,)):
+        assert 1 not in windows, "a row must see the slot before its own, which holds the state"
         self.windows = windows
         self.cache_layout = CacheLayout([CacheSpec(1, 4, window) for window in windows])  # 16 bytes for each slot
         self.backend = _shared_parts()[0]

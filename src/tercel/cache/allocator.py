@@ -22,7 +22,7 @@ class PageAllocator:
         # Returned pages are used again before new ones, so that memory is touched only as far as it is needed.
         self._returned: list[int] = []
         self._first_untouched = 0
-        self._evictable: OrderedDict[CachedPage, None] = OrderedDict()  # unlocked, the least recently used first
+        self._evictable: OrderedDict[CachedPage, None] = OrderedDict()  # unlocked, in the order of eviction
 
     @property
     def free(self) -> int:
@@ -40,6 +40,17 @@ class PageAllocator:
         """The first page that rows from `resume_page` on can see."""
         return 0 if self.window is None else max(resume_page * self._page_size - self.window, 0) // self._page_size
 
+    def has_window_before(self, node: Node | None) -> bool:
+        """Whether the group has the pages that the rows after this node can see."""
+        assert self.window
+        for _ in range(-(-self.window // self._page_size)):
+            if node is None:
+                break
+            if node.pages[self.index] is None:
+                return False
+            node = node.parent
+        return True
+
     def take(self) -> int:
         """Take a free page."""
         if self._returned:
@@ -47,7 +58,10 @@ class PageAllocator:
         self._first_untouched += 1
         return self._first_untouched - 1
 
-    def least_recently_used(self) -> Node:
+    def is_evictable(self, node: Node) -> bool:
+        return node.pages[self.index] in self._evictable
+
+    def next_to_evict(self) -> Node:
         return next(iter(self._evictable)).node
 
     def evict(self, node: Node) -> None:
@@ -81,11 +95,18 @@ class PageAllocator:
             node.pages[self.index] = CachedPage(table.pages[index], node, written)
 
     def slide(self, lease: Lease, resume_page: int) -> None:
-        """Let go of the pages that no row from `resume_page` on can see. Shared ones stay cached until evicted."""
+        """Let go of the pages that no row from `resume_page` on can see.
+
+        Shared ones stay cached, but are the first to be evicted, unless a later request is likely to resume there.
+        """
         table = lease.tables[self.index]
         first = self.first_needed(resume_page)
         if first > table.first:
             self._release(lease, range(table.first, min(first, len(table.pages))))
+            for index in range(table.first, min(first, len(lease.shared))):
+                page = self._page_of(lease.shared[index])
+                if not page.locks and not any(self.first_needed(end) <= index < end for end in lease.resume_pages):
+                    self._evictable.move_to_end(page, last=False)
             table.pages[table.first : first] = [self.null_page] * (first - table.first)
             table.first = first
 

@@ -22,6 +22,7 @@ class Lease:
         self.tables = [PageTable() for _ in range(groups)]
         self.page_tables = [table.pages for table in self.tables]  # the same lists, as a `Span` takes them
         self.shared: list[Node] = []
+        self.resume_pages: list[int] = []  # where later requests are likely to leave this text, besides at its end
         self.length = 0  # slots that the next step may use
 
     @property

@@ -15,8 +15,16 @@ class Reservation(NamedTuple):
     """What a request is expected to need."""
 
     lease: Lease
-    length: int  # in the end
+    expected_length: int
     run: int  # the most slots that one step adds
+
+
+class Usage(NamedTuple):
+    """Tokens, which add up to the pool's size."""
+
+    free: int
+    evictable: int
+    held: int
 
 
 class PagePool:
@@ -32,10 +40,18 @@ class PagePool:
             PageAllocator(index, group, pages, shape.page_size)
             for index, (group, pages) in enumerate(zip(shape.groups, shape.pages, strict=True))
         ]
-        # This group has a page for every cached or leased token, so its counts are the pool's.
+        # This group has a page for every cached or leased token.
         self.full = next(group for group in self.groups if not (group.window or group.lazy))
         self._windows = [group for group in self.groups if group.window]
         self._tree = RadixTree()
+
+    def usage(self) -> Usage:
+        """How the pool's tokens are used. The group that is closest to running out stands for the pool."""
+        group = min((self.full, *self._windows), key=lambda group: group.available / group.size)
+        tokens = self.full.size * self.page_size
+        free = tokens * group.free // group.size
+        available = tokens * group.available // group.size
+        return Usage(free, evictable=available - free, held=tokens - available)
 
     def pages_for(self, slots: int) -> int:
         return -(-slots // self.page_size)
@@ -46,6 +62,8 @@ class PagePool:
         path = self._tree.match(self._key(tokens, index, salt) for index in range(pages))
         lease = Lease(len(self.groups), self.page_size, salt)
         lease.shared += path[: self._resumable(path)]
+        branches = path and path[-1].children
+        lease.resume_pages = [len(path), pages] if branches else [pages]
         lease.length = len(lease.shared) * self.page_size
         for group in self.groups:
             group.open(lease)
@@ -102,7 +120,7 @@ class PagePool:
     def flush(self) -> None:
         """Empty the tree. No lease may be open."""
         while self.full.evictable:
-            self._remove(self.full.least_recently_used())
+            self._remove(self.full.next_to_evict())
         if self.journal:
             self.journal.cleared()
 
@@ -131,7 +149,7 @@ class PagePool:
 
     def _reserved(self, group: PageAllocator, reservation: Reservation) -> int:
         table = reservation.lease.tables[group.index]
-        pages = self.pages_for(reservation.length)
+        pages = self.pages_for(reservation.expected_length)
         if group.window:
             pages = min(pages, table.first + most_pages_held(group.window, reservation.run, self.page_size))
         return pages - len(table.pages)
@@ -152,15 +170,27 @@ class PagePool:
 
     def _take_page(self, group: PageAllocator) -> int:
         if not group.free:
-            node = group.least_recently_used()
-            if group.window:  # the node stays, since a longer prefix may not need this page
+            node = group.next_to_evict()
+            if group.window:  # an inner node stays, since a longer prefix may not need this page
                 group.evict(node)
+                self._prune(node)
             else:
-                self._remove(node)
-                self.evictions += 1
-                if self.journal:
-                    self.journal.removed(node)
+                self._evict(node)
         return group.take()
+
+    def _prune(self, node: Node | None) -> None:
+        """Evict leaves from which no request could resume, so that routers stop counting on them."""
+        while node and not node.children and self.full.is_evictable(node):
+            if all(group.has_window_before(node) for group in self._windows):
+                return
+            self._evict(node)
+            node = node.parent
+
+    def _evict(self, leaf: Node) -> None:
+        self._remove(leaf)
+        self.evictions += 1
+        if self.journal:
+            self.journal.removed(leaf)
 
     def _remove(self, leaf: Node) -> None:
         self._tree.remove(leaf)

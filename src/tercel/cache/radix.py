@@ -17,7 +17,7 @@ class CachedPage:
 @dataclass(eq=False, slots=True)
 class Node:
     key: Hashable
-    siblings: dict[Hashable, "Node"]  # the parent's `children`
+    parent: "Node | None"
     pages: list[CachedPage | None]  # by cache group; only a window group may have none
     children: dict[Hashable, "Node"] = field(default_factory=dict)
 
@@ -39,16 +39,19 @@ class RadixTree:
         return path
 
     def child(self, parent: Node | None, key: Hashable) -> Node | None:
-        return (parent.children if parent else self._roots).get(key)
+        return self._children(parent).get(key)
 
     def add(self, parent: Node | None, key: Hashable, groups: int) -> Node:
         """Add a node that has no pages yet."""
-        siblings = parent.children if parent else self._roots
-        siblings[key] = Node(key, siblings, [None] * groups)
-        return siblings[key]
+        node = Node(key, parent, [None] * groups)
+        self._children(parent)[key] = node
+        return node
 
     def remove(self, leaf: Node) -> None:
-        del leaf.siblings[leaf.key]
+        del self._children(leaf.parent)[leaf.key]
+
+    def _children(self, parent: Node | None) -> dict[Hashable, Node]:
+        return parent.children if parent else self._roots
 
     def __iter__(self) -> Iterator[Node]:
         pending = list(self._roots.values())

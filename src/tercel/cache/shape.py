@@ -7,8 +7,8 @@ from tercel.cache.groups import CacheGroup, CacheSpec
 from tercel.core.config import EngineConfig
 from tercel.core.step import MAX_TREE_NODES
 
-# A window group gets the share of the pool's tokens that it would hold of requests this long.
-_TYPICAL_LENGTH = 4096
+# Beyond what the running requests need, a window group gets this share of a full group's pages, for the prefix cache.
+_CACHED_SHARE = 0.25
 # The radix tree is bounded by a group that keeps every token. A model whose layers all slide gets this empty one.
 _NO_LAYERS = CacheGroup(CacheSpec(kv_heads=0, head_dim=0), layers=0)
 
@@ -22,12 +22,15 @@ class PoolShape:
     page_size: int
 
     @classmethod
-    def for_tokens(cls, tokens: int, groups: Sequence[CacheGroup], config: EngineConfig) -> "PoolShape":
-        """A pool in which one request may have `tokens` tokens."""
+    def for_tokens(
+        cls, tokens: int, groups: Sequence[CacheGroup], config: EngineConfig, window_tokens: int | None = None
+    ) -> "PoolShape":
+        """A pool whose running requests may have `tokens` tokens in all, or fewer if `window_tokens` is a limit."""
         if all(group.window or group.lazy for group in groups):
             groups = (*groups, _NO_LAYERS)
         full = tokens // config.page_size
-        pages = (_window_pages(group.window, full, config) if group.window else full for group in groups)
+        limit = full if window_tokens is None else window_tokens // config.page_size
+        pages = (_window_pages(group.window, full, limit, config) if group.window else full for group in groups)
         return cls(tuple(groups), tuple(pages), config.page_size)
 
     @property
@@ -47,10 +50,9 @@ def most_pages_held(window: int, new_slots: int, page_size: int) -> int:
     return -(-window // page_size) + -(-(new_slots + 2) // page_size) + 1
 
 
-def _window_pages(window: int, full: int, config: EngineConfig) -> int:
-    """Enough for one request's largest step, and never more than a full group has."""
-    size = config.page_size
-    decoding = most_pages_held(window, MAX_TREE_NODES, size)
-    prefilling = most_pages_held(window, config.chunk_size, size)
-    share = full * decoding * size // min(_TYPICAL_LENGTH, config.context_length or _TYPICAL_LENGTH)
-    return min(full, max(share, decoding, prefilling))
+def _window_pages(window: int, full: int, limit: int, config: EngineConfig) -> int:
+    """What the group can use, up to `limit`. One request's largest step always fits."""
+    decoding = most_pages_held(window, MAX_TREE_NODES, config.page_size)
+    prefilling = most_pages_held(window, config.chunk_size, config.page_size)
+    useful = max(config.max_running_requests * decoding + prefilling, int(_CACHED_SHARE * full))
+    return min(full, max(min(useful, limit), decoding, prefilling))

@@ -31,7 +31,8 @@ class CacheStore:
     def commit(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:
         """Make each span's run, and then the accepted path through its tree, part of its request's prefix.
 
-        This is called after every pass that adds to a prefix, also when no path has a node.
+        This is called after every pass that adds to a prefix, also when no path has a node. The exception is a GPU's
+        captured round, which knows its paths only on the device, and commits them there.
         """
         moves = [
             (span, span.start + span.run + node, span.start + span.run + depth)

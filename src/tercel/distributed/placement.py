@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tercel.backends.base import Backend
@@ -49,8 +50,8 @@ class RankPlacement(Placement):
         """Take the smallest pool of all ranks, so that any rank can serve any request that was accepted."""
         available = self._gpu.free_memory() if self._gpu else available_memory() // self._neighbours
         own = size_pool(config, groups, available, weight_bytes)
-        tokens = min(map(int, self._rendezvous.meet("tokens", str(own.tokens))))
-        return PoolShape.for_tokens(tokens, groups, config)
+        everyone = map(json.loads, self._rendezvous.meet("pool", json.dumps(own.pages)))
+        return replace(own, pages=tuple(map(min, zip(*everyone, strict=True))))
 
     def digest(self, weights: CheckpointWeights) -> str:
         """Join and compare the ranks' digests. Without tensor parallelism, the result is that of a single rank."""

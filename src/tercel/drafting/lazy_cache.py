@@ -43,7 +43,7 @@ class LazyCache:
             tree.seq.lease.mark_written(self._groups, len(tree.seq.tokens))
 
     def commit(self, outcomes: Sequence[Outcome], scratches: Mapping[DraftTree, Scratch]) -> None:
-        """Keep the KV of the accepted nodes that the draft has read in this round."""
+        """Commit what the draft has read in this round: its backlog, the root, and the accepted nodes."""
         spans = []
         paths = []
         for outcome in outcomes:
@@ -51,7 +51,9 @@ class LazyCache:
             if scratch and scratch.places:
                 after_root = outcome.start + 1
                 path = [scratch.places[node] for node in outcome.path if node in scratch.places]
-                spans.append(outcome.seq.span(after_root, 0, ()))
+                start = outcome.start - scratch.backlog
+                run = outcome.seq.tokens[start:after_root]
+                spans.append(outcome.seq.span(start, len(run), run))
                 paths.append(path)
                 outcome.seq.lease.mark_written(self._groups, after_root + len(path))
         self._executor.commit(spans, paths)

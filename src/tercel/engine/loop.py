@@ -121,13 +121,14 @@ class EngineLoop(Generic[AnyLaunch]):
     def load(self) -> Load:
         scheduler = self.scheduler
         pool = scheduler.pool
+        usage = pool.usage()
         totals = self.runner.totals
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._compiling),
-            free_tokens=pool.full.free * pool.page_size,
-            evictable_tokens=pool.full.evictable * pool.page_size,
-            held_tokens=(pool.full.size - pool.full.available) * pool.page_size,
+            free_tokens=usage.free,
+            evictable_tokens=usage.evictable,
+            held_tokens=usage.held,
             generated_tokens=self._generated,
             evicted_tokens=pool.evictions * pool.page_size,
             retractions=scheduler.retractions,

@@ -1,7 +1,7 @@
 """How much memory there really is, and how many KV pages it holds."""
 
 from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 
 _LEAST_TOKENS = 512  # an automatic pool below this would serve almost nothing
+# Short requests need as many tokens in a window group as in a full one, and long requests far fewer.
+_WINDOWS_KEEP = 0.75
 # By cgroup version: the limit's file, the usage's file, and the prefix of the page cache's lines in memory.stat.
 _CGROUP_FILES = {
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -28,27 +30,38 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def size_pool(config: EngineConfig, groups: Sequence[CacheGroup], available: int, weight_bytes: int) -> PoolShape:
     """The pool that the flags ask for, or that memory allows. `weight_bytes` have yet to be taken from `available`."""
-
-    def kv_bytes(tokens: int) -> int:
-        return PoolShape.for_tokens(tokens, groups, config).bytes
-
     left = available - weight_bytes
-    tokens = config.max_total_tokens
-    if tokens is None:
-        assert config.context_length
-        useful = config.max_running_requests * (config.context_length + config.page_size)
-        affordable = bisect(range(1, useful + 1), config.mem_fraction_static * left, key=kv_bytes)
-        tokens = max(affordable, _LEAST_TOKENS, config.page_size)
-    if tokens < config.page_size:
-        raise LoadError(f"--max-total-tokens {tokens} is less than one page of {config.page_size}")
-    if kv_bytes(tokens) > left:
+    if config.max_total_tokens is None:
+        shape = _largest_pool(config, groups, config.mem_fraction_static * left)
+    elif config.max_total_tokens < config.page_size:
+        raise LoadError(f"--max-total-tokens {config.max_total_tokens} is less than one page of {config.page_size}")
+    else:
+        shape = PoolShape.for_tokens(config.max_total_tokens, groups, config)
+    if shape.bytes > left:
         advice = "lower --max-total-tokens" if left > 0 and config.max_total_tokens else "try --quantization"
         weights = f"the weights need {_gb(weight_bytes)} and " if weight_bytes else ""
         raise LoadError(
-            f"too little memory: {weights}{tokens} tokens of KV need "
-            f"{_gb(kv_bytes(tokens))}, but {_gb(available)} is available; {advice}"
+            f"too little memory: {weights}{shape.tokens} tokens of KV need "
+            f"{_gb(shape.bytes)}, but {_gb(available)} is available; {advice}"
         )
-    return PoolShape.for_tokens(tokens, groups, config)
+    return shape
+
+
+def _largest_pool(config: EngineConfig, groups: Sequence[CacheGroup], budget: float) -> PoolShape:
+    """Start from equal tokens in every group. Window groups then give some up, if the full groups can use the room."""
+    assert config.context_length
+    useful = config.max_running_requests * (config.context_length + config.page_size)
+
+    def shape(tokens: int, window_tokens: int) -> PoolShape:
+        return PoolShape.for_tokens(tokens, groups, config, window_tokens)
+
+    def most(shape_for: Callable[[int], PoolShape]) -> int:
+        affordable = bisect(range(1, useful + 1), budget, key=lambda count: shape_for(count).bytes)
+        return max(affordable, _LEAST_TOKENS, config.page_size)
+
+    even = most(lambda count: shape(count, count))
+    tokens = most(lambda count: shape(count, int(_WINDOWS_KEEP * even)))
+    return shape(tokens, most(lambda count: shape(tokens, count)))
 
 
 @contextmanager

@@ -97,7 +97,7 @@ class Scheduler:
         return most if seq.decoding and seq.request.speculate and seq.remaining > 1 else 0
 
     def _retract(self) -> SequenceState:
-        """Send the newest sequence back to the queue. Its whole pages stay cached, so it may have little to redo."""
+        """Send the newest sequence back to the queue. It will resume from what the cache still has of it."""
         if len(self.leases) == 1:
             raise InvariantError("a request that was accepted does not fit in the KV pool alone")
         seq = self.running.pop()
@@ -128,7 +128,7 @@ class Scheduler:
 
     def _reservation(self, seq: SequenceState) -> Reservation:
         output = int(self._reserved_share * min(seq.remaining, LONGEST_RESERVATION))
-        return Reservation(seq.lease, length=len(seq.tokens) + output, run=min(seq.pending, self._chunk_size))
+        return Reservation(seq.lease, len(seq.tokens) + output, run=min(seq.pending, self._chunk_size))
 
     def _about_to_be_cached(self, seq: SequenceState) -> bool:
         """Whether a running prefill has the sequence's next page. Waiting for that beats computing the page twice."""

@@ -50,6 +50,7 @@ def launch_prefill(round_: DeviceRound, chunks: Sequence[ScheduledSequence]) -> 
         scored_rows += [row + position - seq.computed for position in positions]
         row += chunk.run
     hidden, features = round_.executors.target.forward(Step(spans, scored_rows, round_.taps))
+    round_.executors.target.commit(spans, [()] * len(spans))
     if drafter := round_.drafter:
         drafter.draft.extend(HostRows(drafter.executor, outcomes, features))
     hidden_by_chunk = on_device(hidden).split([len(positions) for positions in scored_positions])
