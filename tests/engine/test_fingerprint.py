@@ -15,6 +15,8 @@ from tercel.backends.cpu import CpuBackend, instruction_sets
 from tercel.backends.torch import TorchBackend
 from tercel.core.numerics import NUMERICS_HASH, hash_numeric_sources
 from tercel.loader import fingerprint as module
+from tercel.loader import weights
+from tercel.loader.quantization import input_gains
 from tests.support.heads import write_head
 from tests.support.running import start
 from tests.support.tiny import edit_config, write_model
@@ -80,6 +82,20 @@ def test_it_changes_with_the_version_of_any_code_that_computes(model, monkeypatc
     before = fingerprint(model, device=device)
     monkeypatch.setattr(owner, name, value)
     assert fingerprint(model, device=device) != before
+
+
+def test_it_changes_with_the_last_bit_of_the_quantisers_gains(model, tmp_path, monkeypatch):
+    """On a CPU with other features, NumPy's power may round the other way."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(weights, "_WORTH_CACHING", 0)
+
+    def without_the_cache_then_writing_and_reading_it():
+        return {fingerprint(model, quantization="int8", disable_weight_cache=off) for off in (True, False, False)}
+
+    (before,) = without_the_cache_then_writing_and_reading_it()
+    monkeypatch.setattr(weights, "input_gains", lambda *args: np.nextafter(input_gains(*args), np.float32(0)))
+    (after,) = without_the_cache_then_writing_and_reading_it()
+    assert after != before
 
 
 def test_it_ignores_the_schedule_the_drafter_and_the_models_path(model, tmp_path):

@@ -17,14 +17,14 @@ from tercel.models.config import ModelConfig
 def numerics_fingerprint(weights_digest: str, config: ModelConfig, fmt: WeightFormat, backend: Backend) -> str:
     """Hash everything that can change a bit of the target's output, and nothing that belongs to one process."""
     causes = {
-        "weights": weights_digest,
+        "weights": weights_digest,  # also the quantiser's gains
         "config": config,
         "format": fmt,
         "instruction set": backend.instruction_set,
         "kernels": backend.kernel_version,  # on the CPU, also the packed layout and the quantiser
         "python code": NUMERICS_HASH,  # also the quantiser's policy
         "release": __version__,
-        # NumPy computes rotary frequencies and quantiser gains, and the C library sines, cosines and exponentials.
+        # NumPy computes rotary frequencies, and the C library sines, cosines and exponentials.
         "numpy": np.__version__,
         "c library": (platform.system(), platform.machine(), platform.libc_ver()),
     }

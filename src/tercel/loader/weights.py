@@ -153,12 +153,14 @@ class CheckpointWeights:
         rows: Ints | None = None,
         after_norm: str | None = None,
     ) -> tuple[Matrix, bytes]:
-        """Make a matrix, or take it from the cache. Returns it with the digest of its tensors."""
+        """Make a matrix, or take it from the cache. Returns it with the digest of its tensors and its gains."""
         backend = self.backend
         shapes = self._use_matrices(outputs, inputs)
         biases = self._read_biases(outputs, rows) if bias else None
         fmt = format_of(next(iter(shapes)), self.checkpoint, self.format)
         gains = input_gains(after_norm, self.checkpoint, inputs) if after_norm and fmt in INTEGER_FORMATS else None
+        # NumPy picks its power routine by the CPU's features, so equal tensors can give other gains elsewhere.
+        gains_digest = b"" if gains is None else xxhash.xxh3_128_digest(gains.tobytes())
 
         def make() -> tuple[Matrix, bytes]:
             parts = [self._read_floats(name) for name in shapes]
@@ -169,15 +171,17 @@ class CheckpointWeights:
 
         count = sum(outputs.values()) if rows is None else len(rows) * len(outputs)
         if self._cache is None or count * inputs < _WORTH_CACHING:
-            return make()
+            matrix, digest = make()
+            return matrix, digest + gains_digest
         assert isinstance(backend, PackingBackend)
         key = repr((shapes, fmt, gated, None if rows is None else rows.tolist())).encode()
         found = self._cache.read(key, gains)
         if found:
-            return backend.matrix_from_packed(found.packed, count, inputs, fmt, bias=biases, gated=gated), found.digest
+            matrix = backend.matrix_from_packed(found.packed, count, inputs, fmt, bias=biases, gated=gated)
+            return matrix, found.digest + gains_digest
         matrix, digest = make()
         self._cache.write(key, gains, PackedMatrix(backend.packed_bytes(matrix), digest))
-        return matrix, digest
+        return matrix, digest + gains_digest
 
     def _use_matrices(self, outputs: Mapping[str, int], inputs: int) -> dict[str, tuple[int, int]]:
         shapes = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
