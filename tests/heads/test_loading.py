@@ -36,6 +36,16 @@ def test_the_tensors_tell_the_algorithm(target, tmp_path):
         assert head_algorithm(Checkpoint(write_head(tmp_path / algorithm, target, algorithm))) == algorithm
 
 
+def test_a_heads_experts_may_have_mixtrals_names(target, load, tmp_path):
+    def as_in_mixtral(name):
+        name = name.replace(".mlp.", ".block_sparse_moe.")
+        return name.replace("gate_proj", "w1").replace("down_proj", "w2").replace("up_proj", "w3")
+
+    usual = write_head(tmp_path / "usual", target, num_experts=3)
+    older = write_head(tmp_path / "older", target, num_experts=3, edit=renamed(as_in_mixtral))
+    np.testing.assert_array_equal(logits_of(load(older)), logits_of(load(usual)))
+
+
 def test_an_ordinary_model_is_not_a_head(target, load):
     with pytest.raises(LoadError, match="is not an EAGLE head"):
         load(target)

@@ -61,6 +61,18 @@ DAMAGE = {
 }
 
 
+def test_any_family_is_read_from_a_multimodal_checkpoint(original, folder):
+    def wrap(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.", "model.language_model.")] = tensors.pop(name)
+        for part in ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder"):
+            tensors[f"model.{part}.proj.weight"] = np.ones((2, 2), np.float32)
+
+    edit_tensors(folder, wrap)
+    asked = [request([1, 2], max_new_tokens=3)]
+    assert run(start(folder), asked) == run(start(original), asked)
+
+
 @pytest.mark.parametrize("cause", DAMAGE)
 def test_damage_is_named(folder, cause):
     DAMAGE[cause](folder)

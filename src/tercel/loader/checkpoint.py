@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Self
 
 from tercel.core.errors import LoadError
-from tercel.loader.experts import unstack_experts
+from tercel.loader.experts import respell_experts, unstack_experts
 from tercel.loader.formats import list_tensors
 from tercel.loader.fp8 import with_scales
 from tercel.loader.hub import read_json, weight_files
 from tercel.models.registry import find_architecture
-from tercel.models.tensors import StoredTensor, Tensors
+from tercel.models.tensors import StoredTensor, Tensors, respell, without
+
+# A multimodal checkpoint of any family is read as its text model alone.
+_TEXT_MODEL = {"model.language_model.": "model."}
+_OTHER_MODALITIES = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 
 
 class Checkpoint:
@@ -26,7 +30,9 @@ class Checkpoint:
             tensors |= list_tensors(file)
         path = folder / "config.json"
         config = read_json(path)
+        tensors = without(tensors, *(f"model.{part}." for part in _OTHER_MODALITIES))
         tensors = with_scales(tensors, config, path)
+        tensors = respell_experts(respell(tensors, _TEXT_MODEL))
         architecture = find_architecture(config)  # a draft head may have none
         if architecture:
             tensors = architecture.family.map_tensors(tensors)

@@ -6,10 +6,22 @@ router as `<mlp>.gate.weight`. So a rank can read its own experts and no others,
 
 import re
 
-from tercel.models.tensors import Tensors
+from tercel.models.tensors import Tensors, respell
 
 ROUTER_SUFFIX = ".mlp.gate.weight"
 
+# The older names, which several families and their draft heads share.
+_SPARSE_BLOCK = ".block_sparse_moe."
+_SPARSE_BLOCK_SPELLINGS = {
+    _SPARSE_BLOCK: ".mlp.",
+    ".w1.weight": ".gate_proj.weight",
+    ".w3.weight": ".up_proj.weight",
+    ".w2.weight": ".down_proj.weight",
+    ".mlp.router.layer.": ".mlp.gate.",
+    ".mlp.router.": ".mlp.gate.",
+    ".mlp.input_linear.weight": ".mlp.experts.gate_up_proj",
+    ".mlp.output_linear.weight": ".mlp.experts.down_proj",
+}
 # Tensors of [experts, outputs, inputs], and the matrices that share each expert's outputs.
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _EXPERT = re.compile(r"\.mlp\.experts\.(\d+)\.")
@@ -19,6 +31,14 @@ def expert_index(name: str) -> int | None:
     """The number of the expert that a tensor belongs to. None for a dense tensor."""
     found = _EXPERT.search(name)
     return int(found[1]) if found else None
+
+
+def respell_experts(tensors: Tensors) -> Tensors:
+    """Move the tensors of every `block_sparse_moe` under `mlp`, with the usual names."""
+    respelled: Tensors = {}
+    for name, tensor in tensors.items():
+        respelled |= respell({name: tensor}, _SPARSE_BLOCK_SPELLINGS if _SPARSE_BLOCK in name else {})
+    return respelled
 
 
 def unstack_experts(tensors: Tensors) -> Tensors:

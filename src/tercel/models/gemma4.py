@@ -24,7 +24,7 @@ from tercel.models.common import read_experts
 from tercel.models.config import ModelConfig
 from tercel.models.family import Family
 from tercel.models.settings import Settings, check_heads, count, number, only, size
-from tercel.models.tensors import Tensors, respell, without
+from tercel.models.tensors import Tensors, respell
 
 _SLIDING = "sliding_attention"
 _FULL = "full_attention"
@@ -33,8 +33,6 @@ _ROPE = {
     _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 _UNIFIED_DEFAULTS = {"sliding_window": 1024, "max_position_embeddings": 262144, "hidden_size_per_layer_input": 0}
-_OTHER_MODALITIES = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
-_SPELLINGS = {"model.language_model.": "model.", ".router.proj.": ".mlp.gate."}
 _EXPERTS = re.compile(r"(layers\.\d+)\.experts\.")
 
 
@@ -291,9 +289,9 @@ def _context_length(config: Settings) -> int:
 
 
 def map_tensors(tensors: Tensors) -> Tensors:
-    """Keep the text model alone, and move its experts and routers under `mlp`."""
-    text = respell(without(tensors, *(f"model.{part}." for part in _OTHER_MODALITIES)), _SPELLINGS)
-    return {_EXPERTS.sub(r"\1.mlp.experts.", name): tensor for name, tensor in text.items()}
+    """Move the experts and their routers under `mlp`."""
+    tensors = respell(tensors, {".router.proj.": ".mlp.gate."})
+    return {_EXPERTS.sub(r"\1.mlp.experts.", name): tensor for name, tensor in tensors.items()}
 
 
 FAMILY = Family(

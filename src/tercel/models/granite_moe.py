@@ -16,15 +16,6 @@ from tercel.models.common import (
 from tercel.models.config import ModelConfig
 from tercel.models.family import Family
 from tercel.models.settings import Settings, number
-from tercel.models.tensors import Tensors, respell
-
-_SPELLINGS = {
-    ".block_sparse_moe.": ".mlp.",
-    ".mlp.router.layer.": ".mlp.gate.",
-    ".mlp.router.": ".mlp.gate.",
-    ".mlp.input_linear.weight": ".mlp.experts.gate_up_proj",
-    ".mlp.output_linear.weight": ".mlp.experts.down_proj",
-}
 
 
 def parse(config: Settings) -> ModelConfig:
@@ -52,8 +43,4 @@ def read_multiplied_model(config: Settings, mlp: FeedForwardConfig) -> ModelConf
     )
 
 
-def map_tensors(tensors: Tensors) -> Tensors:
-    return respell(tensors, _SPELLINGS)
-
-
-FAMILY = Family({"GraniteMoeForCausalLM": "granitemoe"}, parse, map_tensors)
+FAMILY = Family({"GraniteMoeForCausalLM": "granitemoe"}, parse)

@@ -14,14 +14,6 @@ from tercel.models.common import (
 from tercel.models.config import ModelConfig
 from tercel.models.family import Family
 from tercel.models.settings import Settings
-from tercel.models.tensors import Tensors, respell
-
-_SPELLINGS = {
-    ".block_sparse_moe.": ".mlp.",
-    ".w1.weight": ".gate_proj.weight",
-    ".w3.weight": ".up_proj.weight",
-    ".w2.weight": ".down_proj.weight",
-}
 
 
 def parse(config: Settings) -> ModelConfig:
@@ -31,8 +23,4 @@ def parse(config: Settings) -> ModelConfig:
     return read_model(config, [read_layer(config, attention, experts) for _ in layer_indices(config)])
 
 
-def map_tensors(tensors: Tensors) -> Tensors:
-    return respell(tensors, _SPELLINGS)
-
-
-FAMILY = Family({"MixtralForCausalLM": "mixtral"}, parse, map_tensors)
+FAMILY = Family({"MixtralForCausalLM": "mixtral"}, parse)
