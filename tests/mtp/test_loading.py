@@ -9,7 +9,7 @@ import torch
 from tercel.core.errors import LoadError
 from tercel.loader import weights
 from tests.mtp.checkpoints import edit_tensors, pattern
-from tests.support.running import accepted, request, run, start
+from tests.support.running import accepted, request, run, start, watch_drafts
 from tests.support.tiny import edit_config, write_model
 
 pytestmark = pytest.mark.mtp
@@ -69,6 +69,22 @@ def test_a_draft_that_does_not_fit_the_flags_or_the_target_is_refused(pairs, tmp
     }.items():
         with pytest.raises(LoadError, match=cause):
             algorithm_of(*arguments)
+
+
+def test_an_assistants_window_is_cut_to_its_targets(pairs, copy):
+    gemma = pairs("gemma")
+    assistant = copy(gemma.assistant_folder)
+    text = json.loads((assistant / "config.json").read_text())["text_config"]
+
+    def drafts(window):
+        edit_config(assistant, text_config=text | {"sliding_window": window})
+        loop = start(gemma.folder, speculative_draft_model_path=str(assistant), speculative_adaptive=False, page_size=4)
+        rows = {}
+        watch_drafts(loop.runner.speculator.drafters[-1], lambda tokens, logits: rows.update({tokens: logits.tolist()}))
+        run(loop, [request(pattern(0, 40), max_new_tokens=4)])
+        return rows
+
+    assert drafts(64) == drafts(text["sliding_window"]) != drafts(4)
 
 
 def test_the_nextn_layer_may_be_missing_or_lie_in_a_checkpoint_of_its_own(pairs, tmp_path):

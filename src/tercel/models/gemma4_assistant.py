@@ -78,10 +78,6 @@ def check_target(config: AssistantConfig, target: ModelConfig, folder: Path) -> 
         kept = target.layers[sources[layer.layer_type]].cache if layer.layer_type in sources else None
         found = (kept.kv_heads, kept.head_dim) if kept else None
         require(f"{layer.layer_type} KV heads and size", (needed.kv_heads, needed.head_dim), found)
-        if kept and kept.window and needed.window and needed.window > kept.window:  # the target frees older KV
-            raise LoadError(
-                f"the assistant in {folder} has a window of {needed.window}, and the target only of {kept.window}"
-            )
 
 
 class Assistant:
@@ -103,7 +99,8 @@ class Assistant:
         self.layers = []
         for index, layer in enumerate(config.layers):
             source = sources[layer.layer_type]
-            self.layers.append(_reading(layer, source).build(weights, f"model.layers.{index}", places[source]))
+            reader = _reading(layer, source, target.config.layers[source].cache.window)
+            self.layers.append(reader.build(weights, f"model.layers.{index}", places[source]))
         self.norm = weights.norm("model.norm", hidden, config.layers[0].attention.norm_eps)
         self.project_out = weights.matrix({"post_projection": config.target_hidden_size}, hidden)
         head = "model.embed_tokens" if config.tied_embeddings else "lm_head"
@@ -161,9 +158,11 @@ def _kv_sources(target: ModelConfig) -> dict[str, int]:
     return {layer.layer_type: index for index, layer in enumerate(target.layers) if isinstance(layer, GemmaLayerConfig)}
 
 
-def _reading(layer: GemmaLayerConfig, source: int) -> GemmaLayerConfig:
+def _reading(layer: GemmaLayerConfig, source: int, source_window: int | None) -> GemmaLayerConfig:
     """Make a layer read only the KV that the target's layer `source` has committed."""
     window = layer.attention.window
+    if window and source_window:
+        window = min(window, source_window)  # the target frees older KV
     if window:
         window += 1  # as in transformers, the window reaches that far back from the last committed token
     return replace(layer, attention=replace(layer.attention, window=window, kv_source=source, prefix_only=True))
