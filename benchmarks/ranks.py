@@ -12,8 +12,8 @@ import time
 import psutil
 
 from tercel.core.config import EngineConfig
+from tercel.core.messages import Command
 from tercel.core.request import Request, SamplingParams
-from tercel.distributed.leader import Orders
 from tercel.engine.build import build_engine
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -44,8 +44,8 @@ def measure(model, ranks):
         memory = " and ".join(f"{process.memory_info().rss / 1e9:.2f} GB" for process in processes)
         print(f"{ranks} rank(s): {speeds}; resident {memory}")
         if ranks > 1:
-            turns = [seconds(lambda: loop._turn(Orders(step=True))) for _ in range(500)]
-            print(f"orders, one agreement and reports, with no pass: {1e6 * statistics.median(turns):.0f} us")
+            turns = [seconds(lambda: loop._turn(Command(), step=True)) for _ in range(500)]
+            print(f"a command, one agreement and reports, with no pass: {1e6 * statistics.median(turns):.0f} us")
 
 
 if __name__ == "__main__":
