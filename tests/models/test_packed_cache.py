@@ -1,7 +1,9 @@
 import pytest
 
+from tercel.backends import _native
 from tercel.backends.cpu import CpuBackend
-from tercel.loader import packed_cache, weights
+from tercel.core.numerics import NUMERICS_HASH
+from tercel.loader import packed_cache
 from tercel.loader import quantization as policy
 from tests.support.running import request, run, start
 from tests.support.tiny import write_model
@@ -61,8 +63,8 @@ def test_new_weights_in_the_same_folder_replace_the_old(model):
     [
         (packed_cache, "FORMAT_VERSION", 99),
         (CpuBackend, "packed_layout", "other"),
-        (CpuBackend, "kernel_version", "other"),
-        (weights, "NUMERICS_HASH", "other"),
+        (CpuBackend, "packed_layout", CpuBackend.packed_layout.replace(_native.SOURCE_HASH, "other kernels")),
+        (CpuBackend, "packed_layout", CpuBackend.packed_layout.replace(NUMERICS_HASH, "other Python")),
     ],
 )
 def test_files_of_another_version_are_rebuilt(model, monkeypatch, change):

@@ -17,7 +17,6 @@ from tercel.backends.base import (
     WeightFormat,
 )
 from tercel.core.errors import LoadError
-from tercel.core.numerics import NUMERICS_HASH
 from tercel.layers.dispatch import LOCAL, Dispatcher
 from tercel.layers.sharding import WHOLE, Sharding
 from tercel.layers.weights import ExpertMatrices
@@ -73,9 +72,7 @@ class CheckpointWeights:
         self._digest = xxhash.xxh3_128(fmt.encode())
         self._cache = None
         if use_cache and fmt in INTEGER_FORMATS and isinstance(backend, PackingBackend):
-            # The kernels hold the quantiser, and the Python code its policy.
-            quantizer = f"{backend.packed_layout} {backend.instruction_set} {backend.kernel_version} {NUMERICS_HASH}"
-            self._cache = PackedCache(checkpoint, fmt, quantizer)
+            self._cache = PackedCache(checkpoint, fmt, f"{backend.packed_layout} {backend.instruction_set}")
 
     def matrix(
         self,
