@@ -175,12 +175,14 @@ def test_a_grammar_masks_every_node(on_device, tmp_path):
 
 @pytest.mark.skipif(not find_spec("tercel.backends._native"), reason="needs an editable install")
 @pytest.mark.parametrize("attn_dp_size", [1, 2])
-def test_two_ranks(device, on_device, tmp_path, attn_dp_size):
+def test_two_ranks(device, on_device, tmp_path, monkeypatch, attn_dp_size):
     """In the interpreter, the tensors travel by gloo."""
     if device.count < 2:
         pytest.skip("needs two GPUs")
     from tests.distributed.test_ranks import serve
 
+    if device.interpreted:
+        monkeypatch.setattr("tercel.engine.ranks._MAIN_MODULE", "tests.support.interpreter")
     folder = write_model(tmp_path / "target", "qwen3_moe", mlp_only_layers=[0], **SIZES)
     head = write_head(tmp_path / "head", folder, num_experts=2)
     drafted = request([1, 2, 3], "drafted", max_new_tokens=3, prompt_start=0)

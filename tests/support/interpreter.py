@@ -112,7 +112,6 @@ def interpreting():
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
         mock.patch.multiple(startup, Gpu=Interpreter, start_graph_runner=start),
         mock.patch("tercel.backends.cuda.device.Gpu", Interpreter),
-        mock.patch("tercel.engine.ranks._MAIN_MODULE", __name__),
         mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[2])),
         mock.patch("tercel.drafting.assembly.measure_costs", return_value=CostCurve({1: 1.0})),
     ):
