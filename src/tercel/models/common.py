@@ -4,6 +4,7 @@ A family with other defaults passes `defaults | config`, and changes the rest wi
 """
 
 from collections.abc import Container, Iterable
+from dataclasses import replace
 
 from tercel.core.errors import LoadError
 from tercel.layers.attention import AttentionConfig
@@ -28,6 +29,21 @@ def read_model(config: Settings, layers: Iterable[LayerConfig]) -> ModelConfig:
         tied_embeddings=bool(config.get("tie_word_embeddings", False)),
         layers=tuple(layers),
     )
+
+
+def read_sparse_mlps(config: Settings, dense: MLPConfig) -> list[FeedForwardConfig]:
+    """Read each layer's MLP: a mixture of experts, or else `dense`."""
+    layers = layer_indices(config)
+    step = size(config, "decoder_sparse_step", 1)
+    always_dense = config.get("mlp_only_layers") or []
+    if not (isinstance(always_dense, list) and all(type(index) is int for index in always_dense)):
+        raise LoadError(f"mlp_only_layers must be a list of integers, not {always_dense!r}")
+    sparse = set(layers[step - 1 :: step]) - set(always_dense)
+    if not sparse:
+        return [dense for _ in layers]
+    experts = read_experts(config, read_mlp(config, "moe_intermediate_size"))
+    experts = replace(experts, renormalise=bool(config.get("norm_topk_prob")))
+    return [experts if index in sparse else dense for index in layers]
 
 
 def read_layer(config: Settings, mixer: MixerConfig, mlp: FeedForwardConfig) -> DecoderLayerConfig:

@@ -15,6 +15,7 @@ from tercel.layers.weights import Weights
 from tercel.models.base import StepOutput
 from tercel.models.causal_lm import CausalLM
 from tercel.models.config import ModelConfig
+from tercel.models.family import AssistantFamily
 from tercel.models.gemma4 import GemmaLayerConfig, read_layers, text_settings
 from tercel.models.settings import Settings, only, size
 
@@ -27,7 +28,7 @@ class Clusters(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class AssistantConfig:
+class GemmaAssistantConfig:
     vocab_size: int
     hidden_size: int
     target_hidden_size: int
@@ -35,8 +36,29 @@ class AssistantConfig:
     layers: tuple[GemmaLayerConfig, ...]
     clusters: Clusters | None
 
+    def check_target(self, target: ModelConfig, folder: Path) -> None:
+        def require(what: str, needed: object, found: object) -> None:
+            if needed != found:
+                raise LoadError(
+                    f"the assistant in {folder} was made for another target: it needs {what} of {needed}, not {found}"
+                )
 
-def parse_assistant(whole: Settings) -> AssistantConfig:
+        sources = _kv_sources(target)
+        if not sources:
+            raise LoadError(f"{folder} is an assistant for Gemma 4, not for {target.architecture}")
+        require("a hidden size", self.target_hidden_size, target.hidden_size)
+        require("a vocabulary", self.vocab_size, target.vocab_size)
+        for layer in self.layers:
+            needed = layer.cache
+            kept = target.layers[sources[layer.layer_type]].cache if layer.layer_type in sources else None
+            found = (kept.kv_heads, kept.head_dim) if kept else None
+            require(f"{layer.layer_type} KV heads and size", (needed.kv_heads, needed.head_dim), found)
+
+    def build(self, weights: Weights, target: CausalLM, token_ids: Ints | None) -> "Assistant":
+        return Assistant(weights, self, target, token_ids)
+
+
+def parse(whole: Settings) -> GemmaAssistantConfig:
     text = whole["text_config"]
     only(text, "hidden_size_per_layer_input", 0)
     only(text, "enable_moe_block", False)
@@ -49,7 +71,7 @@ def parse_assistant(whole: Settings) -> AssistantConfig:
         clusters = Clusters(size(whole, "num_centroids", 2048), size(whole, "centroid_intermediate_top_k", 32))
         if vocab_size % clusters.total or clusters.scored > clusters.total:
             raise LoadError("num_centroids must divide vocab_size, and be at least centroid_intermediate_top_k")
-    return AssistantConfig(
+    return GemmaAssistantConfig(
         vocab_size=vocab_size,
         hidden_size=size(config, "hidden_size"),
         target_hidden_size=size(whole, "backbone_hidden_size"),
@@ -59,34 +81,15 @@ def parse_assistant(whole: Settings) -> AssistantConfig:
     )
 
 
-def check_target(config: AssistantConfig, target: ModelConfig, folder: Path) -> None:
-    """Refuse a target that the assistant in `folder` was not made for."""
-
-    def require(what: str, needed: object, found: object) -> None:
-        if needed != found:
-            raise LoadError(
-                f"the assistant in {folder} was made for another target: it needs {what} of {needed}, not {found}"
-            )
-
-    sources = _kv_sources(target)
-    if not sources:
-        raise LoadError(f"{folder} is an assistant for Gemma 4, not for {target.architecture}")
-    require("a hidden size", config.target_hidden_size, target.hidden_size)
-    require("a vocabulary", config.vocab_size, target.vocab_size)
-    for layer in config.layers:
-        needed = layer.cache
-        kept = target.layers[sources[layer.layer_type]].cache if layer.layer_type in sources else None
-        found = (kept.kv_heads, kept.head_dim) if kept else None
-        require(f"{layer.layer_type} KV heads and size", (needed.kv_heads, needed.head_dim), found)
-
-
 class Assistant:
     """A `FrozenHead`. Its `hidden` output is for `logits`, and `features` is the state that a row's children read."""
 
     cache_layout = CacheLayout([])
     active_share = 1.0
 
-    def __init__(self, weights: Weights, config: AssistantConfig, target: CausalLM, token_ids: Ints | None) -> None:
+    def __init__(
+        self, weights: Weights, config: GemmaAssistantConfig, target: CausalLM, token_ids: Ints | None
+    ) -> None:
         hidden = config.hidden_size
         self.backend = weights.backend
         self.target = target
@@ -130,7 +133,7 @@ class Assistant:
 class _ClusteredHead:
     """An LM head that scores only the tokens of a row's best clusters, much as a row chooses experts."""
 
-    def __init__(self, weights: Weights, config: AssistantConfig, clusters: Clusters, name: str) -> None:
+    def __init__(self, weights: Weights, config: GemmaAssistantConfig, clusters: Clusters, name: str) -> None:
         ops = weights.backend
         ordering = weights.array("masked_embedding.token_ordering", (config.vocab_size,))
         if ordering.dtype.kind not in "iu" or not np.array_equal(np.sort(ordering), np.arange(config.vocab_size)):
@@ -166,3 +169,6 @@ def _reading(layer: GemmaLayerConfig, source: int, source_window: int | None) ->
     if window:
         window += 1  # as in transformers, the window reaches that far back from the last committed token
     return replace(layer, attention=replace(layer.attention, window=window, kv_source=source, prefix_only=True))
+
+
+ASSISTANT = AssistantFamily(frozenset({"pre_projection.weight", "post_projection.weight"}), parse)

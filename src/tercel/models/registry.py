@@ -1,10 +1,11 @@
 """The supported families."""
 
+from collections.abc import Collection
 from importlib import import_module
 from typing import NamedTuple
 
 from tercel.models.config import ModelConfig
-from tercel.models.family import Family
+from tercel.models.family import AssistantFamily, Family
 from tercel.models.settings import Settings
 
 # Files of this package, each with a `FAMILY`.
@@ -22,6 +23,9 @@ _FILES = (
     "smollm3",
 )
 _FAMILIES: list[Family] = [import_module(f"{__package__}.{name}").FAMILY for name in _FILES]
+# And those with an `ASSISTANT`.
+_ASSISTANT_FILES = ("gemma4_assistant",)
+_ASSISTANTS: list[AssistantFamily] = [import_module(f"{__package__}.{name}").ASSISTANT for name in _ASSISTANT_FILES]
 
 
 class Architecture(NamedTuple):
@@ -50,3 +54,8 @@ def find_architecture(config: Settings) -> Architecture | None:
     """The supported architecture that a config names, if any."""
     name = architecture_name(config)
     return next((entry for entry in ARCHITECTURES if name in (entry.name, entry.model_type)), None)
+
+
+def find_assistant(tensors: Collection[str]) -> AssistantFamily | None:
+    """The kind of assistant that has tensors of these names, if any."""
+    return next((family for family in _ASSISTANTS if not family.own_tensors.isdisjoint(tensors)), None)

@@ -44,5 +44,5 @@ class AssistantSource(DraftSource):
         return FrozenKvDraft(head, self.weight_bytes, target.config.hidden_size)
 
     def _inspect(self, target: ModelConfig) -> Sequence[CacheGroup]:
-        self._assistant_config = read_assistant_config(self.checkpoint.folder, target)
+        self._assistant_config = read_assistant_config(self.checkpoint, target)
         return ()

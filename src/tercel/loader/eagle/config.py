@@ -11,10 +11,11 @@ from tercel.loader.config import naming
 from tercel.loader.eagle.layouts import Algorithm
 from tercel.loader.experts import expert_index
 from tercel.loader.fp8 import block_size
-from tercel.models import qwen3, qwen3_moe
-from tercel.models.common import layer_indices, read_attention, read_layer, read_mlp
+from tercel.models.common import layer_indices, read_attention, read_layer, read_mlp, read_sparse_mlps
 from tercel.models.config import ModelConfig
 from tercel.models.eagle import HeadConfig
+from tercel.models.family import LLAMA_STYLE, EagleLayerStyle
+from tercel.models.registry import find_architecture
 from tercel.models.settings import Settings, size
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -39,7 +40,7 @@ def parse_head_config(
     block_size(decoder, path)  # refuses the quantised formats that cannot be read
     with naming(path):
         # Outside the `speculators` format, `model_type` is often just copied from the target.
-        layers = _layers(decoder, algorithm, tensors, is_qwen3=nested.get("model_type") == "qwen3")
+        layers = _layers(decoder, algorithm, tensors, _style(nested.get("model_type")))
         vocab_size = size(decoder, "vocab_size")
     hidden_size = layers[0].hidden_size
     options = _section(config, "spec_config", path) | config  # some SpecForge configs nest their options
@@ -91,8 +92,13 @@ def _section(config: Settings, key: str, path: Path) -> Settings:
     return section
 
 
+def _style(model_type: object) -> EagleLayerStyle:
+    architecture = find_architecture({"model_type": model_type})
+    return architecture.family.eagle_style if architecture else LLAMA_STYLE
+
+
 def _layers(
-    config: Settings, algorithm: Algorithm, tensors: Collection[str], is_qwen3: bool
+    config: Settings, algorithm: Algorithm, tensors: Collection[str], style: EagleLayerStyle
 ) -> tuple[DecoderLayerConfig, ...]:
     """Read a head's layers. Many keys may be copied from the target, so the tensors have a say too."""
 
@@ -101,17 +107,17 @@ def _layers(
 
     bias = bool(config.get("attention_bias"))
     attention = replace(
-        read_attention(config, bias=bias, default_head_dim=qwen3.HEAD_DIM if is_qwen3 else None),
+        read_attention(config, bias=bias, default_head_dim=style.default_head_dim),
         qkv_bias=bias or has("q_proj.bias", "k_proj.bias", "v_proj.bias"),
-        head_norms=is_qwen3 or has("q_norm.weight", "k_norm.weight"),
+        head_norms=style.head_norms or has("q_norm.weight", "k_norm.weight"),
     )
     mixers = [replace(attention, window=window) for window in _windows(config)]
     if algorithm == "EAGLE3":  # its first layer reads the token's embedding beside the state
         mixers[0] = replace(mixers[0], input_size=2 * attention.hidden_size)
-    dense = read_mlp(config, bias=not is_qwen3 and bool(config.get("mlp_bias")))
+    dense = read_mlp(config, bias=style.reads_mlp_bias and bool(config.get("mlp_bias")))
     mlps: Sequence[FeedForwardConfig] = [dense] * len(mixers)
     if any(expert_index(name) is not None for name in tensors):
-        mlps = qwen3_moe.read_mlps(config, dense)
+        mlps = read_sparse_mlps(config, dense)
     return tuple(read_layer(config, mixer, mlp) for mixer, mlp in zip(mixers, mlps, strict=True))
 
 
