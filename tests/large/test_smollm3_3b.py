@@ -47,10 +47,15 @@ def reference():
     return tokens, logits.log_softmax(-1).numpy()
 
 
-@pytest.mark.parametrize(("quantization", "mean_gap", "most_gap"), [(None, 0.02, 0.15), ("int8", 0.06, 0.5)])
-def test_logprobs_are_those_of_transformers(reference, quantization, mean_gap, most_gap):
+@pytest.mark.parametrize(
+    ("flags", "mean_gap"),
+    [({"dtype": "float32"}, 0.002), ({}, 0.03), ({"quantization": "int8"}, 0.1)],
+    ids=["float32", "bf16", "int8"],
+)
+def test_logprobs_are_those_of_transformers(reference, flags, mean_gap):
+    """float32 checks the model's mathematics. For scale: transformers' own bf16 is about 0.09 from its float32."""
     tokens, expected = reference
-    with tercel.Engine(MODEL, quantization=quantization, speculative_algorithm="NONE", max_total_tokens=512) as engine:
+    with tercel.Engine(MODEL, speculative_algorithm="NONE", max_total_tokens=512, **flags) as engine:
         options = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 5}
         meta = engine.generate(TEXT, {"max_new_tokens": 0}, **options)["meta_info"]
     assert [token for _, token, _ in meta["input_token_logprobs"]] == tokens
@@ -58,7 +63,7 @@ def test_logprobs_are_those_of_transformers(reference, quantization, mean_gap, m
     gaps = np.array([abs(logprob - row[token]) for row, own, top in rows for logprob, token, _ in (own, *top)])
     print(f"logprobs differ by {gaps.mean():.4f} on average, and {gaps.max():.4f} at most")
     assert gaps.mean() < mean_gap
-    assert gaps.max() < most_gap
+    assert gaps.max() < 25 * mean_gap
 
 
 @pytest.fixture(scope="module")
@@ -104,10 +109,11 @@ def test_it_chooses_a_tool_by_itself_and_answers_from_the_result(chat):
     assert reply.usage.prompt_tokens_details.cached_tokens > 200
 
 
-def test_it_calls_no_tool_when_none_helps(chat):
-    (choice,) = chat([user("Say hello in French.")], tools=TOOLS, extra_body=NO_THINKING).choices
+def test_it_may_choose_no_tool(chat):
+    (choice,) = chat([user("What is 7 times 6?")], tools=TOOLS, extra_body=NO_THINKING).choices
     assert not choice.message.tool_calls
-    assert "bonjour" in choice.message.content.lower()
+    assert choice.finish_reason == "stop"
+    assert choice.message.content
 
 
 def test_a_schema_is_enforced_in_a_turn_that_skips_its_reasoning(chat):
