@@ -36,8 +36,10 @@ def test_a_lost_rank_ends_the_group_with_errors_and_no_orphans(target, fault, ti
         wait_until_ended(family)
 
 
-def test_a_suspended_rank_ends_with_its_engine():
+@pytest.mark.parametrize("on_hangup", ["SIG_DFL", "SIG_IGN"], ids=["usual", "nohup"])
+def test_a_suspended_rank_ends_with_its_engine(on_hangup):
     script = (
+        f"import signal; signal.signal(signal.SIGHUP, signal.{on_hangup}); "
         "from tercel.core.config import EngineConfig; from tercel.distributed.processes import RankProcesses;"
         "ranks = RankProcesses(EngineConfig('model', tp_size=2), [1], 'tercel.engine.ranks'); "
         "ranks.forget_address(); print(ranks.children[1].pid, flush=True); input()"

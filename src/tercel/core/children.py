@@ -1,6 +1,7 @@
 """Child processes that end with their parent: each exits when its standard input closes."""
 
 import os
+import select
 import subprocess
 import sys
 import threading
@@ -21,4 +22,9 @@ def exit_with_parent(clean_up: Callable[[], object] = lambda: None) -> None:
         clean_up()
         os._exit(0)
 
+    # The parent may have died while we were importing. What the caller does next could hold the GIL while it waits for
+    # that parent, and the thread would never get to run.
+    already_closed, _, _ = select.select([sys.stdin], [], [], 0)
+    if already_closed:
+        watch()
     threading.Thread(target=watch, daemon=True).start()
