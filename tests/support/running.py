@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tercel.core.config import EngineConfig
 from tercel.core.request import LogprobOptions, Request, SamplingParams
-from tercel.core.step import Span
+from tercel.core.step import Span, StateSlots
 from tercel.engine.build import build_engine
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,8 +39,9 @@ def start(model, **flags):
 def span_in(executor, start, run, tokens, parents=()):
     """A span over the first pages of the executor's store, in order."""
     shape = executor.store.shape
-    pages = min(shape.pages)
-    return Span([range(pages)] * len(shape.groups), pages * shape.page_size, start, run, tokens, parents)
+    pages = min(count for group, count in zip(shape.groups, shape.pages, strict=True) if not group.recurrent)
+    states = {index: StateSlots(live=0) for index, group in enumerate(shape.groups) if group.recurrent}
+    return Span([range(pages)] * len(shape.groups), pages * shape.page_size, start, run, tokens, parents, states)
 
 
 def request(prompt, rid="r", *, prompt_start=None, top=2, temperature=0.0, **sampling):

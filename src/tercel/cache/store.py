@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tercel.backends.base import Backend, Batch, Halves, KVStore
-from tercel.cache.groups import CacheGroup
+from tercel.backends.recurrent import StateSpec
+from tercel.cache.groups import CacheGroup, CacheSpec
 from tercel.cache.shape import PoolShape
+from tercel.cache.states import RecurrentStates
 from tercel.core.errors import InvariantError
-from tercel.core.step import ModelInput, Span, Step
+from tercel.core.step import ModelInput, Span, StateSlots, Step
 
 
 class CacheStore:
@@ -15,9 +19,14 @@ class CacheStore:
     def __init__(self, backend: Backend, shape: PoolShape, groups: range) -> None:
         self.shape = shape
         self.groups = groups
-        self.kv_stores = {
-            index: _allocate(backend, shape.groups[index], shape.pages[index], shape.page_size) for index in groups
-        }
+        self.kv_stores: dict[int, KVStore] = {}
+        self.states: RecurrentStates | None = None
+        for index in groups:
+            group = shape.groups[index]
+            if isinstance(group.spec, StateSpec):
+                self.states = RecurrentStates(backend, index, group.layers, group.spec, shape.pages[index])
+            else:
+                self.kv_stores[index] = _allocate(backend, group, group.spec, shape.pages[index], shape.page_size)
         self._backend = backend
         self._windows = {index: window for index in groups if (window := shape.groups[index].window)}
 
@@ -26,7 +35,18 @@ class CacheStore:
         for group, window in self._windows.items():
             for span in step.spans if isinstance(step, Step) else ():
                 self._check_window(span, group, window)
-        return [self._backend.prepare(step, store, group) for group, store in self.kv_stores.items()]
+        batches = {group: self._backend.prepare(step, store, group) for group, store in self.kv_stores.items()}
+        if self.states:
+            assert isinstance(step, Step)  # hybrids run under the eager runner
+            batches[self.states.group] = self.states.prepare(step.spans)
+        return [batches[group] for group in self.groups]
+
+    def probe_span(self, context: int, tokens: Sequence[int]) -> Span:
+        """A run after `context` tokens of whatever page 0 holds. It is for timing, before the pool is in use."""
+        length = context + len(tokens)
+        tables = [[0] * (length // self.shape.page_size + 1)] * self.groups.stop
+        states = {self.states.group: StateSlots(live=0, snapshots={context: 1})} if self.states else {}
+        return Span(tables, length, context, len(tokens), tokens, states=states)
 
     def commit(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:
         """Make each span's run, and then the accepted path through its tree, part of its request's prefix.
@@ -34,6 +54,8 @@ class CacheStore:
         This is called after every pass that adds to a prefix, also when no path has a node. The exception is a GPU's
         captured round, which knows its paths only on the device, and commits them there.
         """
+        if self.states:
+            self.states.commit(spans, paths)
         moves = [
             (span, span.start + span.run + node, span.start + span.run + depth)
             for span, path in zip(spans, paths, strict=True)
@@ -48,11 +70,19 @@ class CacheStore:
             self._backend.move_slots(store, sources, targets)
 
     def export_pages(self, group: int, pages: Sequence[int], out: Halves) -> None:
-        """As `Backend.export_pages`."""
-        self._backend.export_pages(self.kv_stores[group], pages, out)
+        """As `Backend.export_pages`. A recurrent group's page is one state."""
+        if self.states and group == self.states.group:
+            (slot,) = pages
+            self.states.export_state(slot, out.view(np.float32))
+        else:
+            self._backend.export_pages(self.kv_stores[group], pages, out)
 
     def import_pages(self, group: int, pages: Sequence[int], data: Halves) -> None:
-        self._backend.import_pages(self.kv_stores[group], pages, data)
+        if self.states and group == self.states.group:
+            (slot,) = pages
+            self.states.import_state(slot, data.view(np.float32))
+        else:
+            self._backend.import_pages(self.kv_stores[group], pages, data)
 
     def _slot(self, span: Span, group: int, index: int) -> int:
         page, offset = divmod(index, self.shape.page_size)
@@ -64,8 +94,7 @@ class CacheStore:
             raise InvariantError(f"a row at {span.start} sees position {oldest}, whose page has left the window")
 
 
-def _allocate(backend: Backend, group: CacheGroup, pages: int, page_size: int) -> KVStore:
-    spec = group.spec
+def _allocate(backend: Backend, group: CacheGroup, spec: CacheSpec, pages: int, page_size: int) -> KVStore:
     if group.window:
         pages += 1  # the null page
     if spec.latent:

@@ -1,7 +1,7 @@
 """The one shape of a model pass. Prefill, decode, verify, draft and draft-extend are all a `Step`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tercel.core.errors import InvariantError
@@ -9,6 +9,18 @@ from tercel.core.tensor import IndexList, Tensor
 
 MAX_TREE_NODES = 64  # a row's ancestry is one machine word
 ROOT = -1  # as a parent: the last token before the tree
+
+
+@dataclass(slots=True)
+class StateSlots:
+    """Where one request's states are in a recurrent cache group.
+
+    `snapshots` maps a number of tokens to the slot for the state after them. A pass that starts at such a position
+    reads that slot in place of `live`, and a run or an accepted path that reaches the position fills the slot.
+    """
+
+    live: int  # the slot of the state that the request's passes advance
+    snapshots: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -23,12 +35,13 @@ class Span:
     `tokens` has one entry per row: the run, then the *last* nodes of the tree. An earlier pass wrote the other nodes.
     """
 
-    page_tables: Sequence[Sequence[int]]  # one for each cache group of the engine
+    page_tables: Sequence[Sequence[int]]  # one for each cache group of the engine; a recurrent group's is empty
     leased: int  # indices below this may be written
     start: int
     run: int
     tokens: Sequence[int]
     parents: Sequence[int] = ()  # of every visible node; a parent comes before its children
+    states: Mapping[int, StateSlots] = field(default_factory=dict)  # by recurrent cache group
 
     def __post_init__(self) -> None:
         end = self.start + self.run + len(self.parents)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 
 from tercel.backends.base import Attention, Backend, Batch, Matrix, Norm, Tensor
+from tercel.cache.groups import CacheSpec
 from tercel.core.errors import LoadError
 from tercel.distributed.collective import Collective, as_rows, as_tensor
 from tercel.distributed.layout import share_of
@@ -37,6 +38,7 @@ def shard_checkpoint(checkpoint: Checkpoint, config: ModelConfig, peers: Collect
             f"tensor parallelism is not supported for {config.architecture}: set --attn-dp-size to --tp-size"
         )
     for group in config.cache_layout.groups:
+        assert isinstance(group.spec, CacheSpec)  # no recurrent operation is supported
         kv_heads = group.spec.kv_heads
         if kv_heads % peers.size:
             raise LoadError(f"{peers.size} ranks in an attention group cannot share {kv_heads} KV heads evenly")

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tercel.core.step import Span, Step
+from tercel.core.step import Step
 from tercel.models.base import Model
 from tercel.models.executor import Executor
 
@@ -73,15 +73,13 @@ def measure_costs(
 ) -> CostCurve:
     """Time the model's passes. The passes write to page 0, so call this before the pool is in use."""
     model = executor.model
-    store = executor.store
     sparse = model.active_share < 1
     rng = random.Random(0)
 
     def time_pass(rows: int, context: int = 0, alike: bool = not sparse) -> float:
         """Time one pass. Rows that are `alike` all choose the same experts."""
-        length = context + rows
         tokens = [0] * rows if alike else rng.choices(range(min(model.vocab_size, _COMMON_TOKENS)), k=rows)
-        span = Span([[0] * (length // store.shape.page_size + 1)] * store.groups.stop, length, context, rows, tokens)
+        span = executor.store.probe_span(context, tokens)
         states = None
         if state_width is not None:  # a pattern of its own for each token
             states = model.backend.from_numpy(np.cos(np.outer(tokens, np.arange(state_width)), dtype=np.float32))

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Protocol
 
 from tercel.backends.base import Batch, IndexList, Norm, Tensor
-from tercel.cache.groups import CachePlace, CacheSpec
+from tercel.cache.groups import CachePlace, LayerCache
 from tercel.layers.weights import Weights
 
 
@@ -20,6 +20,7 @@ class Operation(Enum):
     KEYS_AS_VALUES = "one projection for keys and values"
     SHARED_KV = "KV shared between layers"
     LATENT_ATTENTION = "latent attention"
+    DELTA_NET = "recurrent delta-net layers"
     SWIGLU = "SwiGLU"
     GEGLU = "GeGLU"
     SOFTMAX_ROUTING = "softmax routing"
@@ -52,7 +53,7 @@ class CachingConfig(PartConfig, Protocol):
     """The config of something that looks at earlier tokens."""
 
     @property
-    def cache(self) -> CacheSpec:
+    def cache(self) -> LayerCache:
         """What it reads of earlier tokens."""
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tercel.backends.base import Batch, IndexList, Tensor
-from tercel.cache.groups import CachePlace, CacheSpec
+from tercel.cache.groups import CachePlace, LayerCache
 from tercel.layers.base import FeedForwardConfig, MixerConfig, Operation, WeightCount
 from tercel.layers.weights import Weights
 
@@ -17,7 +17,7 @@ class DecoderLayerConfig:
     mlp: FeedForwardConfig
 
     @property
-    def cache(self) -> CacheSpec:
+    def cache(self) -> LayerCache:
         return self.mixer.cache
 
     @property

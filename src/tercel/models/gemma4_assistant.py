@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tercel.backends.base import Batch, Floats, Ints, Tensor
-from tercel.cache.groups import CacheLayout
+from tercel.cache.groups import CacheLayout, CacheSpec
 from tercel.core.errors import LoadError
 from tercel.core.step import ModelInput
 from tercel.layers.weights import Weights
@@ -51,7 +51,7 @@ class GemmaAssistantConfig:
         for layer in self.layers:
             needed = layer.cache
             kept = target.layers[sources[layer.layer_type]].cache if layer.layer_type in sources else None
-            found = (kept.kv_heads, kept.head_dim) if kept else None
+            found = (kept.kv_heads, kept.head_dim) if isinstance(kept, CacheSpec) else None
             require(f"{layer.layer_type} KV heads and size", (needed.kv_heads, needed.head_dim), found)
 
     def build(self, weights: Weights, target: CausalLM, token_ids: Ints | None) -> "Assistant":
@@ -102,7 +102,8 @@ class Assistant:
         self.layers = []
         for index, layer in enumerate(config.layers):
             source = sources[layer.layer_type]
-            reader = _reading(layer, source, target.config.layers[source].cache.window)
+            window = target.cache_layout.groups[places[source].group].window
+            reader = _reading(layer, source, window)
             self.layers.append(reader.build(weights, f"model.layers.{index}", places[source]))
         self.norm = weights.norm("model.norm", hidden, config.layers[0].attention.norm_eps)
         self.project_out = weights.matrix({"post_projection": config.target_hidden_size}, hidden)
