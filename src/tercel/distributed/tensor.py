@@ -33,9 +33,11 @@ _SHARDED = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|dow
 
 def shard_checkpoint(checkpoint: Checkpoint, config: ModelConfig, peers: Collective) -> Checkpoint:
     """Cut the dense layers down to this rank's share. The new names keep the ranks apart in the packed cache."""
-    if config.operations_beyond(_SUPPORTED):
+    lacking = ", ".join(operation.value for operation in config.operations_beyond(_SUPPORTED))
+    if lacking:
         raise LoadError(
-            f"tensor parallelism is not supported for {config.architecture}: set --attn-dp-size to --tp-size"
+            f"tensor parallelism is not supported for {config.architecture}, which needs {lacking}: "
+            "set --attn-dp-size to --tp-size"
         )
     for group in config.cache_layout.groups:
         assert isinstance(group.spec, CacheSpec)  # no recurrent operation is supported

@@ -29,6 +29,7 @@ class AttentionConfig:
     kv_source: int | None = None  # the layer whose KV it reads, if it has none of its own
     prefix_only: bool = False  # as in `AttentionSpec`
     input_size: int | None = None  # by default `hidden_size`
+    output_gate: bool = False  # the heads' results are multiplied by the sigmoid of a further projection
 
     @property
     def cache(self) -> CacheSpec:
@@ -43,6 +44,7 @@ class AttentionConfig:
             Operation.VALUE_NORM: self.value_norm,
             Operation.KEYS_AS_VALUES: self.keys_as_values,
             Operation.SHARED_KV: self.kv_source is not None,
+            Operation.OUTPUT_GATE: self.output_gate,
         }
         return {operation for operation, used in uses.items() if used}
 
@@ -58,6 +60,8 @@ class AttentionConfig:
             outputs["k_proj"] = self.kv_heads * self.head_dim
             if not self.keys_as_values:
                 outputs["v_proj"] = outputs["k_proj"]
+        if self.output_gate:
+            outputs["gate_proj"] = outputs["q_proj"]
         return outputs
 
     def build(self, weights: Weights, layer: str, place: CachePlace, after_norm: str | None) -> "SelfAttention":
@@ -80,7 +84,8 @@ class SelfAttention:
             bias=config.qkv_bias,
             after_norm=after_norm,
         )
-        self.query_key_widths = tuple(config.projections.values()) if writes and config.keys_as_values else None
+        self.qkv_gate_widths = (sum(config.projections.values()) - width, width) if config.output_gate else None
+        self.query_key_widths = (width, config.projections["k_proj"]) if writes and config.keys_as_values else None
         self.attention = backend.make_attention(_attention_spec(weights, config, name, place))
         self.output = weights.matrix(sharding.share({f"{name}.o_proj": hidden}), width, bias=config.output_bias)
         self.attend = sharding.attend(backend, width)
@@ -93,10 +98,15 @@ class SelfAttention:
     ) -> Tensor:
         ops = self.backend
         qkv = ops.linear(x, self.qkv, norm)
+        gates = None
+        if self.qkv_gate_widths:
+            qkv, gates = ops.split(qkv, self.qkv_gate_widths)
         if self.query_key_widths:
             _, keys = ops.split(qkv, self.query_key_widths)
             qkv = ops.concat([qkv, keys], 1)
         attended = self.attend(qkv, self.attention, batch)
+        if gates is not None:
+            attended = ops.sigmoid_gate(attended, gates)
         if keep is not None:
             attended = ops.take(attended, keep)
             residual = None if residual is None else ops.take(residual, keep)

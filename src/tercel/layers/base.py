@@ -19,12 +19,14 @@ class Operation(Enum):
     VALUE_NORM = "a norm on attention values"
     KEYS_AS_VALUES = "one projection for keys and values"
     SHARED_KV = "KV shared between layers"
+    OUTPUT_GATE = "a gate on the output of attention"
     LATENT_ATTENTION = "latent attention"
     DELTA_NET = "recurrent delta-net layers"
     SWIGLU = "SwiGLU"
     GEGLU = "GeGLU"
     SOFTMAX_ROUTING = "softmax routing"
     SIGMOID_ROUTING = "sigmoid routing"
+    SHARED_GATE = "a gate on the shared expert"
     SOFT_CAP = "a soft cap on logits"
 
 

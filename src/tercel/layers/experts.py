@@ -28,17 +28,19 @@ class ExpertsConfig:
     renormalise: bool = True  # the shares of a row's experts sum to 1
     sigmoid: SigmoidRouting | None = None  # by default, shares are a softmax
     shared: MLPConfig | None = None  # an MLP that every row goes through, beside its experts
+    shared_gate: bool = False  # the result of `shared` is multiplied by the sigmoid of one further output
 
     @property
     def operations(self) -> set[Operation]:
         routing = Operation.SIGMOID_ROUTING if self.sigmoid else Operation.SOFTMAX_ROUTING
-        return {routing} | self.expert.operations | (self.shared.operations if self.shared else set())
+        used = {routing} | self.expert.operations | (self.shared.operations if self.shared else set())
+        return used | {Operation.SHARED_GATE} if self.shared_gate else used
 
     @property
     def weight_count(self) -> WeightCount:
         each = self.expert.weight_count.active
-        router = self.total * self.expert.hidden_size
-        routed = WeightCount(router + self.active * each, idle=(self.total - self.active) * each)
+        routers = (self.total + self.shared_gate) * self.expert.hidden_size
+        routed = WeightCount(routers + self.active * each, idle=(self.total - self.active) * each)
         return routed + self.shared.weight_count if self.shared else routed
 
     def build(self, weights: Weights, name: str, after_norm: str | None) -> "MixtureOfExperts":
@@ -76,6 +78,10 @@ class MixtureOfExperts:
         self.config = config
         # The shared MLP is whole on every rank, so that its rows stay at home.
         self.shared = MLP(weights, config.shared, f"{name}.shared_experts", WHOLE) if config.shared else None
+        self.shared_gate = None
+        if config.shared_gate:  # too small to be worth quantising
+            gate = weights.floats(f"{name}.shared_expert_gate.weight", (1, config.expert.hidden_size))
+            self.shared_gate = self.backend.make_matrix([gate], "f32")
         # Models with sigmoid routing were trained with a router in float32.
         self.router = weights.router(name, config.total, config.expert.hidden_size, "f32" if config.sigmoid else None)
         if config.sigmoid:
@@ -94,6 +100,9 @@ class MixtureOfExperts:
             )
         else:
             choices, shares = ops.route(logits, config.active, config.renormalise)
-        if self.shared:
+        if self.shared and self.shared_gate is not None:
+            gated = ops.sigmoid_gate(self.shared.forward(x, norm, None), ops.linear(normed, self.shared_gate))
+            residual = ops.add(residual, gated)
+        elif self.shared:
             residual = self.shared.forward(x, norm, residual)
         return ops.mix(self.experts.forward(normed, choices), shares, residual)

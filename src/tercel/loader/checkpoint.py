@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from tercel.core.errors import LoadError
+from tercel.loader.config import read_config
 from tercel.loader.experts import respell_experts, unstack_experts
 from tercel.loader.formats import list_tensors
 from tercel.loader.fp8 import with_scales
@@ -15,8 +16,21 @@ from tercel.models.registry import find_architecture
 from tercel.models.tensors import StoredTensor, Tensors, respell, without
 
 # A multimodal checkpoint of any family is read as its text model alone.
-_TEXT_MODEL = {"model.language_model.": "model."}
-_OTHER_MODALITIES = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
+_TEXT_MODEL = {
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+}
+_OTHER_MODALITIES = (
+    "vision_tower",
+    "audio_tower",
+    "embed_vision",
+    "embed_audio",
+    "vision_embedder",
+    "visual",
+    "multi_modal_projector",
+)
+_HEAD_MARK = "fc.weight"  # every EAGLE head has it
 
 
 class Checkpoint:
@@ -30,12 +44,14 @@ class Checkpoint:
             tensors |= list_tensors(file)
         path = folder / "config.json"
         config = read_json(path)
-        tensors = without(tensors, *(f"model.{part}." for part in _OTHER_MODALITIES))
+        tensors = without(tensors, *(f"{root}{part}." for root in ("", "model.") for part in _OTHER_MODALITIES))
         tensors = with_scales(tensors, config, path)
         tensors = respell_experts(respell(tensors, _TEXT_MODEL))
-        architecture = find_architecture(config)  # a draft head may have none
-        if architecture:
-            tensors = architecture.family.map_tensors(tensors)
+        # A draft head's config may name its target's architecture, but the head's tensors are not of that family.
+        is_head = _HEAD_MARK in tensors or f"model.{_HEAD_MARK}" in tensors
+        architecture = None if is_head else find_architecture(config)
+        if architecture and architecture.family.map_tensors:
+            tensors = architecture.family.map_tensors(tensors, read_config(folder))
         self.tensors = unstack_experts(tensors)
 
     @property

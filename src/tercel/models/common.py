@@ -17,6 +17,15 @@ from tercel.models.config import ModelConfig
 from tercel.models.settings import Settings, check_heads, size
 
 
+def read_text_config(whole: Settings, defaults: Settings) -> Settings:
+    """The settings of a text model, which a multimodal config keeps in `text_config`, over the family's defaults."""
+    text = whole.get("text_config") or whole
+    if not isinstance(text, dict):
+        raise LoadError(f"text_config must be an object, not {text!r}")
+    outer = {key: whole[key] for key in ("architectures", "model_type", "tie_word_embeddings") if key in whole}
+    return defaults | text | outer
+
+
 def read_model(config: Settings, layers: Iterable[LayerConfig]) -> ModelConfig:
     """Read what surrounds the layers."""
     return ModelConfig(

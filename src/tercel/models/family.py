@@ -29,7 +29,7 @@ LLAMA_STYLE = EagleLayerStyle()
 class Family:
     architectures: Mapping[str, str]  # each name in a config's `architectures`, and its `model_type`
     parse: Callable[[Settings], ModelConfig]  # reads config.json, in which those two keys are always set
-    map_tensors: Callable[[Tensors], Tensors] = dict  # brings a checkpoint's tensors to the names that layers use
+    map_tensors: Callable[[Tensors, ModelConfig], Tensors] | None = None  # brings them to the names that layers use
     eagle_style: EagleLayerStyle = LLAMA_STYLE
 
 

@@ -288,7 +288,7 @@ def _context_length(config: Settings) -> int:
     return size(config, "max_position_embeddings", 131072)
 
 
-def map_tensors(tensors: Tensors) -> Tensors:
+def map_tensors(tensors: Tensors, config: ModelConfig) -> Tensors:
     """Move the experts and their routers under `mlp`."""
     tensors = respell(tensors, {".router.proj.": ".mlp.gate."})
     return {_EXPERTS.sub(r"\1.mlp.experts.", name): tensor for name, tensor in tensors.items()}

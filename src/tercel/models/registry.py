@@ -21,6 +21,8 @@ _FILES = (
     "glm4_moe",
     "gemma4",
     "smollm3",
+    "qwen3_5",
+    "qwen3_5_moe",
 )
 _FAMILIES: list[Family] = [import_module(f"{__package__}.{name}").FAMILY for name in _FILES]
 # And those with an `ASSISTANT`.

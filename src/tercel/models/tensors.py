@@ -1,25 +1,40 @@
 """A checkpoint's tensors before they are read, and what a family needs to bring them to the names that layers use."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+
 from tercel.backends.base import StoredArray
+from tercel.core.errors import LoadError
 
 StackIndex: TypeAlias = tuple[int, slice]  # a matrix of a stack, and some of its rows
 
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """A tensor of a file, or a view of one. Only `read` touches the file, and it returns a contiguous array."""
+
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     read: Callable[[], StoredArray]  # a checkpoint's FP8 matrices come as float32
     read_slice: Callable[[StackIndex], StoredArray] | None = None
 
-    def rows(self, rows: range) -> "StoredTensor":
-        """A run of the tensor's rows."""
-        return StoredTensor((len(rows), *self.shape[1:]), self.dtype, lambda: self.read()[rows.start : rows.stop])
+    def rows(self, rows: Sequence[int]) -> "StoredTensor":
+        """Some of the tensor's rows, in the given order."""
+        return StoredTensor((len(rows), *self.shape[1:]), self.dtype, lambda: _pick(self.read(), rows))
+
+    def transposed(self, columns: Sequence[int]) -> "StoredTensor":
+        """The matrix whose rows are these columns of this one."""
+        return StoredTensor((len(columns), self.shape[0]), self.dtype, lambda: _pick(self.read().T, columns))
+
+    def plus_one(self) -> "StoredTensor":
+        """The real weights of a norm that is stored as its offset from 1. In bfloat16, the sum would lose bits."""
+        if self.dtype not in ("BF16", "F16", "F32"):
+            return self  # the loader refuses it by its type
+        return StoredTensor(self.shape, "F32", lambda: self.read().astype(np.float32) + np.float32(1))
 
     def part(self, index: int, rows: range) -> "StoredTensor":
         """A run of the rows of one matrix in a stack. Reading it does not read the rest of the stack."""
@@ -41,3 +56,32 @@ def respell(tensors: Tensors, spellings: Mapping[str, str]) -> Tensors:
 def without(tensors: Tensors, *prefixes: str) -> Tensors:
     """Drop the tensors whose names start with any of the prefixes."""
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
+
+
+def with_real_norms(tensors: Tensors, *suffixes: str) -> Tensors:
+    """Add 1 to the tensors whose names end in any of the suffixes."""
+    return {name: tensor.plus_one() if name.endswith(suffixes) else tensor for name, tensor in tensors.items()}
+
+
+def split_fused(tensors: Tensors, fused: str, parts: Mapping[str, Sequence[int]]) -> Tensors:
+    """Cut every projection called `fused`, and its bias, into projections that have the given rows of it."""
+    outputs = sum(map(len, parts.values()))
+    kept: Tensors = {}
+    cut: Tensors = {}
+    for name, tensor in tensors.items():
+        owner, found, kind = name.rpartition(f".{fused}.")
+        if not found or kind not in ("weight", "bias"):
+            kept[name] = tensor
+            continue
+        if tensor.shape[:1] != (outputs,):
+            raise LoadError(f"the tensor {name} has shape {list(tensor.shape)}, but the config gives it {outputs} rows")
+        cut |= {f"{owner}.{part}.{kind}": tensor.rows(rows) for part, rows in parts.items()}
+    if twice := kept.keys() & cut.keys():
+        raise LoadError(f"the tensor {min(twice)} is stored both alone and as a part of {fused}")
+    return kept | cut
+
+
+def _pick(array: StoredArray, rows: Sequence[int]) -> StoredArray:
+    # A slice of a contiguous array needs no copy.
+    where = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) and rows.step > 0 else list(rows)
+    return np.ascontiguousarray(array[where])

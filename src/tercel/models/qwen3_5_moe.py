@@ -1,0 +1,6 @@
+"""Qwen3.5 MoE. No architecture is served yet."""
+
+from tercel.models.family import Family
+from tercel.models.qwen3 import parse
+
+FAMILY = Family({}, parse)
