@@ -138,6 +138,12 @@ std::vector<AttentionRow> Batch::rows_over_prefixes() const {
     return rows;
 }
 
+std::vector<float> Batch::query_scales(float beta, int64_t length) const {
+    std::vector<float> scales;
+    for (const AttentionRow& row : rows_) scales.push_back(1 + beta * std::log(float(1 + row.position / length)));
+    return scales;
+}
+
 void Batch::plan_rotations(const Attention& attention) {
     frequencies_ = attention.frequencies;
     rotary_scale_ = attention.rotary_scale;
@@ -208,6 +214,8 @@ void Batch::check(const Tensor& qkv, const Attention& attention, int row_heads) 
     require(attention.window.value_or(1) > 0, "the window must be positive");
     require(!(attention.prefix_only && attention.writes), "a layer that sees only the prefix writes no KV");
     require(!(store.latent && attention.value_norm), "a latent store has no values of their own to normalise");
+    if (attention.sinks) require_equal(attention.sinks->size(), attention.heads, "the number of sinks");
+    require(!attention.query_scaling || attention.query_scaling->second > 0, "the original context must be positive");
     require_equal(qkv.rows, rows_.size(), "the row count");
     require_equal(qkv.width, row_heads * store.head_dim, "the width of qkv");
     bounded(qkv.rows * attention.heads, 0, kSlotLimit, "the query count");
@@ -226,6 +234,8 @@ Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& atten
     if (attention.frequencies != frequencies_ || attention.rotary_scale != rotary_scale_) plan_rotations(attention);
     if (heads / kv_heads != group_) plan_tasks(heads / kv_heads);
     const auto prefix_rows = attention.prefix_only ? rows_over_prefixes() : std::vector<AttentionRow>();
+    const auto& scaling = attention.query_scaling;
+    const auto scales = scaling ? query_scales(scaling->first, scaling->second) : std::vector<float>();
     auto view = [&](const std::optional<Norm>& norm) { return view_of(norm ? &*norm : nullptr, dim); };
     Tensor out(rows, heads * dim);
     const AttentionJob job{
@@ -243,6 +253,8 @@ Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& atten
         .value_norm = view(attention.value_norm),
         .rows = (attention.prefix_only ? prefix_rows : rows_).data(),
         .rotations = rotations_.data(),
+        .query_scales = scaling ? scales.data() : nullptr,
+        .sinks = attention.sinks ? attention.sinks->data() : nullptr,
         .qkv = qkv.row(0),
         .out = out.row(0),
         .cache = store.layer(int(attention.layer)),

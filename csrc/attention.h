@@ -54,6 +54,8 @@ struct Attention {
     std::optional<float> score_scale = {};
     bool writes = true;
     bool prefix_only = false;
+    std::optional<std::vector<float>> sinks = {};
+    std::optional<std::pair<float, int64_t>> query_scaling = {};  // beta, and the original context length
 };
 
 // The slots, positions and ancestry of a step's rows, all checked against the store.
@@ -74,6 +76,7 @@ private:
     void add(const Span&);
     void check(const Tensor& qkv, const Attention&, int row_heads) const;
     std::vector<AttentionRow> rows_over_prefixes() const;
+    std::vector<float> query_scales(float beta, int64_t length) const;
     void plan_rotations(const Attention&);
     void plan_tasks(int group);
     void run_tasks(Machine&, const AttentionJob&);

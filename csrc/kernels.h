@@ -77,7 +77,9 @@ struct AttentionJob {
     bool latent;    // a key is its own value, and a head in the cache is only the values
     NormView query_norm, key_norm, value_norm;
     const AttentionRow* rows;
-    const float* rotations;  // per row: rotated / 2 cosines, then as many sines
+    const float* rotations;     // per row: rotated / 2 cosines, then as many sines
+    const float* query_scales;  // per row; may be null
+    const float* sinks;         // per head; may be null
     const float* qkv;
     float* out;
     uint16_t* cache;  // this layer in the first block. A head is keys [padded_dim][16], then values [16][padded_dim]
@@ -116,6 +118,8 @@ struct Kernels {
     void (*merge_segments)(const AttentionJob&, AttentionTask, const float* partials, size_t stride, float* scratch);
 
     void (*geglu)(const float* gates, const float* partners, int n, float* out);
+    void (*clamped_swiglu)(const float* gates, const float* partners, int n, float limit, float alpha, float* out);
+    void (*sigmoid_gate)(const float* x, int n, const float* gates, bool one_gate, float* out);
     void (*soft_cap)(const float* x, int n, float cap, float* out);
 
     float (*maximum)(const float* x, int n);                                 // NaN if any is

@@ -48,6 +48,11 @@ std::span<const float> span_of(const Bias& bias) {
     return bias ? span_of(*bias) : std::span<const float>();
 }
 
+std::vector<float> floats_of(nb::handle array) {
+    const auto values = nb::cast<nb::ndarray<const float, nb::c_contig, nb::device::cpu>>(array);
+    return {values.data(), values.data() + values.size()};
+}
+
 Format format_named(const std::string& name) {
     constexpr const char* names[] = {"bf16", "f16", "f32", "int8", "int4"};
     for (int i = 0; i < 5; i++)
@@ -92,12 +97,12 @@ Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store, size_t 
 Attention make_attention(Machine&, nb::handle spec) {
     auto number = [&](const char* name) { return nb::cast<int64_t>(spec.attr(name)); };
     auto norm = [&](const char* name) { return nb::cast<std::optional<Norm>>(spec.attr(name)); };
-    auto frequencies = nb::cast<Array<float, 1>>(spec.attr("frequencies"));
+    nb::object sinks = spec.attr("sinks");
     return {number("layer"),
             number("heads"),
             number("kv_heads"),
             number("head_dim"),
-            {frequencies.data(), frequencies.data() + frequencies.size()},
+            floats_of(spec.attr("frequencies")),
             nb::cast<float>(spec.attr("rotary_scale")),
             nb::cast<std::optional<int64_t>>(spec.attr("window")),
             norm("query_norm"),
@@ -105,7 +110,9 @@ Attention make_attention(Machine&, nb::handle spec) {
             norm("value_norm"),
             nb::cast<std::optional<float>>(spec.attr("score_scale")),
             nb::cast<bool>(spec.attr("writes")),
-            nb::cast<bool>(spec.attr("prefix_only"))};
+            nb::cast<bool>(spec.attr("prefix_only")),
+            sinks.is_none() ? std::nullopt : std::optional(floats_of(sinks)),
+            nb::cast<std::optional<std::pair<float, int64_t>>>(spec.attr("query_scaling"))};
 }
 
 auto to_python(Routes routes) {
@@ -290,6 +297,18 @@ void bind_tensors(nb::class_<Machine>& backend) {
                 return exclusively(machine, 0, [&] { return geglu(machine, x); });
             },
             "x"_a)
+        .def(
+            "clamped_swiglu",
+            [](Machine& machine, const Tensor& x, float limit, float alpha) {
+                return exclusively(machine, 0, [&] { return clamped_swiglu(machine, x, limit, alpha); });
+            },
+            "x"_a, "limit"_a, "alpha"_a)
+        .def(
+            "sigmoid_gate",
+            [](Machine& machine, const Tensor& x, const Tensor& gates) {
+                return exclusively(machine, 0, [&] { return sigmoid_gate(machine, x, gates); });
+            },
+            "x"_a, "gates"_a)
         .def(
             "soft_cap",
             [](Machine& machine, const Tensor& x, float cap) {

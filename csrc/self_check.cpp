@@ -73,7 +73,11 @@ Values attention(Machine& machine, int chunk, int dim, std::optional<int64_t> wi
     const int width = (kHeads + (latent ? 1 : 2 * kv_heads)) * dim;
     const Values qkv = normal(kRows * width, 6);
     const Norm norm{normal(dim, 7), 1e-6f};
-    const Attention layer{0, kHeads, kv_heads, dim, normal(latent ? 3 : dim / 2, 8), 1, window, norm, norm};
+    Attention layer{0, kHeads, kv_heads, dim, normal(latent ? 3 : dim / 2, 8), 1, window, norm, norm};
+    if (window) {
+        layer.sinks = normal(kHeads, 10);
+        layer.query_scaling = {0.1f, 50};
+    }
     auto store = std::make_shared<KVStore>(1, kv_heads, dim, kRows, chunk > 16 ? 16 : chunk, latent);
     return in_chunks(kRows, chunk, [&](int first, int count) {
         const int start = std::min(first, kRun);
@@ -88,7 +92,9 @@ Values attention(Machine& machine, int chunk, int dim, std::optional<int64_t> wi
 Values activations(Machine& machine, int chunk) {
     const Values x = normal(20 * 74, 9);
     return in_chunks(20, chunk, [&](int first, int count) {
-        return soft_cap(machine, geglu(machine, tensor_of(&x[first * 74], count, 74)), 1.5f);
+        const Tensor rows = tensor_of(&x[first * 74], count, 74);
+        return sigmoid_gate(machine, soft_cap(machine, geglu(machine, rows), 1.5f),
+                            clamped_swiglu(machine, rows, 1, 1.7f));
     });
 }
 

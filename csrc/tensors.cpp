@@ -85,6 +85,27 @@ Tensor geglu(Machine& machine, const Tensor& x) {
     return out;
 }
 
+Tensor clamped_swiglu(Machine& machine, const Tensor& x, float limit, float alpha) {
+    require(x.width % 2 == 0, "a row needs as many gates as partners");
+    Tensor out(x.rows, x.width / 2);
+    auto one_row = [&](int row, int) {
+        machine.kernels.clamped_swiglu(x.row(row), x.row(row) + out.width, out.width, limit, alpha, out.row(row));
+    };
+    machine.pool.run(x.rows, one_row, int64_t(x.rows) * x.width >= kSharedFloats);
+    return out;
+}
+
+Tensor sigmoid_gate(Machine& machine, const Tensor& x, const Tensor& gates) {
+    require_equal(gates.rows, x.rows, "the gates' row count");
+    if (gates.width != 1) require_equal(gates.width, x.width, "the gates' width");
+    Tensor out(x.rows, x.width);
+    auto one_row = [&](int row, int) {
+        machine.kernels.sigmoid_gate(x.row(row), x.width, gates.row(row), gates.width == 1, out.row(row));
+    };
+    machine.pool.run(x.rows, one_row, int64_t(x.rows) * x.width >= kSharedFloats);
+    return out;
+}
+
 Tensor soft_cap(Machine& machine, const Tensor& x, float cap) {
     Tensor out(x.rows, x.width);
     auto one_row = [&](int row, int) { machine.kernels.soft_cap(x.row(row), x.width, cap, out.row(row)); };

@@ -18,6 +18,8 @@ Tensor reshape(const Tensor& x, int64_t width);
 Tensor scale(const Tensor& x, float factor);
 Tensor add(const Tensor& a, const Tensor& b);
 Tensor geglu(Machine&, const Tensor& x);
+Tensor clamped_swiglu(Machine&, const Tensor& x, float limit, float alpha);
+Tensor sigmoid_gate(Machine&, const Tensor& x, const Tensor& gates);
 Tensor soft_cap(Machine&, const Tensor& x, float cap);
 
 }  // namespace tercel

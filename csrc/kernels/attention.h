@@ -271,8 +271,11 @@ private:
     void start(int first) {
         for (int i = first; i < min(first + kKeysAhead, index_end_); i += kKeyBlock)
             for (int at = 0; at < job_.dim * kKeyBlock; at += 32) __builtin_prefetch(block_of(i) + at);
-        for (int q = 0; q < count_; q++)
-            rotate(job_, views_[q].row, views_[q].head, job_.query_norm, job_.scale, queries_ + q * kQueryStride);
+        for (int q = 0; q < count_; q++) {
+            const int row = views_[q].row;
+            const float scale = job_.query_scales ? job_.scale * job_.query_scales[row] : job_.scale;
+            rotate(job_, row, views_[q].head, job_.query_norm, scale, queries_ + q * kQueryStride);
+        }
         for (int i = first; i < min(first + kValuesAhead, index_end_); i++) {
             const uint16_t* value = head_values(job_, kv_head_) + views_[0].place->value_offsets[i];
             for (int at = 0; at < job_.dim; at += 32) __builtin_prefetch(value + at);
@@ -375,7 +378,8 @@ private:
     void write() {
         for (int q = 0; q < count_; q++) {
             const float* merged = merged_ + q * stride_;
-            const float total = load<Softmax>(merged + job_.padded_dim).total;
+            auto [peak, total] = load<Softmax>(merged + job_.padded_dim);
+            if (job_.sinks) total += exp(splat(job_.sinks[views_[q].head] - peak))[0];
             float* out = job_.out + (size_t(views_[q].row) * job_.heads + views_[q].head) * job_.dim;
             for (int i = 0; i < job_.dim; i += kLanes)
                 store_some(out + i, job_.dim - i, load<Floats>(merged + i) / total);

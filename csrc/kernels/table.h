@@ -44,6 +44,8 @@ consteval Kernels table(const char* name) {
         .attend_segment = attend_segment,
         .merge_segments = merge_segments,
         .geglu = geglu,
+        .clamped_swiglu = clamped_swiglu,
+        .sigmoid_gate = sigmoid_gate,
         .soft_cap = soft_cap,
         .maximum = maximum,
         .find_at_least = find_at_least,

@@ -12,6 +12,7 @@ from tercel.core.step import ROOT, Span, Step
 SLOTS = 768  # three segments
 # Heads, KV heads, head dimension, window, and optionally a variant.
 SHAPES = [(9, 3, 64, None), (2, 2, 16, 5), (4, 1, 22, 37), (2, 1, 256, None), (40, 1, 80, 1), (2, 1, 8, 260)]
+SHAPES += [(6, 2, 16, 300, "sinks"), (4, 2, 16, None, "scaled queries")]
 SHAPES += [(3, 1, 576, None, "latent"), (40, 1, 22, None, "latent"), (4, 2, 42, 9, "partial")]
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
@@ -29,7 +30,11 @@ class Layer:
         norms = [backend.make_norm(rng.standard_normal(dim, np.float32), 1e-6) if normed else None for _ in "qk"]
         frequencies = (1e4 ** (-np.arange(0, dim, 2) / dim)).astype(np.float32)
         self.spec = AttentionSpec(1, heads, kv_heads, dim, frequencies, 1.1, window, *norms)
-        if variant:
+        if variant == ["sinks"]:
+            self.spec = replace(self.spec, sinks=np.array([-200, -1, 0, 2, 5, 200], np.float32))
+        elif variant == ["scaled queries"]:
+            self.spec = replace(self.spec, query_scaling=(0.3, 84))
+        elif variant:
             value_norm = None if latent else norms[0]
             self.spec = replace(self.spec, frequencies=frequencies[:5], score_scale=0.07, value_norm=value_norm)
         self.attention = backend.make_attention(self.spec)
@@ -172,6 +177,14 @@ def test_a_span_sees_what_a_later_span_of_its_step_writes(cpu, normal):
     assert together[0].tobytes() == layer.run(qkv, layer.span(0, 33))[32].tobytes()
 
 
+def test_a_sink_takes_its_share_of_the_softmax(cpu, twin):
+    qkv = np.repeat(np.array([[0, 1, 1]] * 4, np.float32), 16, 1)  # every score is 0, and every value 1
+    for backend in (cpu, twin):
+        layer = Layer(backend, (1, 1, 16, None))
+        result = layer.run(qkv, layer.span(0, 4), sinks=np.log(np.array([3], np.float32)))
+        np.testing.assert_allclose(result[:, 0], [1 / 4, 2 / 5, 3 / 6, 4 / 7], rtol=1e-6)
+
+
 def test_values_are_clamped_to_float16(cpu, twin):
     for backend in (cpu, twin):
         layer = Layer(backend, (1, 1, 16, None))
@@ -228,6 +241,8 @@ def test_a_layer_that_does_not_fit_its_store_raises(cpu, normal):
     for cause, width, changes in [
         ("the width of qkv", 48, {}),
         ("the width of qkv", 32, {"writes": False}),
+        ("the number of sinks", 32, {"sinks": normal(2)}),
+        ("the original context", 32, {"query_scaling": (0.1, 0)}),
         ("writes no KV", 32, {"prefix_only": True}),
         ("no values", 32, {"value_norm": cpu.make_norm(normal(16), 1e-6)}),
     ]:

@@ -20,15 +20,16 @@ def routed(backend, logits, k, renormalise):
 
 
 @every_format
-@pytest.mark.parametrize("gated", [False, True])
-def test_a_pair_has_the_bits_of_a_dense_product_and_matches_the_twin(cpu, twin, normal, fmt, gated):
+@pytest.mark.parametrize(("gated", "biased"), [(False, False), (False, True), (True, False), (True, True)])
+def test_a_pair_has_the_bits_of_a_dense_product_and_matches_the_twin(cpu, twin, normal, fmt, gated, biased):
     x = normal(50, 330)
     rng = np.random.default_rng(0)
     weights = [[normal(41, 330) / 18, normal(41, 330) / 18] for _ in range(5)]
     # No pairs for one matrix, a single pair for another, and more than a block of rows for a third.
     members = rng.permutation(np.repeat(ints(0, 1, 2, 3, 4), [7, 0, 1, 205, 30]))
     rows = rng.integers(len(x), size=len(members), dtype=np.int32)
-    matrices = [cpu.make_matrix(parts, fmt, gated=gated) for parts in weights]
+    experts = [(parts, normal(82) if biased else None) for parts in weights]
+    matrices = [cpu.make_matrix(parts, fmt, bias=bias, gated=gated) for parts, bias in experts]
     dense = np.stack([product(cpu, x, matrix) for matrix in matrices])[members, rows]
 
     for backend in (cpu, CpuBackend(1, cpu.instruction_set), CpuBackend(5, cpu.instruction_set)):
@@ -36,7 +37,8 @@ def test_a_pair_has_the_bits_of_a_dense_product_and_matches_the_twin(cpu, twin, 
             result = grouped(backend, x, matrices, members[:count], rows[:count])
             np.testing.assert_array_equal(result, dense[:count], strict=True)
     np.testing.assert_array_equal(grouped(cpu, x[rows], matrices, members), dense)
-    expected = grouped(twin, x, [twin.make_matrix(parts, "f32", gated=gated) for parts in weights], members, rows)
+    twins = [twin.make_matrix(parts, "f32", bias=bias, gated=gated) for parts, bias in experts]
+    expected = grouped(twin, x, twins, members, rows)
     assert error(dense, expected) < 2 * TOLERANCE[fmt]
 
 

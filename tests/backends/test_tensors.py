@@ -5,6 +5,9 @@ from tercel.core.errors import InvariantError
 
 OPERATIONS = {
     "geglu": lambda ops, x: ops.geglu(x),
+    "clamped_swiglu": lambda ops, x: ops.clamped_swiglu(x, 2.0, 1.702),
+    "sigmoid_gate": lambda ops, x: ops.sigmoid_gate(*ops.split(x, (37, 37))),
+    "one sigmoid_gate": lambda ops, x: ops.sigmoid_gate(*ops.split(x, (73, 1))),
     "soft_cap": lambda ops, x: ops.soft_cap(x, 3.0),
     "add": lambda ops, x: ops.add(x, ops.scale(x, 0.5)),
     "split": lambda ops, x: ops.concat(ops.split(x, (3, 0, 70, 1))[::-1], 1),
@@ -29,6 +32,8 @@ def test_shapes_that_do_not_fit_raise(cpu, normal):
     x = cpu.from_numpy(normal(2, 9))
     for operation, *arguments in [
         (cpu.geglu,),
+        (cpu.clamped_swiglu, 7.0, 1.702),
+        *((cpu.sigmoid_gate, cpu.from_numpy(normal(*shape))) for shape in [(1, 9), (1, 1), (2, 8), (2, 0)]),
         (cpu.add, cpu.from_numpy(normal(1, 9))),
         (cpu.add, cpu.from_numpy(normal(2, 8))),
         *((cpu.split, widths) for widths in [(4, 4), (5, 5), (-1, 10), (2**32 + 9,)]),

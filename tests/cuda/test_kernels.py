@@ -98,6 +98,8 @@ def test_an_operation_without_a_kernel_is_refused_by_name(device, normal):
         "make_latent_store": (1, 16, 1, 16),
         "route_sigmoid": (x, 1, True, normal(4), 1, 1, 1.0),
         "geglu": (x,),
+        "clamped_swiglu": (x, 7.0, 1.702),
+        "sigmoid_gate": (x, x),
         "soft_cap": (x, 1.0),
         "sample": (normal(4), 1.0, -1, 1.0, 0.0, 0),
         "top_logprobs": (normal(4), 1.0, 1),
@@ -106,6 +108,12 @@ def test_an_operation_without_a_kernel_is_refused_by_name(device, normal):
     for name, given in arguments.items():
         with pytest.raises(Unsupported, match=f"no `{name}` operation"):
             getattr(cuda, name)(*given)
+
+
+def test_sinks_and_query_scaling_are_refused(device, normal):
+    for feature in ({"sinks": normal(2)}, {"query_scaling": (0.1, 64)}):
+        with pytest.raises(Unsupported, match="no sinks, and does not scale queries"):
+            backends(device)[0].make_attention(AttentionSpec(0, 2, 1, 16, normal(8), **feature))
 
 
 def test_a_device_step_counts_its_rows(device):

@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 
 from tercel.backends.base import Backend, as_backend
+from tercel.backends.recurrent import with_states
 from tercel.core.errors import LoadError
 
 _NVIDIA_DRIVER = ("/dev/nvidiactl", "/dev/dxg")  # on Linux, and under WSL
@@ -47,4 +48,6 @@ def create_backend(device: str, threads: int | None = None, cublas: bool = False
         from tercel.backends.torch import TorchBackend
     except ModuleNotFoundError as error:
         raise LoadError(f"--device {device} needs PyTorch: install Tercel with its `torch` extra") from error
-    return as_backend(TorchBackend(threads))
+    twin = TorchBackend(threads)
+    with_states(twin)
+    return as_backend(twin)

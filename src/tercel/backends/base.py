@@ -79,6 +79,9 @@ class AttentionSpec:
     score_scale: float | None = None  # by default 1 / sqrt(head_dim)
     writes: bool = True  # if not, rows bring only queries, and read the KV that another layer wrote
     prefix_only: bool = False  # rows write nothing and see just their span's prefix, or its last `window` positions
+    sinks: Floats | None = None  # for each head, a logit that joins the softmax's denominator and has no value
+    # (beta, original context length): a query is multiplied by 1 + beta * log(1 + floor(position / length))
+    query_scaling: tuple[float, int] | None = None
 
 
 TensorT = TypeVar("TensorT")
@@ -172,6 +175,15 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
 
     def geglu(self, x: TensorT) -> TensorT:
         """Return gelu(first half of a row) * second half, with GELU's tanh form."""
+
+    def clamped_swiglu(self, x: TensorT, limit: float, alpha: float) -> TensorT:
+        """Return (up + 1) * gate * sigmoid(alpha * gate), where a row is [gate | up].
+
+        First, gate is cut to at most `limit`, and up to [-limit, limit].
+        """
+
+    def sigmoid_gate(self, x: TensorT, gates: TensorT) -> TensorT:
+        """Return x * sigmoid(gates). `gates` has the width of `x`, or one gate for each row."""
 
     def soft_cap(self, x: TensorT, cap: float) -> TensorT:
         """Return cap * tanh(x / cap)."""

@@ -6,9 +6,9 @@ path. So on the `cpu` backend a row's result, and every stored state, is the sam
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from tercel.backends.base import Backend, Batch, Floats, Tensor
+from tercel.backends.base import Backend, Batch, Floats, Tensor, TensorT
 from tercel.core.errors import InvariantError
 
 STATE_BYTES = 4  # states are kept as float32
@@ -84,17 +84,23 @@ class Replay(NamedTuple):
     saves: Sequence[Save] = ()
 
 
-@runtime_checkable
-class RecurrentBackend(Protocol):
-    def make_state_store(self, layers: int, spec: StateSpec, slots: int) -> StateStore:
+StateStoreT = TypeVar("StateStoreT")
+DeltaNetT = TypeVar("DeltaNetT")
+WalksT = TypeVar("WalksT")
+
+
+class RecurrentOperations(Protocol[TensorT, StateStoreT, DeltaNetT, WalksT]):
+    """What a backend implements, over handle types of its own. Everyone else uses it as a `RecurrentBackend`."""
+
+    def make_state_store(self, layers: int, spec: StateSpec, slots: int) -> StateStoreT:
         """Allocate a store. On a CPU, memory is touched only as slots are written."""
 
-    def make_delta_net(self, spec: DeltaNetSpec) -> DeltaNet: ...
+    def make_delta_net(self, spec: DeltaNetSpec) -> DeltaNetT: ...
 
-    def prepare_walks(self, walks: Sequence[StateWalk], store: StateStore) -> Batch:
+    def prepare_walks(self, walks: Sequence[StateWalk], store: StateStoreT) -> WalksT:
         """Check a step's walks once for all layers. Several may read one slot, but a written slot has one user."""
 
-    def delta_net(self, qkvz: Tensor, ba: Tensor, layer: DeltaNet, batch: Batch) -> Tensor:
+    def delta_net(self, qkvz: TensorT, ba: TensorT, layer: DeltaNetT, batch: WalksT) -> TensorT:
         """Return each row's normed and gated output. A row of `qkvz` is [q | k | v | z], and one of `ba` is [b | a].
 
         [q | k | v] goes through the causal convolution and SiLU. Each head's q and k are divided by
@@ -108,16 +114,25 @@ class RecurrentBackend(Protocol):
         A tree node starts from its parent's state. The store keeps what `replay` needs of each node, but no state.
         """
 
-    def replay(self, store: StateStore, replays: Sequence[Replay]) -> None:
+    def replay(self, store: StateStoreT, replays: Sequence[Replay]) -> None:
         """Advance states in every layer along their paths, as runs of those tokens would, and forget their trees."""
 
-    def export_state(self, store: StateStore, slot: int, out: Floats) -> None:
+    def export_state(self, store: StateStoreT, slot: int, out: Floats) -> None:
         """Fill the flat array `out` with a slot. Each layer has [head, key, value], and then [older tap, channel].
 
         This and `import_state` may run on another thread, beside a step that writes other slots.
         """
 
-    def import_state(self, store: StateStore, slot: int, data: Floats) -> None: ...
+    def import_state(self, store: StateStoreT, slot: int, data: Floats) -> None: ...
+
+
+@runtime_checkable
+class RecurrentBackend(RecurrentOperations[Tensor, StateStore, DeltaNet, Batch], Protocol):
+    """A backend with these operations, whose handle types are hidden."""
+
+
+def with_states(operations: RecurrentOperations[TensorT, StateStoreT, DeltaNetT, WalksT]) -> None:
+    """Do nothing. The call is where mypy holds a backend to the protocol."""
 
 
 def recurrent(backend: Backend) -> RecurrentBackend:

@@ -63,6 +63,8 @@ def check_supported(spec: AttentionSpec) -> None:
     reads_only = spec.prefix_only or not spec.writes
     if spec.value_norm or spec.score_scale or reads_only or 2 * len(spec.frequencies) < spec.head_dim:
         raise Unsupported("it has no latent, read-only or partly rotated attention")
+    if spec.sinks is not None or spec.query_scaling:
+        raise Unsupported("its attention has no sinks, and does not scale queries by position")
 
 
 def attend(qkv: Tensor, attention: Attention, store: KVStore, layout: Layout, dtype: torch.dtype) -> Tensor:

@@ -178,6 +178,12 @@ class CudaBackend:
     def geglu(self, x: Tensor) -> Tensor:
         _lacks("geglu")
 
+    def clamped_swiglu(self, x: Tensor, limit: float, alpha: float) -> Tensor:
+        _lacks("clamped_swiglu")
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        _lacks("sigmoid_gate")
+
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         _lacks("soft_cap")
 

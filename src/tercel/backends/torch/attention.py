@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tercel.backends import base
-from tercel.backends.base import AttentionSpec
+from tercel.backends.base import AttentionSpec, Floats
 from tercel.backends.torch.common import Norm, checked_indices, rms_norm
 from tercel.core.errors import InvariantError
 from tercel.core.step import MAX_TREE_NODES, ROOT, Span, Step
@@ -73,7 +73,11 @@ def _rotate(qkv: Tensor, attention: AttentionSpec, positions: Tensor) -> tuple[T
 
     keys = rounded(rotated(keys, attention.key_norm))
     values = rounded(normed(values, attention.value_norm))
-    return rotated(queries, attention.query_norm), keys, values
+    queries = rotated(queries, attention.query_norm)
+    if attention.query_scaling:
+        beta, length = attention.query_scaling
+        queries = queries * (1 + beta * (positions // length).float().log1p())[..., None, None]
+    return queries, keys, values
 
 
 def attend(qkv: Tensor, attention: AttentionSpec, batch: Batch) -> Tensor:
@@ -95,9 +99,17 @@ def attend(qkv: Tensor, attention: AttentionSpec, batch: Batch) -> Tensor:
         values = entries[seen, -1]
         scores = torch.einsum("rhgd,ihd->hgri", queries[span.rows].unflatten(1, (attention.kv_heads, -1)), keys)
         scores = scores * attention.score_scale if attention.score_scale else scores / math.sqrt(attention.head_dim)
-        weights = scores.masked_fill(~visible[:, seen], -math.inf).softmax(-1)
+        weights = _softmax(scores.masked_fill(~visible[:, seen], -math.inf), attention.sinks)
         outputs.append(torch.einsum("hgri,ihd->rhgd", weights, values).flatten(1, 2))
     return torch.cat(outputs).flatten(1)
+
+
+def _softmax(scores: Tensor, sinks: Floats | None) -> Tensor:
+    """Turn scores, as [KV head, member, row, index], into weights."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = scores.new_tensor(sinks).view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
 
 
 def _visible(span: SpanView, attention: AttentionSpec) -> Tensor:

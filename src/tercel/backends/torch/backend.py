@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tercel.backends.base import AttentionSpec, Floats, Halves, Ints, StoredArray, WeightFormat
 from tercel.backends.threads import thread_count
-from tercel.backends.torch import attention, sampling
+from tercel.backends.torch import attention, delta_net, sampling
 from tercel.backends.torch.attention import KVStore
 from tercel.backends.torch.common import Norm, checked_indices, rms_norm
 from tercel.core.errors import InvariantError, LoadError
@@ -30,6 +30,13 @@ class TorchBackend:
 
     prepare = staticmethod(attention.prepare)
     attend = staticmethod(attention.attend)
+    make_state_store = staticmethod(delta_net.make_state_store)
+    make_delta_net = staticmethod(delta_net.make_delta_net)
+    prepare_walks = staticmethod(delta_net.prepare_walks)
+    replay = staticmethod(delta_net.replay)
+    export_state = staticmethod(delta_net.export_state)
+    import_state = staticmethod(delta_net.import_state)
+    delta_net = staticmethod(delta_net.delta_net)
     sample = staticmethod(sampling.sample)
     top_logprobs = staticmethod(sampling.top_logprobs)
     rank_drafts = staticmethod(sampling.rank_drafts)
@@ -125,6 +132,14 @@ class TorchBackend:
     def geglu(self, x: Tensor) -> Tensor:
         gates, partners = x.chunk(2, -1)
         return functional.gelu(gates, approximate="tanh") * partners
+
+    def clamped_swiglu(self, x: Tensor, limit: float, alpha: float) -> Tensor:
+        gates, partners = x.chunk(2, -1)
+        gates = gates.clamp(max=limit)
+        return (partners.clamp(-limit, limit) + 1) * gates * torch.sigmoid(alpha * gates)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.sigmoid()
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return cap * torch.tanh(x / cap)
