@@ -43,7 +43,8 @@ def test_names_resolve_as_in_sglang(pairs):
     gemma = pairs("gemma")
     assert [algorithm_of(deepseek, asked) for asked in (None, "nextn", "EAGLE")] == ["NEXTN"] * 3
     assert [algorithm_of(deepseek, asked) for asked in ("NGRAM", "NONE")] == ["NGRAM", "NONE"]
-    assert algorithm_of(deepseek, "EAGLE", draft=deepseek) == "NEXTN"
+    assert [algorithm_of(deepseek, asked, draft=deepseek) for asked in (None, "EAGLE")] == ["NEXTN"] * 2
+    assert algorithm_of(deepseek, draft=pairs("glm").folder) == "STANDALONE"  # its NEXTN layer is for another model
     for asked in (None, "EAGLE", "NEXTN", "FROZEN_KV_MTP"):
         assert algorithm_of(gemma.folder, asked, gemma.assistant_folder) == "FROZEN_KV_MTP"
     assert algorithm_of(gemma.folder) == "NGRAM"
@@ -59,8 +60,8 @@ def test_a_draft_that_does_not_fit_the_flags_or_the_target_is_refused(pairs, tmp
         "EAGLE3 needs --speculative-draft-model-path": (deepseek, "EAGLE3"),
         "has no NEXTN layer": (llama, "NEXTN"),
         "assistant for Gemma 4, not for Llama": (llama, None, gemma.assistant_folder),
-        "not for Llama": (llama, None, deepseek),
-        "q_a_proj.weight is missing": (deepseek, None, pairs("glm").folder),
+        "not for Llama": (llama, "NEXTN", deepseek),
+        "q_a_proj.weight is missing": (deepseek, "NEXTN", pairs("glm").folder),
         r"full_attention KV heads and size of \(2, 24\), not \(1, 24\)": (
             pairs("gemma-experts").folder,
             None,

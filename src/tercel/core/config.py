@@ -46,7 +46,7 @@ class EngineConfig:
     model_path: str = field(metadata={"help": "A Hugging Face model name, or a folder."})
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub.")
     download_dir: str | None = flag(None, "Where downloads are kept. Default: the Hugging Face cache.")
-    load_format: str = flag("auto", "dummy: random weights, to measure costs on a GPU.", choices=("auto", "dummy"))
+    load_format: str = flag("auto", "dummy: random weights, to measure what a model costs.", choices=("auto", "dummy"))
     device: str = flag(
         "auto",
         "cpu: the native kernels. cuda: an NVIDIA GPU. auto: cuda if it can run. torch: their slow twin in PyTorch.",
@@ -118,9 +118,8 @@ class EngineConfig:
         self._check_device()
 
     def _check_device(self) -> None:
-        for name, usual in (("load_format", "auto"), ("cuda_matmul", "same-answer")):
-            if (value := getattr(self, name)) != usual and self.device != "cuda":
-                raise LoadError(f"{as_option(name)} {value} needs --device cuda")
+        if self.cuda_matmul != "same-answer" and self.device != "cuda":
+            raise LoadError(f"--cuda-matmul {self.cuda_matmul} needs --device cuda")
         if self.ranks > 1 and self.load_format == "dummy":
             raise LoadError("--load-format dummy takes one rank")
 

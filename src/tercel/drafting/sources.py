@@ -26,7 +26,7 @@ def find_draft(
     asked = config.speculative_algorithm
     if name is not None:
         folder = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)
-        source, found = _recognise(Checkpoint(folder), asked)
+        source, found = _recognise(Checkpoint(folder), asked, target)
         if not _answers_to(found.algorithm, asked):
             raise LoadError(f"--speculative-algorithm is {asked}, but {name} is a draft for {found.algorithm.name}")
         return source(config, found, placement, target)
@@ -40,8 +40,8 @@ def find_draft(
     return None
 
 
-def _recognise(checkpoint: Checkpoint, asked: str | None) -> tuple[type[DraftSource], Recognised]:
-    return next((source, found) for source in _SOURCES if (found := source.recognise(checkpoint, asked)))
+def _recognise(checkpoint: Checkpoint, asked: str | None, target: ModelConfig) -> tuple[type[DraftSource], Recognised]:
+    return next((source, found) for source in _SOURCES if (found := source.recognise(checkpoint, asked, target)))
 
 
 def _answers_to(algorithm: Algorithm, asked: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""Finds and loads the NEXTN layer that a checkpoint keeps after its last layer."""
+"""Finds and loads the NEXTN layer that a checkpoint keeps after its last layer, or under `mtp.`."""
 
 import re
 
@@ -13,6 +13,8 @@ from tercel.models.eagle import HeadConfig, Vocabulary
 from tercel.models.nextn import NextnHead
 
 _MARK = re.compile(r"(model\.layers\.(\d+)\.)(?:eh_proj|enorm|hnorm)\.weight")
+_MTP = "mtp."
+_LATER_MTP_LAYER = re.compile(r"mtp\.layers\.[1-9]")
 _COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the target's tensors
 
 
@@ -21,13 +23,27 @@ def split_nextn(checkpoint: Checkpoint) -> Checkpoint | None:
 
     Only the tensors tell: many checkpoints have lost the layer that their config still counts.
     """
+    layer = _split_mtp(checkpoint) or _split_last_layers(checkpoint)
+    if layer:
+        layer.split_off(lambda name: name.endswith(_COPIES))
+    return layer
+
+
+def _split_mtp(checkpoint: Checkpoint) -> Checkpoint | None:
+    layer = checkpoint.split_off(lambda name: name.startswith(_MTP))
+    layer.split_off(lambda name: bool(_LATER_MTP_LAYER.match(name)))
+    layer.rename(lambda name: name.removeprefix(_MTP))
+    return layer if layer.tensors else None
+
+
+def _split_last_layers(checkpoint: Checkpoint) -> Checkpoint | None:
     marks = filter(None, map(_MARK.fullmatch, checkpoint.tensors))
     prefixes = {int(mark[2]): mark[1] for mark in marks}
     if not prefixes:
         return None
     first = prefixes[min(prefixes)]
     layers = checkpoint.split_off(lambda name: name.startswith(tuple(prefixes.values())))
-    layer = layers.split_off(lambda name: name.startswith(first) and not name.endswith(_COPIES))
+    layer = layers.split_off(lambda name: name.startswith(first))
     layer.rename(lambda name: name.replace(first, "layers.0."))
     return layer
 
@@ -48,6 +64,10 @@ def load_nextn(
 ) -> NextnHead:
     config = nextn_config(target.config)
     lm_head = borrow_head(target, target_checkpoint, weights.format, token_ids)
-    head = NextnHead(weights, config, Vocabulary(target.embedding, lm_head, token_ids))
-    weights.finish()
+    try:
+        head = NextnHead(weights, config, Vocabulary(target.embedding, lm_head, token_ids), target.config.nextn_names)
+        weights.finish()
+    except LoadError as error:
+        # Its tensors have lost their prefix, so the error alone would seem to be about the target's first layer.
+        raise LoadError(f"in the NEXTN (MTP) layer, {error}; other drafters, such as NGRAM, do not need it") from error
     return head

@@ -13,12 +13,14 @@ INTEGER_FORMATS: tuple[WeightFormat, ...] = ("int8", "int4")
 
 # An early down projection makes the huge activations of the first token, which every later layer attends to.
 _DELICATE = re.compile(r"(embed_tokens|lm_head)\.weight$|^model\.layers\.[0-2]\.mlp\.down_proj")
+# These are tiny. An error in a router swaps a whole expert, and one in a delta net's decay stays in its state.
+_KEPT_IN_FLOATS = (ROUTER_SUFFIX, ".in_proj_b.weight", ".in_proj_a.weight")
 _TRUST = 0.6  # a large weight often makes up for a small input; this exponent was best for SmolLM2-135M and 1.7B
 
 
 def format_of(name: str, checkpoint: Checkpoint, fmt: WeightFormat) -> WeightFormat:
     """The format of one tensor, in a model whose format is `fmt`."""
-    if fmt in INTEGER_FORMATS and name.endswith(ROUTER_SUFFIX):  # it is tiny, and an error in it swaps a whole expert
+    if fmt in INTEGER_FORMATS and name.endswith(_KEPT_IN_FLOATS):
         return FLOAT_FORMATS.get(checkpoint.tensors[name].dtype, fmt)
     return delicate_format(fmt) if _DELICATE.search(name) else fmt
 

@@ -9,7 +9,7 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config, read_generation_defaults
-from tercel.loader.dummy import DummyCheckpoint
+from tercel.loader.dummy import dummy_checkpoints
 from tercel.loader.eagle import head_algorithm
 from tercel.loader.fingerprint import numerics_fingerprint
 from tercel.loader.hub import find_model
@@ -54,11 +54,13 @@ class TargetSource:
         self.context_length = config.context_length or model_config.context_length
         if self.context_length > model_config.context_length:
             raise LoadError(f"--context-length {self.context_length} exceeds the model's {model_config.context_length}")
-        reader = DummyCheckpoint if config.load_format == "dummy" else Checkpoint
-        self.checkpoint = reader(self.folder)
-        if head_algorithm(self.checkpoint):
-            raise LoadError(f"{config.model_path} is an EAGLE head: give it as --speculative-draft-model-path")
-        self.own_layer = split_nextn(self.checkpoint)
+        if config.load_format == "dummy":
+            self.checkpoint, self.own_layer = dummy_checkpoints(self.folder, model_config)
+        else:
+            self.checkpoint = Checkpoint(self.folder)
+            if head_algorithm(self.checkpoint):
+                raise LoadError(f"{config.model_path} is an EAGLE head: give it as --speculative-draft-model-path")
+            self.own_layer = split_nextn(self.checkpoint)
         self.model_config = settle_tying(self.checkpoint, model_config)
         self._end_tokens, self._sampling_defaults = read_generation_defaults(self.folder)
         self._share = placement.cut(self.checkpoint, self.model_config)

@@ -71,7 +71,8 @@ class CheckpointWeights:
         self._unused = dict.fromkeys(checkpoint.tensors)
         self._digest = xxhash.xxh3_128(fmt.encode())
         self._cache = None
-        if use_cache and fmt in INTEGER_FORMATS and isinstance(backend, PackingBackend):
+        # Dummy weights have no files, and would only overwrite what is cached of the real ones.
+        if use_cache and checkpoint.files and fmt in INTEGER_FORMATS and isinstance(backend, PackingBackend):
             self._cache = PackedCache(checkpoint, fmt, f"{backend.packed_layout} {backend.instruction_set}")
 
     def matrix(

@@ -1,11 +1,21 @@
 """A model's shape: all that is known of it before its weights are read."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tercel.cache.groups import CacheLayout, CachePlace
 from tercel.layers.base import LayerConfig, Operation, SideInputsConfig, WeightCount
 from tercel.layers.decoder import DecoderLayerConfig
+
+
+@dataclass(frozen=True, slots=True)
+class NextnNames:
+    """What a family calls the parts around its NEXTN layer, which itself is `layers.0`. The defaults are DeepSeek's."""
+
+    embedding_norm: str = "layers.0.enorm"
+    hidden_norm: str = "layers.0.hnorm"
+    projection: str = "layers.0.eh_proj"
+    final_norm: str = "layers.0.shared_head.norm"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +33,8 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # as in `Backend.soft_cap`
     side_inputs: SideInputsConfig | None = None
-    nextn_layer: DecoderLayerConfig | None = None  # the draft layer that its checkpoints may have after the last one
+    nextn_layer: DecoderLayerConfig | None = None  # the draft layer that its checkpoints may bring
+    nextn_names: NextnNames = field(default_factory=NextnNames)
 
     @property
     def num_layers(self) -> int:

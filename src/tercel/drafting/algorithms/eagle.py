@@ -14,6 +14,7 @@ from tercel.core.algorithms import ALGORITHMS
 from tercel.drafting.algorithms.base import CommittedRows, Draft, Frontier
 from tercel.drafting.algorithms.source import DraftSource, OnRead, Recognised
 from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.config import read_config
 from tercel.loader.eagle import head_algorithm, load_head
 from tercel.loader.eagle.loading import read_head_config
 from tercel.loader.nextn import load_nextn, nextn_config, split_nextn
@@ -42,7 +43,7 @@ class EagleSource(DraftSource):
     """An EAGLE or EAGLE-3 head in a checkpoint of its own."""
 
     @staticmethod
-    def recognise(checkpoint: Checkpoint, asked: str | None) -> Recognised | None:
+    def recognise(checkpoint: Checkpoint, asked: str | None, target: ModelConfig) -> Recognised | None:
         name = head_algorithm(checkpoint)
         return Recognised(ALGORITHMS[name], checkpoint) if name else None
 
@@ -63,9 +64,10 @@ class NextnSource(DraftSource):
     """The NEXTN layer of a whole model's checkpoint."""
 
     @staticmethod
-    def recognise(checkpoint: Checkpoint, asked: str | None) -> Recognised | None:
+    def recognise(checkpoint: Checkpoint, asked: str | None, target: ModelConfig) -> Recognised | None:
         layer = split_nextn(checkpoint)
-        if layer is None or asked == "STANDALONE":  # the rest of the model can draft too
+        # The rest of the model can draft too. A smaller sibling's layer was trained on other hidden states.
+        if layer is None or asked == "STANDALONE" or (asked is None and _is_another_model(checkpoint, target)):
             return None
         return Recognised(NEXTN, layer)
 
@@ -76,3 +78,12 @@ class NextnSource(DraftSource):
     def _inspect(self, target: ModelConfig) -> Sequence[CacheGroup]:
         self._count_borrowed_head(target)
         return nextn_config(target).cache_layout.groups
+
+
+def _is_another_model(checkpoint: Checkpoint, target: ModelConfig) -> bool:
+    """Whether a checkpoint has a whole model, of another shape than the target."""
+    if not any(name.startswith("model.layers.") for name in checkpoint.tensors):
+        return False
+    config = read_config(checkpoint.folder)
+    own, wanted = ([layer.weight_count for layer in model.layers] for model in (config, target))
+    return own != wanted

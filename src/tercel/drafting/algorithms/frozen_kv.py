@@ -36,7 +36,7 @@ class AssistantSource(DraftSource):
     """A Gemma 4 assistant."""
 
     @staticmethod
-    def recognise(checkpoint: Checkpoint, asked: str | None) -> Recognised | None:
+    def recognise(checkpoint: Checkpoint, asked: str | None, target: ModelConfig) -> Recognised | None:
         return Recognised(ALGORITHMS["FROZEN_KV_MTP"], checkpoint) if is_assistant(checkpoint) else None
 
     def load(self, target: CausalLM, target_checkpoint: Checkpoint, on_read: OnRead) -> Draft:

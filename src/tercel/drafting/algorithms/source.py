@@ -50,7 +50,7 @@ class DraftSource(ABC):
 
     @staticmethod
     @abstractmethod
-    def recognise(checkpoint: Checkpoint, asked: str | None) -> Recognised | None:
+    def recognise(checkpoint: Checkpoint, asked: str | None, target: ModelConfig) -> Recognised | None:
         """Say what the checkpoint is, if this class loads it. `asked` is --speculative-algorithm."""
 
     def check_tokenizer(self, target_folder: Path, tokenizer: Tokenizer) -> None:  # noqa: B027 (a head has none)

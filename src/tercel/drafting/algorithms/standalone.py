@@ -33,7 +33,7 @@ class StandaloneSource(DraftSource):
     """Any language model with the target's tokenizer."""
 
     @staticmethod
-    def recognise(checkpoint: Checkpoint, asked: str | None) -> Recognised | None:
+    def recognise(checkpoint: Checkpoint, asked: str | None, target: ModelConfig) -> Recognised | None:
         return Recognised(ALGORITHMS["STANDALONE"], checkpoint)
 
     def check_tokenizer(self, target_folder: Path, tokenizer: Tokenizer) -> None:
