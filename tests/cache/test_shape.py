@@ -2,9 +2,11 @@
 
 import pytest
 
+from tercel.backends.recurrent import StateSpec
 from tercel.cache.groups import CacheLayout, CacheSpec
 from tercel.cache.shape import PoolShape, most_pages_held
 from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
 from tercel.loader.memory import size_pool
 
 GB = 10**9
@@ -12,6 +14,9 @@ GB = 10**9
 SLIDING = CacheSpec(kv_heads=16, head_dim=256, window=1024)
 GLOBAL = CacheSpec(kv_heads=4, head_dim=512)
 GEMMA = CacheLayout([*[SLIDING] * 5, GLOBAL] * 10)
+# Qwen3.5-27B: three layers in four are recurrent.
+DELTA_NET = StateSpec(key_heads=16, value_heads=48, key_dim=128, value_dim=128, taps=4)
+QWEN = CacheLayout([*[DELTA_NET] * 3, CacheSpec(kv_heads=4, head_dim=256)] * 16)
 
 
 def config(**flags):
@@ -55,3 +60,35 @@ def test_a_model_whose_layers_all_slide_gives_up_no_room():
     mistral = CacheLayout([CacheSpec(kv_heads=8, head_dim=128, window=4096)] * 32)
     shape = size_pool(config(mem_fraction_static=1.0), mistral.groups, 65536 * mistral.bytes_per_token, weight_bytes=0)
     assert 16 * shape.pages[0] == 65536
+
+
+def test_states_and_kv_share_the_budget_evenly():
+    states, kv = QWEN.groups
+    assert (round(states.bytes_per_state / 2**20), kv.bytes_per_token) == (150, 64 * 2**10)
+    shape = size_pool(config(mem_fraction_static=1.0), QWEN.groups, available=20 * GB, weight_bytes=0)
+    assert shape.states == 10 * GB // states.bytes_per_state
+    assert shape.bytes == shape.states * states.bytes_per_state + shape.tokens * kv.bytes_per_token
+    assert 19.99 * GB < shape.bytes <= 20 * GB
+
+
+@pytest.mark.parametrize(("available", "states"), [(100 * GB, 3 * 48 + 8192 // 512), (3 * GB, 4)])
+def test_with_max_total_tokens_the_states_take_what_they_can_use_and_afford(available, states):
+    assert size_pool(config(max_total_tokens=8192), QWEN.groups, available, 0).pages == (states, 512)
+
+
+def test_max_mamba_cache_size_sets_the_states_and_leaves_the_rest_to_kv():
+    shape = size_pool(config(max_mamba_cache_size=10, mem_fraction_static=1.0), QWEN.groups, 20 * GB, 0)
+    assert shape.states == 10
+    assert 19.99 * GB < shape.bytes <= 20 * GB
+
+
+@pytest.mark.parametrize(
+    ("layout", "named"),
+    [
+        (QWEN, r"KV and 1000 recurrent states need 156\.\d+ GB.*lower --max-mamba-cache-size"),
+        (GEMMA, "--max-mamba-cache-size is for models with recurrent layers"),
+    ],
+)
+def test_a_number_of_states_that_cannot_be_had_is_refused(layout, named):
+    with pytest.raises(LoadError, match=named):
+        size_pool(config(max_mamba_cache_size=1000), layout.groups, 20 * GB, 0)

@@ -20,7 +20,7 @@ def one_page_in_each_chunk(monkeypatch):
 
 def random_pair(rng, algorithm):
     shared = {"tokens": rng.choice([32, 48, 64]), "page_size": rng.choice([1, 2, 3, 4]), "speculative_adaptive": False}
-    shared |= random_groups(rng)
+    shared |= random_groups(rng, algorithm)
     return [
         fake_engine(
             algorithm,
@@ -64,6 +64,7 @@ def run_schedule(rng, prefill, decode, plain, seen):
         assert last.cached_tokens + last.transferred_tokens < len(entry.prompt)
         seen.update(both=bool(last.cached_tokens and last.transferred_tokens), retractions=last.retractions)
         seen.update(transferred=last.transferred_tokens, accepted=last.speculation.accepted)
+        seen["states"] += bool(last.transferred_tokens and decode.runner.target.store.states)
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE"])
@@ -77,6 +78,6 @@ def test_any_schedule_gives_the_answer_of_one_worker(algorithm, caplog):
         run_schedule(rng, prefill, decode, plain, seen)
         prefill.close()
         decode.close()
-    assert all(seen[event] for event in ("aborts", "retractions", "both", "accepted")), seen
+    assert all(seen[event] for event in ("aborts", "retractions", "both", "accepted", "states")), seen
     assert seen["transferred"] > 300
     assert "--disaggregation-timeout" not in caplog.text

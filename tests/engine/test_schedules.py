@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tercel.core.request import LogprobOptions
-from tests.support.fake import VOCAB, fake_engine, logits_of, state_of
+from tests.support.fake import RECURRENT, VOCAB, fake_engine, logits_of, state_of
 from tests.support.running import request, run, step, watch_drafts
 
-SCHEDULES = {"NONE": 200, "NGRAM": 300, "STANDALONE": 700, "EAGLE": 2000}
+SCHEDULES = {"NONE": 500, "NGRAM": 500, "STANDALONE": 1000, "EAGLE": 1600}
 
 
 def random_request(rng, rid, stems, room):
@@ -41,13 +41,20 @@ def random_request(rng, rid, stems, room):
     return entry
 
 
-def random_windows(rng):
+def random_windows(rng, recurrent):
     """For each layer of a model. Most have a cache group of their own."""
+    if recurrent and rng.random() < 0.5:
+        return rng.choice([(RECURRENT, None), (RECURRENT, None), (RECURRENT,), (None, RECURRENT, 5)])
     return rng.choice([(None,), (2,), (5,), (None, 3), (7, None), (2, None, 9)])
 
 
-def random_groups(rng):
-    return {"windows": random_windows(rng), "draft_windows": random_windows(rng)}
+def random_groups(rng, algorithm):
+    """A head reads the target's features, so only a standalone draft is ever recurrent."""
+    return {
+        "windows": random_windows(rng, recurrent=True),
+        "draft_windows": random_windows(rng, recurrent=algorithm == "STANDALONE"),
+        "max_mamba_cache_size": rng.choice([2, 3, 5, 9, None]),
+    }
 
 
 def random_engine(rng, algorithm):
@@ -56,7 +63,7 @@ def random_engine(rng, algorithm):
         algorithm,
         tokens=rng.choice([32, 48, 64, 256]),
         page_size=page_size,
-        **random_groups(rng),
+        **random_groups(rng, algorithm),
         spare_pages=rng.choice([0, 2, 8, None]),
         chunked_prefill_size=rng.choice([1, 3, 8, 17, -1]),
         max_running_requests=rng.choice([1, 3, 8]),
@@ -80,6 +87,7 @@ def run_schedule(seed, algorithm, plain, seen):
     if loop.drafter:
         watch_drafts(loop.drafter, check_draft)
     windows = [group.window for group in loop.scheduler.pool.groups if group.window]
+    hybrid = loop.runner.target.store.states is not None
     stems = [rng.choices(range(1, 6), k=24) for _ in range(2)]
     requests = [random_request(rng, rid, stems, loop.info.room) for rid in range(rng.randint(1, 6))]
     arriving = requests.copy()
@@ -106,6 +114,9 @@ def run_schedule(seed, algorithm, plain, seen):
         assert entry.speculate or not stats.proposed
         seen.update(accepted=stats.accepted, retractions=answer.last.retractions, cached=answer.last.cached_tokens)
         seen["cached past a window"] += any(answer.last.cached_tokens > window for window in windows)
+        if hybrid:
+            seen["resumed from a snapshot"] += answer.last.cached_tokens > 0
+            seen["hybrid retractions"] += answer.last.retractions
     seen["evicted"] += loop.load().evicted_tokens
 
 
@@ -115,9 +126,9 @@ def test_any_schedule_gives_the_answer_of_plain_decoding_alone_and_cold(algorith
     seen = Counter()
     for seed in range(SCHEDULES[algorithm]):
         run_schedule(seed, algorithm, plain, seen)
-    assert all(
-        seen[event] > 5 for event in ("aborts", "retractions", "cached", "evicted", "slid", "cached past a window")
-    ), seen
+    events = ["aborts", "retractions", "cached", "evicted", "slid", "cached past a window"]
+    events += ["resumed from a snapshot", "hybrid retractions"]
+    assert all(seen[event] > 5 for event in events), seen
     assert algorithm == "NONE" or seen["accepted"] > SCHEDULES[algorithm]
 
 

@@ -216,6 +216,17 @@ def test_a_batch_that_cannot_be_used_is_counted(payload, kind):
     assert (indexer.contradictions, indexer.index.hashes) == ({kind: 1}, set())
 
 
+@pytest.mark.parametrize(
+    ("states", "predicted", "reported", "drifting"), [(None, 900, 64, True), (8, 900, 64, False), (8, 64, 900, True)]
+)
+def test_a_hit_that_ends_at_an_earlier_snapshot_is_no_drift(states, predicted, reported, drifting):
+    card = read_card("http://127.0.0.1:1", {"max_req_len": 9, "model_path": "m", "max_mamba_cache_size": states})
+    indexer = KvIndexer("worker", card.layout, "synced", card.recurrent)
+    for _ in range(16):
+        indexer.check(predicted, reported)
+    assert indexer.drifting == drifting
+
+
 def test_a_warm_worker_wins_until_its_load_outweighs_the_hit():
     policy = Policy()
     cold = cache()

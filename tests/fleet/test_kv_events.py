@@ -74,11 +74,14 @@ def apply(blocks, events):
 
 
 def paths_of(loop):
-    pending = [(key, node) for key, node in loop.scheduler.pool._tree._roots.items()]
-    paths = []
+    """The tree's paths. Of a model with recurrent layers, only those that end in a snapshot or lead to one."""
+    states = loop.runner.target.store.states
+    pending = [(key, node) for key, node in loop.scheduler.pool.cache.tree._roots.items()]
+    paths = set()
     while pending:
         path, node = pending.pop()
-        paths.append(path)
+        if states is None or node.pages[states.group]:
+            paths.update(path[:length] for length in range(2, len(path) + 1))
         pending += [((*path, key), child) for key, child in node.children.items()]
     return sorted(paths)
 
@@ -94,7 +97,7 @@ def test_after_every_step_the_events_and_the_snapshot_equal_the_tree(algorithm):
             "speculative_adaptive": False,
         }
         flags |= {"chunked_prefill_size": rng.choice([3, 17, -1]), "schedule_conservativeness": 0.0}
-        flags |= random_groups(rng) | {"spare_pages": rng.choice([0, 4])}
+        flags |= random_groups(rng, algorithm) | {"spare_pages": rng.choice([0, 4])}
         with publishing(algorithm, **flags) as (loop, ask):
             assert scheme_of(algorithm) == loop.scheduler.pool.keys
             stems = [rng.choices(range(1, 6), k=24) for _ in range(2)]
@@ -118,6 +121,7 @@ def test_after_every_step_the_events_and_the_snapshot_equal_the_tree(algorithm):
                 snapshot = ask(SNAPSHOT)
                 assert snapshot[:3] == [b"", loop.publisher.boot_id.encode(), sequence.to_bytes(8)]
                 assert apply({0: "stale"}, events_of(snapshot)) == blocks
+            assert len(blocks) == len(list(loop.scheduler.pool.cache.tree)), "a text without a snapshot stayed cached"
             seen["retractions"] += loop.load().retractions
     assert all(seen[name] > 3 for name in ("BlockStored", "BlockRemoved", "flushes", "retractions")), seen
 
@@ -195,6 +199,6 @@ def test_a_port_is_refused_while_taken_and_free_after_closing():
 
 
 def test_without_the_flag_nothing_is_hashed_or_imported():
-    assert fake_engine(kv_events_config='{"publisher": "null"}').scheduler.pool.journal is None
+    assert fake_engine(kv_events_config='{"publisher": "null"}').publisher is None
     check = "import sys, tercel.engine.build; assert 'zmq' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,17 +1,18 @@
 """Fake models whose logits are a hash of exactly what a row can see through its slots and its mask.
 
-A wrong slot, mask or position, or an early free, changes their output. They also advance a fake clock, so that the
-planner's choices repeat from run to run.
+A wrong slot, mask, position or recurrent state, or an early free, changes their output. They also advance a fake clock,
+so that the planner's choices repeat from run to run.
 """
 
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from tercel.backends.cpu import CpuBackend
+from tercel.backends.recurrent import NO_STATE, StateSpec
 from tercel.cache.groups import CacheLayout, CacheSpec
 from tercel.cache.shape import PoolShape, most_pages_held
 from tercel.cache.store import CacheStore
@@ -32,6 +33,7 @@ from tests.support.tiny import write_tokenizer
 
 VOCAB = 12
 EOS = 0
+RECURRENT = "recurrent"  # in place of a layer's window
 _PRIME = 16_777_213  # below 2^24, so that a state survives as a float32
 _WEIGHT_BYTES = float("inf")  # so that reading KV costs nothing beside them, as on the fake clock
 _NOISE = np.random.default_rng(0).normal(size=(4099, VOCAB)).astype(np.float32)
@@ -76,6 +78,39 @@ class FakeStore:
         return [page * self.page_size + offset for page in pages for offset in range(self.page_size)]
 
 
+@dataclass
+class FakeStates:
+    """A state store in which a slot holds a state and how many tokens it has read."""
+
+    slots: list
+    trees: dict = field(default_factory=dict)  # by live slot: the tokens of its tree's nodes
+
+    def advance(self, source, live, tokens, saves):
+        """Read the tokens, and return the entry after each."""
+        entries = [(0, 0) if source == NO_STATE else self.slots[source]]
+        for token in tokens:
+            entries.append(_after(entries[-1], token))
+        for count, slot in [*saves, (len(tokens), live)]:
+            self.slots[slot] = entries[count]
+        return entries[1:]
+
+    def walk(self, walk, tokens):
+        """Return the state after each row."""
+        entries = self.advance(walk.source, walk.live, tokens[: walk.run], walk.saves)
+        earlier = self.trees[walk.live] if walk.new_nodes < len(walk.parents) and not walk.run else []
+        self.trees[walk.live] = [*earlier, *tokens[walk.run :]]
+        nodes = {ROOT: self.slots[walk.live]}
+        for node, (parent, token) in enumerate(zip(walk.parents, self.trees[walk.live], strict=True)):
+            nodes[node] = _after(nodes[parent], token)
+        entries += [nodes[node] for node in range(len(earlier), len(walk.parents))]
+        return [state for state, _ in entries]
+
+
+def _after(entry, token):
+    state, position = entry
+    return next_state(state, token, position), position + 1
+
+
 class ArrayBackend:
     """The real sampling kernels, over plain arrays."""
 
@@ -102,6 +137,28 @@ class ArrayBackend:
         for slot, entry in zip(store.slots_of(pages), data.view(np.int64).reshape(-1, 2).tolist(), strict=True):
             store.slots[slot] = tuple(entry)
 
+    def make_state_store(self, layers, spec, slots):
+        return FakeStates([(1, 1)] * slots)  # a slot is never cleared
+
+    make_delta_net = delta_net = NotImplemented  # the fake model walks the store by itself
+
+    def prepare_walks(self, walks, store):
+        written = [slot for walk in walks for slot in (walk.live, *(save.slot for save in walk.saves))]
+        assert len(written) == len(set(written))
+        assert not any(walk.source in written for walk in walks if walk.source != walk.live)
+        return store, walks
+
+    def replay(self, store, replays):
+        for live, path, saves in replays:
+            tokens = store.trees.pop(live)
+            store.advance(live, live, [tokens[node] for node in path], saves)
+
+    def export_state(self, store, slot, out):
+        out[:] = store.slots[slot]
+
+    def import_state(self, store, slot, data):
+        store.slots[slot] = tuple(map(int, data))
+
     def take(self, x, rows):
         return x[list(rows)]
 
@@ -127,7 +184,9 @@ class FakeModel:
     def __init__(self, clock, seconds, blur=0.0, habit=2.5, windows=(None,)):
         assert 1 not in windows, "a row must see the slot before its own, which holds the state"
         self.windows = windows
-        self.cache_layout = CacheLayout([CacheSpec(1, 4, window) for window in windows])  # 16 bytes for each slot
+        state = StateSpec(key_heads=1, value_heads=1, key_dim=1, value_dim=2, taps=1)
+        # A slot of KV has 16 bytes, and a state 8.
+        self.cache_layout = CacheLayout([state if size == RECURRENT else CacheSpec(1, 4, size) for size in windows])
         self.backend = _shared_parts()[0]
         self.clock = clock
         self.seconds = seconds
@@ -136,7 +195,7 @@ class FakeModel:
         self.rows = 0
 
     def forward(self, step, batches):
-        layers = [self._layer_states(step, *batch, window) for batch, window in zip(batches, self.windows, strict=True)]
+        layers = [self._layer_states(step, batch, window) for batch, window in zip(batches, self.windows, strict=True)]
         states = [row[0] if len(set(row)) == 1 else next_state(sum(row), 0, 0) for row in zip(*layers, strict=True)]
         self.clock.now += self.seconds(len(states))
         self.rows += len(states)
@@ -146,7 +205,12 @@ class FakeModel:
     def logits(self, hidden):
         return logits_of(hidden, self.blur, self.habit)
 
-    def _layer_states(self, step, store, group, window):
+    def _layer_states(self, step, batch, window):
+        if window == RECURRENT:
+            store, walks = batch
+            pairs = zip(walks, step.spans, strict=True)
+            return [state for walk, span in pairs for state in store.walk(walk, span.tokens)]
+        store, group = batch
         inputs = iter(step.features[:, 0].astype(int).tolist()) if step.features is not None else None
         return [state for span in step.spans for state in self._span_states(span, inputs, store, group, window)]
 
@@ -260,6 +324,7 @@ def fake_engine(
             draft = StandaloneDraft(draft_model, _WEIGHT_BYTES)
         drafters.append(build_drafter(config, draft, draft_executor, clock))
     speculator = build_speculator(config, target, _WEIGHT_BYTES, drafters, clock)
+    config = replace(config, max_mamba_cache_size=shape.states or None)
     context_length = config.context_length or shape.tokens
     lookahead = config.algorithm.key_lookahead
     info = EngineInfo(config, "", "Fake", "fake", VOCAB, [EOS], {}, context_length, shape.tokens, "", "", lookahead)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from tercel.cache.groups import CacheSpec
 from tercel.core.step import ROOT, Step
 from tercel.loader.config import read_config
 from tercel.loader.hub import read_json
@@ -21,7 +22,7 @@ def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, 
     `edit` is called with the dictionary of tensors, and may change it before it is saved.
     """
     target = read_config(Path(target_folder))
-    first = target.layers[0]
+    cache = next(layer.cache for layer in target.layers if isinstance(layer.cache, CacheSpec))
     stored = read_json(Path(target_folder) / "config.json")
     stored = stored.get("text_config", stored)
     rng = np.random.default_rng(seed)
@@ -33,8 +34,8 @@ def write_head(folder, target_folder, algorithm="EAGLE3", *, seed=0, edit=None, 
         "intermediate_size": stored["intermediate_size"],
         "num_hidden_layers": 1,
         "num_attention_heads": stored["num_attention_heads"],
-        "num_key_value_heads": first.cache.kv_heads,
-        "head_dim": first.cache.head_dim,
+        "num_key_value_heads": cache.kv_heads,
+        "head_dim": cache.head_dim,
         "rms_norm_eps": 1e-5,
         **config,
     }

@@ -34,6 +34,9 @@ class Journal:
         self._blocks: dict[Hashable, Block] = {}  # by the radix tree's node
         self._changes: list[Change] = [CLEARED]
 
+    def __contains__(self, node: Hashable) -> bool:
+        return node in self._blocks
+
     def stored(self, node: Hashable, parent_node: Hashable | None, key: tuple[int, ...], salt: str) -> None:
         parent = None if parent_node is None else self._blocks[parent_node]
         words = [token for unit in self.keys.units(key) for token in unit]

@@ -57,6 +57,10 @@ class CacheGroup:
     def bytes_per_state(self) -> int:
         return self.layers * self.spec.values * STATE_BYTES if isinstance(self.spec, StateSpec) else 0
 
+    def bytes_per_page(self, page_size: int) -> int:
+        """A recurrent group's page is one state."""
+        return self.bytes_per_state or page_size * self.bytes_per_token
+
     def shard(self, ranks: int) -> "CacheGroup":
         """One rank's share of the KV heads."""
         if isinstance(self.spec, StateSpec):

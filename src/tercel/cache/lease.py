@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tercel.cache.radix import Node
+from tercel.core.step import StateSlots
 
 
 @dataclass(eq=False, slots=True)
 class PageTable:
     pages: list[int] = field(default_factory=list)
     first: int = 0  # the pages before this one have left the window, and the group's null page stands in for them
-    written: int = 0  # in a lazy group, the leading slots that hold KV
+    written: int = 0  # in a lazy group, the leading slots that hold KV; in a recurrent one, the tokens in its state
 
 
 class Lease:
@@ -21,29 +22,33 @@ class Lease:
         self.salt = salt
         self.tables = [PageTable() for _ in range(groups)]
         self.page_tables = [table.pages for table in self.tables]  # the same lists, as a `Span` takes them
+        self.states: dict[int, StateSlots] = {}  # by recurrent group
         self.shared: list[Node] = []
         self.resume_pages: list[int] = []  # where later requests are likely to leave this text, besides at its end
         self.length = 0  # slots that the next step may use
 
     @property
     def empty(self) -> bool:
-        return not self.page_tables[0]
+        return not any(self.page_tables)
 
     def written(self, groups: Iterable[int]) -> int:
-        """How many leading slots hold KV in these lazy groups. What other requests wrote to shared pages counts."""
+        """How many leading tokens these lazy groups have read. What other requests wrote to shared pages counts."""
         return min(self._written(group) for group in groups)
 
     def mark_written(self, groups: Iterable[int], length: int) -> None:
         for group in groups:
             table = self.tables[group]
-            for node in self.shared[table.written // self.page_size : length // self.page_size]:
-                page = node.pages[group]
-                assert page
-                page.written = True
+            if group not in self.states:
+                for node in self.shared[table.written // self.page_size : length // self.page_size]:
+                    page = node.pages[group]
+                    assert page
+                    page.written = True
             table.written = length
 
     def _written(self, group: int) -> int:
         table = self.tables[group]
+        if group in self.states:  # a state cannot skip tokens
+            return table.written
         for index in range(table.written // self.page_size, len(self.shared)):
             page = self.shared[index].pages[group]
             if not (page and page.written):

@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False, slots=True)
 class CachedPage:
-    """One cache group's page in a node."""
+    """One cache group's page in a node. In a recurrent group, it is a snapshot of the state after the node's tokens."""
 
     number: int
     node: "Node"
     written: bool  # false while a lazy group's model has yet to read these tokens
     locks: int = 1
+    provisional: bool = False  # a snapshot that is kept only until its text has a later one
 
 
 @dataclass(eq=False, slots=True)
 class Node:
     key: Hashable
     parent: "Node | None"
-    pages: list[CachedPage | None]  # by cache group; only a window group may have none
+    pages: list[CachedPage | None]  # by cache group; only a window group or a recurrent group may have none
     children: dict[Hashable, "Node"] = field(default_factory=dict)
 
 

@@ -81,6 +81,9 @@ class EngineConfig:
         0.8, "The KV pool's share of the memory left by the weights.", least=0.01, most=1.0
     )
     max_running_requests: int = flag(48, "The most requests in one step.", least=1, most=4096)
+    max_mamba_cache_size: int | None = flag(
+        None, "A hybrid model's recurrent states, live and cached. Default: up to half of the pool's memory.", least=2
+    )
     page_size: int = flag(16, "Tokens in a KV page.", least=1, most=1024)
     chunked_prefill_size: int = flag(512, "The most prompt tokens in one step. -1: no limit.", least=-1)
     schedule_conservativeness: float = flag(1.0, "Scales the output room that admission reserves.", least=0.0)

@@ -36,10 +36,7 @@ class _Fetch:
         if not self.pool.can_resume(seq.lease, (seq.computed + arrived) // self.pool.page_size):
             _start_over(seq, self.pool)
             return
-        for group in self.pool.groups:
-            # If a lazy group has a gap before the new pages, its model reads on from the gap.
-            if group.lazy and seq.lease.written([group.index]) == seq.computed:
-                seq.lease.mark_written([group.index], seq.computed + arrived)
+        self.pool.mark_received(seq.lease, seq.computed, seq.computed + arrived)
         seq.transferred_tokens = arrived
         seq.computed += arrived
         self.pool.commit(seq.lease, seq.tokens, seq.computed)
@@ -89,8 +86,7 @@ class HandOffs:
         first = len(seq.lease.shared)
         end = min(hand_off.pages, pool.keys.whole_pages(seq.reusable, pool.page_size))
         if first < end:
-            pool.slide(seq.lease, end)  # only the last window travels
-            if pool.extend([(seq.lease, end * pool.page_size)]):
+            if pool.prepare_to_receive(seq.lease, end):
                 pages = self._pages.of(seq.lease, end)[first:]
                 self._fetches.append(_Fetch(seq, self._start_transfer(hand_off, seq.request, first, pages), pool))
                 return self._fetches[-1]
@@ -106,7 +102,11 @@ class HandOffs:
         count = self._pool.keys.whole_pages(len(request.prompt), self._pool.page_size)
         if not (request.prefill_only and completed and count):
             return None
+        self._pool.plan_snapshots(
+            [(seq.lease, seq.computed)]
+        )  # for a recurrent draft, which has yet to read the prompt
         self._catch_up(seq)
+        self._pool.commit(seq.lease, seq.tokens, seq.computed)
         hand_off = HandOff(*self.address, secrets.token_hex(16), count, self._pairing)
         # The pages outlive the sequence, which is left with an empty lease.
         lease = seq.lease
@@ -144,7 +144,7 @@ class HandOffs:
 
 
 def _start_over(seq: SequenceState, pool: PagePool) -> None:
-    """Go back to what the cache has, since the lease's windows have slid to pages that will not arrive."""
+    """Go back to what the cache has, since the lease's windows or its state depend on pages that will not arrive."""
     pool.close(seq.lease)
     seq.lease = pool.open(seq.tokens, seq.reusable, seq.request.cache_salt)
     seq.computed = seq.lease.length

@@ -8,7 +8,7 @@ from tercel.cache.lease import Lease
 from tercel.cache.pool import PagePool
 from tercel.cache.store import CacheStore
 
-# One page of tokens: its number in each cache group, or None where that group's window has passed it.
+# One page of tokens: its number in each cache group, or None where the lease holds none of that group.
 Page: TypeAlias = tuple[int | None, ...]
 
 
@@ -19,15 +19,15 @@ class Pages:
         self._pool = pool
         self._stores = {group: store for store in stores for group in store.groups}
         self._values = {  # in one page
-            group: store.shape.groups[group].bytes_per_token // KV_BYTES * pool.page_size
+            group: store.shape.groups[group].bytes_per_page(pool.page_size) // KV_BYTES
             for group, store in self._stores.items()
         }
-        self.most_values = sum(self._values.values())  # in a page that every group has
+        # In a page that every group of KV has. A recurrent state comes only with the last page.
+        self.kv_values = sum(values for group, values in self._values.items() if pool.groups[group] not in pool.states)
 
     def of(self, lease: Lease, end: int) -> list[Page]:
         """The lease's first `end` pages."""
-        tables = [[None] * table.first + table.pages[table.first : end] for table in lease.tables]
-        return list(zip(*tables, strict=False))[:end]
+        return list(zip(*(group.numbers(lease, end) for group in self._pool.groups), strict=True))
 
     def needed(self, pages: Sequence[Page], first: int, end: int) -> list[Page] | None:
         """What a peer that has the pages before `first` needs to resume at `end`, or None if `pages` lack some."""

@@ -181,12 +181,11 @@ class TcpTransport:
 
     def _chunks(self, pages: list[Page]) -> Iterator[tuple[list[Page], Halves, memoryview]]:
         """Yield some pages, room for their values, and the same room as bytes with the checksum's after it."""
-        most = self._pages.most_values
         extra = _CHECKSUM_BYTES // KV_BYTES
-        step = max(_CHUNK_BYTES // (most * KV_BYTES), 1)
-        buffer = np.empty(min(step, len(pages)) * most + extra, np.uint16)
-        for start in range(0, len(pages), step):
-            chunk = pages[start : start + step]
+        step = max(_CHUNK_BYTES // max(self._pages.kv_values * KV_BYTES, 1), 1)
+        chunks = [pages[start : start + step] for start in range(0, len(pages), step)]
+        buffer = np.empty(max(map(self._pages.values, chunks), default=0) + extra, np.uint16)
+        for chunk in chunks:
             values = self._pages.values(chunk)
             yield chunk, buffer[:values], buffer[: values + extra].data.cast("B")
 

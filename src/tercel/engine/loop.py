@@ -106,7 +106,7 @@ class EngineLoop(Generic[AnyLaunch]):
         """Empty the prefix cache. This does nothing, and returns False, while a request or a hand-off is open."""
         if self._seqs or self.scheduler.leases:
             return False
-        self.scheduler.pool.flush()
+        self.scheduler.pool.cache.flush()
         if self.publisher:
             self.publisher.publish()
         return True
@@ -130,7 +130,7 @@ class EngineLoop(Generic[AnyLaunch]):
             evictable_tokens=usage.evictable,
             held_tokens=usage.held,
             generated_tokens=self._generated,
-            evicted_tokens=pool.evictions * pool.page_size,
+            evicted_tokens=pool.cache.evictions * pool.page_size,
             retractions=scheduler.retractions,
             verify_count=totals.verify_count,
             proposed_drafts=totals.proposed,

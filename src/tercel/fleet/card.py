@@ -34,6 +34,7 @@ class ServerInfo(WireStruct):
     internal_states: list[RankState] = field(default_factory=list)
     kv_events: Object = field(default_factory=dict)  # `KvEvents` and a `Publisher`, or empty
     disable_radix_cache: bool = False
+    max_mamba_cache_size: int | None = None
     speculative_algorithm: object = None
     return_original_logprob: bool = False
     incremental_streaming_output: bool = False
@@ -83,6 +84,7 @@ class Card:
     incremental: bool  # whether its /generate streams only what is new
     role: str = "null"  # its --disaggregation-mode
     pairing: Object | None = None  # a prefill and a decode worker pair if theirs are equal
+    recurrent: bool = False  # it resumes only from snapshots, so a hit may be shorter than the blocks that it holds
 
     def can_continue(self, other: "Card") -> bool:
         """Whether this worker would repeat the other's tokens and logprobs."""
@@ -116,6 +118,7 @@ def read_card(url: str, server_info: Object) -> Card:
         incremental=info.incremental_streaming_output,
         role=info.disaggregation_mode,
         pairing=info.disaggregation_pairing,
+        recurrent=bool(info.max_mamba_cache_size),
     )
 
 

@@ -27,7 +27,7 @@ _SOUND_UP_TO = 2  # this few end it; races with eviction explain that many
 class KvIndexer:
     """Applies a cache's KV events to a prefix index, and checks the index against what the worker reports."""
 
-    def __init__(self, name: str, layout: Layout, state: State) -> None:
+    def __init__(self, name: str, layout: Layout, state: State, recurrent: bool = False) -> None:
         self.name = name
         self.index = PrefixIndex(layout)
         self.state = state
@@ -37,6 +37,7 @@ class KvIndexer:
         self.predicted_tokens = 0
         self.reported_tokens = 0
         self._card_layout = layout
+        self._recurrent = recurrent
         self._wrong = deque[bool](maxlen=_RECENT)
 
     def apply(self, payload: bytes) -> bool:
@@ -61,7 +62,9 @@ class KvIndexer:
         self.reported_tokens += reported
         if self.state != "synced" or not (predicted or reported):
             return
-        self._wrong.append(abs(predicted - reported) > self.index.layout.page_size)
+        # A prompt that leaves a text between two snapshots resumes from the earlier one, which events cannot say.
+        error = reported - predicted if self._recurrent else abs(predicted - reported)
+        self._wrong.append(error > self.index.layout.page_size)
         wrong = sum(self._wrong)
         was_drifting = self.drifting
         self.drifting = wrong > _SOUND_UP_TO if was_drifting else wrong >= _DRIFTING_FROM

@@ -107,7 +107,7 @@ class Worker:
         self._forget_caches()
         for dp_rank, source in enumerate(card.sources):
             name = self.url if len(card.sources) == 1 else f"{self.url} rank {dp_rank}"
-            indexer = KvIndexer(name, card.layout, "syncing" if source else "no_events")
+            indexer = KvIndexer(name, card.layout, "syncing" if source else "no_events", card.recurrent)
             self.caches.append(WorkerCache(self.url, dp_rank, indexer, card.max_running))
             if source:
                 subscriber = KvSubscriber(source, indexer, self._config.health_check_interval_secs)

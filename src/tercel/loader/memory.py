@@ -10,12 +10,13 @@ import psutil
 from tercel.cache.groups import CacheGroup
 from tercel.cache.shape import PoolShape
 from tercel.core.cgroups import cgroup_folders
-from tercel.core.config import EngineConfig
+from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError
 
 _LEAST_TOKENS = 512  # an automatic pool below this would serve almost nothing
 # Short requests need as many tokens in a window group as in a full one, and long requests far fewer.
 _WINDOWS_KEEP = 0.75
+_STATES_SHARE = 0.5  # the most of the pool's memory that recurrent states take
 # By cgroup version: the limit's file, the usage's file, and the prefix of the page cache's lines in memory.stat.
 _CGROUP_FILES = {
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -30,18 +31,24 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def size_pool(config: EngineConfig, groups: Sequence[CacheGroup], available: int, weight_bytes: int) -> PoolShape:
     """The pool that the flags ask for, or that memory allows. `weight_bytes` have yet to be taken from `available`."""
+    if config.max_mamba_cache_size and not any(group.recurrent for group in groups):
+        raise LoadError("--max-mamba-cache-size is for models with recurrent layers, and this one has none")
     left = available - weight_bytes
     if config.max_total_tokens is None:
         shape = _largest_pool(config, groups, config.mem_fraction_static * left)
     elif config.max_total_tokens < config.page_size:
         raise LoadError(f"--max-total-tokens {config.max_total_tokens} is less than one page of {config.page_size}")
     else:
-        shape = PoolShape.for_tokens(config.max_total_tokens, groups, config)
+        smallest = PoolShape.for_tokens(config.max_total_tokens, groups, config, state_bytes=0)
+        state_bytes = _STATES_SHARE * config.mem_fraction_static * (left - smallest.bytes)
+        shape = PoolShape.for_tokens(config.max_total_tokens, groups, config, state_bytes=state_bytes)
     if shape.bytes > left:
-        advice = "lower --max-total-tokens" if left > 0 and config.max_total_tokens else "try --quantization"
+        lowerable = [as_option(name) for name in ("max_total_tokens", "max_mamba_cache_size") if getattr(config, name)]
+        advice = f"lower {' or '.join(lowerable)}" if left > 0 and lowerable else "try --quantization"
         weights = f"the weights need {_gb(weight_bytes)} and " if weight_bytes else ""
+        states = f" and {shape.states} recurrent states" if shape.states else ""
         raise LoadError(
-            f"too little memory: {weights}{shape.tokens} tokens of KV need "
+            f"too little memory: {weights}{shape.tokens} tokens of KV{states} need "
             f"{_gb(shape.bytes)}, but {_gb(available)} is available; {advice}"
         )
     return shape
@@ -53,7 +60,7 @@ def _largest_pool(config: EngineConfig, groups: Sequence[CacheGroup], budget: fl
     useful = config.max_running_requests * (config.context_length + config.page_size)
 
     def shape(tokens: int, window_tokens: int) -> PoolShape:
-        return PoolShape.for_tokens(tokens, groups, config, window_tokens)
+        return PoolShape.for_tokens(tokens, groups, config, window_tokens, _STATES_SHARE * budget)
 
     def most(shape_for: Callable[[int], PoolShape]) -> int:
         affordable = bisect(range(1, useful + 1), budget, key=lambda count: shape_for(count).bytes)

@@ -57,7 +57,7 @@ class Models:
         ends = {*target.end_tokens, self.tokenizer.eos_token_id}
         assert config.context_length
         return EngineInfo(
-            config=replace(config, max_total_tokens=shape.tokens),
+            config=replace(config, max_total_tokens=shape.tokens, max_mamba_cache_size=shape.states or None),
             model_folder=str(target.folder),
             architecture=model.config.architecture,
             model_type=model.config.model_type,

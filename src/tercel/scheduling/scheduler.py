@@ -66,6 +66,8 @@ class Scheduler:
                 return []
             victim = self._retract()
             plan = [scheduled for scheduled in plan if scheduled.seq is not victim]
+        if self.pool.states:
+            self._plan_snapshots(plan)
         return plan
 
     def remove(self, seq: SequenceState) -> None:
@@ -91,6 +93,18 @@ class Scheduler:
             if draft_slots == 0:
                 return False
             draft_slots //= 2
+
+    def _plan_snapshots(self, plan: list[ScheduledSequence]) -> None:
+        """Choose where the step saves recurrent states. One place is where the next in the queue leaves a prompt."""
+        pool = self.pool
+        runs = []
+        for scheduled in plan:
+            seq = scheduled.seq
+            if pool.reuse and self.waiting and not seq.decoding:
+                pool.expect_branch(seq.lease, _shared_tokens(seq, self.waiting[0]))
+            if pool.reuse or seq.request.prefill_only:
+                runs.append((seq.lease, seq.computed + scheduled.run))
+        pool.plan_snapshots(runs)
 
     @staticmethod
     def _draft_slots_of(seq: SequenceState, most: int) -> int:
@@ -143,3 +157,11 @@ class Scheduler:
             and tuple(other.tokens[: len(prefix)]) == prefix
             for other in self.running
         )
+
+
+def _shared_tokens(running: SequenceState, waiting: SequenceState) -> int:
+    """How many of its tokens a waiting sequence could take from a running one."""
+    if running.request.cache_salt != waiting.request.cache_salt:
+        return 0
+    most = min(len(running.tokens), waiting.reusable)
+    return next((index for index in range(most) if running.tokens[index] != waiting.tokens[index]), most)

@@ -55,7 +55,8 @@ class SequenceState:
         return len(self.tokens) - 1 if self.score_from is None else self.score_from
 
     def span(self, start: int, run: int, tokens: Sequence[int], parents: Sequence[int] = ()) -> Span:
-        return Span(self.lease.page_tables, self.lease.length, start, run, tokens, parents)
+        lease = self.lease
+        return Span(lease.page_tables, lease.length, start, run, tokens, parents, lease.states)
 
 
 @dataclass(slots=True)

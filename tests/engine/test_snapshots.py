@@ -1,0 +1,143 @@
+"""Where a model with recurrent layers takes snapshots, and what they cost. On the fake model, with pages of 16."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from tercel.core.errors import InvariantError
+from tercel.core.step import Step
+from tests.engine.test_schedules import check_draft
+from tests.support.fake import RECURRENT, VOCAB, fake_engine
+from tests.support.running import request, run, span_in, step, watch_drafts
+
+HYBRID = (RECURRENT, None)
+ALGORITHMS = ["NONE", "NGRAM", "STANDALONE", "EAGLE"]
+
+
+def hybrid(algorithm="NONE", **options):
+    return fake_engine(algorithm, **{"windows": HYBRID, "tokens": 16384, **options})
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(1, VOCAB), k=length)
+
+
+def ask(loop, prompt, new_tokens=1):
+    (answer,) = run(loop, [request(prompt, max_new_tokens=new_tokens, ignore_eos=True)])
+    return answer
+
+
+def snapshots(loop):
+    return loop.scheduler.pool.states[0].evictable
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("length", [18, 32, 33, 100, 499])
+def test_a_prompt_sent_again_hits_as_far_as_without_recurrent_layers(algorithm, length):
+    hits = []
+    for loop in (hybrid(algorithm), fake_engine(algorithm)):
+        ask(loop, text(length), 40)
+        hits.append(ask(loop, text(length)).last.cached_tokens)
+    assert hits[0] == hits[1] > 0
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_next_turn_resumes_at_the_end_of_the_reply(algorithm):
+    loop = hybrid(algorithm)
+    history = text(50)
+    history += ask(loop, history, 200).tokens
+    assert ask(loop, history + text(20)).last.cached_tokens == 240
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("length", range(96, 104))
+def test_the_next_turn_resumes_before_a_header_that_the_template_rewrites(algorithm, length):
+    loop = hybrid(algorithm)
+    ask(loop, text(length), 60)
+    assert ask(loop, text(length - 7) + [0] * 40).last.cached_tokens >= 64
+
+
+@pytest.mark.parametrize("changed", [10, 40, 300, 2000])
+def test_an_edit_costs_at_most_eight_times_its_distance_from_the_end_and_only_once(changed):
+    loop = hybrid()
+    kept = 9000 - changed
+    ask(loop, text(9000))
+    assert ask(loop, text(kept) + [0] * changed).last.cached_tokens > 9000 - 8 * changed - 16
+    assert ask(loop, [*text(kept), 0] + [1] * changed).last.cached_tokens == kept // 16 * 16
+
+
+@pytest.mark.parametrize("chunk", [64, -1])
+def test_requests_that_arrive_together_compute_their_shared_start_once(chunk):
+    loop = hybrid(chunked_prefill_size=chunk)
+    requests = [request(text(320) + [rid] * 700, rid, max_new_tokens=2) for rid in range(4)]
+    assert [answer.last.cached_tokens for answer in run(loop, requests)] == [0, 320, 320, 320]
+
+
+def test_a_prompt_that_was_aborted_resumes_where_it_stopped():
+    loop = hybrid(chunked_prefill_size=100)
+    loop.add(request(text(3000)))
+    for _ in range(5):
+        step(loop, {})
+    loop.abort("r")
+    step(loop, {})
+    assert ask(loop, text(3000)).last.cached_tokens == 496
+
+
+def test_snapshots_cost_no_pass_of_their_own():
+    passes = []
+    for loop in (hybrid(), fake_engine()):
+        started = loop.clock()
+        ask(loop, text(700), 50)
+        passes.append(loop.clock() - started)
+    assert passes[0] == pytest.approx(passes[1])
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_long_reply_leaves_one_snapshot_and_a_tree_takes_no_state_for_its_nodes(algorithm):
+    loop = hybrid(algorithm, speculative_adaptive=False, speculative_num_draft_tokens=64)
+    (states,) = loop.scheduler.pool.states
+    ask(loop, text(10), 494)
+    assert snapshots(loop) == 1
+    assert states._first_untouched <= 4
+
+
+def test_requests_wait_for_a_state_and_the_oldest_snapshots_make_room():
+    loop = hybrid(max_mamba_cache_size=5)
+    requests = [request(text(24, rid), rid, max_new_tokens=5, ignore_eos=True) for rid in range(12)]
+    answers = run(loop, requests)
+    assert answers == run(fake_engine(), requests)
+    assert loop.load().retractions == 0
+    assert ask(loop, requests[-1].prompt).last.cached_tokens == 16
+    assert ask(loop, requests[0].prompt).last.cached_tokens == 0
+
+
+def test_without_the_prefix_cache_no_snapshot_is_taken():
+    loop = hybrid(disable_radix_cache=True)
+    ask(loop, text(300), 50)
+    assert loop.scheduler.pool.states[0]._first_untouched == 1
+
+
+def test_a_snapshot_is_shared_only_under_its_own_salt():
+    loop = hybrid()
+    first = request(text(100), max_new_tokens=1)
+    hits = [run(loop, [replace(first, cache_salt=salt)])[0].last.cached_tokens for salt in ("a", "b", "a")]
+    assert hits == [0, 0, 96]
+
+
+@pytest.mark.parametrize("windows", [(None,), HYBRID])
+def test_a_recurrent_draft_resumes_from_a_snapshot_of_its_own(windows):
+    loop = fake_engine("STANDALONE", windows=windows, draft_windows=HYBRID, speculative_adaptive=False)
+    watch_drafts(loop.drafter, check_draft)
+    history = text(1000)
+    history += ask(loop, history, 40).tokens
+    rows = loop.drafter.model.rows
+    assert ask(loop, history + text(10), 4).last.speculation.proposed
+    assert loop.drafter.model.rows - rows < 100
+
+
+def test_a_pass_that_would_read_a_stale_state_raises():
+    target = hybrid().runner.target
+    target.forward(Step([span_in(target, 0, 5, text(5))], []))
+    with pytest.raises(InvariantError, match="a row at 7 would start from a recurrent state that has read 5 tokens"):
+        target.forward(Step([span_in(target, 7, 1, [1])], []))
