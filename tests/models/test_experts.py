@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tercel.loader.weights import CheckpointWeights, packed_size
 from tercel.models.causal_lm import CausalLM
 from tercel.models.executor import Executor
 from tests.models.test_architectures import TOKENS, our_logprobs, their_logprobs
+from tests.mtp.checkpoints import edit_tensors
 from tests.support.heads import draft_logits, write_head
 from tests.support.oracle import half_cache
 from tests.support.running import accepted, request, run, start
@@ -151,6 +153,30 @@ def test_the_dispatcher_is_called_in_every_layer_even_with_no_rows(granite):
     forward(model, Step(causal_step(TOKENS).spans, []))
     assert [choices.shape for choices in share.calls] == [(0, 3)] * 3 + [(70, 3), (70, 3), (0, 3)]
     assert (np.diff(share.calls[3]) > 0).all()
+
+
+def test_a_gated_shared_expert_matches_transformers_and_takes_no_rows(tmp_path):
+    """Qwen2-MoE is not served, but it has Qwen3.5's shared expert beside ordinary attention."""
+
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[name.replace(".shared_expert.", ".shared_experts.")] = tensors.pop(name)
+
+    sizes = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+    folder = write_model(tmp_path, "qwen2_moe", shared_expert_intermediate_size=24, qkv_bias=False, **sizes)
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS]), cache=half_cache()).logits[0]
+    edit_tensors(folder, rename)
+    edit_config(folder, architectures=["Qwen3MoeForCausalLM"])
+    config = read_config(folder)
+    layer = config.layers[0]
+    experts = replace(layer.mlp, shared=replace(layer.mlp.expert, size=24), shared_gate=True)
+    config = replace(config, layers=(replace(layer, mixer=replace(layer.mixer, head_norms=False), mlp=experts),) * 3)
+    share = Share()
+    model = CausalLM(CheckpointWeights(Checkpoint(folder), CpuBackend(1), "f32", dispatcher=share), config)
+    forward(model, Step([], []))
+    assert [choices.shape for choices in share.calls] == [(0, 3)] * 3
+    np.testing.assert_allclose(model.logits(forward(model, causal_step(TOKENS)).hidden), expected, atol=0.01)
 
 
 def test_ranks_load_only_their_experts_and_their_digests_join(granite):

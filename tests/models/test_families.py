@@ -12,6 +12,7 @@ from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
+from tests.models.cases import CASES
 from tests.mtp.checkpoints import GEMMA_EXPERTS, text_config
 from tests.support.tiny import write_model
 
@@ -33,6 +34,19 @@ GEMMA = ["SCORE_SCALE", "VALUE_NORM", "GEGLU", "SOFT_CAP"]
 def test_a_models_operations_follow_from_its_layers(tmp_path, family, options, needed):
     text_config(family, **options).save_pretrained(tmp_path)
     assert {operation.name for operation in read_config(tmp_path).operations_beyond(BASIC)} == set(needed)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_what_a_family_needs_beyond_llama(cases, name):
+    needed = {
+        "gpt_oss": {"SINKS", "CLAMPED_SWIGLU", "EXPERT_BIAS", "SOFTMAX_ROUTING"},
+        "gemma3_text": {"SCORE_SCALE", "GEGLU"},
+        "ministral3": {"QUERY_SCALING"},
+        "glm4_moe_lite": {"LATENT_ATTENTION", "SIGMOID_ROUTING"},
+        "qwen3_vl_moe_text": {"SOFTMAX_ROUTING"},
+    }.get(CASES[name].model_type, set())
+    needed |= {"gemma3": {"SOFT_CAP"}, "phi4-mini": {"PARTIAL_ROTARY"}}.get(name, set())
+    assert {operation.name for operation in read_config(cases(name)).operations_beyond(BASIC)} == needed
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ DAMAGE = {
     "architecture GPT2LMHeadModel": lambda f: edit_config(f, architectures=["GPT2LMHeadModel"]),
     "lacks 'hidden_size'": lambda f: edit_config(f, "hidden_size"),
     "num_hidden_layers must be a positive integer": lambda f: edit_config(f, num_hidden_layers="3"),
-    "'longrope' is not supported": lambda f: edit_config(f, rope_parameters={"rope_type": "longrope"}),
+    "'dynamic' is not supported": lambda f: edit_config(f, rope_parameters={"rope_type": "dynamic"}),
     "already quantised": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
     r"has shape \[80, 48\], not \[81, 48\]": lambda f: edit_config(f, intermediate_size=81),
     "sliding_window must be a positive": lambda f: edit_config(

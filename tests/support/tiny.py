@@ -15,6 +15,19 @@ EXPERT_FAMILIES = {
     "mixtral": {"num_local_experts": 8},
     "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 40},
 }
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
 
 
 def write_tokenizer(folder, vocab_size, first_letter="a"):
@@ -31,19 +44,7 @@ def write_model(folder, family="llama", *, seed=0, dtype="float32", shard_size="
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {
-        "vocab_size": 96,
-        "hidden_size": 48,
-        "intermediate_size": 80,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "max_position_embeddings": 256,
-        "bos_token_id": None,
-        "eos_token_id": None,
-        "pad_token_id": None,
-    }
+    sizes = dict(SIZES)
     if family in EXPERT_FAMILIES:
         sizes |= {"num_experts_per_tok": 3, **EXPERT_FAMILIES[family]}
     config = AutoConfig.for_model(family, **{**sizes, **overrides})

@@ -22,13 +22,17 @@ _SUPPORTED = (
     Operation.ATTENTION,
     Operation.PARTIAL_ROTARY,
     Operation.SCORE_SCALE,
+    Operation.SINKS,
+    Operation.QUERY_SCALING,
     Operation.SWIGLU,
+    Operation.CLAMPED_SWIGLU,
+    Operation.EXPERT_BIAS,
     Operation.SOFTMAX_ROUTING,
     Operation.SIGMOID_ROUTING,
     Operation.SOFT_CAP,
 )
-# The matrices of `SelfAttention` and `MLP`.
-_SHARDED = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
+# The matrices and sinks of `SelfAttention`, and the matrices of `MLP`.
+_SHARDED = re.compile(r"model\.layers\.\d+\.(self_attn\.([qkvo]_proj|sinks)|mlp\.(gate|up|down)_proj)")
 
 
 def shard_checkpoint(checkpoint: Checkpoint, config: ModelConfig, peers: Collective) -> Checkpoint:

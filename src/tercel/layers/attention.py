@@ -30,6 +30,8 @@ class AttentionConfig:
     prefix_only: bool = False  # as in `AttentionSpec`
     input_size: int | None = None  # by default `hidden_size`
     output_gate: bool = False  # the heads' results are multiplied by the sigmoid of a further projection
+    sinks: bool = False  # each head has a learnt logit, which takes a share of its softmax
+    query_scaling: tuple[float, int] | None = None  # as in `AttentionSpec`
 
     @property
     def cache(self) -> CacheSpec:
@@ -45,6 +47,8 @@ class AttentionConfig:
             Operation.KEYS_AS_VALUES: self.keys_as_values,
             Operation.SHARED_KV: self.kv_source is not None,
             Operation.OUTPUT_GATE: self.output_gate,
+            Operation.SINKS: self.sinks,
+            Operation.QUERY_SCALING: self.query_scaling is not None,
         }
         return {operation for operation, used in uses.items() if used}
 
@@ -114,10 +118,14 @@ class SelfAttention:
 
 
 def _attention_spec(weights: Weights, config: AttentionConfig, name: str, place: CachePlace) -> AttentionSpec:
-    """Load the norms, and describe this rank's heads to the backend."""
+    """Load the norms and sinks, and describe this rank's heads to the backend."""
     dim = config.head_dim
     eps = config.norm_eps
     writes = config.kv_source is None
+    sinks = None
+    if config.sinks:
+        ((share, heads),) = weights.sharding.share({f"{name}.sinks": config.heads}).items()
+        sinks = weights.floats(f"{share}.weight", (heads,)).astype(np.float32)
     return AttentionSpec(
         layer=place.layer,
         heads=config.heads // weights.sharding.ranks,
@@ -132,4 +140,6 @@ def _attention_spec(weights: Weights, config: AttentionConfig, name: str, place:
         score_scale=config.score_scale,
         writes=writes,
         prefix_only=config.prefix_only,
+        sinks=sinks,
+        query_scaling=config.query_scaling,
     )

@@ -21,6 +21,14 @@ class SigmoidRouting:
 
 
 @dataclass(frozen=True, slots=True)
+class Clamp:
+    """The options of `Backend.clamped_swiglu`."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True, slots=True)
 class ExpertsConfig:
     expert: MLPConfig  # each of them
     total: int
@@ -29,12 +37,20 @@ class ExpertsConfig:
     sigmoid: SigmoidRouting | None = None  # by default, shares are a softmax
     shared: MLPConfig | None = None  # an MLP that every row goes through, beside its experts
     shared_gate: bool = False  # the result of `shared` is multiplied by the sigmoid of one further output
+    clamp: Clamp | None = None  # on the experts' SwiGLU
+    bias: bool = False  # on the router, and on the experts' matrices
 
     @property
     def operations(self) -> set[Operation]:
         routing = Operation.SIGMOID_ROUTING if self.sigmoid else Operation.SOFTMAX_ROUTING
-        used = {routing} | self.expert.operations | (self.shared.operations if self.shared else set())
-        return used | {Operation.SHARED_GATE} if self.shared_gate else used
+        uses = {
+            routing: True,
+            Operation.SHARED_GATE: self.shared_gate,
+            Operation.CLAMPED_SWIGLU: self.clamp is not None,
+            Operation.EXPERT_BIAS: self.bias,
+        }
+        own = {operation for operation, used in uses.items() if used}
+        return own | self.expert.operations | (self.shared.operations if self.shared else set())
 
     @property
     def weight_count(self) -> WeightCount:
@@ -56,9 +72,17 @@ class Experts:
         self.dispatcher = weights.dispatcher
         self.total = config.total
         self.gelu = expert.gelu
-        own = weights.experts(name, config.total, expert.hidden_size, expert.size, gated=not expert.gelu)
+        self.clamp = config.clamp
+        gated = not (expert.gelu or config.clamp)  # a gated matrix applies SiLU by itself
+        own = weights.experts(name, config.total, expert.hidden_size, expert.size, gated=gated)
         self.gate_up = self.backend.make_group([matrices.gate_up for matrices in own])
         self.down = self.backend.make_group([matrices.down for matrices in own])
+        self.gate_up_biases = None
+        self.down_biases = None
+        if config.bias:
+            assert not gated  # the biases come before the activation
+            self.gate_up_biases = self._own_biases(weights, f"{name}.experts.gate_up_proj_bias", 2 * expert.size)
+            self.down_biases = self._own_biases(weights, f"{name}.experts.down_proj_bias", expert.hidden_size)
 
     def forward(self, x: Tensor, choices: Indices) -> Tensor:
         """Return one unweighted result for each entry of `choices`, which is [rows, k]."""
@@ -67,23 +91,37 @@ class Experts:
     def _compute(self, x: Tensor, rows: Indices, experts: Indices) -> Tensor:
         ops = self.backend
         inner = ops.grouped_linear(x, self.gate_up, experts, rows)
+        if self.gate_up_biases is not None:
+            inner = ops.add(inner, ops.take(self.gate_up_biases, experts))
         if self.gelu:
             inner = ops.geglu(inner)
-        return ops.grouped_linear(inner, self.down, experts)
+        elif self.clamp:
+            inner = ops.clamped_swiglu(inner, self.clamp.limit, self.clamp.alpha)
+        results = ops.grouped_linear(inner, self.down, experts)
+        return results if self.down_biases is None else ops.add(results, ops.take(self.down_biases, experts))
+
+    def _own_biases(self, weights: Weights, name: str, outputs: int) -> Tensor:
+        """Load one row for each of this rank's experts."""
+        own = self.dispatcher.own_experts(self.total)
+        biases = weights.floats(name, (self.total, outputs))
+        return self.backend.from_numpy(biases[own.start : own.stop].astype(np.float32))
 
 
 class MixtureOfExperts:
     def __init__(self, weights: Weights, config: ExpertsConfig, name: str) -> None:
+        hidden = config.expert.hidden_size
         self.backend = weights.backend
         self.config = config
         # The shared MLP is whole on every rank, so that its rows stay at home.
         self.shared = MLP(weights, config.shared, f"{name}.shared_experts", WHOLE) if config.shared else None
         self.shared_gate = None
         if config.shared_gate:  # too small to be worth quantising
-            gate = weights.floats(f"{name}.shared_expert_gate.weight", (1, config.expert.hidden_size))
+            gate = weights.floats(f"{name}.shared_expert_gate.weight", (1, hidden))
             self.shared_gate = self.backend.make_matrix([gate], "f32")
-        # Models with sigmoid routing were trained with a router in float32.
-        self.router = weights.router(name, config.total, config.expert.hidden_size, "f32" if config.sigmoid else None)
+        if config.bias:
+            self.router = weights.matrix({f"{name}.gate": config.total}, hidden, bias=True)
+        else:  # models with sigmoid routing were trained with a router in float32
+            self.router = weights.router(name, config.total, hidden, "f32" if config.sigmoid else None)
         if config.sigmoid:
             self.bias = weights.floats(f"{name}.gate.e_score_correction_bias", (config.total,)).astype(np.float32)
         self.experts = Experts(weights, config, name)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from tercel.core.errors import LoadError
 
+SERVED_CONTEXT = "served_context_length"  # a key that the loader adds to a config
+
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
@@ -64,9 +66,12 @@ def read_rotary(config: dict[str, Any], head_dim: int, context_length: int, part
             return Rotary(_blend(frequencies, kept, rope["factor"]))
         case "yarn":
             return _yarn(frequencies, rope, theta, trained_context)
+        case "longrope":
+            served = config.get(SERVED_CONTEXT) or context_length
+            return _longrope(frequencies, rope, context_length, trained_context, long=served > trained_context)
         case kind:
             raise LoadError(
-                f"RoPE scaling of type {kind!r} is not supported; linear, llama3, proportional and yarn are"
+                f"RoPE scaling of type {kind!r} is not supported; linear, llama3, longrope, proportional and yarn are"
             )
 
 
@@ -103,6 +108,27 @@ def _yarn(frequencies: NDArray[np.float64], rope: dict[str, Any], theta: float, 
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         scale = yarn_magnitude(factor, rope["mscale"]) / yarn_magnitude(factor, rope["mscale_all_dim"])
     return Rotary(_blend(frequencies, kept, factor), rope.get("attention_factor") or scale)
+
+
+def _longrope(
+    frequencies: NDArray[np.float64], rope: dict[str, Any], context_length: int, trained_context: int, long: bool
+) -> Rotary:
+    """Stretch each pair by a factor of its own.
+
+    transformers changes from the short factors to the long ones as a text grows. Here one set serves every request,
+    since a cached key must not depend on what follows it.
+    """
+    for key in ("short_mscale", "long_mscale"):
+        if rope.get(key) is not None:
+            raise LoadError(f"LongRoPE with {key} is not supported")
+    for key in ("short_factor", "long_factor"):
+        factors = rope[key]
+        valid = isinstance(factors, list) and all(type(f) in (int, float) and 0 < f < math.inf for f in factors)
+        if not valid or len(factors) != len(frequencies):
+            raise LoadError(f"{key} must be a list of {len(frequencies)} positive numbers")
+    stretch = max(rope.get("factor") or context_length / trained_context, 1)
+    scale = rope.get("attention_factor") or math.sqrt(1 + math.log(stretch) / math.log(trained_context))
+    return Rotary(tuple(frequencies / np.array(rope["long_factor" if long else "short_factor"])), scale)
 
 
 def _blend(frequencies: NDArray[np.float64], kept: NDArray[np.floating[Any]], factor: float) -> tuple[float, ...]:

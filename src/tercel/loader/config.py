@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tercel.core.errors import LoadError
+from tercel.layers.rotary import SERVED_CONTEXT
 from tercel.loader.fp8 import block_size
 from tercel.loader.hub import read_json
 from tercel.models.config import ModelConfig
@@ -13,7 +14,8 @@ from tercel.models.registry import ARCHITECTURES, architecture_name, find_archit
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, context_length: int | None = None) -> ModelConfig:
+    """Read a model's shape. `context_length` is the one that will be served, if that is less than the model's."""
     path = folder / "config.json"
     config = read_json(path)
     architecture = find_architecture(config)
@@ -21,9 +23,10 @@ def read_config(folder: Path) -> ModelConfig:
         name = architecture_name(config)
         supported = ", ".join(entry.name for entry in ARCHITECTURES)
         raise LoadError(f"the architecture {name} in {path} is not supported; these are: {supported}")
-    block_size(config, path)  # refuses the quantised formats that cannot be read
     with naming(path):
-        return architecture.parse(config)
+        model = architecture.parse(config | {SERVED_CONTEXT: context_length})
+    block_size(config, path)  # refuses the quantised formats that cannot be read
+    return model
 
 
 @contextmanager

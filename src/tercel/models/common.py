@@ -16,6 +16,10 @@ from tercel.layers.rotary import read_rotary, stretched_context
 from tercel.models.config import ModelConfig
 from tercel.models.settings import Settings, check_heads, size
 
+# The entries of `layer_types`.
+SLIDING = "sliding_attention"
+FULL = "full_attention"
+
 
 def read_text_config(whole: Settings, defaults: Settings) -> Settings:
     """The settings of a text model, which a multimodal config keeps in `text_config`, over the family's defaults."""
@@ -24,6 +28,11 @@ def read_text_config(whole: Settings, defaults: Settings) -> Settings:
         raise LoadError(f"text_config must be an object, not {text!r}")
     outer = {key: whole[key] for key in ("architectures", "model_type", "tie_word_embeddings") if key in whole}
     return defaults | text | outer
+
+
+def with_default_rope(config: Settings, rope: Settings) -> Settings:
+    """Give a config its family's RoPE scaling, unless it has rotary settings in either spelling."""
+    return config if config.get("rope_parameters") or config.get("rope_scaling") else config | {"rope_parameters": rope}
 
 
 def read_model(config: Settings, layers: Iterable[LayerConfig]) -> ModelConfig:
@@ -113,7 +122,10 @@ def read_windows(config: Settings, sliding: Container[int]) -> list[int | None]:
     if window and types:
         if len(types) != len(layers):
             raise LoadError(f"layer_types has {len(types)} entries for {len(layers)} layers")
-        sliding = [index for index in layers if types[index] == "sliding_attention"]
+        unknown = [kind for kind in types if kind not in (SLIDING, FULL)]
+        if unknown:
+            raise LoadError(f"{unknown[0]!r} in layer_types is not supported")
+        sliding = [index for index in layers if types[index] == SLIDING]
     return [window if index in sliding else None for index in layers]
 
 

@@ -1,6 +1,7 @@
 """DeepSeek-V3 and R1: latent attention, experts with sigmoid routing, and a NEXTN layer."""
 
 import math
+from collections.abc import Container
 from dataclasses import replace
 
 from tercel.core.errors import LoadError
@@ -21,12 +22,15 @@ def parse(config: Settings) -> ModelConfig:
     return read_sparse_model(config, read_latent_attention(config))
 
 
-def read_sparse_model(config: Settings, attention: MixerConfig) -> ModelConfig:
-    """Read a model with this attention, whose first layers are dense and whose other layers have experts."""
+def read_sparse_model(
+    config: Settings, attention: MixerConfig, dense_layers: Container[int] | None = None
+) -> ModelConfig:
+    """Read a model with this attention, and with experts outside `dense_layers`. By default those are the first few."""
     dense = read_layer(config, attention, read_mlp(config))
     sparse = read_layer(config, attention, _experts(config))
-    first_sparse = count(config, "first_k_dense_replace")
-    layers = [dense if index < first_sparse else sparse for index in layer_indices(config)]
+    if dense_layers is None:
+        dense_layers = range(count(config, "first_k_dense_replace"))
+    layers = [dense if index in dense_layers else sparse for index in layer_indices(config)]
     return replace(read_model(config, layers), nextn_layer=sparse)
 
 

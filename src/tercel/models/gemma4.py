@@ -20,17 +20,15 @@ from tercel.layers.experts import Experts, ExpertsConfig
 from tercel.layers.mlp import MLPConfig
 from tercel.layers.rotary import read_rotary
 from tercel.layers.weights import Weights
-from tercel.models.common import read_experts
+from tercel.models.common import FULL, SLIDING, read_experts
 from tercel.models.config import ModelConfig
 from tercel.models.family import Family
 from tercel.models.settings import Settings, check_heads, count, number, only, size
 from tercel.models.tensors import Tensors, respell
 
-_SLIDING = "sliding_attention"
-_FULL = "full_attention"
 _ROPE = {
-    _SLIDING: {"rope_theta": 1e4},
-    _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    SLIDING: {"rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 _UNIFIED_DEFAULTS = {"sliding_window": 1024, "max_position_embeddings": 262144, "hidden_size_per_layer_input": 0}
 _EXPERTS = re.compile(r"(layers\.\d+)\.experts\.")
@@ -43,6 +41,7 @@ class GemmaLayerConfig:
     mlp: MLPConfig
     experts: ExpertsConfig | None  # beside the MLP
     side_input_size: int  # of the layer's own embedding; 0 for none
+    scalar: bool = True  # a learnt factor on the layer's output, which Gemma 3 lacks
 
     @property
     def cache(self) -> CacheSpec:
@@ -90,7 +89,7 @@ class GemmaLayer:
             self.side_gate = weights.matrix({f"{name}.per_layer_input_gate": side_size}, hidden)
             self.side_projection = weights.matrix({f"{name}.per_layer_projection": hidden}, side_size)
             self.after_side = norm("post_per_layer_input_norm")
-        self.scalar = float(weights.floats(f"{name}.layer_scalar", (1,))[0])
+        self.scalar = float(weights.floats(f"{name}.layer_scalar", (1,))[0]) if config.scalar else None
 
     def forward(self, x: Tensor, batches: Sequence[Batch], keep: IndexList | None, side_input: Tensor | None) -> Tensor:
         ops = self.backend
@@ -106,7 +105,7 @@ class GemmaLayer:
         if side_input is not None:
             gated = ops.geglu(ops.concat([ops.linear(x, self.side_gate), side_input], 1))
             x = ops.add(x, ops.norm(ops.linear(gated, self.side_projection), self.after_side))
-        return ops.scale(x, self.scalar)
+        return x if self.scalar is None else ops.scale(x, self.scalar)
 
 
 class _RoutedBranch:
@@ -235,17 +234,17 @@ def _share_kv(layers: list[GemmaLayerConfig], readers: int) -> list[GemmaLayerCo
 
 def _layer_types(config: Settings) -> list[str]:
     layers = size(config, "num_hidden_layers")
-    types = config.get("layer_types") or [_SLIDING if (index + 1) % 6 else _FULL for index in range(layers)]
-    if len(types) != layers or not set(types) <= {_SLIDING, _FULL}:
-        raise LoadError(f"layer_types must name {_SLIDING} or {_FULL} for each of the {layers} layers")
-    return [*types[:-1], _FULL]  # the last layer is full, whatever the config says
+    types = config.get("layer_types") or [SLIDING if (index + 1) % 6 else FULL for index in range(layers)]
+    if len(types) != layers or not set(types) <= {SLIDING, FULL}:
+        raise LoadError(f"layer_types must name {SLIDING} or {FULL} for each of the {layers} layers")
+    return [*types[:-1], FULL]  # the last layer is full, whatever the config says
 
 
 def _attention(config: Settings, layer_type: str, types: list[str]) -> AttentionConfig:
-    keys_as_values = layer_type == _FULL and bool(config.get("attention_k_eq_v"))
+    keys_as_values = layer_type == FULL and bool(config.get("attention_k_eq_v"))
     if config.get("per_layer_config") is not None:
         config = config | _overrides(config["per_layer_config"], layer_type, types)
-    elif layer_type == _FULL:  # the older spelling, which the published models have
+    elif layer_type == FULL:  # the older spelling, which the published models have
         config = config | {"head_dim": size(config, "global_head_dim", 512)}
         if keys_as_values and config.get("num_global_key_value_heads"):
             config["num_key_value_heads"] = config["num_global_key_value_heads"]
@@ -262,7 +261,7 @@ def _attention(config: Settings, layer_type: str, types: list[str]) -> Attention
         head_dim=head_dim,
         rotary=read_rotary(rope, head_dim, _context_length(config)),
         norm_eps=number(config, "rms_norm_eps", 1e-6),
-        window=size(config, "sliding_window", 512) if layer_type == _SLIDING else None,
+        window=size(config, "sliding_window", 512) if layer_type == SLIDING else None,
         qkv_bias=bias,
         output_bias=bias,
         head_norms=True,

@@ -159,7 +159,11 @@ class _ClusteredHead:
 
 def _kv_sources(target: ModelConfig) -> dict[str, int]:
     """For each type of layer, the target's last layer of that type. Empty if the target is not Gemma 4."""
-    return {layer.layer_type: index for index, layer in enumerate(target.layers) if isinstance(layer, GemmaLayerConfig)}
+    return {
+        layer.layer_type: index
+        for index, layer in enumerate(target.layers)
+        if isinstance(layer, GemmaLayerConfig) and layer.scalar  # Gemma 3 has the same layer, without the scalar
+    }
 
 
 def _reading(layer: GemmaLayerConfig, source: int, source_window: int | None) -> GemmaLayerConfig:

@@ -9,7 +9,7 @@ from tercel.models.settings import Settings
 
 
 def parse(config: Settings) -> ModelConfig:
-    config = {"sliding_window": 4096} | config
+    config = {"sliding_window": 4096, "max_position_embeddings": 131072} | config
     attention = read_attention(config)
     mlp = read_mlp(config)
     windows = read_windows(config, sliding=layer_indices(config))

@@ -26,6 +26,10 @@ class StoredTensor:
         """Some of the tensor's rows, in the given order."""
         return StoredTensor((len(rows), *self.shape[1:]), self.dtype, lambda: _pick(self.read(), rows))
 
+    def columns(self, columns: Sequence[int]) -> "StoredTensor":
+        """Some of the matrix's columns, in the given order."""
+        return self.transposed(columns).transposed(range(self.shape[0]))
+
     def transposed(self, columns: Sequence[int]) -> "StoredTensor":
         """The matrix whose rows are these columns of this one."""
         return StoredTensor((len(columns), self.shape[0]), self.dtype, lambda: _pick(self.read().T, columns))
@@ -79,6 +83,23 @@ def split_fused(tensors: Tensors, fused: str, parts: Mapping[str, Sequence[int]]
     if twice := kept.keys() & cut.keys():
         raise LoadError(f"the tensor {min(twice)} is stored both alone and as a part of {fused}")
     return kept | cut
+
+
+def unstack_transposed(tensors: Tensors, stack: str, parts: Mapping[str, slice]) -> Tensors:
+    """Cut every stack `experts.<stack>` of [experts, inputs, outputs] into matrices that have the given outputs."""
+    unstacked: Tensors = {}
+    for name, tensor in tensors.items():
+        if not name.endswith(f".experts.{stack}") or len(tensor.shape) != 3:
+            unstacked[name] = tensor
+            continue
+        experts, inputs, outputs = tensor.shape
+        for index in range(experts):
+            matrix = tensor.part(index, range(inputs))
+            for part, columns in parts.items():
+                unstacked[f"{name.removesuffix(stack)}{index}.{part}.weight"] = matrix.transposed(
+                    range(outputs)[columns]
+                )
+    return unstacked
 
 
 def _pick(array: StoredArray, rows: Sequence[int]) -> StoredArray:
