@@ -1,20 +1,22 @@
-"""Time the CPU kernels alone, on random weights of SmolLM2's shapes: python benchmarks/kernels.py --help."""
+"""Time the CPU kernels alone, on random weights of real models' shapes: python benchmarks/kernels.py --help."""
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 
 import ml_dtypes
 import numpy as np
 
 from tercel.backends.base import KV_BYTES, AttentionSpec, WeightFormat
 from tercel.backends.cpu import CpuBackend
+from tercel.backends.recurrent import DeltaNetSpec, Replay, StateSpec, StateWalk
 from tercel.core.step import Span, Step
 
 VOCABULARY = 49152
-HEAD_DIM = 64
+ROTATED = 64  # of a head's dimensions
 PAGE_SIZE = 16
 rng = np.random.default_rng(0)
 
@@ -26,13 +28,18 @@ class Model:
     mlp: int
     heads: int
     kv_heads: int
+    head_dim: int = 64
 
     @property
     def qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * HEAD_DIM
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
-MODELS = {"135M": Model(30, 576, 1536, 9, 3), "1.7B": Model(24, 2048, 8192, 32, 32)}
+MODELS = {"135M": Model(30, 576, 1536, 9, 3), "1.7B": Model(24, 2048, 8192, 32, 32)}  # SmolLM2
+# Qwen3.5-2B
+HYBRID_ATTENTION = Model(6, 2048, 6144, 8, 2, head_dim=256)
+HYBRID_STATE = StateSpec(16, 16, 128, 128, 4)
+HYBRID_STATE_LAYERS = 18
 
 
 def normal(*shape: int) -> np.ndarray:
@@ -77,9 +84,10 @@ def time_products(backend: CpuBackend, model: Model, fmt: WeightFormat, row_coun
 
 def time_attention(backend: CpuBackend, model: Model) -> None:
     pages = list(range(4096 // PAGE_SIZE))
-    store = backend.make_kv_store(model.layers, model.kv_heads, HEAD_DIM, len(pages), PAGE_SIZE)
-    frequencies = np.geomspace(1, 1e-5, HEAD_DIM // 2, dtype=np.float32)
-    specs = [AttentionSpec(layer, model.heads, model.kv_heads, HEAD_DIM, frequencies) for layer in range(model.layers)]
+    store = backend.make_kv_store(model.layers, model.kv_heads, model.head_dim, len(pages), PAGE_SIZE)
+    frequencies = np.geomspace(1, 1e-5, ROTATED // 2, dtype=np.float32)
+    shape = model.heads, model.kv_heads, model.head_dim
+    specs = [AttentionSpec(layer, *shape, frequencies) for layer in range(model.layers)]
     layers = [backend.make_attention(spec) for spec in specs]
 
     def step(start: int, run: int, nodes: int) -> Callable[[], None]:
@@ -99,12 +107,45 @@ def time_attention(backend: CpuBackend, model: Model) -> None:
     for spec in specs:
         backend.attend(qkv, backend.make_attention(replace(spec, window=1)), batch)
 
-    token_bytes = model.layers * model.kv_heads * HEAD_DIM * 2 * KV_BYTES
+    token_bytes = model.layers * model.kv_heads * model.head_dim * 2 * KV_BYTES
     for context in (400, 4000):
         seconds = [best_seconds(step(context, 1, nodes)) for nodes in (0, 7, 31)]
         print(f"  attention at {context}, 1 / 8 / 32 rows:", " / ".join(f"{1e3 * s:.2f}" for s in seconds), end=" ms")
         print(f" | first {context * token_bytes / seconds[0] / 1e9:.1f} GB/s")
     print(f"  attention in a prefill of 512: {1e3 * best_seconds(step(0, 512, 0)):.1f} ms")
+
+
+def time_delta_net(backend: CpuBackend, spec: StateSpec, layer_count: int) -> None:
+    """Time a step's state work. Requests take turns, so that a pass and a replay both read their state from memory."""
+    slots = 8
+    store = backend.make_state_store(layer_count, spec, slots)
+    heads = spec.value_heads
+    weights = normal(spec.channels, spec.taps) / 2, normal(heads) - 2, normal(heads), normal(spec.value_dim)
+    layers = [backend.make_delta_net(DeltaNetSpec(layer, spec, *weights, 1e-6)) for layer in range(layer_count)]
+
+    def milliseconds(run: int, nodes: int = 0, path: Sequence[int] = ()) -> float:
+        parents = [node // 2 - 1 for node in range(nodes)]
+        qkvz = backend.from_numpy(normal(run + nodes, spec.channels + heads * spec.value_dim))
+        ba = backend.from_numpy(normal(run + nodes, 2 * heads))
+        turns = count()
+
+        def step() -> None:
+            turn = next(turns)
+            live = turn % slots
+            batch = backend.prepare_walks([StateWalk(live, live, run, (), parents, nodes)], store)
+            for layer in layers:
+                backend.delta_net(qkvz, ba, layer, batch)
+            if turn >= 3:
+                backend.replay(store, [Replay((turn - 3) % slots, path)])
+
+        for _ in range(slots if run == 1 else 0):
+            step()
+        return 1e3 * best_seconds(step)
+
+    times = [milliseconds(1), milliseconds(1, 7), milliseconds(1, 31)]
+    print("  delta net, 1 / 8 / 32 rows:", " / ".join(f"{ms:.2f}" for ms in times), end=" ms")
+    print(f" | 8 rows and a replay of 3: {milliseconds(1, 7, [0, 2, 6]):.2f} ms")
+    print(f"  delta net in a prefill of 512: {milliseconds(512):.1f} ms")
 
 
 def time_sampling(backend: CpuBackend) -> None:
@@ -129,7 +170,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--formats", nargs="*", default=["bf16", "int8", "int4"])
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 8, 12, 16, 24, 32, 64, 512])
-    parser.add_argument("--skip", nargs="*", choices=["read", "attention", "sampling"], default=[])
+    parser.add_argument("--skip", nargs="*", choices=["read", "attention", "hybrid", "sampling"], default=[])
     args = parser.parse_args()
 
     backend = CpuBackend(args.threads)
@@ -142,6 +183,10 @@ def main() -> None:
             time_products(backend, MODELS[name], fmt, args.rows)
         if "attention" not in args.skip:
             time_attention(backend, MODELS[name])
+    if "hybrid" not in args.skip:
+        print("Qwen3.5-2B")
+        time_delta_net(backend, HYBRID_STATE, HYBRID_STATE_LAYERS)
+        time_attention(backend, HYBRID_ATTENTION)
     if "sampling" not in args.skip:
         time_sampling(backend)
 

@@ -91,6 +91,65 @@ struct AttentionTask {
     int kv_head, first_query, queries;
 };
 
+constexpr int kStatePanel = 16;  // columns of a recurrent state that lie together
+constexpr int kStateBlock = 32;  // columns in one task
+constexpr int kGateFloats = 16;  // the room for a `Gates`: one cache line
+constexpr int kNoToken = -1;
+
+// A record is what the recurrence reads of one token in one key head: q, k, and then v and `Gates` for each value head.
+// Reading the token replaces v with u.
+struct DeltaShape {
+    int key_heads, value_heads, group, key_dim, value_dim, taps, channels;
+    int padded_key, padded_value, record;
+};
+
+struct Gates {
+    float decay, beta;
+    float overlap;  // k . q
+};
+
+struct ChannelRange {
+    int first, count;
+};
+
+struct HeadChannels {
+    ChannelRange ranges[3];  // q, k and v
+};
+
+// One pass over a state: an update by one token, a read of the result by another, both, or else a copy.
+struct StateMove {
+    int from, to;      // a slot, or ~n for scratch state n
+    int update, read;  // tokens. One that is read is a row of the pass, and has that row's number
+};
+
+struct DeltaJob {
+    DeltaShape shape;
+    const HeadChannels* channels;
+    size_t slot_stride;
+    float* const* kept_records;  // by token: a tree node's records, by layer and key head, or null for a run's token
+    // A replay has none of the rest.
+    const float *convolution, *rates, *dt_bias;
+    NormView norm;
+    const float* const* windows;  // for each row, the input of each tap
+    const float *qkvz, *ba;
+    float* out;
+};
+
+struct KeyHead {
+    int layer, index;
+    float* records;  // of the runs' tokens, by row
+};
+
+// One walk's moves on one block of one value head's columns.
+struct StateTask {
+    KeyHead head;
+    int member, column;
+    float* matrix;  // in slot 0
+    const StateMove* moves;
+    int count;
+    const float* upcoming;  // the block that the next task starts from
+};
+
 // The tokens that rank before one token.
 struct Standing {
     float mass;  // their sum of exp((logit - peak) * scale)
@@ -116,6 +175,10 @@ struct Kernels {
     // The same bits in two phases, for when there are too few tasks. Partial results lie `stride` apart, by segment.
     void (*attend_segment)(const AttentionJob&, AttentionTask, int segment, float* partial, float* scratch);
     void (*merge_segments)(const AttentionJob&, AttentionTask, const float* partials, size_t stride, float* scratch);
+
+    void (*make_records)(const DeltaJob&, KeyHead, int first_row, int end_row);
+    void (*walk_block)(const DeltaJob&, const StateTask&, float* scratch);
+    void (*gate_outputs)(const DeltaJob&, int key_head, int first_row, int end_row);
 
     void (*geglu)(const float* gates, const float* partners, int n, float* out);
     void (*clamped_swiglu)(const float* gates, const float* partners, int n, float limit, float alpha, float* out);

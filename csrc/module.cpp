@@ -11,6 +11,7 @@
 
 #include "attention.h"
 #include "check.h"
+#include "delta_net.h"
 #include "experts.h"
 #include "sampling.h"
 #include "tensors.h"
@@ -47,6 +48,8 @@ std::span<const float> span_of(const Bias& bias) {
     require(!bias || bias->size() > 0, "the bias is empty");
     return bias ? span_of(*bias) : std::span<const float>();
 }
+
+int64_t number_in(nb::handle object, const char* name) { return nb::cast<int64_t>(object.attr(name)); }
 
 std::vector<float> floats_of(nb::handle array) {
     const auto values = nb::cast<nb::ndarray<const float, nb::c_contig, nb::device::cpu>>(array);
@@ -86,7 +89,7 @@ Matrix from_packed(Machine& machine, Array<uint8_t, 1> packed, int64_t outputs, 
 Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store, size_t group) {
     std::vector<Span> spans;
     for (nb::handle span : step.attr("spans")) {
-        auto number = [&](const char* name) { return nb::cast<int64_t>(span.attr(name)); };
+        auto number = [&](const char* name) { return number_in(span, name); };
         nb::object pages = span.attr("page_tables")[nb::int_(group)];
         spans.push_back({nb::cast<Indices>(pages), nb::cast<Indices>(span.attr("parents")), number("leased"),
                          number("start"), number("run"), int64_t(nb::len(nb::object(span.attr("tokens"))))});
@@ -95,7 +98,7 @@ Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store, size_t 
 }
 
 Attention make_attention(Machine&, nb::handle spec) {
-    auto number = [&](const char* name) { return nb::cast<int64_t>(spec.attr(name)); };
+    auto number = [&](const char* name) { return number_in(spec, name); };
     auto norm = [&](const char* name) { return nb::cast<std::optional<Norm>>(spec.attr(name)); };
     nb::object sinks = spec.attr("sinks");
     return {number("layer"),
@@ -113,6 +116,49 @@ Attention make_attention(Machine&, nb::handle spec) {
             nb::cast<bool>(spec.attr("prefix_only")),
             sinks.is_none() ? std::nullopt : std::optional(floats_of(sinks)),
             nb::cast<std::optional<std::pair<float, int64_t>>>(spec.attr("query_scaling"))};
+}
+
+StateSpec state_spec(nb::handle spec) {
+    return {number_in(spec, "key_heads"), number_in(spec, "value_heads"), number_in(spec, "key_dim"),
+            number_in(spec, "value_dim"), number_in(spec, "taps")};
+}
+
+DeltaNet make_delta_net(Machine&, nb::handle spec) {
+    const StateSpec state = state_spec(spec.attr("state"));
+    const auto convolution = nb::cast<nb::ndarray<nb::ro>>(spec.attr("convolution"));
+    require(convolution.ndim() == 2 && int64_t(convolution.shape(1)) == state.taps,
+            "the convolution must be [channels, taps]");
+    return {number_in(spec, "layer"),
+            state,
+            floats_of(spec.attr("convolution")),
+            floats_of(spec.attr("a_log")),
+            floats_of(spec.attr("dt_bias")),
+            {floats_of(spec.attr("norm_weight")), nb::cast<float>(spec.attr("norm_eps"))}};
+}
+
+std::vector<Save> saves_of(nb::handle owner) {
+    std::vector<Save> saves;
+    for (nb::handle save : owner.attr("saves")) saves.push_back({number_in(save, "tokens"), number_in(save, "slot")});
+    return saves;
+}
+
+Walks prepare_walks(Machine&, nb::handle given, std::shared_ptr<StateStore> store) {
+    std::vector<Walk> walks;
+    for (nb::handle walk : given) {
+        walks.push_back({number_in(walk, "source"), number_in(walk, "live"), number_in(walk, "run"), saves_of(walk),
+                         nb::cast<Indices>(walk.attr("parents")), number_in(walk, "new_nodes")});
+    }
+    return Walks(std::move(store), walks);
+}
+
+void replay_paths(Machine& machine, std::shared_ptr<StateStore> store, nb::handle given) {
+    std::vector<Replay> replays;
+    int64_t work = 0;
+    for (nb::handle path : given) {
+        replays.push_back({number_in(path, "live"), nb::cast<Indices>(path.attr("path")), saves_of(path)});
+        work += replays.back().path.size() * store->slot_stride;
+    }
+    exclusively(machine, work, [&] { replay(machine, store, replays); });
 }
 
 auto to_python(Routes routes) {
@@ -272,6 +318,40 @@ void bind_attention(nb::class_<Machine>& backend) {
             "store"_a, "pages"_a, "data"_a.noconvert());
 }
 
+void bind_states(nb::class_<Machine>& backend) {
+    backend.def("make_delta_net", make_delta_net, "spec"_a)
+        .def(
+            "make_state_store",
+            [](Machine&, int64_t layers, nb::handle spec, int64_t slots) {
+                return std::make_shared<StateStore>(layers, state_spec(spec), slots);
+            },
+            "layers"_a, "spec"_a, "slots"_a)
+        .def("prepare_walks", prepare_walks, "walks"_a, "store"_a)
+        .def(
+            "delta_net",
+            [](Machine& machine, const Tensor& qkvz, const Tensor& ba, const DeltaNet& layer, const Walks& batch) {
+                int64_t work = 4 * batch.rows * batch.store->layer_stride;
+                return exclusively(machine, work, [&] { return delta_net(machine, qkvz, ba, layer, batch); });
+            },
+            "qkvz"_a, "ba"_a, "layer"_a, "batch"_a)
+        .def("replay", replay_paths, "store"_a, "replays"_a)
+        .def(
+            "export_state",
+            [](Machine&, const StateStore& store, int64_t slot,
+               nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu> out) {
+                nb::gil_scoped_release release;
+                store.export_state(slot, {out.data(), out.size()});
+            },
+            "store"_a, "slot"_a, "out"_a.noconvert())
+        .def(
+            "import_state",
+            [](Machine&, StateStore& store, int64_t slot, Array<float, 1> data) {
+                nb::gil_scoped_release release;
+                store.import_state(slot, span_of(data));
+            },
+            "store"_a, "slot"_a, "data"_a.noconvert());
+}
+
 void bind_tensors(nb::class_<Machine>& backend) {
     using Parts = std::vector<const Tensor*>;
     backend.def(
@@ -362,6 +442,9 @@ NB_MODULE(_native, module) {
     nb::class_<Attention>(module, "Attention");
     nb::class_<KVStore>(module, "KVStore");
     nb::class_<Batch>(module, "Batch");
+    nb::class_<StateStore>(module, "StateStore");
+    nb::class_<DeltaNet>(module, "DeltaNet");
+    nb::class_<Walks>(module, "Walks");
 
     nb::class_<Machine> backend(module, "Backend");
     backend.def(nb::init<int, const std::string&>(), "threads"_a, "instruction_set"_a)
@@ -370,6 +453,7 @@ NB_MODULE(_native, module) {
     bind_matrices(backend);
     bind_experts(backend);
     bind_attention(backend);
+    bind_states(backend);
     bind_tensors(backend);
     bind_sampling(backend);
 }

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "attention.h"
+#include "delta_net.h"
 #include "sampling.h"
 #include "tensors.h"
 
@@ -89,6 +90,33 @@ Values attention(Machine& machine, int chunk, int dim, std::optional<int64_t> wi
     });
 }
 
+// A run, a binary tree, and then the state after a path through that tree.
+Values recurrence(Machine& machine, int chunk, StateSpec spec) {
+    constexpr int kRun = 40;
+    constexpr int kRows = kRun + 20;
+    const DeltaShape shape = checked_shape(spec);
+    const int heads = shape.value_heads;
+    const int width = shape.channels + heads * shape.value_dim;
+    const Values qkvz = normal(kRows * width, 11);
+    const Values ba = normal(kRows * 2 * heads, 12);
+    const DeltaNet layer(0, spec, normal(shape.channels * shape.taps, 13), Values(heads, -2), normal(heads, 14),
+                         {normal(shape.value_dim, 15), 1e-6f});
+    auto store = std::make_shared<StateStore>(1, spec, 1);
+    Values results = in_chunks(kRows, chunk, [&](int first, int count) {
+        Walk walk{first ? 0 : kNoState, 0, std::min(first + count, kRun) - std::min(first, kRun)};
+        for (int node = 0; node < first + count - kRun; node++) walk.parents.push_back(node / 2 - 1);
+        walk.new_nodes = count - walk.run;
+        return delta_net(machine, tensor_of(&qkvz[first * width], count, width),
+                         tensor_of(&ba[first * 2 * heads], count, 2 * heads), layer, Walks(store, {&walk, 1}));
+    });
+    const Replay path{0, {0, 3, 8, 19}};
+    replay(machine, store, {&path, 1});
+    Values state(heads * shape.key_dim * shape.value_dim + (shape.taps - 1) * shape.channels);
+    store->export_state(0, state);
+    results.insert(results.end(), state.begin(), state.end());
+    return results;
+}
+
 Values activations(Machine& machine, int chunk) {
     const Values x = normal(20 * 74, 9);
     return in_chunks(20, chunk, [&](int first, int count) {
@@ -141,6 +169,8 @@ bool check_path(const std::string& path) {
     check("attention", 1e-4, attention, 64, std::nullopt, false);
     check("windowed attention", 1e-4, attention, 22, 19, false);
     check("latent attention", 1e-4, attention, 38, std::nullopt, true);
+    check("delta net", 1e-5, recurrence, StateSpec{2, 4, 32, 64, 4});
+    check("odd delta net", 1e-5, recurrence, StateSpec{3, 3, 13, 37, 3});
     check("activations", 1e-6, activations);
     check("sampling", 1e-6, choices);
     if (passed) std::printf("%s agrees\n", path.c_str());

@@ -7,6 +7,7 @@
 #include "linear.h"
 #include "attention.h"
 #include "activations.h"
+#include "delta_net.h"
 #include "logits.h"
 // clang-format on
 
@@ -43,6 +44,9 @@ consteval Kernels table(const char* name) {
         .attend = attend,
         .attend_segment = attend_segment,
         .merge_segments = merge_segments,
+        .make_records = make_records,
+        .walk_block = walk_block,
+        .gate_outputs = gate_outputs,
         .geglu = geglu,
         .clamped_swiglu = clamped_swiglu,
         .sigmoid_gate = sigmoid_gate,

@@ -38,7 +38,9 @@ def create_backend(device: str, threads: int | None = None, cublas: bool = False
     if device in ("auto", "cpu"):
         from tercel.backends.cpu import CpuBackend
 
-        return as_backend(CpuBackend(threads))
+        cpu = CpuBackend(threads)
+        with_states(cpu)
+        return as_backend(cpu)
     if device == "cuda":
         from tercel.backends.cuda.device import Gpu
         from tercel.backends.cuda.host_driven import HostDrivenBackend
