@@ -183,7 +183,7 @@ def test_a_short_prompt_gets_a_hit_up_to_its_last_page_under_mtp(model, length, 
     assert [run(loop, [entry])[0].last.cached_tokens for _ in range(2)] == [0, hit]
 
 
-@pytest.mark.parametrize(("kept", "first_hit"), [(1490, 1472), (1400, 1360), (900, 464)])
+@pytest.mark.parametrize(("kept", "first_hit"), [(1485, 1472), (1400, 1360), (900, 464)])
 def test_an_edited_history_is_not_read_again_from_its_start(model, plain, kept, first_hit):
     loop = start(model, max_total_tokens=8192)
     history = synthetic_text(0, 1500)

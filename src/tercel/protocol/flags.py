@@ -84,6 +84,11 @@ _IGNORED: dict[str, dict[str, object]] = {
         **dict.fromkeys(("speculative_ngram_min_bfs_breadth", "speculative_ngram_max_bfs_breadth")),
         "speculative_ngram_max_trie_depth": None,
     },
+    "recurrent states are float32, with Tercel's own kernels and snapshots; --max-mamba-cache-size sets their number": {
+        "mamba_ssm_dtype": "float32",
+        **dict.fromkeys(("mamba_radix_cache_strategy", "mamba_track_interval", "mamba_full_memory_ratio")),
+        **dict.fromkeys(("hybrid_cache_checkpoints_level", "mamba_backend", "linear_attn_backend")),
+    },
     "a request's own seed makes it repeatable": {"random_seed": None},
     "every step is streamed, and none is logged": {"stream_interval": 1, "decode_log_interval": None},
 }
