@@ -2,9 +2,9 @@
 
 from html import escape
 
-from comparison.results import TOLERATED_LOAD, Results, number
-from comparison.setup import GGUF_TYPES
-from comparison.trial import DRAFTED, PEER, PLAIN
+from .results import TOLERATED_LOAD, Results, number
+from .setup import GGUF_TYPES
+from .trial import DRAFTED, PEER, PLAIN
 
 _WIDTH = 760
 _LEFT = 250

@@ -4,16 +4,17 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from comparison.results import Figure
-from comparison.servers import running, tercel_command
-from comparison.setup import GGUF_TYPES, SMOLLM2, model_folder
-from comparison.trial import DRAFT_FORMAT, DRAFTED, PEER, PLAIN, SHORT_PROMPT, Load, Timings, Trial
 from tercel.backends.base import WeightFormat
 from tercel.bench.client import Endpoint, Query, Timing
 from tercel.bench.load import run_load
 from tercel.bench.report import summarize
 from tercel.core.errors import TercelError
 from tercel.loader.config import read_config
+
+from .results import Figure
+from .servers import running, tercel_command
+from .setup import GGUF_TYPES, SMOLLM2, model_folder
+from .trial import DRAFT_FORMAT, DRAFTED, PEER, PLAIN, SHORT_PROMPT, Load, Timings, Trial
 
 SMALL_MODEL = SMOLLM2.format("135M")
 LARGER_MODEL = SMOLLM2.format("360M")

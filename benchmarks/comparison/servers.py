@@ -12,9 +12,10 @@ from pathlib import Path
 import httpx
 import psutil
 
-from comparison.setup import Setup
 from tercel.backends.base import WeightFormat
 from tercel.core.errors import TercelError
+
+from .setup import Setup
 
 _START_SECONDS = 600
 _QUIET_SHARE = 0.05  # of one core

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from comparison.servers import all_running, check_quiet, llama_command, tercel_command
-from comparison.setup import GGUF_TYPES, Setup, model_folder
 from tercel.backends.base import WeightFormat
 from tercel.bench.client import Endpoint, Query, Timing
 from tercel.bench.load import as_query, evenly_spaced, fixed_sample, run_load
@@ -15,6 +13,9 @@ from tercel.core.errors import TercelError
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.prompt_file import PromptRecord
 from tercel.text.tokenizer import Tokenizer
+
+from .servers import all_running, check_quiet, llama_command, tercel_command
+from .setup import GGUF_TYPES, Setup, model_folder
 
 DRAFTED = "Tercel with the draft"
 PLAIN = "Tercel plain"

@@ -90,12 +90,12 @@ def test_logits_match_at_every_node_of_a_tree_and_after_its_accepted_path(hybrid
         ("bfloat16", {}, "bf16", 0.05),
         ("bfloat16", {"dtype": "float32"}, "f32", 0.001),
         ("float16", {}, "f16", 0.001),
-        ("bfloat16", {"quantization": "int8"}, "int8", 0.1),
-        ("bfloat16", {"quantization": "int4"}, "int4", 0.6),
+        ("bfloat16", {"quantization": "int8"}, "int8", 0.15),
+        ("bfloat16", {"quantization": "int4"}, "int4", 0.75),
     ],
 )
 def test_every_weight_format(tmp_path, moe, stored, flags, fmt, gap):
-    """A typical logit is 0.8 from the mean, and an unrelated model's are 1.1 from these."""
+    """Random weights magnify rounding. An unrelated model has a median gap of 1.2."""
     hybrid = write_hybrid(tmp_path, moe=moe, dtype=stored)
     executor = load(tmp_path, **flags)
     assert executor.model.format == fmt

@@ -11,6 +11,7 @@ from tercel.core.errors import LoadError
 from tercel.loader import placement, weights
 from tercel.loader.placement import Placement
 from tercel.loader.target import TargetSource
+from tests.models.cases import write_case
 from tests.mtp.checkpoints import GEMMA_EXPERTS, write_pair
 from tests.support.hybrid import write_hybrid
 from tests.support.running import request, run, start
@@ -27,6 +28,10 @@ CASES = {
     "qwen3_5": (lambda folder: write_hybrid(folder).folder, "NEXTN"),
     "qwen3_5-no-mtp": (lambda folder: write_hybrid(folder, mtp=False, mtp_num_hidden_layers=0).folder, "NGRAM"),
     "qwen3_5_moe": (lambda folder: write_hybrid(folder, moe=True, wrapped=True).folder, "NEXTN"),
+    "gpt-oss": (lambda folder: write_case(folder, "gpt-oss"), "NGRAM"),
+    "gemma3": (lambda folder: write_case(folder, "gemma3-vision"), "NGRAM"),
+    "phi": (lambda folder: write_case(folder, "phi4-mini"), "NGRAM"),
+    "granite": (lambda folder: write_case(folder, "granite"), "NGRAM"),
 }
 DUMMY = {"load_format": "dummy", "threads": 1, "speculative_adaptive": False}
 

@@ -49,16 +49,16 @@ class RandomValues:
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredArray:
         if name.endswith(".A_log"):
-            values = np.log(np.linspace(1, 16, *shape))
+            values = np.log(np.linspace(1, 16, shape[0]))
         elif name.endswith(".dt_bias"):  # with A_log, states then fade over one token to a thousand
-            values = np.log(np.expm1(np.geomspace(0.001, 0.1, *shape)))
+            values = np.log(np.expm1(np.geomspace(0.001, 0.1, shape[0])))
         elif name.endswith(".conv1d.weight"):
             values = self._random(name, shape).astype(np.float64) / (_SPREAD * math.sqrt(shape[-1]))
         elif len(shape) == 1 and not name.endswith("bias"):  # a norm or a scale
             values = np.ones(shape)
         else:
             return self._random(name, shape)
-        return values.astype(ml_dtypes.bfloat16)
+        return np.asarray(values, ml_dtypes.bfloat16)
 
     def _random(self, name: str, shape: tuple[int, ...]) -> StoredArray:
         """A view of the noise, since drawing billions of numbers would take longer than packing them."""

@@ -34,6 +34,13 @@ _DEFAULTS = {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
+# The most that the kernels take, far above any published model's.
+_LIMITS = {
+    "linear_num_value_heads": 1024,
+    "linear_key_head_dim": 2048,
+    "linear_value_head_dim": 2048,
+    "linear_conv_kernel_dim": 64,
+}
 _MTP_NAMES = NextnNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", projection="fc", final_norm="norm")
 # Every norm is stored as its offset from 1, except the one inside a delta net.
 _OFFSET_NORMS = (
@@ -100,6 +107,9 @@ def _attention(config: Settings) -> AttentionConfig:
 def _delta_net(config: Settings) -> DeltaNetConfig:
     only(config, "output_gate_type", "swish", "silu", None)
     only(config, "mamba_ssm_dtype", "float32", "bfloat16", "float16", None)  # states stay float32, which is no worse
+    for key, limit in _LIMITS.items():
+        if size(config, key) > limit:
+            raise LoadError(f"{key} {config[key]} is not supported; the limit is {limit}")
     state = StateSpec(
         key_heads=size(config, "linear_num_key_heads"),
         value_heads=size(config, "linear_num_value_heads"),
