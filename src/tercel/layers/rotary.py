@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tercel.core.errors import LoadError
 
 SERVED_CONTEXT = "served_context_length"  # a key that the loader adds to a config
+# Other values of these would give frequencies that are not numbers.
+_POSITIVE = ("rope_theta", "factor", "attention_factor", "original_max_position_embeddings", "beta_fast", "beta_slow")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +36,15 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     trained_context = config.get("original_max_position_embeddings")
     if trained_context:
         rope["original_max_position_embeddings"] = trained_context
-    return rope | {
+    rope |= {
         "rope_theta": float(rope.get("rope_theta") or config.get("rope_theta") or 10000.0),
         "partial_rotary_factor": rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) or 1.0,
     }
+    for key in _POSITIVE:
+        value = rope.get(key)
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise LoadError(f"the RoPE setting {key} must be a positive number, not {value!r}")
+    return rope
 
 
 def read_rotary(config: dict[str, Any], head_dim: int, context_length: int, partial: bool = False) -> Rotary:

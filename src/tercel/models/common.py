@@ -14,7 +14,7 @@ from tercel.layers.experts import ExpertsConfig
 from tercel.layers.mlp import MLPConfig
 from tercel.layers.rotary import read_rotary, stretched_context
 from tercel.models.config import ModelConfig
-from tercel.models.settings import Settings, check_heads, size
+from tercel.models.settings import Settings, check_heads, number, size
 
 # The entries of `layer_types`.
 SLIDING = "sliding_attention"
@@ -138,4 +138,4 @@ def read_context_length(config: Settings) -> int:
 
 
 def read_norm_eps(config: Settings) -> float:
-    return float(config.get("rms_norm_eps", 1e-6))
+    return number(config, "rms_norm_eps", 1e-6)
