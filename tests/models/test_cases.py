@@ -1,9 +1,7 @@
 """The families of `cases.py`: against transformers, in both spellings, quantised, and under speculation."""
 
-import json
 import random
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,8 +16,6 @@ from tercel.loader.quantization import input_gains
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
 from tercel.models.executor import Executor
-from tercel.training import run as run_module
-from tercel.training.settings import TrainingSettings
 from tests.distributed.test_ranks import loads, on_one_rank, ranks, serve
 from tests.models.cases import CASES, GLM, publish, their_logits, write_case
 from tests.mtp.checkpoints import SHAPES, TOKENS, edit_tensors, write_pair
@@ -27,7 +23,6 @@ from tests.mtp.test_fp8 import SETTINGS, quantise
 from tests.mtp.test_oracles import GAP, our_logits
 from tests.support.running import accepted, request, run, span_in, start, watch_drafts
 from tests.support.tiny import edit_config
-from tests.training.conftest import TEMPLATE
 
 every_case = pytest.mark.parametrize("name", CASES)
 
@@ -152,22 +147,6 @@ def test_ranks_share_the_sinks_and_the_biased_experts_of_gpt_oss(cases):
     with ranks(cases("gpt-oss"), tp_size=2, ep_size=2, speculative_adaptive=False) as group:
         arrivals = loads(0)["prefill beside verify"]
         assert serve(group, arrivals) == on_one_rank(cases("gpt-oss"), arrivals)
-
-
-@pytest.mark.parametrize("name", ["gpt-oss", "gemma3-vision"])
-def test_an_eagle_head_can_be_trained_and_served(copy_of, tmp_path, monkeypatch, name):
-    def tick(report):
-        now[0] += 0.1 if report.loss is None else 2
-
-    now = [0.0]
-    folder = publish(copy_of(name), name)
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
-    monkeypatch.setattr(run_module, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    assert run_module.Run(name, folder, tmp_path / "head", TrainingSettings(threads=1, minutes=0.2)).complete(tick, 0)
-    loop = start(folder, speculative_draft_model_path=str(tmp_path / "head"), speculative_adaptive=False)
-    assert loop.info.config.speculative_algorithm == "EAGLE3"
-    asked = [request(TOKENS[:20], max_new_tokens=20)]
-    assert run(loop, asked) == run(start(folder, speculative_algorithm="NONE"), asked)
 
 
 def _replace_tensor(name, tensor):

@@ -1,5 +1,6 @@
 """What fits in --max-memory-gb and --max-disk-gb."""
 
+import math
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from tercel.training.settings import TrainingSettings
 
 _MOST_CONVERSATIONS = 64  # at once; a larger batch is no faster on a CPU
 _TYPICAL_TOKENS = 768  # a generous mean for a conversation
+_STATES_PER_CONVERSATION = 3  # of a hybrid: the live one, and two snapshots
 _GB = 1e9
 
 
@@ -21,6 +23,7 @@ class Budget(NamedTuple):
     pool_tokens: int
     corpus_bytes: int
     memory_bytes: int  # the most that either phase takes
+    states: int | None  # in the pool, if the target has recurrent layers
 
 
 def plan_budget(settings: TrainingSettings, target: ModelConfig, generation_seconds: float) -> Budget:
@@ -30,7 +33,9 @@ def plan_budget(settings: TrainingSettings, target: ModelConfig, generation_seco
     attention = (head.heads + 2 * head.kv_heads) * head.head_dim
     parameters = hidden * (3 * attention + 3 * head.mlp_size + (len(head.taps) + 1) * hidden)
     feature_bytes = 2 * (len(head.taps) + 1) * hidden
-    token_bytes = target.cache_layout.bytes_per_token + feature_bytes
+    layout = target.cache_layout
+    state_bytes = _STATES_PER_CONVERSATION * sum(group.bytes_per_state for group in layout.groups)
+    token_bytes = layout.bytes_per_token + feature_bytes + math.ceil(state_bytes / _TYPICAL_TOKENS)
     # Parameters with the optimizer's copies, the target's embedding and LM head, and four draft steps' activations.
     student_bytes = 32 * parameters + 10 * target.vocab_size * hidden + 4 * 4 * ROWS * (32 * hidden + 4 * ROWS)
     memory = int(settings.max_memory_gb * _GB) if settings.max_memory_gb else available_memory() // 2
@@ -47,7 +52,9 @@ def plan_budget(settings: TrainingSettings, target: ModelConfig, generation_seco
     # A conversation that is cut off is worth less, so few run at once if time or disk is short.
     running_tokens = min(pool_tokens, corpus_bytes // feature_bytes // 2, int(generation_seconds * _TYPICAL_TOKENS))
     memory = max(needed, int(pool_tokens * token_bytes / 0.8))
-    return Budget(max(running_tokens // _TYPICAL_TOKENS, 2), pool_tokens, corpus_bytes, memory)
+    conversations = max(running_tokens // _TYPICAL_TOKENS, 2)
+    states = _STATES_PER_CONVERSATION * conversations if state_bytes else None
+    return Budget(conversations, pool_tokens, corpus_bytes, memory, states)
 
 
 def usable_disk(folder: Path, wanted: int, used: int) -> int:

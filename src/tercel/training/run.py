@@ -99,6 +99,7 @@ class Run:
             context_length=self._room,
             max_total_tokens=self.budget.pool_tokens,
             max_running_requests=self.budget.conversations,
+            max_mamba_cache_size=self.budget.states,
             speculative_algorithm="NONE",
         )
         progress = self._progress
