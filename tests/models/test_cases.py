@@ -7,15 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from tercel.backends.cpu import CpuBackend
 from tercel.core.errors import LoadError
 from tercel.core.step import Step
 from tercel.loader.checkpoint import Checkpoint
-from tercel.loader.config import read_config
 from tercel.loader.quantization import input_gains
 from tercel.loader.weights import CheckpointWeights
-from tercel.models.causal_lm import CausalLM
-from tercel.models.executor import Executor
 from tests.distributed.test_ranks import loads, on_one_rank, ranks, serve
 from tests.models.cases import CASES, GLM, publish, their_logits, write_case
 from tests.mtp.checkpoints import SHAPES, TOKENS, edit_tensors, write_pair
@@ -92,10 +88,9 @@ def test_glm_flash_drafts_with_its_nextn_layer(tmp_path, monkeypatch):
 def test_longrope_takes_its_factors_from_the_served_context(cases, served, text):
     """The original context is 32 tokens. transformers chooses by the length of the text."""
     folder = cases("phi4-mini")
-    model = CausalLM(CheckpointWeights(Checkpoint(folder), CpuBackend(1), "f32"), read_config(folder, served))
-    executor = Executor.alone(model, 8, 16)
-    hidden = executor.forward(Step([span_in(executor, 0, 20, TOKENS[:20])], range(20))).hidden
-    np.testing.assert_allclose(model.logits(hidden), their_logits(folder, TOKENS[:text])[:20], atol=GAP)
+    target = start(folder, speculative_algorithm="NONE", context_length=served).runner.target
+    hidden = target.forward(Step([span_in(target, 0, 20, TOKENS[:20])], range(20))).hidden
+    np.testing.assert_allclose(target.model.logits(hidden), their_logits(folder, TOKENS[:text])[:20], atol=GAP)
 
 
 def test_the_quantiser_sees_gemmas_real_norms(copy_of):

@@ -33,7 +33,7 @@ LOADED = {
     "nvidia--Qwen3-235B-A22B-NVFP4": (94, 4096, 40960),
 }
 REFUSED = {
-    "Qwen--Qwen3-32B-FP8-Static-PerTensor": "already quantised .* except fp8 with a weight_block_size",
+    "Qwen--Qwen3-32B-FP8-Static-PerTensor": r"already quantised \(FP8\)",
     "nvidia--Gemma-4-31B-IT-NVFP4": r"already quantised \(modelopt\)",
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "the architecture NemotronHForCausalLM",
     "openai--gpt-oss-20b": "gpt-oss in mxfp4 is not supported",

@@ -31,7 +31,7 @@ def block_size(config: Settings, path: Path) -> tuple[int, int] | None:
                 if settings.get(key, supported) != supported:
                     raise LoadError(f"{path}: FP8 checkpoints with the {key} {settings[key]!r} are not supported")
             return rows, columns
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    method = settings.get("quant_method", settings.get("quant_algo")) if isinstance(settings, dict) else None
     raise LoadError(
         f"{path}: checkpoints that are already quantised ({method}) are not supported, except fp8 with a "
         "weight_block_size; use the original with --quantization"

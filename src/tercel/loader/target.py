@@ -50,7 +50,7 @@ class TargetSource:
         self._placement = placement
         self._progress = progress
         self.folder = find_model(config.model_path, config.revision, config.download_dir, progress)
-        model_config = read_config(self.folder)
+        model_config = read_config(self.folder, config.context_length)
         self.context_length = config.context_length or model_config.context_length
         if self.context_length > model_config.context_length:
             raise LoadError(f"--context-length {self.context_length} exceeds the model's {model_config.context_length}")
