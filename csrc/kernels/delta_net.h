@@ -9,13 +9,15 @@
 constexpr int kTileColumns = kTileVectors * kLanes;
 constexpr int kTilePanels = kTileColumns / kStatePanel;
 constexpr int kLineFloats = 16;
+constexpr int kWideVectors = 4;  // enough exponentials at once to hide their latency
 constexpr float kUnitEps = 1e-6f;
-constexpr int kRowsAhead = 2;      // the prefetch distance in activations
+constexpr int kRowsAhead = 4;      // the prefetch distance in activations
 constexpr int kFetchingMoves = 8;  // the most moves over which the next tile's prefetches are spread
 static_assert(kStateBlock % kTileColumns == 0 && kTileColumns % kStatePanel == 0);
 
+// Into the L2 cache: rows lie a power of two apart, and would push each other out of the L1 cache.
 INLINE void prefetch_floats(const float* from, int count) {
-    for (int i = 0; i < count; i += kLineFloats) __builtin_prefetch(from + i);
+    for (int i = 0; i < count; i += kLineFloats) __builtin_prefetch(from + i, 0, 2);
 }
 
 INLINE float* record_of(const DeltaJob& job, KeyHead head, int token) {
@@ -29,9 +31,22 @@ INLINE int values_at(const DeltaShape& shape, int member) {
 }
 
 // Convolves `count` channels from `first` on, applies SiLU, and pads the result with zeros.
-INLINE void convolve(const float* const* inputs, int taps, int first, int count, const float* weights, float* out,
-                     int padded) {
-    for (int i = 0; i < padded; i += kLanes) {
+void convolve(const float* const* inputs, int taps, int first, int count, const float* weights, float* out,
+              int padded) {
+    int i = 0;
+    for (; i + kWideVectors * kLanes <= count; i += kWideVectors * kLanes) {
+        Floats sums[kWideVectors] = {};
+        for (int tap = 0; tap < taps; tap++) {
+            const float* x = inputs[tap] + first + i;
+            const float* w = weights + tap * count + i;
+            UNROLL
+            for (int v = 0; v < kWideVectors; v++)
+                sums[v] = fma(load<Floats>(x + v * kLanes), load<Floats>(w + v * kLanes), sums[v]);
+        }
+        UNROLL
+        for (int v = 0; v < kWideVectors; v++) store(out + i + v * kLanes, gated(sums[v], sums[v]));
+    }
+    for (; i < padded; i += kLanes) {
         Floats sum{};
         for (int tap = 0; tap < taps; tap++)
             sum = fma(load_some(inputs[tap] + first + i, count - i), load_some(weights + tap * count + i, count - i),
@@ -40,15 +55,23 @@ INLINE void convolve(const float* const* inputs, int taps, int first, int count,
     }
 }
 
-INLINE float dot(const float* a, const float* b, int padded) {
-    Floats sums{};
-    for (int i = 0; i < padded; i += kLanes) sums = fma(load<Floats>(a + i), load<Floats>(b + i), sums);
-    return sum_lanes(sums);
-}
-
-INLINE void set_length(float* x, int padded, float length) {
-    const float scale = length / __builtin_sqrtf(dot(x, x, padded) + kUnitEps);
-    for (int i = 0; i < padded; i += kLanes) store(x + i, load<Floats>(x + i) * scale);
+// Gives k the length 1, and q the length 1 / sqrt(key_dim). Returns their product.
+INLINE float normalise_pair(const DeltaShape& shape, float* q, float* k) {
+    Floats q_squares{}, k_squares{}, products{};
+    for (int i = 0; i < shape.padded_key; i += kLanes) {
+        const Floats a = load<Floats>(q + i);
+        const Floats b = load<Floats>(k + i);
+        q_squares = fma(a, a, q_squares);
+        k_squares = fma(b, b, k_squares);
+        products = fma(a, b, products);
+    }
+    const float q_scale = 1 / __builtin_sqrtf((sum_lanes(q_squares) + kUnitEps) * float(shape.key_dim));
+    const float k_scale = 1 / __builtin_sqrtf(sum_lanes(k_squares) + kUnitEps);
+    for (int i = 0; i < shape.padded_key; i += kLanes) {
+        store(q + i, load<Floats>(q + i) * q_scale);
+        store(k + i, load<Floats>(k + i) * k_scale);
+    }
+    return sum_lanes(products) * q_scale * k_scale;
 }
 
 INLINE float softplus(float x) { return max(x, 0.f) + __builtin_log1pf(__builtin_expf(-__builtin_fabsf(x))); }
@@ -63,19 +86,23 @@ void make_records(const DeltaJob& job, KeyHead head, int first_row, int end_row)
     auto prefetch_input = [&](const float* input) {
         for (const ChannelRange& range : channels.ranges) prefetch_floats(input + range.first, range.count);
     };
-    for (int tap = 0; tap < taps; tap++) prefetch_input(job.windows[size_t(first_row) * taps + tap]);
+    auto prefetch_row = [&](int row) {
+        if (row >= end_row) return;
+        prefetch_input(job.windows[size_t(row + 1) * taps - 1]);
+        if (job.kept_records[row]) prefetch_floats(record_of(job, head, row), shape.record);
+    };
+    for (int tap = 0; tap < taps - 1; tap++) prefetch_input(job.windows[size_t(first_row) * taps + tap]);
     prefetch_floats(weights, taps * (2 * keys + shape.group * values));
+    for (int row = first_row; row < first_row + kRowsAhead; row++) prefetch_row(row);
 
     for (int row = first_row; row < end_row; row++) {
         const float* const* inputs = job.windows + size_t(row) * taps;
-        if (row + kRowsAhead < end_row) prefetch_input(inputs[(kRowsAhead + 1) * taps - 1]);
+        prefetch_row(row + kRowsAhead);
         float* q = record_of(job, head, row);
         float* k = q + shape.padded_key;
         convolve(inputs, taps, channels.ranges[0].first, keys, weights, q, shape.padded_key);
         convolve(inputs, taps, channels.ranges[1].first, keys, weights + taps * keys, k, shape.padded_key);
-        set_length(q, shape.padded_key, 1 / __builtin_sqrtf(float(keys)));
-        set_length(k, shape.padded_key, 1);
-        const float overlap = dot(q, k, shape.padded_key);
+        const float overlap = normalise_pair(shape, q, k);
         const float* b = job.ba + size_t(row) * 2 * shape.value_heads;
         const float* a = b + shape.value_heads;
         for (int member = 0; member < shape.group; member++) {
@@ -169,8 +196,10 @@ void walk_tile(const DeltaJob& job, const StateTask& task, int column, const flo
         float* record = record_of(job, task.head, move.read);
         float* v = record + values + column;
         float* out = job.out + (size_t(move.read) * shape.value_heads + value_head) * shape.value_dim + column;
-        prefetch_floats(v, kTileColumns);
-        prefetch_floats(out, kTileColumns);
+        for (int i = 0; i < kTileColumns; i += kLineFloats) {
+            __builtin_prefetch(v + i);
+            __builtin_prefetch(out + i);
+        }
         const Gates gates = gates_of(record);
         sweep.q = record;
         sweep.k = record + shape.padded_key;

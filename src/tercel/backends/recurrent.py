@@ -111,7 +111,8 @@ class RecurrentOperations(Protocol[TensorT, StateStoreT, DeltaNetT, WalksT]):
             S = S + k u^T
             output = rms_norm(S^T q) * silu(z)
 
-        A tree node starts from its parent's state. The store keeps what `replay` needs of each node, but no state.
+        A tree node starts from its parent's state. The store keeps what `replay` needs of each node, but no state,
+        until the tree's slot is next written by a run, a replay, a save or an import.
         """
 
     def replay(self, store: StateStoreT, replays: Sequence[Replay]) -> None:
