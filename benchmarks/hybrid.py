@@ -36,7 +36,7 @@ PASSES = 8  # of each kind, for each repeat
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("folder", type=Path, help="keeps the checkpoint and its GGUF file, 6 GB in all, between runs")
+    add("folder", type=Path, help="keeps the checkpoint and its GGUF files, 8 GB in all, between runs")
     add("--llama", type=Path, help="a folder with llama.cpp's sources and its llama-server; `peers` needs it")
     add("--ik", type=Path, help="a folder with ik_llama.cpp's llama-server")
     add("--only", nargs="+", choices=["peers", "passes"], default=["peers", "passes"], help="the tables to measure")
@@ -68,7 +68,10 @@ def server_commands(arguments: argparse.Namespace, model: Path, backend: CpuBack
     llama = llama_command(setup, str(model), "int8", 1, context)
     commands |= {f"llama.cpp `{flags}`": llama + shlex.split(flags) for flags in arguments.llama_settings}
     if arguments.ik:
-        ik = [str(find_file(arguments.ik, "llama-server")), "--model", str(gguf), "--cache-ram", "0"]
+        ik_gguf = gguf.with_stem(f"{gguf.stem}-ik")
+        if not ik_gguf.exists():
+            convert(arguments.llama, model, ik_gguf, "Q8_0", for_ik=True)
+        ik = [str(find_file(arguments.ik, "llama-server")), "--model", str(ik_gguf), "--cache-ram", "0"]
         ik += ["--threads", str(backend.threads), "--ctx-size", str(context)]
         commands |= {f"ik_llama.cpp `{flags}`": ik + shlex.split(flags) for flags in arguments.ik_settings}
     return commands
@@ -141,7 +144,7 @@ def main() -> None:
         print("", *measure(arguments, model, backend), sep="\n", flush=True)
         other_load = (foreign_cpu_seconds() - foreign) / (time.monotonic() - started)
         if other_load > TOLERATED_LOAD:
-            print(f"\n**Unreliable**: other programs used {other_load:.0%} of a core.")
+            print(f"\n**Unreliable**: other programs used {other_load:.0%} of a core, so no verdict counts.")
 
 
 if __name__ == "__main__":

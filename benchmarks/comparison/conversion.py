@@ -11,14 +11,18 @@ from tercel.core.errors import TercelError
 _CONVERTER = "convert_hf_to_gguf.py"
 # The converter knows tokenizers by a hash of what they do, and looks for SentencePiece first. Prompts are sent as
 # token ids, so only those two steps are replaced. Its handling of the config and the tensors is its own.
-_LAUNCHER = """
+_SETUP = """
 import sys
 sys.path.insert(0, sys.argv.pop(1))
 import convert_hf_to_gguf
 from conversion.qwen import Qwen2MoeModel
 Qwen2MoeModel.set_vocab = Qwen2MoeModel._set_vocab_gpt2
 Qwen2MoeModel.get_vocab_base_pre = lambda self, tokenizer: "qwen35"
-convert_hf_to_gguf.main()
+"""
+# The converter joins a delta net's input projections, but ik_llama.cpp reads only the older, separate tensors.
+_KEEP_SEPARATE = """
+from conversion.qwen import Qwen3_5TextModel
+Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
 """
 
 
@@ -40,10 +44,11 @@ def write_word_tokenizer(folder: Path, vocab_size: int) -> None:
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
 
 
-def convert(llama_folder: Path, checkpoint: Path, gguf: Path, gguf_type: str) -> None:
+def convert(llama_folder: Path, checkpoint: Path, gguf: Path, gguf_type: str, for_ik: bool = False) -> None:
     """Write a checkpoint, without its MTP layer, as a GGUF file of a type such as F32 or Q8_0."""
     unfinished = gguf.with_suffix(".partial")
-    command = [sys.executable, "-c", _LAUNCHER, str(find_file(llama_folder, _CONVERTER).parent), str(checkpoint)]
+    code = _SETUP + (_KEEP_SEPARATE if for_ik else "") + "convert_hf_to_gguf.main()"
+    command = [sys.executable, "-c", code, str(find_file(llama_folder, _CONVERTER).parent), str(checkpoint)]
     command += ["--outfile", str(unfinished), "--outtype", gguf_type.lower(), "--no-mtp"]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
