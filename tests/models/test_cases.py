@@ -67,6 +67,18 @@ def test_the_layout_of_a_square_stack_of_experts_follows_from_the_other_stack(tm
     assert np.array_equal(our_logits(publish(tmp_path, "qwen3-vl-moe")), expected)
 
 
+@pytest.mark.parametrize("repeats", [2, 3])
+def test_a_fine_tuned_model_may_repeat_its_prefix(cases, copy_of, repeats):
+    def repeat(tensors):
+        for name in list(tensors):
+            new = name.replace("language_model.", "language_model." * repeats)
+            tensors[new.replace("model.visual.", "model.language_model.visual.")] = tensors.pop(name)
+
+    folder = copy_of("qwen3-vl")
+    edit_tensors(folder, repeat)
+    assert np.array_equal(our_logits(folder), our_logits(cases("qwen3-vl")))
+
+
 def test_glm_flash_drafts_with_its_nextn_layer(tmp_path, monkeypatch):
     monkeypatch.setitem(
         SHAPES, "glm4_moe_lite", GLM | {"num_hidden_layers": 3, "num_mtp_layers": 1, "mtp_mlp_layer_types": ["sparse"]}
@@ -184,6 +196,34 @@ def test_damage_is_named(copy_of, name, damage, cause):
     folder = copy_of(name)
     damage(folder)
     with pytest.raises(LoadError, match=cause):
+        start(folder)
+
+
+FP8 = torch.float8_e4m3fn
+# What a format stores in place of a matrix's `weight`, and its name in the refusal.
+PREQUANTIZED = [
+    ({"weight": FP8, "weight_scale": torch.float32, "input_scale": torch.float32}, "FP8 or int8 with a scale"),
+    ({"weight": torch.int8, "weight_scale": torch.bfloat16}, "FP8 or int8 with a scale"),
+    ({"weight": torch.uint8, "weight_scale": FP8, "weight_scale_2": torch.float32}, "NVFP4"),
+    ({"weight_packed": torch.uint8, "weight_scale": FP8, "weight_global_scale": torch.float32}, "NVFP4"),
+    ({"weight_packed": torch.int32, "weight_scale": torch.bfloat16}, "compressed-tensors"),
+    ({"qweight": torch.int32, "qzeros": torch.int32, "scales": torch.float16}, "AWQ or GPTQ"),
+    ({"weight": torch.uint8, "weight.absmax": torch.float32}, "bitsandbytes"),
+    ({"weight": torch.int8, "SCB": torch.float32}, "bitsandbytes"),
+    ({"weight": torch.int32, "scales": torch.float16, "biases": torch.float16}, "MLX"),
+]
+
+
+@pytest.mark.parametrize(("parts", "kind"), PREQUANTIZED)
+def test_quantised_tensors_are_named_when_the_config_is_silent(copy_of, parts, kind):
+    def swap(tensors):
+        shape = tensors.pop(f"{matrix}.weight").shape
+        tensors.update({f"{matrix}.{part}": torch.zeros(shape).to(dtype) for part, dtype in parts.items()})
+
+    matrix = "model.layers.1.self_attn.qkv_proj"
+    folder = copy_of("phi3")
+    edit_tensors(folder, swap)
+    with pytest.raises(LoadError, match=rf"{matrix}.*already quantised \({kind}"):
         start(folder)
 
 

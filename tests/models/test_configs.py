@@ -97,6 +97,14 @@ def test_gemma_3s_published_text_config_has_few_keys(tmp_path):
     assert read_config(tmp_path) == completed(tmp_path)
 
 
+def test_the_served_context_reaches_a_wrapped_text_model(cases, tmp_path):
+    whole = json.loads((cases("mistral-vision") / "config.json").read_text())
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    whole["text_config"]["rope_scaling"] = {"rope_type": "longrope", "original_max_position_embeddings": 32} | factors
+    (tmp_path / "config.json").write_text(json.dumps(whole))
+    assert [read_config(tmp_path, served).layers[0].mixer.rotary.frequencies[0] for served in (32, 33)] == [1, 0.5]
+
+
 @pytest.mark.parametrize("old_name", ["su", "yarn"])
 def test_phi_3_knows_the_old_names_of_longrope(cases, tmp_path, old_name):
     folder = publish(shutil.copytree(cases("phi4-mini"), tmp_path, dirs_exist_ok=True), "phi4-mini")

@@ -9,7 +9,9 @@ from tercel.cache.shape import PoolShape
 from tercel.core.config import EngineConfig
 from tercel.loader.config import read_config
 from tercel.training import run as run_module
+from tercel.training.batches import ROWS
 from tercel.training.budget import plan_budget
+from tercel.training.generation import Recorder
 from tercel.training.settings import TrainingSettings
 from tests.models.cases import publish, write_case
 from tests.mtp.checkpoints import TOKENS
@@ -37,6 +39,26 @@ def test_an_eagle_head_can_be_trained_and_served(tmp_path, monkeypatch, name):
     assert loop.info.config.speculative_algorithm == "EAGLE3"
     asked = [request(TOKENS[:20], max_new_tokens=20)]
     assert run(loop, asked) == run(start(folder, speculative_algorithm="NONE"), asked)
+
+
+def test_a_head_learns_from_the_longrope_factors_that_are_served(tmp_path, monkeypatch):
+    def stop(recorder, *arguments):
+        recorders.append(recorder)
+        training.interrupted.set()
+        return ()
+
+    def served(**flags):
+        return start(folder, speculative_algorithm="NONE", **flags).info.numerics_fingerprint
+
+    recorders = []
+    lengths = {"original_max_position_embeddings": ROWS, "max_position_embeddings": 4 * ROWS}
+    folder = write_case(tmp_path / "target", "phi4-mini", **lengths)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    monkeypatch.setattr(Recorder, "record", stop)
+    training = run_module.Run("phi", folder, tmp_path / "head", TrainingSettings(threads=1))
+    assert not training.complete(lambda report: None, 0)
+    assert recorders[0]._loop.info.numerics_fingerprint == served() != served(context_length=ROWS)
+    assert recorders[0]._room == ROWS
 
 
 def test_a_hybrids_states_count_in_the_memory_budget(tmp_path):

@@ -12,15 +12,20 @@ from tercel.loader.experts import respell_experts, unstack_experts
 from tercel.loader.formats import list_tensors
 from tercel.loader.fp8 import with_scales
 from tercel.loader.hub import read_json, weight_files
+from tercel.loader.prequantized import refuse_prequantized
 from tercel.models.registry import find_architecture
 from tercel.models.tensors import StoredTensor, Tensors, respell, without
 
 # A multimodal checkpoint of any family is read as its text model alone.
 _TEXT_MODEL = {
+    # Some releases of transformers 5 repeat the prefix when they save a fine-tuned model.
+    "model.language_model.language_model.language_model.": "model.",
+    "model.language_model.language_model.": "model.",
     "model.language_model.": "model.",
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
 }
+_ROOTS = ("", "model.", "model.language_model.")  # of the other modalities
 _OTHER_MODALITIES = (
     "vision_tower",
     "audio_tower",
@@ -44,7 +49,8 @@ class Checkpoint:
             tensors |= list_tensors(file)
         path = folder / "config.json"
         config = read_json(path)
-        tensors = without(tensors, *(f"{root}{part}." for root in ("", "model.") for part in _OTHER_MODALITIES))
+        tensors = without(tensors, *(f"{root}{part}." for root in _ROOTS for part in _OTHER_MODALITIES))
+        refuse_prequantized(tensors, folder)
         tensors = with_scales(tensors, config, path)
         tensors = respell_experts(respell(tensors, _TEXT_MODEL))
         # A draft head's config may name its target's architecture, but the head's tensors are not of that family.

@@ -12,13 +12,15 @@ from tercel.layers.base import FeedForwardConfig, LayerConfig, MixerConfig
 from tercel.layers.decoder import DecoderLayerConfig
 from tercel.layers.experts import ExpertsConfig
 from tercel.layers.mlp import MLPConfig
-from tercel.layers.rotary import read_rotary, stretched_context
+from tercel.layers.rotary import SERVED_CONTEXT, read_rotary, stretched_context
 from tercel.models.config import ModelConfig
 from tercel.models.settings import Settings, check_heads, number, size
 
 # The entries of `layer_types`.
 SLIDING = "sliding_attention"
 FULL = "full_attention"
+# The keys of a multimodal config that also count for its text model, and overrule those in `text_config`.
+_OUTER_KEYS = ("architectures", "model_type", "tie_word_embeddings", SERVED_CONTEXT)
 
 
 def read_text_config(whole: Settings, defaults: Settings) -> Settings:
@@ -26,7 +28,7 @@ def read_text_config(whole: Settings, defaults: Settings) -> Settings:
     text = whole.get("text_config") or whole
     if not isinstance(text, dict):
         raise LoadError(f"text_config must be an object, not {text!r}")
-    outer = {key: whole[key] for key in ("architectures", "model_type", "tie_word_embeddings") if key in whole}
+    outer = {key: whole[key] for key in _OUTER_KEYS if key in whole}
     return defaults | text | outer
 
 

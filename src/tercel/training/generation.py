@@ -19,6 +19,7 @@ from tercel.engine.assembly import build_loop
 from tercel.loader.placement import Placement
 from tercel.runner.eager import build_eager_runner
 from tercel.runner.loading import load_models
+from tercel.training.batches import ROWS
 from tercel.training.corpus import ANSWER, GIVEN, SYNTHETIC, Conversation
 from tercel.training.prompts import PromptSource, Turn
 
@@ -57,6 +58,7 @@ class Recorder(Drafter):
         models = load_models(config, Placement(self._backend), progress=False)
         runner = build_eager_runner(models, models.allocate(models.pool_shape), observer=self)
         self._loop = build_loop(models.describe(models.pool_shape), models.tokenizer, runner)
+        self._room = min(self._loop.info.room, ROWS)  # a conversation must fit in one training batch
 
     def record(self, first_number: int, seed: int, go_on: Callable[[], bool]) -> Iterator[tuple[int, Conversation]]:
         """Yield numbered conversations as they end, and at last the unfinished ones."""
@@ -65,10 +67,10 @@ class Recorder(Drafter):
         while go_on():
             if len(self._recordings) < info.config.max_running_requests:
                 # One at a time, so that the first ones are finished even if the time is short.
-                features = np.empty((info.room, self._width), ml_dtypes.bfloat16)
+                features = np.empty((self._room, self._width), ml_dtypes.bfloat16)
                 self._recordings[str(number)] = _Recording(self._prompts(number), features)
                 if not self._start_turn(str(number), seed):
-                    raise TercelError(f"the model's context of {info.room} tokens is too short for a conversation")
+                    raise TercelError(f"the model's context of {self._room} tokens is too short for a conversation")
                 number += 1
             for delta in self._loop.step():
                 if self._take(delta) and not self._start_turn(delta.rid, seed):
@@ -89,7 +91,7 @@ class Recorder(Drafter):
         if not recording.turns:
             return False
         turn = recording.turns[0]
-        room = self._loop.info.room - len(recording.tokens) - len(turn.lead_in)
+        room = self._room - len(recording.tokens) - len(turn.lead_in)
         if room < 2:
             return False
         recording.extend(turn.lead_in, GIVEN)

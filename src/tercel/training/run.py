@@ -61,7 +61,6 @@ class Run:
         self._total = 60 * settings.minutes
         self._generation_total = self._total * _GENERATION_SHARE[settings.device]
         self.budget = plan_budget(settings, self._target, self._generation_total)
-        self._room = min(self._target.context_length, ROWS)
         self._prompts = self._read_prompts(folder)
         self._threads = create_backend("cpu", settings.threads).threads
         identity = {
@@ -92,11 +91,11 @@ class Run:
         return False
 
     def _generate(self, corpus: Corpus) -> None:
+        # A shorter context would give a target with LongRoPE other factors than it is served with.
         config = EngineConfig(
             str(self._checkpoint.folder),
             device="cpu",
             threads=self._threads,
-            context_length=self._room,
             max_total_tokens=self.budget.pool_tokens,
             max_running_requests=self.budget.conversations,
             max_mamba_cache_size=self.budget.states,
@@ -208,7 +207,8 @@ class Run:
         settings = self.settings
         if settings.prompts is None:
             return SyntheticPrompts(tokenizer, template, settings.seed)
-        return FilePrompts(Path(settings.prompts), tokenizer, template, self._room, settings.seed)
+        room = min(self._target.context_length, ROWS)
+        return FilePrompts(Path(settings.prompts), tokenizer, template, room, settings.seed)
 
 
 def _learning_rate(steps: int, trained_share: float) -> float:
