@@ -92,3 +92,8 @@ def test_max_mamba_cache_size_sets_the_states_and_leaves_the_rest_to_kv():
 def test_a_number_of_states_that_cannot_be_had_is_refused(layout, named):
     with pytest.raises(LoadError, match=named):
         size_pool(config(max_mamba_cache_size=1000), layout.groups, 20 * GB, 0)
+
+
+def test_states_that_leave_the_pool_no_room_for_kv_are_refused():
+    with pytest.raises(LoadError, match=r"--max-mamba-cache-size 110 leaves no room for KV in a pool of 16\.00 GB"):
+        size_pool(config(max_mamba_cache_size=110), QWEN.groups, 20 * GB, 0)

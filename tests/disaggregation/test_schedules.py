@@ -81,3 +81,4 @@ def test_any_schedule_gives_the_answer_of_one_worker(algorithm, caplog):
     assert all(seen[event] for event in ("aborts", "retractions", "both", "accepted", "states")), seen
     assert seen["transferred"] > 300
     assert "--disaggregation-timeout" not in caplog.text
+    assert "pages that were not offered" not in caplog.text

@@ -53,7 +53,7 @@ def random_groups(rng, algorithm):
     return {
         "windows": random_windows(rng, recurrent=True),
         "draft_windows": random_windows(rng, recurrent=algorithm == "STANDALONE"),
-        "max_mamba_cache_size": rng.choice([2, 3, 5, 9, None]),
+        "max_mamba_cache_size": rng.choice([3, 4, 5, 9, None]),
     }
 
 

@@ -112,6 +112,91 @@ def test_requests_wait_for_a_state_and_the_oldest_snapshots_make_room():
     assert ask(loop, requests[0].prompt).last.cached_tokens == 0
 
 
+def converse(loop, chats, running, rewrites_header):
+    """Let chats with one system prompt take four turns each, in rotation. Return the share of tokens that hit."""
+    histories = {str(chat): text(300) for chat in range(chats)}
+    queue = [rid for _ in range(4) for rid in histories]
+    prompts = {}
+    answers = {}
+    counts = []
+    while queue or prompts:
+        while queue and len(prompts) < running and queue[0] not in prompts:
+            rid = queue.pop(0)
+            histories[rid] += text(150 + len(queue), seed=f"{rid} {len(queue)}")
+            prompts[rid] = histories[rid] + [0] * 5
+            loop.add(request(prompts[rid], rid, top=0, max_new_tokens=20 + int(rid), ignore_eos=True))
+        for delta in loop.step():
+            answers.setdefault(delta.rid, []).extend(delta.token_ids)
+            if delta.finish:
+                prompt = prompts.pop(delta.rid)
+                reply = answers.pop(delta.rid)
+                histories[delta.rid] = histories[delta.rid] + text(20) if rewrites_header else prompt + reply
+                counts.append((delta.cached_tokens, len(prompt)))
+    cached, total = map(sum, zip(*counts, strict=True))
+    return cached / total
+
+
+@pytest.mark.parametrize("rewrites_header", [True, False])
+@pytest.mark.parametrize(("chats", "running"), [(20, 2), (12, 12)])
+def test_a_chat_needs_little_more_than_one_state_between_its_turns(chats, running, rewrites_header):
+    found = converse(hybrid(tokens=65536, max_mamba_cache_size=32), chats, running, rewrites_header)
+    assert found > converse(fake_engine(tokens=65536), chats, running, rewrites_header) - 0.05
+
+
+@pytest.mark.parametrize("states", [3, 4])
+def test_a_lone_chat_resumes_before_its_header_with_the_fewest_states(states):
+    loop = hybrid(max_mamba_cache_size=states)
+    history = []
+    for turn in range(4):
+        answer = ask(loop, history + text(2000, turn) + [0] * 5, 40)
+        assert answer.last.cached_tokens >= len(history) - 10 - 32
+        history += text(2000, turn) + text(10)
+
+
+def test_a_system_prompt_stays_cached_while_one_long_chat_goes_on():
+    loop = hybrid(max_mamba_cache_size=8)
+    for chat in range(3):
+        ask(loop, text(1000) + [chat] * 50)
+    history = text(1000)
+    for turn in range(30):
+        history += text(60, turn + 1)
+        ask(loop, history + [0] * 5, 20)
+    assert ask(loop, text(1000) + [4] * 50).last.cached_tokens == 992
+
+
+def test_after_a_long_tool_loop_the_users_next_message_resumes_where_the_loop_began():
+    loop = hybrid(max_mamba_cache_size=8)
+    history = text(1000)
+    for call in range(30):
+        history += ask(loop, history, 40).tokens + text(50, call)
+    assert ask(loop, text(997) + [0] * 500).last.cached_tokens == 976
+
+
+def test_all_states_but_one_can_be_live_and_the_load_shows_it():
+    loop = hybrid(max_mamba_cache_size=10)
+    for rid in range(20):
+        loop.add(request(text(40, rid), rid, max_new_tokens=100, ignore_eos=True))
+    for _ in range(30):
+        step(loop, {})
+    load = loop.load()
+    assert load.running == 9
+    assert load.held_tokens >= 0.9 * loop.info.max_total_tokens
+
+
+def test_an_edge_snapshot_that_another_request_resumed_from_is_kept():
+    loop = hybrid(chunked_prefill_size=64)
+    answers = {}
+    loop.add(request(text(10), "first", max_new_tokens=100, ignore_eos=True))
+    for _ in range(30):
+        step(loop, answers)
+    branch = text(10) + answers["first"].tokens[:24] + [0] * 200
+    loop.add(request(branch, "second", max_new_tokens=1))
+    while loop.busy:
+        step(loop, answers)
+    assert answers["second"].last.cached_tokens == 32
+    assert ask(loop, branch[:35] + [1] * 5).last.cached_tokens == 32
+
+
 def test_without_the_prefix_cache_no_snapshot_is_taken():
     loop = hybrid(disable_radix_cache=True)
     ask(loop, text(300), 50)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tercel.cache.radix import Node
+from tercel.cache.resume_points import Worth
 from tercel.core.step import StateSlots
 
 
@@ -24,7 +25,10 @@ class Lease:
         self.page_tables = [table.pages for table in self.tables]  # the same lists, as a `Span` takes them
         self.states: dict[int, StateSlots] = {}  # by recurrent group
         self.shared: list[Node] = []
-        self.resume_pages: list[int] = []  # where later requests are likely to leave this text, besides at its end
+        self.hit_pages = 0  # those of `shared` that came from the cache
+        # After how many pages later requests are likely to leave this text, besides at its end.
+        self.resume_pages: dict[int, Worth] = {}
+        self.hand_off_page = 0  # after how many pages a peer will resume, if one will
         self.length = 0  # slots that the next step may use
 
     @property

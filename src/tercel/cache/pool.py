@@ -8,8 +8,9 @@ from tercel.cache.keys import KeyScheme
 from tercel.cache.lease import Lease
 from tercel.cache.pages import PageAllocator
 from tercel.cache.prefix_cache import PrefixCache
+from tercel.cache.resume_points import Worth, resume_points
 from tercel.cache.shape import PoolShape
-from tercel.cache.snapshots import StateAllocator, earlier_snapshots
+from tercel.cache.snapshots import StateAllocator
 
 
 class Reservation(NamedTuple):
@@ -57,17 +58,23 @@ class PagePool:
     def pages_for(self, slots: int) -> int:
         return -(-slots // self.page_size)
 
-    def open(self, tokens: Sequence[int], usable: int, salt: str) -> Lease:
-        """Lock the longest prefix of the first `usable` tokens that every group can serve."""
+    def open(self, tokens: Sequence[int], usable: int, salt: str, hand_off: bool = False) -> Lease:
+        """Lock the longest prefix of the first `usable` tokens that every group can serve.
+
+        With `hand_off`, the lease will keep all that a peer needs to resume after the same tokens.
+        """
         pages = self._whole_pages(usable)
         path = self.cache.match(tokens, pages, salt)
         lease = Lease(len(self.groups), self.page_size, salt)
-        lease.shared += path[: self.cache.resumable(path)]
-        branches = path and path[-1].children
-        lease.resume_pages = [pages, len(path)] if branches else [pages]
-        if self.states:
-            lease.resume_pages += map(self._whole_pages, earlier_snapshots(len(tokens)))
-        lease.length = len(lease.shared) * self.page_size
+        lease.hit_pages = self.cache.resumable(path)
+        lease.shared += path[: lease.hit_pages]
+        lease.hand_off_page = pages if hand_off else 0
+        if self.reuse and self.states:
+            lease.resume_pages = resume_points(path, lease.hit_pages, usable, len(tokens), self._whole_pages)
+        elif self.reuse:
+            lease.resume_pages = {len(path): Worth.FORK} if path and path[-1].children else {}
+            lease.resume_pages[pages] = Worth.PROMPT_END
+        lease.length = lease.hit_pages * self.page_size
         for group in self.groups:
             group.open(lease)
         self._rewind_draft(lease)
@@ -91,17 +98,17 @@ class PagePool:
 
     def expect_branch(self, lease: Lease, tokens: int) -> None:
         """Note that another request will resume after this many of the lease's tokens."""
-        if (page := self._whole_pages(tokens)) not in lease.resume_pages:
-            lease.resume_pages.insert(1, page)
+        page = self._whole_pages(tokens)
+        lease.resume_pages[page] = max(lease.resume_pages.get(page, Worth.FORK), Worth.FORK)
 
     def plan_snapshots(self, runs: Sequence[tuple[Lease, int]]) -> None:
         """Find slots for the snapshots of a step, given each lease and the end of its run. Some may get none."""
         for group in self.states:
-            wanted = [(rank, lease, page) for lease, end in runs for rank, page in enumerate(group.wanted(lease, end))]
-            wanted.sort(key=lambda entry: entry[0])
-            for _, lease, page in wanted[: group.available]:
-                self.cache.make_room(group)
-                group.add_snapshot(lease, page)
+            wanted = [(worth, lease, page) for lease, end in runs for page, worth in group.wanted(lease, end).items()]
+            for worth, lease, page in sorted(wanted, key=lambda entry: -entry[0]):
+                if group.has_room_for(worth):
+                    self.cache.make_room(group)
+                    group.add_snapshot(lease, page)
 
     def commit(self, lease: Lease, tokens: Sequence[int], length: int, trim: bool = True) -> None:
         """Share what the first `length` slots fill, and let go of what is behind. `trim` frees the later slots."""
@@ -113,14 +120,13 @@ class PagePool:
         if self.reuse:
             for _ in range(len(lease.shared), self._whole_pages(length)):
                 self.cache.share(lease, tokens)
-        resume_page = self._whole_pages(length - 1)  # of the same tokens, sent again or handed off
         for window in self._windows:
-            window.slide(lease, resume_page)
+            # The same tokens, sent again or handed off, would resume here.
+            window.slide(lease, self._whole_pages(length - 1))
         for group in self.states:
             if not group.lazy:
                 lease.mark_written([group.index], length)
-            group.share_snapshots(lease)
-            group.slide(lease, resume_page)
+            group.commit(lease, self._whole_pages(length))
         self._rewind_draft(lease)
         self.cache.announce(lease, tokens)
 

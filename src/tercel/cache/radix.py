@@ -12,7 +12,8 @@ class CachedPage:
     node: "Node"
     written: bool  # false while a lazy group's model has yet to read these tokens
     locks: int = 1
-    provisional: bool = False  # a snapshot that is kept only until its text has a later one
+    worth: int = 0  # of a snapshot; this and `expiry` are explained in `StateAllocator`
+    expiry: float = 0
 
 
 @dataclass(eq=False, slots=True)

@@ -10,9 +10,9 @@ from tercel.core.step import MAX_TREE_NODES
 
 # Beyond what the running requests need, a window group gets this share of a full group's pages, for the prefix cache.
 _CACHED_SHARE = 0.25
-# A running request uses a live state, its latest snapshot and its next one. The rest are for the prefix cache.
+# A running request has use for a live state, its latest snapshot and its next one.
 _STATES_PER_REQUEST = 3
-_TOKENS_PER_SNAPSHOT = 512
+_TOKENS_PER_SNAPSHOT = 512  # in the prefix cache
 _LEAST_STATES = 4
 # The radix tree is bounded by a group that keeps every token. A model whose layers all slide gets this empty one.
 _NO_LAYERS = CacheGroup(CacheSpec(kv_heads=0, head_dim=0), layers=0)

@@ -6,29 +6,22 @@ from tercel.backends.recurrent import NO_STATE
 from tercel.cache.allocator import Allocator
 from tercel.cache.lease import Lease
 from tercel.cache.radix import CachedPage, Node
+from tercel.cache.resume_points import Worth
 from tercel.core.step import StateSlots
-
-# An earlier turn is rendered without the end of its generation header, which is never this long.
-_HEADER_TOKENS = 16
-# Each further snapshot is this many times as far from the prompt's end, so a late edit costs little.
-_SPACING = 8
-
-
-def earlier_snapshots(prompt_length: int) -> list[int]:
-    """After how many of a prompt's tokens to take snapshots, besides at its end. The most useful come first."""
-    positions = []
-    distance = _HEADER_TOKENS
-    while distance < prompt_length:
-        positions.append(prompt_length - distance)
-        distance *= _SPACING
-    return positions
 
 
 class StateAllocator(Allocator):
     """Hands out the group's slots. A snapshot is the state at the end of a page, and is its node's page in this group.
 
-    A request needs one live slot. Its snapshots are optional, and it holds only those from the latest resume point on.
+    A request needs a live slot, and one more if it is to be handed off. Other snapshots are taken if there is room:
+    at its resume points, and at the latest page edge, in case its text ends there. One at an edge has no worth while
+    the text goes on, and the next one replaces it.
+
+    The snapshot with the earliest expiry is evicted first. Time is counted in requests, and a snapshot before a header
+    expires after as many as there are slots.
     """
+
+    _requests = 0
 
     def first_needed(self, resume_page: int) -> int:
         return resume_page - 1
@@ -43,68 +36,80 @@ class StateAllocator(Allocator):
 
     def open(self, lease: Lease) -> None:
         lease.states[self.index] = StateSlots(live=NO_STATE)
+        for node in lease.shared:
+            if (snapshot := node.pages[self.index]) and snapshot.worth == Worth.SHARED:
+                self._renew(snapshot, Worth.SHARED)
         self.rewind(lease, len(lease.shared))
 
     def rewind(self, lease: Lease, pages: int) -> None:
         """Put the lease's state back to the latest snapshot within its first `pages` shared pages."""
-        self._release_snapshots(lease)
+        self._release_all(lease)
         page = self.resumable(lease.shared, pages)
         position = page * self._page_size
         lease.tables[self.index].written = position
         if page:
             snapshot = self._page_of(lease.shared[page - 1])
-            snapshot.provisional = False
+            self._renew(snapshot, Worth.TEXT_END)
             lease.states[self.index].snapshots[position] = self._lock(snapshot)
 
     def missing(self, lease: Lease, length: int) -> int:
-        return int(lease.states[self.index].live == NO_STATE)
+        return (lease.states[self.index].live == NO_STATE) + (not self.can_resume(lease, lease.hand_off_page))
 
     def grow(self, lease: Lease) -> None:
-        lease.states[self.index].live = self.take()
+        if lease.states[self.index].live == NO_STATE:
+            lease.states[self.index].live = self.take()
+            self._requests += 1
+        else:
+            self.add_snapshot(lease, lease.hand_off_page)
 
     def reserved(self, lease: Lease, expected_length: int, run: int) -> int:
-        """A live slot, and for a prompt one snapshot too."""
-        return self.missing(lease, expected_length) + (run > 1)
+        """What the lease needs, and while the target reads a prompt, a slot for a snapshot of it."""
+        reads_prompt = not self.lazy and any(self._is_ahead(lease, page) for page in lease.resume_pages)
+        return self.missing(lease, expected_length) + reads_prompt
 
-    def wanted(self, lease: Lease, run_end: int) -> list[int]:
-        """The pages at whose ends the next step should take snapshots, the most useful first.
+    def wanted(self, lease: Lease, run_end: int) -> dict[int, Worth]:
+        """The pages at whose ends the next step should take snapshots.
 
         The text may end, or be retracted, after any step. So the page edges on both sides of the run's end are wanted.
+        A lazy draft may not run at all, and asks for less.
         """
-        pages = dict.fromkeys([*lease.resume_pages, run_end // self._page_size, run_end // self._page_size + 1])
-        written = lease.tables[self.index].written
-        return [page for page in pages if written < page * self._page_size <= lease.length]
+        edge = run_end // self._page_size
+        points = {edge: Worth.TEXT_END, edge + 1: Worth.TEXT_END}
+        for page, worth in lease.resume_pages.items():
+            if not self.lazy or worth >= Worth.FORK:
+                points[page] = max(worth, points.get(page, worth))
+        return {
+            page: worth
+            for page, worth in points.items()
+            if self._is_ahead(lease, page) and page * self._page_size <= lease.length
+        }
+
+    def has_room_for(self, worth: Worth) -> bool:
+        """Whether a slot is free, or its snapshot would expire no later than a new one of this worth."""
+        return bool(self.free or (self.evictable and self._next_to_expire().expiry <= self._expiry(worth)))
+
+    def next_to_evict(self) -> Node:
+        return self._next_to_expire().node
 
     def add_snapshot(self, lease: Lease, page: int) -> None:
         """Take a free slot for the state at the end of the first `page` pages."""
         lease.states[self.index].snapshots[page * self._page_size] = self.take()
 
-    def share_snapshots(self, lease: Lease) -> None:
-        """Give the snapshots that have been taken to their nodes, and free the slots that no pass reached."""
-        snapshots = lease.states[self.index].snapshots
-        for position, slot in list(snapshots.items()):
-            page = position // self._page_size
-            if position > lease.tables[self.index].written:
-                self._release(lease, position)
-            elif page <= len(lease.shared) and not self._cached(lease, position):
-                node = lease.shared[page - 1]
-                if snapshot := node.pages[self.index]:  # another request took the same snapshot first
-                    self._returned.append(slot)
-                    snapshots[position] = self._lock(snapshot)
-                else:
-                    node.pages[self.index] = CachedPage(slot, node, written=True, provisional=True)
+    def commit(self, lease: Lease, whole_pages: int) -> None:
+        """Give the new snapshots to their nodes, and let go of every slot that the lease has no more use for.
 
-    def slide(self, lease: Lease, resume_page: int) -> None:
-        """Keep the latest snapshot up to `resume_page`, and let go of those before it. Provisional ones are freed."""
-        snapshots = lease.states[self.index].snapshots
-        passed = sorted(position for position in snapshots if position <= resume_page * self._page_size)
-        for position in passed[:-1]:
-            snapshot = self._cached(lease, position)
-            self._release(lease, position)
-            if snapshot and position // self._page_size in lease.resume_pages:
-                snapshot.provisional = False
-            elif snapshot and snapshot.provisional and not snapshot.locks:
-                self.evict(snapshot.node)
+        The lease's tokens identify `whole_pages` pages. A snapshot after those has to wait for its node.
+        """
+        written = lease.tables[self.index].written
+        for position in sorted(lease.states[self.index].snapshots):
+            page = position // self._page_size
+            taken = position <= written
+            if taken and page <= len(lease.shared) and not self._cached(lease, position):
+                self._share(lease, page)
+            is_next_source = position == written
+            waits_for_node = taken and page > whole_pages
+            if not (is_next_source or waits_for_node or page == lease.hand_off_page):
+                self._release(lease, position)
 
     def can_resume(self, lease: Lease, page: int) -> bool:
         return not page or page * self._page_size in lease.states[self.index].snapshots
@@ -114,11 +119,16 @@ class StateAllocator(Allocator):
         return [snapshots.get(page * self._page_size) for page in range(1, end + 1)]
 
     def close(self, lease: Lease) -> None:
-        self._release_snapshots(lease)
+        """Also renew the snapshots that the next turn may need, which have aged during the reply."""
+        self._release_all(lease)
         slots = lease.states[self.index]
         if slots.live != NO_STATE:
             self._returned.append(slots.live)
             slots.live = NO_STATE
+        last = self.resumable(lease.shared, len(lease.shared))
+        for page, worth in (*lease.resume_pages.items(), (last, Worth.TEXT_END)):
+            if 0 < page <= last and (snapshot := lease.shared[page - 1].pages[self.index]):
+                self._renew(snapshot, worth)
 
     def _holdings(self, lease: Lease) -> tuple[list[CachedPage], list[int]]:
         slots = lease.states[self.index]
@@ -131,17 +141,65 @@ class StateAllocator(Allocator):
                 private.append(slot)
         return locked, private
 
+    def _is_ahead(self, lease: Lease, page: int) -> bool:
+        """Whether the lease's state has yet to reach the end of this page, and has no slot for a snapshot there."""
+        return page * self._page_size > lease.tables[self.index].written and not self.can_resume(lease, page)
+
+    def _share(self, lease: Lease, page: int) -> None:
+        """Give a private snapshot to its node, and drop the edge snapshot that it replaces."""
+        snapshots = lease.states[self.index].snapshots
+        position = page * self._page_size
+        node = lease.shared[page - 1]
+        if snapshot := node.pages[self.index]:  # another request took the same snapshot first
+            self._returned.append(snapshots[position])
+            snapshots[position] = self._lock(snapshot)
+        else:
+            snapshot = CachedPage(snapshots[position], node, written=True, expiry=self._expiry(Worth.TEXT_END))
+            node.pages[self.index] = snapshot
+        if page in lease.resume_pages:
+            self._renew(snapshot, lease.resume_pages[page])
+            if lease.resume_pages[page] == Worth.HEADER:
+                self._demote_earlier_turns(lease, page)
+        if earlier := self.resumable(lease.shared, page - 1):
+            replaced = self._page_of(lease.shared[earlier - 1])
+            if not (replaced.worth or replaced.locks):
+                self.evict(replaced.node)
+
+    def _demote_earlier_turns(self, lease: Lease, page: int) -> None:
+        """A turn's snapshot before its header takes over from those of earlier turns, so a chat keeps about one.
+
+        Turns that only add to the text, as in a tool loop, keep their first one too. Templates drop the reasoning of
+        all those turns at the user's next message, which then resumes from there.
+        """
+        earlier = [node.pages[self.index] for node in lease.shared[: page - 1]]
+        headers = [snapshot for snapshot in earlier if snapshot and snapshot.worth == Worth.HEADER]
+        if headers and headers[-1].node is not lease.shared[lease.hit_pages - 1]:
+            self._renew(headers.pop(0), Worth.HEADER)
+        for snapshot in headers:
+            snapshot.worth = Worth.TEXT_END
+            snapshot.expiry = self._expiry(Worth.TEXT_END)
+
+    def _renew(self, snapshot: CachedPage, worth: Worth) -> None:
+        snapshot.expiry = max(snapshot.expiry if snapshot.worth else 0, self._expiry(worth))
+        snapshot.worth = max(snapshot.worth, worth)
+        if not snapshot.locks:
+            self._evictable.move_to_end(snapshot)
+
+    def _expiry(self, worth: Worth) -> float:
+        return self._requests + self.size * worth / Worth.HEADER
+
+    def _next_to_expire(self) -> CachedPage:
+        """Of equals, the least recently used."""
+        return min(self._evictable, key=lambda snapshot: snapshot.expiry)
+
     def _cached(self, lease: Lease, position: int) -> CachedPage | None:
         """The tree's entry for one of the lease's snapshots, or None while that snapshot is private."""
         page = position // self._page_size
         snapshot = lease.shared[page - 1].pages[self.index] if page <= len(lease.shared) else None
         return snapshot if snapshot and snapshot.number == lease.states[self.index].snapshots[position] else None
 
-    def _release_snapshots(self, lease: Lease) -> None:
-        """Let go of all. They mark where the text has ended, so they stay cached."""
+    def _release_all(self, lease: Lease) -> None:
         for position in sorted(lease.states[self.index].snapshots):
-            if snapshot := self._cached(lease, position):
-                snapshot.provisional = False
             self._release(lease, position)
 
     def _release(self, lease: Lease, position: int) -> None:

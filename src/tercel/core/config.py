@@ -82,7 +82,7 @@ class EngineConfig:
     )
     max_running_requests: int = flag(48, "The most requests in one step.", least=1, most=4096)
     max_mamba_cache_size: int | None = flag(
-        None, "A hybrid model's recurrent states, live and cached. Default: up to half of the pool's memory.", least=2
+        None, "A hybrid model's recurrent states, live and cached. Default: up to half of the pool's memory.", least=3
     )
     page_size: int = flag(16, "Tokens in a KV page.", least=1, most=1024)
     chunked_prefill_size: int = flag(512, "The most prompt tokens in one step. -1: no limit.", least=-1)

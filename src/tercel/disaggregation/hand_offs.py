@@ -102,11 +102,8 @@ class HandOffs:
         count = self._pool.keys.whole_pages(len(request.prompt), self._pool.page_size)
         if not (request.prefill_only and completed and count):
             return None
-        self._pool.plan_snapshots(
-            [(seq.lease, seq.computed)]
-        )  # for a recurrent draft, which has yet to read the prompt
         self._catch_up(seq)
-        self._pool.commit(seq.lease, seq.tokens, seq.computed)
+        self._pool.commit(seq.lease, seq.tokens, seq.computed)  # caches a recurrent draft's snapshot
         hand_off = HandOff(*self.address, secrets.token_hex(16), count, self._pairing)
         # The pages outlive the sequence, which is left with an empty lease.
         lease = seq.lease

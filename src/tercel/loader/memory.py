@@ -35,7 +35,13 @@ def size_pool(config: EngineConfig, groups: Sequence[CacheGroup], available: int
         raise LoadError("--max-mamba-cache-size is for models with recurrent layers, and this one has none")
     left = available - weight_bytes
     if config.max_total_tokens is None:
-        shape = _largest_pool(config, groups, config.mem_fraction_static * left)
+        budget = config.mem_fraction_static * left
+        shape = _largest_pool(config, groups, budget)
+        if config.max_mamba_cache_size and budget < shape.bytes <= left:
+            raise LoadError(
+                f"--max-mamba-cache-size {shape.states} leaves no room for KV in a pool of {_gb(int(budget))}: "
+                "lower it, or raise --mem-fraction-static"
+            )
     elif config.max_total_tokens < config.page_size:
         raise LoadError(f"--max-total-tokens {config.max_total_tokens} is less than one page of {config.page_size}")
     else:

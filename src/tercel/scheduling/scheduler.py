@@ -66,7 +66,7 @@ class Scheduler:
                 return []
             victim = self._retract()
             plan = [scheduled for scheduled in plan if scheduled.seq is not victim]
-        if self.pool.states:
+        if self.pool.reuse and self.pool.states:
             self._plan_snapshots(plan)
         return plan
 
@@ -96,15 +96,10 @@ class Scheduler:
 
     def _plan_snapshots(self, plan: list[ScheduledSequence]) -> None:
         """Choose where the step saves recurrent states. One place is where the next in the queue leaves a prompt."""
-        pool = self.pool
-        runs = []
         for scheduled in plan:
-            seq = scheduled.seq
-            if pool.reuse and self.waiting and not seq.decoding:
-                pool.expect_branch(seq.lease, _shared_tokens(seq, self.waiting[0]))
-            if pool.reuse or seq.request.prefill_only:
-                runs.append((seq.lease, seq.computed + scheduled.run))
-        pool.plan_snapshots(runs)
+            if self.waiting and not scheduled.seq.decoding:
+                self.pool.expect_branch(scheduled.seq.lease, _shared_tokens(scheduled.seq, self.waiting[0]))
+        self.pool.plan_snapshots([(scheduled.seq.lease, scheduled.seq.computed + scheduled.run) for scheduled in plan])
 
     @staticmethod
     def _draft_slots_of(seq: SequenceState, most: int) -> int:
@@ -126,7 +121,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_running:
             return None
         seq = self.waiting[0]
-        seq.lease = self.pool.open(seq.tokens, seq.reusable, seq.request.cache_salt)
+        seq.lease = self.pool.open(seq.tokens, seq.reusable, seq.request.cache_salt, seq.request.prefill_only)
         if self.leases and (not self._has_room_for(seq) or self._about_to_be_cached(seq)):
             self.pool.close(seq.lease)
             return None

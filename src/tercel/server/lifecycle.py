@@ -83,13 +83,14 @@ async def _run_engine(process: EngineProcess, app: App, config: ServerConfig, ur
     app.service = service
     gc.freeze()  # later collections, which stall every stream, need not walk the imports
     logger.info(
-        "Ready at %s: %s on %s, speculation %s, context %d, KV pool %d tokens",
+        "Ready at %s: %s on %s, speculation %s, context %d, KV pool %d tokens%s",
         url,
         service.model.name,
         info.instruction_set,
         info.config.speculative_algorithm,
         info.context_length,
         info.max_total_tokens,
+        f" and {states} recurrent states" if (states := info.config.max_mamba_cache_size) else "",
     )
     cause = await engine_client.run(service.metrics.observe_load)
     logger.error("%s; exiting in %d seconds", cause, _SECONDS_TO_REPORT_DEATH)
