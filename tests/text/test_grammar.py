@@ -135,3 +135,13 @@ def test_bad_grammars_name_the_cause(compiler, kind, source, cause):
 def test_a_forbidden_token_is_a_request_error(compiler, byte_level):
     with pytest.raises(RequestError, match="grammar"):
         compiler.compile(GrammarSpec("regex", "yes")).accept(byte_level.token_id("no"))
+
+
+def test_a_tokenizer_may_have_tokens_that_the_model_lacks(byte_level):
+    *known, lacking = byte_level.encode("it is photosynthesis")
+    grammar = GrammarCompiler(byte_level.to_json(), lacking, EOS).compile(GrammarSpec("regex", "it is photosynthesis"))
+    assert grammar.forced_tokens() == known
+    logits = np.zeros(lacking, np.float32)
+    grammar.mask(logits)
+    assert logits[known[0]] == 0
+    assert logits[known[1]] == -np.inf

@@ -6,10 +6,12 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from tercel.backends.base import Floats
 from tercel.core.errors import RequestError
@@ -38,8 +40,9 @@ def prepare_schema(schema: Any) -> str:
 class Grammar:
     """One request's place in its grammar. A failure of the matcher is a `RequestError`."""
 
-    def __init__(self, matcher: "LLMatcher", eos_token_ids: list[int], spec: GrammarSpec) -> None:
+    def __init__(self, matcher: "LLMatcher", vocab_size: int, eos_token_ids: list[int], spec: GrammarSpec) -> None:
         self._matcher = matcher
+        self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
         self._after_token = spec.after_token
         self._reasoning_token = spec.reasoning_token  # may come first, in place of the grammar's own tokens
@@ -81,7 +84,7 @@ class Grammar:
         """Return the usual tokens of the text that must come next, without advancing."""
         if self._in_reasoning or self._reasoning_token is not None:
             return []
-        return self._matcher.compute_ff_tokens()
+        return list(takewhile(lambda token: token < self._vocab_size, self._matcher.compute_ff_tokens()))
 
     def _bitmask(self) -> NDArray[np.uint32]:
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
@@ -123,15 +126,17 @@ class GrammarCompiler:
             matcher.compute_bitmask()  # builds the lazy lexer here, not in a step of the engine
             return matcher
 
-        return Grammar(_on_deep_stack(build), self._eos_token_ids, spec)
+        return Grammar(_on_deep_stack(build), self._vocab_size, self._eos_token_ids, spec)
 
     def _token_index(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
         with self._lock:
             if self._tokenizer is None:
+                # A tokenizer may have tokens that its model lacks, as the small Gemma 3 models lack the one for images.
+                size = max(self._vocab_size, 1 + max(Tokenizer.from_str(self._tokenizer_json).get_vocab().values()))
                 try:
-                    self._tokenizer = LLTokenizer(self._tokenizer_json, self._vocab_size, self._eos_token_ids or None)
+                    self._tokenizer = LLTokenizer(self._tokenizer_json, size, self._eos_token_ids or None)
                 except ValueError as error:
                     raise RequestError(f"this model's tokenizer cannot be used with a grammar: {error}") from None
             return self._tokenizer
