@@ -45,6 +45,13 @@ def model_folder(smol_folder, folder, config, files):
     return folder
 
 
+@pytest.mark.parametrize(("own", "expected"), [(None, "the processor's"), ("the tokenizer's", "the tokenizer's")])
+def test_a_processors_template_serves_where_the_tokenizer_has_none(smol_folder, tmp_path, own, expected):
+    files = {"chat_template.json": json.dumps({"chat_template": "the processor's"})}
+    folder = model_folder(smol_folder, tmp_path, {"chat_template": own}, files)
+    assert ChatTemplate(folder).render(MESSAGES) == expected
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_renders_as_transformers_does(smol_folder, tmp_path, layout):
     folder = model_folder(smol_folder, tmp_path, *LAYOUTS[layout])

@@ -10,7 +10,14 @@ from tercel.core.errors import LoadError
 
 SAFETENSORS = "model.safetensors"
 PICKLED = "pytorch_model.bin"
-_SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", "*.index.json"]
+_SMALL_FILES = [
+    "*config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "*.jinja",
+    "*.index.json",
+]
 
 
 def read_json(path: Path) -> dict[str, Any]:

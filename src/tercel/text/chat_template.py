@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tercel.core.errors import LoadError, RequestError
-from tercel.text.tokenizer_config import named_tokens, read_text, read_tokenizer_config
+from tercel.text.tokenizer_config import named_tokens, read_object, read_text, read_tokenizer_config
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CUT = "TERCEL_CONTINUES_HERE"  # marks the end of a final message that the model should continue
@@ -80,6 +80,11 @@ def _model_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
         files["default"] = default
     if files:
         return {name: read_text(path) for name, path in files.items()}
+    path = folder / "tokenizer_config.json"
+    processor = folder / "chat_template.json"  # some models with a vision tower have their template only here
+    if config.get("chat_template") is None and processor.exists():
+        path = processor
+        config = read_object(processor)
     match config.get("chat_template"):
         case None:
             return {}
@@ -89,7 +94,7 @@ def _model_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
             return sources
         case list(entries) if all(isinstance(entry, dict) and {"name", "template"} <= set(entry) for entry in entries):
             return {entry["name"]: entry["template"] for entry in entries}
-    raise LoadError(f"chat_template in {folder / 'tokenizer_config.json'} is neither text nor a list of templates")
+    raise LoadError(f"chat_template in {path} is neither text nor a list of templates")
 
 
 def _read_override(override: str) -> str:

@@ -15,8 +15,8 @@ def read_text(path: Path) -> str:
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    config = _read_object(folder / "tokenizer_config.json")
-    legacy = _read_object(folder / "special_tokens_map.json")
+    config = read_object(folder / "tokenizer_config.json")
+    legacy = read_object(folder / "special_tokens_map.json")
     # The legacy file wins only over an old config, which is one without `added_tokens_decoder`.
     return legacy | config if "added_tokens_decoder" in config else config | legacy
 
@@ -27,7 +27,7 @@ def named_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {name: value for name, value in values.items() if name.endswith("_token") and isinstance(value, str)}
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
