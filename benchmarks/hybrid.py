@@ -73,6 +73,7 @@ def server_commands(arguments: argparse.Namespace, model: Path, backend: CpuBack
             convert(arguments.llama, model, ik_gguf, "Q8_0", for_ik=True)
         ik = [str(find_file(arguments.ik, "llama-server")), "--model", str(ik_gguf), "--cache-ram", "0"]
         ik += ["--threads", str(backend.threads), "--ctx-size", str(context)]
+        ik += ["--log-file", str(arguments.folder / "ik")]  # or it leaves a log in the current folder
         commands |= {f"ik_llama.cpp `{flags}`": ik + shlex.split(flags) for flags in arguments.ik_settings}
     return commands
 
