@@ -164,12 +164,43 @@ def test_a_system_prompt_stays_cached_while_one_long_chat_goes_on():
     assert ask(loop, text(1000) + [4] * 50).last.cached_tokens == 992
 
 
-def test_after_a_long_tool_loop_the_users_next_message_resumes_where_the_loop_began():
-    loop = hybrid(max_mamba_cache_size=8)
+@pytest.mark.parametrize(("states", "others"), [(8, 0), (16, 4)])
+def test_after_a_long_tool_loop_the_users_next_message_resumes_where_the_loop_began(states, others):
+    loop = hybrid(tokens=65536, max_mamba_cache_size=states)
     history = text(1000)
     for call in range(30):
         history += ask(loop, history, 40).tokens + text(50, call)
+        for other in range(others):
+            ask(loop, text(200, f"{call} {other}"), 20)
     assert ask(loop, text(997) + [0] * 500).last.cached_tokens == 976
+
+
+def test_system_prompts_in_rotation_outlast_the_questions_after_them():
+    loop = hybrid(tokens=65536, max_mamba_cache_size=32)
+    for turn in range(5):
+        hits = [ask(loop, text(400, system) + [turn] * 80, 20).last.cached_tokens for system in range(14)]
+    assert hits == [400] * 14
+
+
+def test_the_snapshot_before_a_header_outlasts_its_own_long_reply():
+    loop = hybrid(tokens=65536, max_mamba_cache_size=16)
+    answers = {}
+    loop.add(request(text(1000), "long", max_new_tokens=200, ignore_eos=True))
+    for other in range(150):
+        loop.add(request(text(50, other + 1), other, max_new_tokens=1))
+        step(loop, answers)
+    while loop.busy:
+        step(loop, answers)
+    assert ask(loop, text(997) + [0] * 50).last.cached_tokens == 976
+
+
+def test_a_retracted_request_keeps_the_snapshot_before_its_header():
+    loop = hybrid(tokens=1024, max_mamba_cache_size=16, schedule_conservativeness=0.0)
+    requests = [request(text(size, size), size, max_new_tokens=150, ignore_eos=True) for size in (300, 500)]
+    assert run(loop, requests)[1].last.retractions
+    for other in range(8):
+        ask(loop, text(40, other), 20)
+    assert ask(loop, text(500, 500)[:495] + [0] * 20).last.cached_tokens == 480
 
 
 def test_all_states_but_one_can_be_live_and_the_load_shows_it():

@@ -78,6 +78,13 @@ def test_a_fetch_that_ends_before_the_state_goes_back_to_the_workers_own_snapsho
     settle(prefill, decode)
 
 
+def test_a_hand_off_that_waits_holds_one_state(worker):
+    prefill = worker("prefill", max_mamba_cache_size=8, disable_radix_cache=True)
+    for rid in range(3):
+        handed_off(prefill, ask(synthetic_text(rid, 70), rid))
+    assert prefill.scheduler.pool.states[0].available == 5
+
+
 def test_ranks_with_their_own_states_and_shared_experts_give_the_answers_of_one_rank(tmp_path):
     folder = write_hybrid(tmp_path, moe=True).folder
     wide = {"speculative_adaptive": False, "speculative_num_draft_tokens": 64, "speculative_eagle_topk": 16}

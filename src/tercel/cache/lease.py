@@ -25,7 +25,7 @@ class Lease:
         self.page_tables = [table.pages for table in self.tables]  # the same lists, as a `Span` takes them
         self.states: dict[int, StateSlots] = {}  # by recurrent group
         self.shared: list[Node] = []
-        self.hit_pages = 0  # those of `shared` that came from the cache
+        self.prompt_length = 0
         # After how many pages later requests are likely to leave this text, besides at its end.
         self.resume_pages: dict[int, Worth] = {}
         self.hand_off_page = 0  # after how many pages a peer will resume, if one will

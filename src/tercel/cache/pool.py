@@ -58,23 +58,25 @@ class PagePool:
     def pages_for(self, slots: int) -> int:
         return -(-slots // self.page_size)
 
-    def open(self, tokens: Sequence[int], usable: int, salt: str, hand_off: bool = False) -> Lease:
+    def open(self, tokens: Sequence[int], usable: int, salt: str, generated: int = 0, hand_off: bool = False) -> Lease:
         """Lock the longest prefix of the first `usable` tokens that every group can serve.
 
-        With `hand_off`, the lease will keep all that a peer needs to resume after the same tokens.
+        The last `generated` tokens are a reply's. With `hand_off`, the lease will keep all that a peer needs to resume
+        after the same tokens.
         """
         pages = self._whole_pages(usable)
         path = self.cache.match(tokens, pages, salt)
         lease = Lease(len(self.groups), self.page_size, salt)
-        lease.hit_pages = self.cache.resumable(path)
-        lease.shared += path[: lease.hit_pages]
+        hit = self.cache.resumable(path)
+        lease.shared += path[:hit]
+        lease.prompt_length = len(tokens) - generated
         lease.hand_off_page = pages if hand_off else 0
         if self.reuse and self.states:
-            lease.resume_pages = resume_points(path, lease.hit_pages, usable, len(tokens), self._whole_pages)
+            lease.resume_pages = resume_points(path, hit, usable, lease.prompt_length, self._whole_pages)
         elif self.reuse:
             lease.resume_pages = {len(path): Worth.FORK} if path and path[-1].children else {}
             lease.resume_pages[pages] = Worth.PROMPT_END
-        lease.length = lease.hit_pages * self.page_size
+        lease.length = hit * self.page_size
         for group in self.groups:
             group.open(lease)
         self._rewind_draft(lease)
@@ -126,7 +128,7 @@ class PagePool:
         for group in self.states:
             if not group.lazy:
                 lease.mark_written([group.index], length)
-            group.commit(lease, self._whole_pages(length))
+            group.commit(lease, tokens, self._whole_pages(length))
         self._rewind_draft(lease)
         self.cache.announce(lease, tokens)
 
@@ -154,6 +156,11 @@ class PagePool:
         for group in self.states:
             if group.lazy and end in lease.states[group.index].snapshots:
                 lease.mark_written([group.index], end)
+
+    def stop(self, lease: Lease) -> None:
+        """Free the live states of a lease that stays open only for a peer to fetch from."""
+        for group in self.states:
+            group.release_live(lease)
 
     def close(self, lease: Lease) -> None:
         for group in self.groups:

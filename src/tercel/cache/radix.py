@@ -14,6 +14,7 @@ class CachedPage:
     locks: int = 1
     worth: int = 0  # of a snapshot; this and `expiry` are explained in `StateAllocator`
     expiry: float = 0
+    prompt_tail: tuple[int, ...] = ()  # of a snapshot before a header: the rest of that prompt
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +23,7 @@ class Node:
     parent: "Node | None"
     pages: list[CachedPage | None]  # by cache group; only a window group or a recurrent group may have none
     children: dict[Hashable, "Node"] = field(default_factory=dict)
+    forked: bool = False  # it has had two children at once
 
 
 class RadixTree:
@@ -46,6 +48,8 @@ class RadixTree:
     def add(self, parent: Node | None, key: Hashable, groups: int) -> Node:
         """Add a node that has no pages yet."""
         node = Node(key, parent, [None] * groups)
+        if parent and parent.children:
+            parent.forked = True
         self._children(parent)[key] = node
         return node
 

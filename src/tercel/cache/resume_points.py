@@ -20,7 +20,7 @@ class Worth(IntEnum):
     FORK = 8  # where a second text leaves a first
     # Before the generation header. It serves every kind of next turn, at worst by reading one reply again.
     HEADER = 16
-    # Where many texts part, as after a system prompt. Every request that passes through it renews it.
+    # Where a third text leaves too, as after a system prompt. Every request that passes through it renews it.
     SHARED = 17
 
 
@@ -29,15 +29,18 @@ def resume_points(
 ) -> dict[int, Worth]:
     """A prompt's points, in pages, for a model with recurrent layers.
 
-    The prompt has `length` tokens, of which `usable` may come from the cache. They follow `path` in the radix tree, and
-    the request resumes after `hit` nodes of it.
+    The prompt has `length` tokens. Of the request's tokens, `usable` may come from the cache. They follow `path` in the
+    radix tree, and the request resumes after `hit` nodes of it. After a retraction, all these may reach into the reply.
     """
     end = whole_pages(usable)
-    points = [(end, Worth.PROMPT_END), (max(whole_pages(length - _HEADER_TOKENS), hit), Worth.HEADER)]
-    if path and path[-1].children and len(path) < end:
-        if len(path[-1].children) > 1:
+    header = whole_pages(length - _HEADER_TOKENS)
+    if header < hit <= whole_pages(length):  # the request will not pass the earlier page
+        header = hit
+    points = [(end, Worth.PROMPT_END), (header, Worth.HEADER)]
+    if path and len(path) < end:
+        if path[-1].forked:
             points.append((len(path), Worth.SHARED))
-        else:  # a chat's next turn forks too, but within a page of its hit
+        elif path[-1].children:  # a chat's next turn forks too, but within a page of its hit
             points.append((len(path), Worth.FORK if len(path) > hit + 1 else Worth.EDIT))
     distance = _SPACING * _HEADER_TOKENS
     while distance < length:

@@ -95,7 +95,7 @@ class StateAllocator(Allocator):
         """Take a free slot for the state at the end of the first `page` pages."""
         lease.states[self.index].snapshots[page * self._page_size] = self.take()
 
-    def commit(self, lease: Lease, whole_pages: int) -> None:
+    def commit(self, lease: Lease, tokens: Sequence[int], whole_pages: int) -> None:
         """Give the new snapshots to their nodes, and let go of every slot that the lease has no more use for.
 
         The lease's tokens identify `whole_pages` pages. A snapshot after those has to wait for its node.
@@ -106,10 +106,13 @@ class StateAllocator(Allocator):
             taken = position <= written
             if taken and page <= len(lease.shared) and not self._cached(lease, position):
                 self._share(lease, page)
+                if lease.resume_pages.get(page) == Worth.HEADER:
+                    self._take_over_from_earlier_turns(lease, tokens, page)
             is_next_source = position == written
             waits_for_node = taken and page > whole_pages
             if not (is_next_source or waits_for_node or page == lease.hand_off_page):
                 self._release(lease, position)
+        self._renew_resume_points(lease)  # they must outlast a long reply
 
     def can_resume(self, lease: Lease, page: int) -> bool:
         return not page or page * self._page_size in lease.states[self.index].snapshots
@@ -118,17 +121,18 @@ class StateAllocator(Allocator):
         snapshots = lease.states[self.index].snapshots
         return [snapshots.get(page * self._page_size) for page in range(1, end + 1)]
 
-    def close(self, lease: Lease) -> None:
-        """Also renew the snapshots that the next turn may need, which have aged during the reply."""
-        self._release_all(lease)
+    def release_live(self, lease: Lease) -> None:
         slots = lease.states[self.index]
         if slots.live != NO_STATE:
             self._returned.append(slots.live)
             slots.live = NO_STATE
-        last = self.resumable(lease.shared, len(lease.shared))
-        for page, worth in (*lease.resume_pages.items(), (last, Worth.TEXT_END)):
-            if 0 < page <= last and (snapshot := lease.shared[page - 1].pages[self.index]):
-                self._renew(snapshot, worth)
+
+    def close(self, lease: Lease) -> None:
+        """The latest snapshot now marks the end of the text."""
+        self._release_all(lease)
+        self.release_live(lease)
+        if last := self.resumable(lease.shared, len(lease.shared)):
+            self._renew(self._page_of(lease.shared[last - 1]), Worth.TEXT_END)
 
     def _holdings(self, lease: Lease) -> tuple[list[CachedPage], list[int]]:
         slots = lease.states[self.index]
@@ -156,28 +160,37 @@ class StateAllocator(Allocator):
         else:
             snapshot = CachedPage(snapshots[position], node, written=True, expiry=self._expiry(Worth.TEXT_END))
             node.pages[self.index] = snapshot
-        if page in lease.resume_pages:
-            self._renew(snapshot, lease.resume_pages[page])
-            if lease.resume_pages[page] == Worth.HEADER:
-                self._demote_earlier_turns(lease, page)
+        self._renew_resume_points(lease)
         if earlier := self.resumable(lease.shared, page - 1):
             replaced = self._page_of(lease.shared[earlier - 1])
             if not (replaced.worth or replaced.locks):
                 self.evict(replaced.node)
 
-    def _demote_earlier_turns(self, lease: Lease, page: int) -> None:
-        """A turn's snapshot before its header takes over from those of earlier turns, so a chat keeps about one.
+    def _take_over_from_earlier_turns(self, lease: Lease, tokens: Sequence[int], page: int) -> None:
+        """Demote the snapshots before earlier turns' headers, now that this turn has its own after `page` pages.
 
-        Turns that only add to the text, as in a tool loop, keep their first one too. Templates drop the reasoning of
-        all those turns at the user's next message, which then resumes from there.
+        A chat then keeps about one. Turns that only add to the text, as in a tool loop, keep their first one too:
+        templates drop the reasoning of all those turns at the user's next message, which resumes from there.
         """
-        earlier = [node.pages[self.index] for node in lease.shared[: page - 1]]
-        headers = [snapshot for snapshot in earlier if snapshot and snapshot.worth == Worth.HEADER]
-        if headers and headers[-1].node is not lease.shared[lease.hit_pages - 1]:
-            self._renew(headers.pop(0), Worth.HEADER)
-        for snapshot in headers:
-            snapshot.worth = Worth.TEXT_END
-            snapshot.expiry = self._expiry(Worth.TEXT_END)
+        tail = tuple(tokens[page * self._page_size : lease.prompt_length])
+        self._page_of(lease.shared[page - 1]).prompt_tail = tail
+        first = True
+        for pages, node in enumerate(lease.shared[: page - 1], start=1):
+            snapshot = node.pages[self.index]
+            if not snapshot or snapshot.worth != Worth.HEADER:
+                continue
+            start = pages * self._page_size
+            if first and tuple(tokens[start : start + len(snapshot.prompt_tail)]) == snapshot.prompt_tail:
+                snapshot.expiry = self._expiry(Worth.FORK)  # the text will fork there, but later than its next turn
+            else:
+                snapshot.worth = Worth.TEXT_END
+                snapshot.expiry = self._expiry(Worth.TEXT_END)
+            first = False
+
+    def _renew_resume_points(self, lease: Lease) -> None:
+        for page, worth in lease.resume_pages.items():
+            if 0 < page <= len(lease.shared) and (snapshot := lease.shared[page - 1].pages[self.index]):
+                self._renew(snapshot, worth)
 
     def _renew(self, snapshot: CachedPage, worth: Worth) -> None:
         snapshot.expiry = max(snapshot.expiry if snapshot.worth else 0, self._expiry(worth))

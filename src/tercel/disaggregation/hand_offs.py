@@ -107,6 +107,7 @@ class HandOffs:
         hand_off = HandOff(*self.address, secrets.token_hex(16), count, self._pairing)
         # The pages outlive the sequence, which is left with an empty lease.
         lease = seq.lease
+        self._pool.stop(lease)
         seq.lease = self._pool.open((), 0, lease.salt)
         self._offers[lease] = self.transport.offer(self._key(hand_off, request), self._pages.of(lease, count))
         return hand_off

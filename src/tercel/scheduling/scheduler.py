@@ -121,7 +121,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_running:
             return None
         seq = self.waiting[0]
-        seq.lease = self.pool.open(seq.tokens, seq.reusable, seq.request.cache_salt, seq.request.prefill_only)
+        request = seq.request
+        seq.lease = self.pool.open(seq.tokens, seq.reusable, request.cache_salt, seq.generated, request.prefill_only)
         if self.leases and (not self._has_room_for(seq) or self._about_to_be_cached(seq)):
             self.pool.close(seq.lease)
             return None
