@@ -50,6 +50,17 @@ def test_the_next_turn_resumes_at_the_end_of_the_reply(algorithm):
     assert ask(loop, history + text(20)).last.cached_tokens == 240
 
 
+def test_a_last_step_that_passes_several_page_ends_leaves_a_snapshot_at_the_first():
+    history = text(50)
+    reply = ask(hybrid(), history, 50).tokens
+    loop = hybrid("NGRAM", speculative_adaptive=False, speculative_num_draft_tokens=64)
+    run(loop, [replace(request(history, max_new_tokens=50, ignore_eos=True), prediction=reply)])
+    following = history + reply + text(20)
+    answer = ask(loop, following, 10)
+    assert answer.last.cached_tokens == 64
+    assert answer.tokens == ask(hybrid(), following, 10).tokens
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("length", range(96, 104))
 def test_the_next_turn_resumes_before_a_header_that_the_template_rewrites(algorithm, length):

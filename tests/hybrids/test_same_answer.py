@@ -197,7 +197,8 @@ def test_an_edited_history_is_not_read_again_from_its_start(model, plain, kept, 
 @pytest.mark.parametrize("drafter", ["NEXTN", "NGRAM", "hybrid draft"])
 def test_the_state_that_speculation_commits_is_that_of_plain_decoding_and_of_a_prefill(model, drafters, drafter):
     entry = ask(synthetic_text(0, 40), tokens=98)
-    loops = [start(model, **drafters[drafter]), start(model, speculative_algorithm="NONE")]
+    within_a_page = drafters[drafter] | {"speculative_num_steps": 5}  # a longer path could skip the last snapshot
+    loops = [start(model, **within_a_page), start(model, speculative_algorithm="NONE")]
     drafted, undrafted = (run(loop, [entry])[0] for loop in loops)
     assert drafted.last.speculation.accepted > 20
     text = entry.prompt + undrafted.tokens

@@ -71,6 +71,7 @@ class StateAllocator(Allocator):
         """The pages at whose ends the next step should take snapshots.
 
         The text may end, or be retracted, after any step. So the page edges on both sides of the run's end are wanted.
+        A long accepted path may pass later edges too. Slots for those would evict more than they save.
         A lazy draft may not run at all, and asks for less.
         """
         edge = run_end // self._page_size
