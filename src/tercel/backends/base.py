@@ -20,7 +20,8 @@ Floats: TypeAlias = NDArray[np.float32]
 Halves: TypeAlias = NDArray[np.uint16]  # the bits of float16 values
 Ints: TypeAlias = NDArray[np.int32]
 StoredArray: TypeAlias = NDArray[np.generic]  # as a checkpoint holds it; NumPy has no type for bfloat16
-WeightFormat: TypeAlias = Literal["bf16", "f16", "f32", "int8", "int4"]
+FloatFormat: TypeAlias = Literal["bf16", "f16", "f32"]
+WeightFormat: TypeAlias = Literal[FloatFormat, "int8", "int4"]
 
 KV_BYTES = 2  # keys and values are kept as float16, clamped to its range
 MAX_HEAD_DIM = 576

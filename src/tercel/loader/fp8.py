@@ -53,7 +53,7 @@ def with_scales(tensors: Tensors, config: Settings, path: Path) -> Tensors:
         grid = [math.ceil(size / step) for size, step in zip(codes.shape, block, strict=True)]
         if scales is None or list(scales.shape) != grid or scales.dtype not in ("F32", "BF16", "F16"):
             raise LoadError(f"{path.parent} needs the tensor {name}{SCALES}, with shape {grid}, in fp32, bf16 or fp16")
-        joined[name] = StoredTensor(codes.shape, FP8, partial(_read_scaled, codes, scales, block))
+        joined[name] = StoredTensor(codes.shape, FP8, partial(_read_scaled, codes, scales, block), quantised=True)
     return joined
 
 

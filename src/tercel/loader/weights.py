@@ -22,7 +22,6 @@ from tercel.layers.sharding import WHOLE, Sharding
 from tercel.layers.weights import ExpertMatrices
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.experts import expert_index
-from tercel.loader.fp8 import FP8
 from tercel.loader.packed_cache import PackedCache, PackedMatrix
 from tercel.loader.quantization import FLOAT_FORMATS, INTEGER_FORMATS, format_of, input_gains
 
@@ -199,6 +198,6 @@ class CheckpointWeights:
 
     def _read_floats(self, name: str) -> StoredArray:
         tensor = self.checkpoint.tensors[name]
-        if tensor.dtype not in (*FLOAT_FORMATS, FP8):
-            raise LoadError(f"the tensor {name} is {tensor.dtype}; only bf16, fp16, fp32 and block FP8 are supported")
+        if tensor.dtype not in FLOAT_FORMATS and not tensor.quantised:
+            raise LoadError(f"the tensor {name} is {tensor.dtype}; weights must be bf16, fp16, fp32 or quantised")
         return tensor.read()

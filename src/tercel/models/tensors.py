@@ -8,9 +8,18 @@ from typing import TypeAlias
 import numpy as np
 
 from tercel.backends.base import StoredArray
+from tercel.backends.coded import CodedMatrix, Coding
 from tercel.core.errors import LoadError
 
 StackIndex: TypeAlias = tuple[int, slice]  # a matrix of a stack, and some of its rows
+
+
+@dataclass(frozen=True, slots=True)
+class StoredCodes:
+    """The codes of a matrix that is already quantised."""
+
+    coding: Coding
+    read: Callable[[], CodedMatrix]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,21 +27,34 @@ class StoredTensor:
     """A tensor of a file, or a view of one. Only `read` touches the file, and it returns a contiguous array."""
 
     shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it
-    read: Callable[[], StoredArray]  # a checkpoint's FP8 matrices come as float32
+    dtype: str  # as safetensors spells it, or else the name of a quantised type
+    read: Callable[[], StoredArray]  # a quantised tensor comes as float32
     read_slice: Callable[[StackIndex], StoredArray] | None = None
+    quantised: bool = False
+    codes: StoredCodes | None = None  # a quantised matrix that has none is widened
+
+    @staticmethod
+    def coded(shape: tuple[int, int], dtype: str, coding: Coding, read: Callable[[], CodedMatrix]) -> "StoredTensor":
+        """A matrix that the integer kernels can run as it is."""
+        return StoredTensor(shape, dtype, lambda: read().widen(), quantised=True, codes=StoredCodes(coding, read))
 
     def rows(self, rows: Sequence[int]) -> "StoredTensor":
         """Some of the tensor's rows, in the given order."""
-        return StoredTensor((len(rows), *self.shape[1:]), self.dtype, lambda: _pick(self.read(), rows))
+        if codes := self.codes:
+            shape = (len(rows), self.shape[1])
+            return self.coded(shape, self.dtype, codes.coding, lambda: codes.read().rows(_index(rows)))
+        return self._view((len(rows), *self.shape[1:]), lambda: _pick(self.read(), rows))
 
     def columns(self, columns: Sequence[int]) -> "StoredTensor":
-        """Some of the matrix's columns, in the given order."""
+        """Some of the matrix's columns, in the given order. Codes are kept only if every column is."""
+        if (codes := self.codes) and sorted(columns) == list(range(self.shape[1])):
+            shape = (self.shape[0], len(columns))
+            return self.coded(shape, self.dtype, codes.coding, lambda: codes.read().permuted(columns))
         return self.transposed(columns).transposed(range(self.shape[0]))
 
     def transposed(self, columns: Sequence[int]) -> "StoredTensor":
         """The matrix whose rows are these columns of this one."""
-        return StoredTensor((len(columns), self.shape[0]), self.dtype, lambda: _pick(self.read().T, columns))
+        return self._view((len(columns), self.shape[0]), lambda: _pick(self.read().T, columns))
 
     def plus_one(self) -> "StoredTensor":
         """The real weights of a norm that is stored as its offset from 1. In bfloat16, the sum would lose bits."""
@@ -44,7 +66,10 @@ class StoredTensor:
         """A run of the rows of one matrix in a stack. Reading it does not read the rest of the stack."""
         assert self.read_slice
         where = (index, slice(rows.start, rows.stop))
-        return StoredTensor((len(rows), self.shape[2]), self.dtype, partial(self.read_slice, where))
+        return self._view((len(rows), self.shape[2]), partial(self.read_slice, where))
+
+    def _view(self, shape: tuple[int, ...], read: Callable[[], StoredArray]) -> "StoredTensor":
+        return StoredTensor(shape, self.dtype, read, quantised=self.quantised)
 
 
 Tensors: TypeAlias = dict[str, StoredTensor]
@@ -103,6 +128,9 @@ def unstack_transposed(tensors: Tensors, stack: str, parts: Mapping[str, slice])
 
 
 def _pick(array: StoredArray, rows: Sequence[int]) -> StoredArray:
+    return np.ascontiguousarray(array[_index(rows)])
+
+
+def _index(rows: Sequence[int]) -> slice | list[int]:
     # A slice of a contiguous array needs no copy.
-    where = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) and rows.step > 0 else list(rows)
-    return np.ascontiguousarray(array[where])
+    return slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) and rows.step > 0 else list(rows)
