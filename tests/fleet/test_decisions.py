@@ -21,7 +21,7 @@ from tercel.fleet.indexer import KvIndexer
 from tercel.fleet.members import Fleet
 from tercel.fleet.policy import Policy, WorkerCache
 from tercel.fleet.prefix_index import Layout, chain, local_hashes
-from tercel.fleet.service import _find_text_files
+from tercel.loader.hub import find_text_files
 from tercel.server.middleware import with_middleware
 from tests.support.tiny import write_tokenizer
 
@@ -119,7 +119,7 @@ def test_the_router_finds_the_tokenizer_in_a_workers_download_folder(tmp_path):
     (repository / "refs").mkdir(parents=True)
     (repository / "refs/main").write_text(commit)
     folder = write_tokenizer(repository / "snapshots" / commit, 4)
-    assert _find_text_files("nobody/nothing", None, str(tmp_path)) == folder
+    assert find_text_files("nobody/nothing", None, str(tmp_path)) == folder
 
 
 def test_replicas_and_their_ranks_share_the_cores(monkeypatch):

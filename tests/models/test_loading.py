@@ -4,15 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
-from functools import partial
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from tercel.core.errors import LoadError
-from tercel.loader.hub import find_model
 from tests.support.heads import write_head
 from tests.support.running import accepted, request, run, start
 from tests.support.tiny import edit_config, write_model, write_tokenizer
@@ -134,27 +131,6 @@ def test_a_tied_model_may_store_either_tensor_or_both(tmp_path):
 def test_a_limit_on_the_address_space_is_named(original):
     command = f"ulimit -v 2000000; {sys.executable} -m tercel generate {original} a --max-total-tokens 4000000"
     assert subprocess.run(command, shell=True, capture_output=True, text=True).stderr.endswith("try --quantization\n")
-
-
-def test_a_cached_model_needs_no_network_unless_a_file_that_we_read_is_missing(original, tmp_path, monkeypatch):
-    repository = tmp_path / "models--nobody--nothing"
-    commit = "0" * 40
-    folder = shutil.copytree(original, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    download = huggingface_hub.snapshot_download
-
-    def without_network(name, local_files_only, **options):
-        assert local_files_only, "the hub was asked"
-        return download(name, local_files_only=True, **options)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", without_network)
-    find = partial(find_model, "nobody/nothing", None, str(tmp_path), progress=False)
-    assert find() == folder
-    (folder / "tokenizer.json").unlink()
-    assert find(is_draft=True) == folder
-    with pytest.raises(LoadError, match="the hub was asked"):
-        find()
 
 
 def test_the_algorithm_must_match_the_draft(original):

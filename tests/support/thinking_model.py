@@ -5,10 +5,8 @@ therefore reason, close the reasoning, and carry on, all in a way that drafts ca
 """
 
 import json
-from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from tercel.loader.hub import find_model
 from tests.support.server import SMALL_MODEL
 
 THOUGHT = "<think> green blue black</think>"
@@ -21,7 +19,7 @@ _TEMPLATE = (
 
 
 def small_model_folder():
-    return Path(snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+    return find_model(SMALL_MODEL, None, None, progress=False)
 
 
 def write_thinking_model(folder):

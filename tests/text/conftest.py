@@ -1,17 +1,16 @@
 import json
-from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import snapshot_download
 from tokenizers import decoders, models, normalizers, processors
 
+from tercel.loader.hub import find_text_files
 from tercel.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"]))
+    return find_text_files("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")

@@ -2,14 +2,13 @@
 
 import json
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from tercel.core.request import GrammarSpec, SamplingParams
+from tercel.loader.hub import find_text_files
 from tercel.protocol.chat import ChatRenderer
 from tercel.protocol.request import Chat
 from tercel.sampling.grammar import GrammarCompiler
@@ -46,7 +45,7 @@ MODES = {
 
 @pytest.fixture(scope="module")
 def folder():
-    return Path(snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=["*.json", "*.jinja"]))
+    return find_text_files("HuggingFaceTB/SmolLM3-3B")
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,6 @@
 """The server's `Service` for a fleet: the model's text files from this machine, and the limits from the cards."""
 
-import contextlib
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
@@ -11,8 +8,8 @@ from tercel.core.info import EngineInfo
 from tercel.fleet.card import Card
 from tercel.fleet.client import FleetClient
 from tercel.fleet.config import RouterConfig
-from tercel.loader.config import read_generation_defaults
-from tercel.loader.hub import read_json
+from tercel.loader.generation import read_generation_defaults
+from tercel.loader.hub import find_text_files, read_json
 from tercel.protocol.fields import Object, WireStruct
 from tercel.server.service import MAX_SEQUENCES_PER_CALL, Service
 
@@ -42,7 +39,7 @@ def load_service(engine_client: FleetClient, config: RouterConfig, server_info: 
     name = config.tokenizer_path or worker.tokenizer_path or worker.model_path
     if name is None:
         raise LoadError("model_path is required")
-    folder = _find_text_files(name, worker.revision, worker.download_dir)
+    folder = find_text_files(name, worker.revision, worker.download_dir)
     model = read_json(folder / "config.json")
     text_config = TextConfig.read(model.get("text_config") or model)
     end_tokens, sampling_defaults = read_generation_defaults(folder)
@@ -87,24 +84,3 @@ def set_limits(service: Service, cards: list[Card]) -> None:
         sum(card.max_running * len(card.sources) for card in cards) + service.config.max_queued_requests
     )
     service.model.max_sequences = min(MAX_SEQUENCES_PER_CALL, engine_client.capacity)
-
-
-def _find_text_files(name: str, revision: str | None, workers_cache: str | None) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-
-    from huggingface_hub import snapshot_download
-
-    fetch = partial(
-        snapshot_download, name, revision=revision, allow_patterns=["*.json", "*.jinja"], ignore_patterns=["*/*"]
-    )
-    try:
-        for cache in (workers_cache, None):  # a worker on this machine has the files already
-            with contextlib.suppress(FileNotFoundError):
-                folder = Path(fetch(cache_dir=cache, local_files_only=True))
-                if (folder / "tokenizer.json").exists():
-                    return folder
-        return Path(fetch())
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        raise LoadError(f"{name} is neither a folder here nor a model on the hub ({type(error).__name__})") from error

@@ -1,4 +1,4 @@
-"""Reads a model's config.json and generation_config.json, with errors that name the file."""
+"""Reads a model's config.json, with errors that name the file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,6 @@ from tercel.loader.fp8 import block_size
 from tercel.loader.hub import read_json
 from tercel.models.config import ModelConfig
 from tercel.models.registry import ARCHITECTURES, architecture_name, find_architecture
-
-_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def read_config(folder: Path, context_length: int | None = None) -> ModelConfig:
@@ -38,18 +36,3 @@ def naming(path: Path) -> Iterator[None]:
         raise LoadError(f"{path} lacks {error}") from error
     except (LoadError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise LoadError(f"{path}: {error}") from error
-
-
-def read_generation_defaults(folder: Path) -> tuple[list[int], dict[str, float]]:
-    """Read the end tokens, and the sampling values that the model's authors chose."""
-    path = folder / "generation_config.json"
-    generation = read_json(path) if path.exists() else {}
-    ends: list[int] = []
-    config = read_json(folder / "config.json")
-    for source in (generation, config, config.get("text_config")):
-        ids = source.get("eos_token_id") if isinstance(source, dict) else None
-        ends += [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]
-    defaults = {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
-    if defaults.get("top_k") == 0:  # transformers' way to say "no limit"
-        del defaults["top_k"]
-    return ends, defaults

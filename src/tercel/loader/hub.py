@@ -1,8 +1,8 @@
 """Finds the folder of a model by its name, and downloads it if need be."""
 
 import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -51,49 +51,46 @@ def find_model(
 ) -> Path:
     """Return a model's folder. A hub model is downloaded once, and then starts without the network."""
     path = Path(name).expanduser()
-    if path.is_dir():
+    if path.is_dir() or (path.is_file() and path.suffix.lower() == ".gguf"):
         return path
     if path.exists() or path.is_absolute() or name.startswith("."):
         raise LoadError(f"{name} is not a folder")
 
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+    from tercel.loader.download import Repository
 
-    class Silent(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
-
-    def fetch(patterns: list[str], offline: bool = False) -> Path:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                cache_dir=download_dir,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],  # subfolders hold copies in other formats
-                local_files_only=offline,
-                tqdm_class=None if progress else Silent,
-            )
-        )
-
-    try:
-        return _fetch_once(fetch, ["config.json"] if is_draft else ["config.json", "tokenizer.json"])
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise LoadError(f"{name} is not a folder, and could not be downloaded from the hub: {reason}") from error
-
-
-def _fetch_once(fetch: Callable[..., Path], needed: Sequence[str]) -> Path:
-    """Return the cached folder if it has the weights and the `needed` files, and otherwise download them."""
-    weights = ["model*.safetensors"]
-    with suppress(FileNotFoundError):
-        folder = fetch(_SMALL_FILES + weights, offline=True)
-        if _has_weights(folder) and all((folder / name).exists() for name in needed):
-            return folder
+    repository = Repository(name, revision, download_dir)
+    folder = repository.cached()
+    needed = ["config.json"] if is_draft else ["config.json", "tokenizer.json"]
+    if _has_weights(folder) and all((folder / name).exists() for name in needed):
+        return folder
     # The weights come last, so that a cache which has them has everything.
-    fetch(_SMALL_FILES)
-    folder = fetch(weights)
-    return folder if _has_weights(folder) else fetch(["pytorch_model*.bin"])
+    folder = repository.fetch(_matching(repository.files, _SMALL_FILES))
+    repository.fetch(
+        _matching(repository.files, ["model*.safetensors"]) or _matching(repository.files, ["pytorch_model*.bin"])
+    )
+    repository.keep()
+    return folder
+
+
+def find_text_files(name: str, revision: str | None = None, workers_cache: str | None = None) -> Path:
+    """Return a folder with a model's config, tokenizer and templates. Its weights are not downloaded."""
+    path = Path(name).expanduser()
+    if path.is_dir() or path.is_file():
+        return path
+
+    from tercel.loader.download import Repository
+
+    for cache in (workers_cache, None):  # a worker on this machine has the files already
+        repository = Repository(name, revision, cache)
+        if (repository.cached() / "tokenizer.json").exists():
+            return repository.cached()
+    folder = repository.fetch(_matching(repository.files, _SMALL_FILES))
+    repository.keep()
+    return folder
+
+
+def _matching(paths: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [path for path in paths if "/" not in path and any(fnmatch(path, pattern) for pattern in patterns)]
 
 
 def _has_weights(folder: Path) -> bool:

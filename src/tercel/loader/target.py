@@ -8,10 +8,11 @@ from tercel.cache.groups import CacheGroup
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.loader.checkpoint import Checkpoint
-from tercel.loader.config import read_config, read_generation_defaults
+from tercel.loader.config import read_config
 from tercel.loader.dummy import dummy_checkpoints
 from tercel.loader.eagle import head_algorithm
 from tercel.loader.fingerprint import numerics_fingerprint
+from tercel.loader.generation import read_generation_defaults
 from tercel.loader.hub import find_model
 from tercel.loader.nextn import split_nextn
 from tercel.loader.placement import Placement
