@@ -73,7 +73,7 @@ def _sentencepiece(metadata: Metadata, tokens: Tokens, merges: list[tuple[str, s
     """BPE over characters, in which spaces are part of the pieces and unknown characters fall back to bytes."""
     unknown = {"unk_token": tokens.texts[tokens.roles["unknown"]]} if "unknown" in tokens.roles else {}
     tokenizer = Tokenizer(models.BPE(tokens.ids, merges, byte_fallback=True, fuse_unk=True, **unknown))
-    normalizing = [normalizers.NFC()] if read_value(metadata, _NFC, bool, False) else []
+    normalizing: list[normalizers.Normalizer] = [normalizers.NFC()] if read_value(metadata, _NFC, bool, False) else []
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     scheme = (
         _prepend_scheme(metadata, tokens) if read_value(metadata, _ADD_SPACE_PREFIX, bool, space_prefix) else "never"
