@@ -165,8 +165,6 @@ def _set(**changed):
 
 
 DAMAGE = [
-    ("gpt-oss", _set(quantization_config={"quant_method": "mxfp4"}), "gpt-oss in mxfp4 is not supported"),
-    ("gpt-oss", _replace_tensor("model.layers.0.mlp.experts.down_proj_blocks", torch.zeros(2)), "mxfp4.*_blocks"),
     ("gpt-oss", _replace_tensor("model.layers.0.mlp.experts.gate_up_proj", torch.zeros(8, 48, 95)), "up_proj.weight"),
     ("gpt-oss", _replace_tensor("model.layers.0.self_attn.sinks", torch.zeros(3)), r"sinks.* has shape \[3\]"),
     ("gpt-oss", _set(layer_types=["chunked_attention"] * 3), "'chunked_attention' in layer_types"),
@@ -196,34 +194,6 @@ def test_damage_is_named(copy_of, name, damage, cause):
     folder = copy_of(name)
     damage(folder)
     with pytest.raises(LoadError, match=cause):
-        start(folder)
-
-
-FP8 = torch.float8_e4m3fn
-# What a format stores in place of a matrix's `weight`, and its name in the refusal.
-PREQUANTIZED = [
-    ({"weight": FP8, "weight_scale": torch.float32, "input_scale": torch.float32}, "FP8 or int8 with a scale"),
-    ({"weight": torch.int8, "weight_scale": torch.bfloat16}, "FP8 or int8 with a scale"),
-    ({"weight": torch.uint8, "weight_scale": FP8, "weight_scale_2": torch.float32}, "NVFP4"),
-    ({"weight_packed": torch.uint8, "weight_scale": FP8, "weight_global_scale": torch.float32}, "NVFP4"),
-    ({"weight_packed": torch.int32, "weight_scale": torch.bfloat16}, "compressed-tensors"),
-    ({"qweight": torch.int32, "qzeros": torch.int32, "scales": torch.float16}, "AWQ or GPTQ"),
-    ({"weight": torch.uint8, "weight.absmax": torch.float32}, "bitsandbytes"),
-    ({"weight": torch.int8, "SCB": torch.float32}, "bitsandbytes"),
-    ({"weight": torch.int32, "scales": torch.float16, "biases": torch.float16}, "MLX"),
-]
-
-
-@pytest.mark.parametrize(("parts", "kind"), PREQUANTIZED)
-def test_quantised_tensors_are_named_when_the_config_is_silent(copy_of, parts, kind):
-    def swap(tensors):
-        shape = tensors.pop(f"{matrix}.weight").shape
-        tensors.update({f"{matrix}.{part}": torch.zeros(shape).to(dtype) for part, dtype in parts.items()})
-
-    matrix = "model.layers.1.self_attn.qkv_proj"
-    folder = copy_of("phi3")
-    edit_tensors(folder, swap)
-    with pytest.raises(LoadError, match=rf"{matrix}.*already quantised \({kind}"):
         start(folder)
 
 

@@ -28,15 +28,15 @@ LOADED = {
     "google--gemma-4-26B-A4B": (30, 2816, 262144),
     "meta-llama--Meta-Llama-3.1-8B": (32, 4096, 131072),
     "mistralai--Mixtral-8x7B-v0.1": (32, 4096, 32768),
-    # These two configs do not mention their quantisation, so it is their tensors that are refused.
+    "openai--gpt-oss-20b": (24, 2880, 131072),
+    "Qwen--Qwen3-32B-FP8-Static-PerTensor": (64, 5120, 40960),
+    # These two configs do not mention their quantisation, which hf_quant_config.json and the tensors tell.
     "nvidia--Llama-3.1-70B-Instruct-FP8": (80, 8192, 131072),
     "nvidia--Qwen3-235B-A22B-NVFP4": (94, 4096, 40960),
 }
 REFUSED = {
-    "Qwen--Qwen3-32B-FP8-Static-PerTensor": r"already quantised \(FP8\)",
-    "nvidia--Gemma-4-31B-IT-NVFP4": r"already quantised \(modelopt\)",
+    "nvidia--Gemma-4-31B-IT-NVFP4": "quantised with 'modelopt NVFP4'",
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "the architecture NemotronHForCausalLM",
-    "openai--gpt-oss-20b": "gpt-oss in mxfp4 is not supported",
 }
 
 

@@ -15,6 +15,7 @@ from tercel.core.errors import LoadError
 from tercel.core.step import Span, Step
 from tercel.drafting.costs import measure_costs
 from tercel.layers.dispatch import LOCAL, LocalDispatcher
+from tercel.loader import formats
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.eagle import load_head
@@ -204,6 +205,13 @@ def test_the_memory_estimate_is_what_is_loaded(tmp_path, monkeypatch, fmt, own):
 
 
 def test_a_second_start_takes_the_experts_from_the_cache(tmp_path, monkeypatch):
+    def read_all_but_experts(file, name, *where):
+        assert "experts" not in name
+        assert "_linear" not in name
+        return read(file, name, *where)
+
+    read = formats._read
+
     def behaviour():
         model, weights = load(folder, fmt="int8", use_cache=True)
         return weights.finish(), model.logits(forward(model, causal_step(TOKENS)).hidden).tobytes()
@@ -211,7 +219,7 @@ def test_a_second_start_takes_the_experts_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = write_model(tmp_path / "model", "granitemoe", hidden_size=512, intermediate_size=512, num_hidden_layers=1)
     expected = behaviour()
-    monkeypatch.setattr("tercel.loader.formats._read_slice", lambda *args: pytest.fail("an expert was read"))
+    monkeypatch.setattr("tercel.loader.formats._read", read_all_but_experts)
     assert behaviour() == expected
 
 

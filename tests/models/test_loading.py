@@ -40,7 +40,7 @@ DAMAGE = {
     "lacks 'hidden_size'": lambda f: edit_config(f, "hidden_size"),
     "num_hidden_layers must be a positive integer": lambda f: edit_config(f, num_hidden_layers="3"),
     "'dynamic' is not supported": lambda f: edit_config(f, rope_parameters={"rope_type": "dynamic"}),
-    "already quantised": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
+    "quantised with 'hqq'": lambda f: edit_config(f, quantization_config={"quant_method": "hqq"}),
     r"has shape \[80, 48\], not \[81, 48\]": lambda f: edit_config(f, intermediate_size=81),
     "sliding_window must be a positive": lambda f: edit_config(
         f, architectures=["MistralForCausalLM"], sliding_window=0

@@ -75,22 +75,18 @@ def test_transformers_widens_alike_also_with_scales_in_another_shard(tmp_path):
 
 
 DAMAGE = {
-    "needs the tensor .*o_proj.weight_scale_inv": lambda f: edit_tensors(f, lambda t: t.pop(f"{MATRIX}_scale_inv")),
-    r"_scale_inv, with shape \[1, 1\]": lambda f: edit_config(
+    "o_proj.weight_scale_inv is missing": lambda f: edit_tensors(f, lambda t: t.pop(f"{MATRIX}_scale_inv")),
+    r"_scale_inv has shape .*, not \[1, 1\]": lambda f: edit_config(
         f, quantization_config=SETTINGS | {"weight_block_size": [128, 128]}
     ),
-    "has no quantization_config": lambda f: edit_config(f, "quantization_config"),
-    "activation_scheme 'static'": lambda f: edit_config(
-        f, quantization_config=SETTINGS | {"activation_scheme": "static"}
-    ),
-    "fmt 'e5m2'": lambda f: edit_config(f, quantization_config=SETTINGS | {"fmt": "e5m2"}),
-    "except fp8 with a weight_block_size": lambda f: edit_config(f, quantization_config={"quant_method": "fp8"}),
-    "compressed-tensors": lambda f: edit_config(f, quantization_config={"quant_method": "compressed-tensors"}),
+    "which no quantization_config": lambda f: edit_config(f, "quantization_config"),
+    "'e5m2' - at `..fmt`": lambda f: edit_config(f, quantization_config=SETTINGS | {"fmt": "e5m2"}),
+    r"_scale_inv has shape .* or \[\]": lambda f: edit_config(f, quantization_config={"quant_method": "fp8"}),
 }
 
 
 @pytest.mark.parametrize("cause", DAMAGE)
-def test_other_quantised_checkpoints_are_refused_by_name(twins, tmp_path, cause):
+def test_scales_that_do_not_fit_the_config_are_refused_by_name(twins, tmp_path, cause):
     folder = shutil.copytree(twins[0], tmp_path / "model")
     DAMAGE[cause](folder)
     with pytest.raises(LoadError, match=cause):

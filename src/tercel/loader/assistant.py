@@ -3,8 +3,8 @@
 from tercel.backends.base import Ints
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import naming
-from tercel.loader.fp8 import block_size
 from tercel.loader.hub import read_json
+from tercel.loader.quantised.methods import read_method
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.base import FrozenHead
 from tercel.models.causal_lm import CausalLM
@@ -23,7 +23,7 @@ def read_assistant_config(checkpoint: Checkpoint, target: ModelConfig) -> Assist
     assert family
     path = checkpoint.folder / "config.json"
     settings = read_json(path)
-    block_size(settings, path)  # refuses the quantised formats that cannot be read
+    read_method(settings, path)  # refuses the quantised formats that cannot be read
     with naming(path):
         config = family.parse(settings)
     config.check_target(target, checkpoint.folder)

@@ -10,9 +10,8 @@ from tercel.core.errors import LoadError
 from tercel.loader.config import read_config
 from tercel.loader.experts import respell_experts, unstack_experts
 from tercel.loader.formats import list_tensors
-from tercel.loader.fp8 import with_scales
 from tercel.loader.hub import read_json, weight_files
-from tercel.loader.prequantized import refuse_prequantized
+from tercel.loader.quantised.methods import join_quantised
 from tercel.models.registry import find_architecture
 from tercel.models.tensors import StoredTensor, Tensors, respell, without
 
@@ -50,8 +49,7 @@ class Checkpoint:
         path = folder / "config.json"
         config = read_json(path)
         tensors = without(tensors, *(f"{root}{part}." for root in _ROOTS for part in _OTHER_MODALITIES))
-        refuse_prequantized(tensors, folder)
-        tensors = with_scales(tensors, config, path)
+        tensors = join_quantised(tensors, config, path)
         tensors = respell_experts(respell(tensors, _TEXT_MODEL))
         # A draft head's config may name its target's architecture, but the head's tensors are not of that family.
         is_head = _HEAD_MARK in tensors or f"model.{_HEAD_MARK}" in tensors

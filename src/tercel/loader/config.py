@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tercel.core.errors import LoadError
 from tercel.layers.rotary import SERVED_CONTEXT
-from tercel.loader.fp8 import block_size
 from tercel.loader.hub import read_json
+from tercel.loader.quantised.methods import read_method
 from tercel.models.config import ModelConfig
 from tercel.models.registry import ARCHITECTURES, architecture_name, find_architecture
 
@@ -23,7 +23,7 @@ def read_config(folder: Path, context_length: int | None = None) -> ModelConfig:
         raise LoadError(f"the architecture {name} in {path} is not supported; these are: {supported}")
     with naming(path):
         model = architecture.parse(config | {SERVED_CONTEXT: context_length})
-    block_size(config, path)  # refuses the quantised formats that cannot be read
+    read_method(config, path)  # refuses the quantised formats that cannot be read
     return model
 
 

@@ -1,23 +1,53 @@
 """Lists the tensors in a file of weights: safetensors, or what torch saved."""
 
+import math
 from functools import partial
 from pathlib import Path
 from types import EllipsisType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import ml_dtypes
+import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tercel.backends.base import StoredArray
 from tercel.core.errors import LoadError
-from tercel.loader.fp8 import FP8, CodeReader
 from tercel.models.tensors import StackIndex, StoredTensor, Tensors
 
 if TYPE_CHECKING:
     import torch
 
-_TORCH_DTYPES = {"torch.bfloat16": "BF16", "torch.float16": "F16", "torch.float32": "F32"}
+MAX_HEADER_BYTES = 32 << 20  # room for some 200,000 tensors in one file
+
+# By their names in safetensors. NumPy and torch call them alike.
+_NUMPY_DTYPES = {
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "BOOL": np.bool_,
+    "I8": np.int8,
+    "I16": np.int16,
+    "I32": np.int32,
+    "I64": np.int64,
+    "U8": np.uint8,
+    "U16": np.uint16,
+    "U32": np.uint32,
+    "U64": np.uint64,
+}
+_TORCH_DTYPES = {f"torch.{np.dtype(kind)}": name for name, kind in _NUMPY_DTYPES.items() if "F8" not in name}
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[int, ...], msgspec.Meta(max_length=8)]
+    data_offsets: tuple[int, int]
+
+
+_ENTRY = msgspec.json.Decoder(_Entry)
 
 
 def list_tensors(file: Path) -> Tensors:
@@ -40,25 +70,46 @@ def load_pickled(file: Path) -> object:
 
 def _list_safetensors(file: Path) -> Tensors:
     try:
-        # Pages of a mapped file would count as our memory, on top of the packed copy.
-        handle = safe_open(file, "numpy", backend="pread")
-    except (SafetensorError, OSError) as error:
-        raise LoadError(f"{file} is truncated or damaged: {error}") from error
-    slices = {name: handle.get_slice(name) for name in handle.keys()}  # noqa: SIM118 (not a dict)
-    codes = CodeReader(file) if any(part.get_dtype() == FP8 for part in slices.values()) else None
+        with file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            if length > MAX_HEADER_BYTES:
+                raise LoadError(
+                    f"{file} is damaged: its header claims {length} bytes, past the {MAX_HEADER_BYTES} allowed"
+                )
+            header = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
+        header.pop("__metadata__", None)
+        entries = {name: _ENTRY.decode(entry) for name, entry in header.items()}
+        safe_open(file, "numpy", backend="pread")  # checks that the entries fill the file exactly
+    except (SafetensorError, OSError, ValueError, RecursionError) as error:
+        raise LoadError(f"{file} is truncated or damaged: {str(error)[:200]}") from error
     tensors = {}
-    for name, part in slices.items():
-        dtype = part.get_dtype()
-        read = partial(codes.read if codes and dtype == FP8 else handle.get_tensor, name)
-        tensors[name] = StoredTensor(tuple(part.get_shape()), dtype, read, partial(_read_slice, file, name))
+    for name, entry in entries.items():
+        if len(entry.shape) > 1 and 0 in entry.shape:  # nothing would bound its other sides
+            raise LoadError(f"{file} is damaged: the tensor {name} has shape {list(entry.shape)}")
+        read = partial(_read, file, name, entry, 8 + length)
+        tensors[name] = StoredTensor(entry.shape, entry.dtype, read, read_slice=read)
     return tensors
 
 
-def _read_slice(file: Path, name: str, where: StackIndex) -> StoredArray:
-    # `pread` would read the whole tensor for each slice. This mapping is gone again at once.
-    with safe_open(file, "numpy") as handle:
-        array: StoredArray = handle.get_slice(name)[where]
-    return array
+def _read(file: Path, name: str, entry: _Entry, start: int, where: StackIndex | None = None) -> StoredArray:
+    """Read a tensor, or some rows of one matrix in a stack.
+
+    The library has no NumPy type for FP8, and reads a slice only from a mapping, whose pages count as our memory.
+    """
+    if entry.dtype not in _NUMPY_DTYPES:
+        raise LoadError(f"the tensor {name} in {file} is {entry.dtype}, which is not supported")
+    dtype = np.dtype(_NUMPY_DTYPES[entry.dtype])
+    shape = entry.shape
+    offset = start + entry.data_offsets[0]
+    if where:
+        index, wanted = where
+        rows = range(shape[1])[wanted]
+        offset += (index * shape[1] + rows.start) * math.prod(shape[2:]) * dtype.itemsize
+        shape = (len(rows), *shape[2:])
+    try:
+        return np.fromfile(file, dtype, math.prod(shape), offset=offset).reshape(shape)
+    except (OSError, ValueError) as error:
+        raise LoadError(f"{file} has changed since it was opened: the tensor {name} cannot be read") from error
 
 
 def _list_pickled(file: Path) -> Tensors:

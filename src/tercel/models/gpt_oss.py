@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from tercel.core.errors import LoadError
-from tercel.layers.experts import Clamp
+from tercel.layers.decoder import DecoderLayerConfig
+from tercel.layers.experts import Clamp, ExpertsConfig
 from tercel.models.common import (
     layer_indices,
     read_attention,
@@ -17,7 +17,7 @@ from tercel.models.common import (
 from tercel.models.config import ModelConfig
 from tercel.models.family import Family
 from tercel.models.settings import Settings, number
-from tercel.models.tensors import Tensors, respell, unstack_transposed
+from tercel.models.tensors import Tensors, respell, split_fused, unstack_transposed
 
 _DEFAULTS = {
     "head_dim": 64,
@@ -28,15 +28,11 @@ _DEFAULTS = {
     "max_position_embeddings": 131072,
 }
 _ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
-_NO_MXFP4 = "gpt-oss in mxfp4 is not supported; use a checkpoint whose experts are in bf16"
 # The outputs of an expert's first matrix alternate between its gate and its up projection.
 _GATE_UP = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
 
 
 def parse(config: Settings) -> ModelConfig:
-    match config.get("quantization_config"):
-        case {"quant_method": "mxfp4"}:
-            raise LoadError(_NO_MXFP4)
     config = with_default_rope(_DEFAULTS | config, _ROPE)
     attention = replace(read_attention(config, bias=bool(config["attention_bias"])), sinks=True)
     clamp = Clamp(number(config, "swiglu_limit", 7.0), number(config, "swiglu_alpha", 1.702))
@@ -49,11 +45,15 @@ def map_tensors(tensors: Tensors, config: ModelConfig) -> Tensors:
     """Give each expert matrices of its own. The biases stay stacked, with those of the gate first in each row."""
     tensors = respell(tensors, {".mlp.router.": ".mlp.gate.", ".self_attn.sinks": ".self_attn.sinks.weight"})
     for name, tensor in tensors.items():
-        if name.endswith("_proj_blocks"):
-            raise LoadError(f"{_NO_MXFP4}, without the tensor {name}")
         if name.endswith(".gate_up_proj_bias") and len(tensor.shape) == 2:
             outputs = range(tensor.shape[1])
             tensors[name] = tensor.columns([column for part in _GATE_UP.values() for column in outputs[part]])
+    layer = config.layers[0]
+    assert isinstance(layer, DecoderLayerConfig)
+    assert isinstance(layer.mlp, ExpertsConfig)
+    # Experts in MXFP4 come unstacked already.
+    rows = range(2 * layer.mlp.expert.size)
+    tensors = split_fused(tensors, "gate_up_proj", {part: rows[every] for part, every in _GATE_UP.items()})
     tensors = unstack_transposed(tensors, "gate_up_proj", _GATE_UP)
     return unstack_transposed(tensors, "down_proj", {"down_proj": slice(None)})
 

@@ -10,7 +10,7 @@ from tercel.layers.decoder import DecoderLayerConfig
 from tercel.loader.config import naming
 from tercel.loader.eagle.layouts import Algorithm
 from tercel.loader.experts import expert_index
-from tercel.loader.fp8 import block_size
+from tercel.loader.quantised.methods import read_method
 from tercel.models.common import layer_indices, read_attention, read_layer, read_mlp, read_sparse_mlps
 from tercel.models.config import ModelConfig
 from tercel.models.eagle import HeadConfig
@@ -37,7 +37,7 @@ def parse_head_config(
     if nested and algorithm == "EAGLE":
         nested = nested | {"num_hidden_layers": 1}  # whatever the config says, this format has one layer
     decoder = nested or config
-    block_size(decoder, path)  # refuses the quantised formats that cannot be read
+    read_method(decoder, path)  # refuses the quantised formats that cannot be read
     with naming(path):
         # Outside the `speculators` format, `model_type` is often just copied from the target.
         layers = _layers(decoder, algorithm, tensors, _style(nested.get("model_type")))

@@ -1,0 +1,127 @@
+"""Finds how a checkpoint is quantised, and hands it to that method's reader or refuses it by name."""
+
+import re
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+
+from tercel.core.errors import LoadError
+from tercel.loader.hub import read_json
+from tercel.loader.quantised.awq import Awq
+from tercel.loader.quantised.compressed_tensors import CompressedTensors
+from tercel.loader.quantised.fp8 import FP8, Fp8
+from tercel.loader.quantised.gptq import Gptq
+from tercel.loader.quantised.mxfp4 import Mxfp4
+from tercel.models.settings import Settings
+from tercel.models.tensors import Tensors
+
+Method: TypeAlias = Awq | CompressedTensors | Fp8 | Gptq | Mxfp4
+
+_METHODS: dict[str, type[Method]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "mxfp4": Mxfp4,
+}
+# Files in which older tools keep their settings, and the method that each implies.
+_FILES_BESIDE = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+_ADVICE = "use AWQ, GPTQ, compressed-tensors, FP8, MXFP4 or GGUF, or the original with --quantization"
+
+# These say how to round activations and KV. Tercel does that in its own way, or not at all.
+_ACTIVATION_SCALES = re.compile(r"(\.|_proj_)(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
+# How the name of a tensor ends that only a format has. The first match counts, as a format may have later ones too.
+_UNSUPPORTED = {
+    ".weight_scale_2": "NVFP4",
+    ".weight_global_scale": "NVFP4",
+    ".weight.absmax": "bitsandbytes",
+    ".SCB": "bitsandbytes",
+    "_proj.biases": "MLX",
+    "_proj.B": "Marlin",
+    "_proj.B_24": "Marlin",
+    "_proj.bitmask": "a sparse packing",
+    "_proj.meta": "a sparse packing",
+    ".q_weight": "EXL2",
+    ".trellis": "EXL3",
+    ".pre_quant_scale": "smoothing scales",
+    ".smooth_scale": "smoothing scales",
+    ".act.scales": "smoothing scales",
+}
+# Likewise, for tensors that a reader would have taken if the config had named their format.
+_UNDESCRIBED = {
+    ".weight_packed": "compressed-tensors",
+    ".qweight": "AWQ or GPTQ",
+    "_proj_blocks": "MXFP4",
+    ".weight_scale": "FP8 or int8",
+    ".weight_scale_inv": "FP8",
+    "_proj.scales": "MLX",
+}
+
+
+def read_method(config: Settings, path: Path) -> Method | None:
+    """How the config at `path` says that the weights are quantised. Refuses what cannot be read."""
+    settings = _find_settings(config, path)
+    if not settings:
+        return None
+    name = _method_name(settings, config)
+    if name not in _METHODS:
+        raise LoadError(f"{path}: checkpoints that are quantised with {name[:80]!r} are not supported; {_ADVICE}")
+    try:
+        return msgspec.convert({_OLD_KEYS.get(key, key): value for key, value in settings.items()}, _METHODS[name])
+    except (LoadError, msgspec.ValidationError) as error:
+        raise LoadError(f"{path}: in its {name} quantization_config: {error}") from error
+
+
+def join_quantised(tensors: Tensors, config: Settings, path: Path) -> Tensors:
+    """Put one matrix in place of each set of tensors that stands for one. `path` is that of the config."""
+    method = read_method(config, path)
+    if found := _find_mark(tensors, _UNSUPPORTED):
+        raise LoadError(f"{path.parent} has {found}, which is not supported; {_ADVICE}")
+    if method:
+        tensors = {name: tensor for name, tensor in tensors.items() if not _ACTIVATION_SCALES.search(name)}
+        try:
+            method.join(tensors)
+        except LoadError as error:
+            raise LoadError(f"{path.parent}: {error}") from error
+    unscaled = (name for name, tensor in tensors.items() if tensor.dtype == FP8 and not tensor.quantised)
+    if found := _find_mark(tensors, _UNDESCRIBED) or next((f"the tensor {name} (FP8)" for name in unscaled), None):
+        raise LoadError(f"{path.parent} has {found}, which no quantization_config in {path.name} describes")
+    return tensors
+
+
+def is_empty_bias(name: str, tensors: Tensors) -> bool:
+    """AutoGPTQ gave each matrix a bias, of zeros if the model has none."""
+    return name.endswith(".bias") and not tensors[name].read().any()
+
+
+def _find_settings(config: Settings, path: Path) -> Settings:
+    text_config = config.get("text_config")
+    sections = [config, text_config] if isinstance(text_config, dict) else [config]
+    found = (section.get(key) for section in sections for key in ("quantization_config", "compression_config"))
+    settings: object = next(filter(None, found), {})
+    if not isinstance(settings, dict):
+        raise LoadError(f"{path}: quantization_config must be an object")
+    for file, method in _FILES_BESIDE.items():
+        beside = path.with_name(file)
+        # A config's copy of these settings may leave out the packing.
+        if path.name == "config.json" and (not settings or settings.get("quant_method") == method) and beside.exists():
+            older = read_json(beside)
+            nested = older.get("quantization")
+            return {"quant_method": method} | (nested if isinstance(nested, dict) else older) | settings
+    return settings
+
+
+def _method_name(settings: Settings, config: Settings) -> str:
+    name = str(settings.get("quant_method") or "").lower()
+    if name in ("", "modelopt") and "quant_algo" in settings:
+        algorithm = settings["quant_algo"]
+        return "fp8" if algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN") else f"modelopt {algorithm}"
+    return name or ("MLX" if "quantization" in config else "no quant_method")
+
+
+def _find_mark(tensors: Tensors, marks: dict[str, str]) -> str | None:
+    marked = [name for name in tensors if name.endswith(tuple(marks))]
+    found = (f"the tensor {name} ({kind})" for mark, kind in marks.items() for name in marked if name.endswith(mark))
+    return next(found, None)
