@@ -30,6 +30,8 @@ _SEED = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_S
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
 _TEKKEN_THOUSANDS = rf"{_CASED_WORD}|{_THOUSANDS}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_WORD_WITHOUT_HAN = _CASED_WORD.replace(r"\p{M}]", r"\p{M}&&\P{Han}]")
+_KIMI = rf"\p{{Han}}+|(?:{_WORD_WITHOUT_HAN}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
@@ -64,7 +66,6 @@ _NAMES = {
     PreTokenizer((_GPT2,)): ("gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling"),
     PreTokenizer((_GPT2,), nfc=True): ("mpt", "olmo"),
     PreTokenizer((r"\p{N}", _GPT2)): ("smollm", "starcoder", "refact", "minerva-7b"),
-    PreTokenizer((r"\p{N}", _GPT2), nfc=True): ("command-r",),
     PreTokenizer((_GPT4,)): ("dbrx", "chatglm-bpe"),
     PreTokenizer((_GPT4,), ignore_merges=True): ("smaug-bpe", "glm4", "glm5"),
     PreTokenizer((_GPT4,), ignore_merges=True, add_bos=True): (
@@ -75,6 +76,7 @@ _NAMES = {
         "midm-2.0",
     ),
     PreTokenizer((_GPT4O,), ignore_merges=True): ("gpt-4o", "llama4", "kanana2"),
+    PreTokenizer((_KIMI,), ignore_merges=True): ("kimi-k2",),
     PreTokenizer((_QWEN2,)): ("stablelm2", "megrez", "solar-open"),
     PreTokenizer((_QWEN2,), nfc=True): ("qwen2", "deepseek-r1-qwen"),
     PreTokenizer((_QWEN35,), nfc=True): ("qwen35",),
@@ -87,3 +89,7 @@ _NAMES = {
     PreTokenizer(_DEEPSEEK_V3): ("deepseek-v3", "joyai-llm"),
 }
 PRE_TOKENIZERS = {name: rules for rules, names in _NAMES.items() for name in names}
+
+# The converter's probe text cannot tell these rules from those that it names, but a token in the vocabulary can.
+# Granite 3 leaves the last of several spaces to the digit after them, and StarCoder does not.
+MISNAMED = {("refact", "<|start_of_role|>"): "gpt-2"}

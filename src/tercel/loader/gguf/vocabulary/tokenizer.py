@@ -6,7 +6,7 @@ from tercel.core.errors import LoadError
 from tercel.loader.gguf.vocabulary.ends import find_ends
 from tercel.loader.gguf.vocabulary.keys import Metadata, damaged, read_value
 from tercel.loader.gguf.vocabulary.merges import SPACE, listed_merges, merges_from_scores
-from tercel.loader.gguf.vocabulary.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from tercel.loader.gguf.vocabulary.pre_tokenizers import MISNAMED, PRE_TOKENIZERS, PreTokenizer
 from tercel.loader.gguf.vocabulary.tokens import MODEL, Tokens, TokenType
 
 _PRE = "tokenizer.ggml.pre"
@@ -39,7 +39,7 @@ def build_tokenizer(metadata: Metadata, tokens: Tokens) -> Tokenizer:
         tokenizer = _sentencepiece(metadata, tokens, listed_merges(metadata, tokens), space_prefix=False)
         add_bos = True  # Gemma needs it, though early files say otherwise
     elif model == "gpt2":
-        rules = _pre_tokenizer(metadata)
+        rules = _pre_tokenizer(metadata, tokens)
         tokenizer = _byte_level(metadata, tokens, rules)
         add_bos = read_value(metadata, _ADD_BOS, bool, rules.add_bos and "bos" in tokens.roles)
     else:
@@ -49,12 +49,15 @@ def build_tokenizer(metadata: Metadata, tokens: Tokens) -> Tokenizer:
     return tokenizer
 
 
-def _pre_tokenizer(metadata: Metadata) -> PreTokenizer:
+def _pre_tokenizer(metadata: Metadata, tokens: Tokens) -> PreTokenizer:
     name = read_value(metadata, _PRE, str, "default")
     if name == "default":
         raise damaged(_PRE, "is missing or 'default', so the file does not say how its model splits text")
     if name not in PRE_TOKENIZERS:
         raise LoadError(f"{_PRE} is {name!r:.80}, whose rules for splitting text are not known; {_USE_SAFETENSORS}")
+    for (given, marker), meant in MISNAMED.items():
+        if name == given and marker in tokens.ids:
+            return PRE_TOKENIZERS[meant]
     return PRE_TOKENIZERS[name]
 
 
