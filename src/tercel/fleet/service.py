@@ -10,6 +10,7 @@ from tercel.fleet.client import FleetClient
 from tercel.fleet.config import RouterConfig
 from tercel.loader.generation import read_generation_defaults
 from tercel.loader.hub import find_text_files, read_json
+from tercel.loader.source import metadata_folder
 from tercel.protocol.fields import Object, WireStruct
 from tercel.server.service import MAX_SEQUENCES_PER_CALL, Service
 
@@ -39,7 +40,7 @@ def load_service(engine_client: FleetClient, config: RouterConfig, server_info: 
     name = config.tokenizer_path or worker.tokenizer_path or worker.model_path
     if name is None:
         raise LoadError("model_path is required")
-    folder = find_text_files(name, worker.revision, worker.download_dir)
+    folder = metadata_folder(find_text_files(name, worker.revision, worker.download_dir))
     model = read_json(folder / "config.json")
     text_config = TextConfig.read(model.get("text_config") or model)
     end_tokens, sampling_defaults = read_generation_defaults(folder)

@@ -3,8 +3,8 @@
 from tercel.backends.base import Ints
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import naming
-from tercel.loader.hub import read_json
 from tercel.loader.quantised.methods import read_method
+from tercel.loader.source import config_file, read_settings
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.base import FrozenHead
 from tercel.models.causal_lm import CausalLM
@@ -21,8 +21,8 @@ def read_assistant_config(checkpoint: Checkpoint, target: ModelConfig) -> Assist
     """Read an assistant's config, and check it against its target."""
     family = find_assistant(checkpoint.tensors)
     assert family
-    path = checkpoint.folder / "config.json"
-    settings = read_json(path)
+    path = config_file(checkpoint.folder)
+    settings = read_settings(checkpoint.folder)
     read_method(settings, path)  # refuses the quantised formats that cannot be read
     with naming(path):
         config = family.parse(settings)

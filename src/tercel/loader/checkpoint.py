@@ -10,8 +10,10 @@ from tercel.core.errors import LoadError
 from tercel.loader.config import read_config
 from tercel.loader.experts import respell_experts, unstack_experts
 from tercel.loader.formats import list_tensors
+from tercel.loader.gguf.parts import find_parts
 from tercel.loader.hub import read_json, weight_files
 from tercel.loader.quantised.methods import join_quantised
+from tercel.loader.source import is_gguf
 from tercel.models.registry import find_architecture
 from tercel.models.tensors import StoredTensor, Tensors, respell, without
 
@@ -39,24 +41,15 @@ _HEAD_MARK = "fc.weight"  # every EAGLE head has it
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files = weight_files(folder)
-        if not self.files:
-            raise LoadError(f"{folder} has no weights: model.safetensors is missing")
-        tensors: Tensors = {}
-        for file in self.files:
-            tensors |= list_tensors(file)
-        path = folder / "config.json"
-        config = read_json(path)
-        tensors = without(tensors, *(f"{root}{part}." for root in _ROOTS for part in _OTHER_MODALITIES))
-        tensors = join_quantised(tensors, config, path)
-        tensors = respell_experts(respell(tensors, _TEXT_MODEL))
-        # A draft head's config may name its target's architecture, but the head's tensors are not of that family.
-        is_head = _HEAD_MARK in tensors or f"model.{_HEAD_MARK}" in tensors
-        architecture = None if is_head else find_architecture(config)
-        if architecture and architecture.family.map_tensors:
-            tensors = architecture.family.map_tensors(tensors, read_config(folder))
-        self.tensors = unstack_experts(tensors)
+        self.folder = folder  # or a GGUF file, whose text files are in `metadata_folder`
+        if is_gguf(folder):
+            from tercel.loader.gguf.model import model_tensors  # only such a file needs the `gguf` package
+
+            self.files = find_parts(folder)
+            self.tensors = model_tensors(folder)
+        else:
+            self.files = weight_files(folder)
+            self.tensors = _folder_tensors(folder, self.files)
 
     @property
     def elements(self) -> int:
@@ -87,3 +80,22 @@ class Checkpoint:
         if tensor.shape != shape:
             raise LoadError(f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, not {list(shape)}")
         return tensor
+
+
+def _folder_tensors(folder: Path, files: list[Path]) -> Tensors:
+    if not files:
+        raise LoadError(f"{folder} has no weights: model.safetensors is missing")
+    tensors: Tensors = {}
+    for file in files:
+        tensors |= list_tensors(file)
+    path = folder / "config.json"
+    config = read_json(path)
+    tensors = without(tensors, *(f"{root}{part}." for root in _ROOTS for part in _OTHER_MODALITIES))
+    tensors = join_quantised(tensors, config, path)
+    tensors = respell_experts(respell(tensors, _TEXT_MODEL))
+    # A draft head's config may name its target's architecture, but the head's tensors are not of that family.
+    is_head = _HEAD_MARK in tensors or f"model.{_HEAD_MARK}" in tensors
+    architecture = None if is_head else find_architecture(config)
+    if architecture and architecture.family.map_tensors:
+        tensors = architecture.family.map_tensors(tensors, read_config(folder))
+    return unstack_experts(tensors)

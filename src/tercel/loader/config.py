@@ -6,16 +6,16 @@ from pathlib import Path
 
 from tercel.core.errors import LoadError
 from tercel.layers.rotary import SERVED_CONTEXT
-from tercel.loader.hub import read_json
 from tercel.loader.quantised.methods import read_method
+from tercel.loader.source import config_file, read_settings
 from tercel.models.config import ModelConfig
 from tercel.models.registry import ARCHITECTURES, architecture_name, find_architecture
 
 
-def read_config(folder: Path, context_length: int | None = None) -> ModelConfig:
+def read_config(source: Path, context_length: int | None = None) -> ModelConfig:
     """Read a model's shape. `context_length` is the one that will be served, if that is less than the model's."""
-    path = folder / "config.json"
-    config = read_json(path)
+    path = config_file(source)
+    config = read_settings(source)
     architecture = find_architecture(config)
     if architecture is None:
         name = architecture_name(config)

@@ -12,8 +12,8 @@ import numpy as np
 from tercel.backends import create_backend
 from tercel.backends.base import Ints, Matrix, StoredArray
 from tercel.loader.checkpoint import Checkpoint
-from tercel.loader.hub import read_json
 from tercel.loader.nextn import nextn_config
+from tercel.loader.source import read_settings
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
 from tercel.models.config import ModelConfig
@@ -32,7 +32,7 @@ def dummy_checkpoints(folder: Path, config: ModelConfig) -> tuple[Checkpoint, Ch
     values = RandomValues()
     target = _Listing(folder, values)
     model = CausalLM(target, config)
-    settings = read_json(folder / "config.json")
+    settings = read_settings(folder)
     settings |= settings.get("text_config") or {}
     if config.nextn_layer is None or not any(settings.get(key) for key in _NEXTN_COUNTS):
         return target.checkpoint, None

@@ -17,6 +17,7 @@ from tercel.loader.hub import find_model
 from tercel.loader.nextn import split_nextn
 from tercel.loader.placement import Placement
 from tercel.loader.progress import progress_bar
+from tercel.loader.source import metadata_folder
 from tercel.loader.tying import settle_tying
 from tercel.loader.weights import CheckpointWeights, packed_size, stored_format
 from tercel.models.causal_lm import CausalLM
@@ -50,18 +51,21 @@ class TargetSource:
         self._config = config
         self._placement = placement
         self._progress = progress
-        self.folder = find_model(config.model_path, config.revision, config.download_dir, progress)
-        model_config = read_config(self.folder, config.context_length)
+        source = find_model(config.model_path, config.revision, config.download_dir, progress)
+        self.folder = metadata_folder(source)
+        model_config = read_config(source, config.context_length)
         self.context_length = config.context_length or model_config.context_length
         if self.context_length > model_config.context_length:
             raise LoadError(f"--context-length {self.context_length} exceeds the model's {model_config.context_length}")
         if config.load_format == "dummy":
-            self.checkpoint, self.own_layer = dummy_checkpoints(self.folder, model_config)
+            self.checkpoint, self.own_layer = dummy_checkpoints(source, model_config)
         else:
-            self.checkpoint = Checkpoint(self.folder)
+            self.checkpoint = Checkpoint(source)
             if head_algorithm(self.checkpoint):
                 raise LoadError(f"{config.model_path} is an EAGLE head: give it as --speculative-draft-model-path")
             self.own_layer = split_nextn(self.checkpoint)
+            if self.own_layer and not any(name.startswith("model.layers.") for name in self.checkpoint.tensors):
+                raise LoadError(f"{config.model_path} has only an MTP layer: give it as --speculative-draft-model-path")
         self.model_config = settle_tying(self.checkpoint, model_config)
         self._end_tokens, self._sampling_defaults = read_generation_defaults(self.folder)
         self._share = placement.cut(self.checkpoint, self.model_config)

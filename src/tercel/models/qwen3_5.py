@@ -76,14 +76,17 @@ def read_hybrid(config: Settings, mlp: FeedForwardConfig) -> ModelConfig:
 
 
 def map_tensors(tensors: Tensors, config: ModelConfig) -> Tensors:
-    """Add 1 to the norms, and take the gates out of `q_proj`, where each head's gate follows its query."""
     assert config.nextn_layer
     attention = config.nextn_layer.mixer
     assert isinstance(attention, AttentionConfig)
-    dim = attention.head_dim
-    queries = [2 * dim * head + index for head in range(attention.heads) for index in range(dim)]
+    return split_gates(with_real_norms(tensors, *_OFFSET_NORMS), attention.heads, attention.head_dim)
+
+
+def split_gates(tensors: Tensors, heads: int, dim: int) -> Tensors:
+    """Take the gates out of `q_proj`, where each head's gate follows its query."""
+    queries = [2 * dim * head + index for head in range(heads) for index in range(dim)]
     parts = {"q_proj": queries, "gate_proj": [row + dim for row in queries]}
-    return split_fused(with_real_norms(tensors, *_OFFSET_NORMS), "q_proj", parts)
+    return split_fused(tensors, "q_proj", parts)
 
 
 def _layer_types(config: Settings) -> list[str]:

@@ -18,6 +18,7 @@ from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.eagle.config import parse_head_config
 from tercel.loader.eagle.stamp import make_stamp
+from tercel.loader.source import metadata_folder
 from tercel.loader.tying import settle_tying
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.tokenizer import Tokenizer
@@ -61,7 +62,7 @@ class Run:
         self._total = 60 * settings.minutes
         self._generation_total = self._total * _GENERATION_SHARE[settings.device]
         self.budget = plan_budget(settings, self._target, self._generation_total)
-        self._prompts = self._read_prompts(folder)
+        self._prompts = self._read_prompts(metadata_folder(folder))
         self._threads = create_backend("cpu", settings.threads).threads
         identity = {
             "format version": RUN_FORMAT_VERSION,

@@ -18,9 +18,9 @@ from tercel.core.errors import LoadError
 from tercel.drafting.algorithms.base import Draft
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.formats import load_pickled
-from tercel.loader.hub import read_json
 from tercel.loader.placement import Placement
 from tercel.loader.quantization import delicate_format
+from tercel.loader.source import read_settings
 from tercel.loader.weights import CheckpointWeights, packed_size, stored_format
 from tercel.models.causal_lm import CausalLM
 from tercel.models.config import ModelConfig
@@ -58,7 +58,7 @@ class DraftSource(ABC):
 
     def fingerprint(self) -> str:
         """Hash every tensor. Drafts with equal fingerprints write the same KV."""
-        settings = read_json(self.checkpoint.folder / "config.json")
+        settings = read_settings(self.checkpoint.folder)
         digest = xxhash.xxh3_64(json.dumps([self._format, settings], sort_keys=True).encode())
         for name, tensor in sorted(self.checkpoint.tensors.items()):
             digest.update(name.encode() + tensor.read().tobytes())

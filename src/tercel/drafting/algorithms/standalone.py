@@ -13,6 +13,7 @@ from tercel.drafting.algorithms.base import CommittedRows, Draft, Frontier
 from tercel.drafting.algorithms.source import DraftSource, OnRead, Recognised
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
+from tercel.loader.source import metadata_folder
 from tercel.loader.tying import settle_tying
 from tercel.models.causal_lm import CausalLM
 from tercel.models.config import ModelConfig
@@ -38,14 +39,15 @@ class StandaloneSource(DraftSource):
 
     def check_tokenizer(self, target_folder: Path, tokenizer: Tokenizer) -> None:
         """Compare the vocabularies, or only their sizes if the draft has no tokenizer."""
-        theirs = self.checkpoint.folder / "tokenizer.json"
+        folder = metadata_folder(self.checkpoint.folder)
+        theirs = folder / "tokenizer.json"
         ours = target_folder / "tokenizer.json"
         if theirs.exists() and theirs.read_bytes() == ours.read_bytes():
             return
         wanted = tokenizer.vocabulary()
         differing = abs(self._model_config.vocab_size - self._target_vocab_size)
         if theirs.exists():
-            found = Tokenizer(self.checkpoint.folder).vocabulary()
+            found = Tokenizer(folder).vocabulary()
             differing = sum(found.get(token) != index for token, index in wanted.items())
         if differing > _DIFFERING_TOKENS * len(wanted):
             raise LoadError(

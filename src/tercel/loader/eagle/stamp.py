@@ -1,5 +1,6 @@
 """What `tercel train` adds to a head's config.json: a format version, and which target the head is for."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import xxhash
 
 from tercel.core.errors import LoadError
 from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.source import is_gguf
+from tercel.models.tensors import StoredTensor
 
 FORMAT_VERSION = 1
 # A layer's key projection is small, and any fine-tuning changes it.
@@ -15,7 +18,8 @@ _WITNESS = re.compile(r"model\.layers\.(\d+)\.self_attn\.(?:k_proj|kv_a_proj_wit
 
 
 def make_stamp(name: str, target: Checkpoint) -> dict[str, str | int]:
-    return {"format_version": FORMAT_VERSION, "target": name, "target_digest": _digest(target)}
+    stamp: dict[str, str | int] = {"format_version": FORMAT_VERSION, "target": name, "target_digest": _digest(target)}
+    return stamp | {"target_is_rounded": True} if _is_rounded(target) else stamp
 
 
 def check_stamp(stamp: object, target: Checkpoint, path: Path) -> None:
@@ -24,17 +28,35 @@ def check_stamp(stamp: object, target: Checkpoint, path: Path) -> None:
     version = stamp.get("format_version")
     if version != FORMAT_VERSION:
         raise LoadError(f"{path} has format version {version}, and this Tercel reads version {FORMAT_VERSION}")
-    if "target_digest" in stamp and stamp["target_digest"] != _digest(target):
+    if "target_digest" not in stamp or stamp["target_digest"] == _digest(target):
+        return
+    if not (stamp.get("target_is_rounded") or _is_rounded(target)):
         raise LoadError(
             f"the head in {path.parent} was made for another target, {stamp.get('target')}, whose weights differ "
             f"from those in {target.folder}"
         )
+    # Rounding moves weights further than fine-tuning does, so nothing tells the two apart.
+    logging.getLogger("tercel").warning(
+        "The head in %s was made for %r. It drafts well only if %s is that model in another number format",
+        path.parent,
+        stamp.get("target"),
+        target.folder,
+    )
+
+
+def _is_rounded(target: Checkpoint) -> bool:
+    """Whether the target may be a rounded copy of a model. GGUF's usual float16 loses bfloat16's smallest weights."""
+    witness = _witness(target)
+    return witness.quantised or (witness.dtype == "F16" and is_gguf(target.folder))
 
 
 def _digest(target: Checkpoint) -> str:
     """Hash the first layer's key projection. It is rounded first, so that a wider format gives the same digest."""
+    return xxhash.xxh3_64_hexdigest(_witness(target).read().astype(ml_dtypes.bfloat16).tobytes())
+
+
+def _witness(target: Checkpoint) -> StoredTensor:
     witnesses = {int(match[1]): match[0] for match in filter(None, map(_WITNESS.fullmatch, target.tensors))}
     if not witnesses:
         raise LoadError(f"the tensor model.layers.0.self_attn.k_proj.weight is missing from {target.folder}")
-    witness = target.tensors[witnesses[min(witnesses)]]
-    return xxhash.xxh3_64_hexdigest(witness.read().astype(ml_dtypes.bfloat16).tobytes())
+    return target.tensors[witnesses[min(witnesses)]]

@@ -1,0 +1,1 @@
+"""For each family, how llama.cpp's converter stores it."""

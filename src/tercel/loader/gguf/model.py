@@ -1,0 +1,91 @@
+"""A GGUF file as a model: the files that its folder would have, and its tensors."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tercel.core.errors import LoadError
+from tercel.loader.gguf.families import deepseek, gemma3, gemma4, gpt_oss, granite, llama, phi3, qwen, qwen3_5
+from tercel.loader.gguf.file import GgufFile
+from tercel.loader.gguf.translation import Translation
+from tercel.loader.gguf.vocabulary import end_tokens, tokenizer_files
+from tercel.models.settings import Settings
+from tercel.models.tensors import Tensors
+
+TRANSLATIONS = {
+    architecture: translation
+    for family in (llama, qwen, qwen3_5, granite, phi3, gpt_oss, deepseek, gemma3, gemma4)
+    for architecture, translation in family.TRANSLATIONS.items()
+}
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def text_files(path: Path) -> dict[str, str]:
+    """The config, the tokenizer and the templates, by their names in a model's folder."""
+    file = GgufFile(path)
+    settings = _translation(file).settings(file)
+    generation = _sampling_defaults(file)
+    with _naming(file):
+        files = tokenizer_files(file.metadata)
+        ends = {"eos_token_id": end_tokens(file.metadata)}
+    return files | {"config.json": json.dumps(settings | ends), "generation_config.json": json.dumps(generation | ends)}
+
+
+def model_tensors(path: Path) -> Tensors:
+    """The tensors, as they would be after their family's `map_tensors`."""
+    file = GgufFile(path)
+    translation = _translation(file)
+    settings = translation.settings(file)
+    with _naming(file):
+        return translation.tensors(file.tensors, settings)
+
+
+def _translation(file: GgufFile) -> Translation:
+    """Refuse a file that is not a language model of a known family."""
+    path = file.path
+    kind = file.metadata.get("general.type")
+    if kind == "adapter":
+        raise LoadError(f"{path} is a LoRA adapter, not a model: merge it into its model with llama-export-lora")
+    if kind == "mmproj" or file.architecture == "clip":
+        raise LoadError(f"{path} is a projector for images or audio (mmproj): give the language model's file")
+    if kind == "imatrix":
+        raise LoadError(f"{path} is an importance matrix, not a model")
+    if not file.tensors:
+        raise LoadError(f"{path} has no tensors: it holds only a vocabulary or other metadata")
+    if file.architecture not in TRANSLATIONS:
+        supported = ", ".join(TRANSLATIONS)
+        raise LoadError(
+            f"the architecture {file.architecture!r:.60} in {path} is not supported; these are: {supported}"
+        )
+    if "prism.hadamard.version" in file.metadata:
+        raise file.error("weights with a Hadamard rotation (prism.hadamard) are not supported")
+    file.only("attention.causal", True)
+    return TRANSLATIONS[file.architecture]
+
+
+def _sampling_defaults(file: GgufFile) -> Settings:
+    defaults = {}
+    for key, name in _SAMPLING_KEYS.items():
+        value = file.metadata.get(f"general.sampling.{key}")
+        if value is None:
+            continue
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise file.error(f"general.sampling.{key} must be a number, not {value!r:.60}")
+        defaults[name] = value
+    return defaults
+
+
+@contextmanager
+def _naming(file: GgufFile) -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        raise file.error(str(error)) from error

@@ -1,0 +1,84 @@
+"""A model comes from a folder or from a GGUF file. This gives either the text files of a folder.
+
+Those of a GGUF file are written to the cache once, since building a tokenizer takes seconds, and Dynamo needs files.
+"""
+
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from tercel.core.numerics import NUMERICS_HASH
+from tercel.loader.gguf.parts import find_parts
+from tercel.loader.hub import read_json
+
+FORMAT_VERSION = 1
+_CHECKSUM = "checksum"
+
+
+def is_gguf(source: Path) -> bool:
+    return source.is_file()
+
+
+def config_file(source: Path) -> Path:
+    """The file to name in an error about a model's config."""
+    return source if is_gguf(source) else source / "config.json"
+
+
+def read_settings(source: Path) -> dict[str, Any]:
+    """Read a model's config.json."""
+    return read_json(metadata_folder(source) / "config.json")
+
+
+def metadata_folder(source: Path) -> Path:
+    """The folder with a model's config, tokenizer and chat template."""
+    if not is_gguf(source):
+        return source
+    parts = find_parts(source)
+    # The change time moves even when a copy keeps the size and the modification time.
+    files = [(str(part.resolve()), part.stat().st_size, part.stat().st_ctime_ns) for part in parts]
+    name = f"{parts[0].name[:50]}-{xxhash.xxh3_64_hexdigest(repr((files, NUMERICS_HASH)).encode())}"
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tercel" / f"gguf-v{FORMAT_VERSION}"
+    try:
+        return _filled(root / name, source)
+    except OSError:  # the cache is not writable
+        return _filled(Path(_temporary_root().name) / name, source)
+
+
+@cache
+def _temporary_root() -> tempfile.TemporaryDirectory[str]:
+    """It is removed when the process ends."""
+    return tempfile.TemporaryDirectory(prefix="tercel-")
+
+
+def _filled(folder: Path, gguf: Path) -> Path:
+    """Write the folder unless it is whole. Processes that do so at once replace each file by an equal one."""
+    with suppress(OSError):
+        if (folder / _CHECKSUM).read_bytes() == _checksum(folder):
+            return folder
+
+    from tercel.loader.gguf.model import text_files
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        files = {name: text.encode() for name, text in text_files(gguf).items()}
+        for name, content in (files | {_CHECKSUM: _digest(files)}).items():
+            unfinished = Path(scratch, "file")
+            unfinished.write_bytes(content)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            unfinished.replace(folder / name)
+    return folder
+
+
+def _checksum(folder: Path) -> bytes:
+    paths = [path for path in folder.rglob("*") if path.is_file() and path.name != _CHECKSUM]
+    return _digest({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+
+
+def _digest(files: dict[str, bytes]) -> bytes:
+    listing = [(name, xxhash.xxh3_64_hexdigest(content)) for name, content in sorted(files.items())]
+    return xxhash.xxh3_64_hexdigest(repr(listing).encode()).encode()
