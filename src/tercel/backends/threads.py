@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from tercel.core.cgroups import cgroup_folders
+from tercel.core.cgroups import cgroup_folders, read_setting
 from tercel.core.config import MAX_THREADS
 from tercel.core.errors import LoadError
 
@@ -28,8 +28,6 @@ def thread_count(requested: int | None) -> int:
 def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
     """Yield the limits, in cores, of this process's cgroups."""
     for folder, version in cgroup_folders("cpu", root):
-        files = [folder / name for name in _QUOTA_FILES[version]]
-        if files[0].exists():
-            quota, period = " ".join(file.read_text() for file in files).split()
-            if quota not in ("max", "-1"):
+        match " ".join(read_setting(folder / name) for name in _QUOTA_FILES[version]).split():
+            case [quota, period] if quota.isdigit() and int(quota) and int(period):  # no limit is "max" or -1
                 yield int(quota) / int(period)

@@ -22,9 +22,10 @@ def train(
 ) -> None:
     """Train an EAGLE-3 draft head for a model. It needs no data set."""
     from tercel.loader.hub import find_model
+    from tercel.loader.preflight import check_config
 
     settings = TrainingSettings(**flags)
-    folder = find_model(model, settings.revision, settings.download_dir, progress=sys.stderr.isatty())
+    folder = find_model(model, settings.revision, settings.download_dir, progress=True, check=check_config)
     started = time.monotonic()
     try:
         from tercel.training.run import Run

@@ -43,7 +43,7 @@ def check_flags(config: Any) -> None:
 class EngineConfig:
     """One field for each flag. Where a value is None, the engine chooses."""
 
-    model_path: str = field(metadata={"help": "A Hugging Face model name, or a folder."})
+    model_path: str = field(metadata={"help": "A folder, a GGUF file, or OWNER/REPO[:TAG] on the hub."})
     revision: str | None = flag(None, "The model's branch, tag or commit on the hub.")
     download_dir: str | None = flag(None, "Where downloads are kept. Default: the Hugging Face cache.")
     load_format: str = flag("auto", "dummy: random weights, to measure what a model costs.", choices=("auto", "dummy"))
@@ -98,7 +98,7 @@ class EngineConfig:
     speculative_draft_model_quantization: str = flag(
         "int8", "The draft's weight format.", choices=("int8", "int4", "unquant")
     )
-    speculative_token_map: str | None = flag(None, "A file of the token ids that the draft may propose.")
+    speculative_token_map: str | None = flag(None, "A file, or OWNER/REPO/FILE, of the ids that the draft may propose.")
     speculative_num_steps: int | None = flag(None, "The most draft passes in a round.", least=1, most=MAX_TREE_NODES)
     speculative_eagle_topk: int | None = flag(None, "The most branches per draft pass.", least=1, most=16)
     speculative_num_draft_tokens: int | None = flag(

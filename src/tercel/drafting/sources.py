@@ -8,8 +8,8 @@ from tercel.drafting.algorithms.frozen_kv import AssistantSource
 from tercel.drafting.algorithms.source import DraftSource, Recognised
 from tercel.drafting.algorithms.standalone import StandaloneSource
 from tercel.loader.checkpoint import Checkpoint
-from tercel.loader.hub import find_model
 from tercel.loader.placement import Placement
+from tercel.loader.preflight import find_draft_files
 from tercel.models.config import ModelConfig
 
 # The first that recognises a checkpoint loads it, and the last recognises any.
@@ -25,7 +25,7 @@ def find_draft(
     name = config.speculative_draft_model_path
     asked = config.speculative_algorithm
     if name is not None:
-        folder = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)
+        folder = find_draft_files(config, name, progress)
         source, found = _recognise(Checkpoint(folder), asked, target)
         if not _answers_to(found.algorithm, asked):
             raise LoadError(f"--speculative-algorithm is {asked}, but {name} is a draft for {found.algorithm.name}")

@@ -9,7 +9,7 @@ from tercel.fleet.card import Card
 from tercel.fleet.client import FleetClient
 from tercel.fleet.config import RouterConfig
 from tercel.loader.generation import read_generation_defaults
-from tercel.loader.hub import find_text_files, read_json
+from tercel.loader.hub import find_text_files, is_cached, read_json
 from tercel.loader.source import metadata_folder
 from tercel.protocol.fields import Object, WireStruct
 from tercel.server.service import MAX_SEQUENCES_PER_CALL, Service
@@ -40,7 +40,10 @@ def load_service(engine_client: FleetClient, config: RouterConfig, server_info: 
     name = config.tokenizer_path or worker.tokenizer_path or worker.model_path
     if name is None:
         raise LoadError("model_path is required")
-    folder = metadata_folder(find_text_files(name, worker.revision, worker.download_dir))
+    revision = worker.revision
+    # A worker on this machine has the files already. The folder of one elsewhere is not ours to write in.
+    cache = worker.download_dir if is_cached(name, revision, worker.download_dir) else None
+    folder = metadata_folder(find_text_files(name, revision, cache, progress=True))
     model = read_json(folder / "config.json")
     text_config = TextConfig.read(model.get("text_config") or model)
     end_tokens, sampling_defaults = read_generation_defaults(folder)

@@ -1,72 +1,176 @@
 """Downloads files of one commit of a hub repository, into the cache that other Hugging Face programs use too."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, list_repo_tree
-from huggingface_hub.hf_api import RepoFile
+from typing import Any
+from urllib.parse import quote
 
 from tercel.core.errors import LoadError
+from tercel.loader.download_progress import showing_download
+from tercel.loader.memory import gigabytes
+
+_BOOKMARKS = "tercel-bookmarks-1"  # beside the cache's refs; the number is the version of the format
 
 
 class Repository:
+    """One revision of a repository. The hub's client is imported late, since a start from the cache does without it."""
+
     def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
         self.name = name
         self._revision = revision or "main"
-        self._cache = Path(cache or constants.HF_HUB_CACHE).expanduser().resolve()
+        self._cache = Path(cache or HF_HUB_CACHE).expanduser().resolve()
         self._root = self._cache / f"models--{name.replace('/', '--')}"
+        self._snapshots = self._root / "snapshots"
         self._ref = self._root / "refs" / self._revision
 
     def cached(self) -> Path:
         """The folder of what was last downloaded of this revision. It may not exist."""
-        return self._root / "snapshots" / (self._ref.read_text().strip() if self._ref.is_file() else self._revision)
+        return self._snapshots / (self._ref.read_text().strip() if self._ref.is_file() else self._revision)
 
-    @cached_property
-    def files(self) -> dict[str, RepoFile]:
-        return self._list(self._commit)
+    def bookmarked(self, key: str) -> Path | None:
+        """The file that `bookmark` was given under this key. It may have been deleted since."""
+        bookmark = self._bookmark(key)
+        return self._snapshots / bookmark.read_text() if bookmark.is_file() else None
 
-    def fetch(self, paths: Sequence[str]) -> Path:
-        """Download those of the files that the cache lacks, and return the commit's folder."""
+    @property
+    def files(self) -> dict[str, int]:
+        """The size of each file on the hub, by its path."""
+        return {path: size for path, (size, _) in self._listing.items()}
+
+    def missing_bytes(self, paths: Iterable[str]) -> int:
+        """How much of these files is not in the cache, under this commit or any other."""
+        missing = 0
+        for path in paths:
+            size, blob = self._listing[path]
+            if not ((self._snapshots / self._commit / path).exists() or (self._root / "blobs" / blob).exists()):
+                missing += size
+        return missing
+
+    def fetch(self, paths: Sequence[str], progress: bool = False) -> Path:
+        """Download those of the files that the cache lacks, in order, and return the commit's folder."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+        class Silent(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+        missing = self.missing_bytes(paths)
         with self._explaining_errors():
-            for path in paths:
-                hf_hub_download(self.name, path, revision=self._commit, cache_dir=self._cache)
-        return self._root / "snapshots" / self._commit
+            if missing:
+                self._check_disk(missing)
+            # The cache is watched, because another rank or replica may be the one that downloads.
+            with showing_download(self.name, missing, self._blob_bytes, shown=progress and missing > 0):
+                for path in paths:
+                    hf_hub_download(self.name, path, revision=self._commit, cache_dir=self._cache, tqdm_class=Silent)
+        return self._snapshots / self._commit
 
-    def keep(self) -> None:
+    def move_ref(self) -> None:
         """Point the revision at what was fetched, so that later starts find it without the network."""
         if self.cached().name != self._commit:
-            self._ref.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = self._root / f"ref.{os.getpid()}"
-            unfinished.write_text(self._commit)
-            unfinished.replace(self._ref)
+            self._write(self._ref, self._commit)
+
+    def bookmark(self, key: str, path: str) -> None:
+        """Remember one fetched file. To move the ref for it would hide the files that came from an earlier commit."""
+        self._write(self._bookmark(key), f"{self._commit}/{path}")
+        if not self._ref.exists():
+            self.move_ref()
 
     @cached_property
     def _commit(self) -> str:
         """Ask a file for its commit. Where HF_ENDPOINT names a proxy, the model's info may name another."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
         files = self._list(self._revision)
         if not files:
             raise LoadError(f"{self.name} on the hub has no files")
-        path = "config.json" if "config.json" in files else max(files, key=lambda path: files[path].size)
+        path = "config.json" if "config.json" in files else max(files, key=files.__getitem__)
         with self._explaining_errors():
             commit = get_hf_file_metadata(hf_hub_url(self.name, path, revision=self._revision)).commit_hash
         if not (commit and commit.isalnum()):
-            raise LoadError(f"{constants.ENDPOINT} names no commit for {self.name}: check HF_ENDPOINT")
+            raise LoadError(f"the hub names no commit for {self.name}: check HF_ENDPOINT")
         return commit
 
-    def _list(self, revision: str) -> dict[str, RepoFile]:
+    @cached_property
+    def _listing(self) -> dict[str, tuple[int, str]]:
+        return self._list(self._commit)
+
+    def _list(self, revision: str) -> dict[str, tuple[int, str]]:
+        """Each file's size, and the name of its blob in the cache."""
+        from huggingface_hub.hf_api import HfApi, RepoFile
+
         with self._explaining_errors():
-            entries = list_repo_tree(self.name, revision=revision, recursive=True)
-            return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+            entries = HfApi().list_repo_tree(self.name, revision=revision, recursive=True)
+            files = [entry for entry in entries if isinstance(entry, RepoFile)]
+        return {file.path: (file.size, file.lfs.sha256 if file.lfs else file.blob_id) for file in files}
+
+    def _check_disk(self, missing: int) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(self._root).free
+        if missing - self._blob_bytes("*.incomplete") > free:  # another process may be partway through these files
+            raise LoadError(
+                f"too little disk space: {self.name} needs {gigabytes(missing)}, but {self._cache} has "
+                f"{gigabytes(free)} free; make room, or pass --download-dir"
+            )
+
+    def _blob_bytes(self, pattern: str = "*") -> int:
+        total = 0
+        for blob in (self._root / "blobs").glob(pattern):
+            with suppress(FileNotFoundError):  # a file is renamed when it is complete
+                total += blob.stat().st_size
+        return total
+
+    def _bookmark(self, key: str) -> Path:
+        return self._root / _BOOKMARKS / quote(f"{self._revision}:{key}", safe="")
+
+    def _write(self, path: Path, text: str) -> None:
+        unfinished = self._root / f"unfinished.{os.getpid()}"
+        with suppress(OSError):  # a read-only cache that has the files still serves, with the network's help
+            path.parent.mkdir(parents=True, exist_ok=True)
+            unfinished.write_text(text)
+            unfinished.replace(path)
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
+        except LoadError:
+            raise
         except Exception as error:  # the hub's client raises its HTTP library's errors too
-            reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-            raise LoadError(
-                f"{self.name} is not a folder, and could not be downloaded from the hub: {reason}"
-            ) from error
+            raise LoadError(self._explain(error)) from error
+
+    def _explain(self, error: BaseException) -> str:
+        from huggingface_hub import constants, errors, get_token
+
+        name = self.name
+        log_in = "set HF_TOKEN, or run `hf auth login`"
+        match error:
+            case errors.LocalEntryNotFoundError() if error.__cause__:
+                return self._explain(error.__cause__)
+            case errors.HFValidationError():
+                return f"{name} is not a folder, nor a name of the form OWNER/REPO"
+            case errors.OfflineModeIsEnabled():
+                return f"{name} is not a folder, {self._cache} lacks the files, and HF_HUB_OFFLINE forbids a download"
+            case errors.GatedRepoError():
+                token = "with the account of your token (HF_TOKEN)" if get_token() else f"and {log_in}"
+                return f"{name} is gated: accept its licence at {constants.ENDPOINT}/{name}, {token}"
+            # Without a token, the hub answers 401 for a name that it lacks as well as for a private one.
+            case errors.HfHubHTTPError() if isinstance(error, errors.RepositoryNotFoundError) or (
+                error.response.status_code == 401 and not get_token()
+            ):
+                private = "your token (HF_TOKEN) must have access to it" if get_token() else log_in
+                return f"{name} is neither a folder nor a model on the hub: check the name. If it is private, {private}"
+            case errors.RevisionNotFoundError():
+                return f"{name} has no branch, tag or commit {self._revision}"
+            case errors.HfHubHTTPError() if error.response.status_code == 401:
+                return f"the hub refused your token for {name}: to replace it, {log_in}"
+            case OSError(errno=int(), filename=str()):
+                return f"cannot keep {name} in {self._cache}: {error.strerror}; pass another --download-dir"
+        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        return f"{name} is not a folder, and could not be downloaded from {constants.ENDPOINT}: {reason}"

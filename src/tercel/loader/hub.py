@@ -1,98 +1,178 @@
-"""Finds the folder of a model by its name, and downloads it if need be."""
+"""Finds a model by its name: on this machine, in the cache, or on the hub. What is cached needs no network."""
 
-import json
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatch
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from tercel.core.errors import LoadError
+from tercel.loader import tags
+from tercel.loader.download import Repository
+from tercel.loader.folders import ADAPTER, adapter_error, model_in, read_json, weight_files, weight_names
 
-SAFETENSORS = "model.safetensors"
-PICKLED = "pytorch_model.bin"
-_SMALL_FILES = [
-    "*config.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "chat_template.json",
-    "*.jinja",
-    "*.index.json",
-]
+__all__ = ["find_file", "find_model", "find_text_files", "is_cached", "read_json", "weight_files"]
 
+# May refuse weights before they download. It gets the folder of the config (None for GGUF), and the weights' bytes.
+Check: TypeAlias = Callable[[Path | None, int], None]
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise LoadError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise LoadError(f"{path} must hold a JSON object")
-    return content
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files that should hold the weights. Those that an index names may be missing."""
-    for name in (SAFETENSORS, PICKLED):
-        index = folder / f"{name}.index.json"
-        if (folder / name).exists():
-            return [folder / name]
-        if index.exists():
-            shards = read_json(index).get("weight_map")
-            if not isinstance(shards, dict):
-                raise LoadError(f"{index} has no weight_map")
-            return [folder / shard for shard in sorted(set(map(str, shards.values())))]
-    return sorted(folder.glob("*.safetensors"))
+# Other subfolders hold copies of the model in other formats.
+_TEXT_FILE = re.compile(
+    r"[^/]*(config\.json|\.index\.json|\.jinja)|(tokenizer|special_tokens_map|added_tokens|chat_template)\.json"
+    r"|additional_chat_templates/[^/]*\.jinja"
+)
 
 
 def find_model(
-    name: str, revision: str | None, download_dir: str | None, progress: bool, is_draft: bool = False
+    name: str,
+    revision: str | None,
+    download_dir: str | None,
+    progress: bool,
+    is_draft: bool = False,
+    check: Check = lambda folder, weight_bytes: None,
 ) -> Path:
-    """Return a model's folder. A hub model is downloaded once, and then starts without the network."""
-    path = Path(name).expanduser()
-    if path.is_dir() or (path.is_file() and path.suffix.lower() == ".gguf"):
-        return path
-    if path.exists() or path.is_absolute() or name.startswith("."):
-        raise LoadError(f"{name} is not a folder")
-
-    from tercel.loader.download import Repository
-
+    """Return a model's folder, or its (first) GGUF file. `name` is a path, OWNER/REPO or OWNER/REPO:TAG."""
+    if local := _find_local(name):
+        return local
+    name, _, tag = name.partition(":")
     repository = Repository(name, revision, download_dir)
+    if tag:
+        return _cached_gguf(repository, tag) or _download_gguf(repository, tag, progress, check)
     folder = repository.cached()
-    needed = ["config.json"] if is_draft else ["config.json", "tokenizer.json"]
-    if _has_weights(folder) and all((folder / name).exists() for name in needed):
-        return folder
-    # The weights come last, so that a cache which has them has everything.
-    folder = repository.fetch(_matching(repository.files, _SMALL_FILES))
-    repository.fetch(
-        _matching(repository.files, ["model*.safetensors"]) or _matching(repository.files, ["pytorch_model*.bin"])
-    )
-    repository.keep()
+    weights = weight_files(folder)
+    if weights and _all_exist(weights) and _has_text_files(folder, is_draft):
+        return model_in(folder)
+
+    folder = _download_text_files(repository, is_draft, lambda folder: check(folder, 0))
+    sizes = repository.files
+    paths = weight_names(folder, sizes)
+    if not paths:
+        raise _no_model_error(repository, "no weights in safetensors or PyTorch's format")
+    if absent := [path for path in paths if path not in sizes]:
+        raise LoadError(f"{name} on the hub lacks {absent[0]}, which its index names")
+    if repository.missing_bytes(paths):
+        check(folder, sum(sizes[path] for path in paths))
+    repository.fetch(paths, progress)
+    repository.move_ref()
+    return model_in(folder)
+
+
+def find_text_files(
+    name: str,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    is_draft: bool = False,
+    progress: bool = False,
+) -> Path:
+    """As `find_model`, for the config, the tokenizer and the templates. Only a GGUF file brings its weights along."""
+    if local := _find_local(name):
+        return local
+    name, _, tag = name.partition(":")
+    repository = Repository(name, revision, download_dir)
+    if tag:
+        return _cached_gguf(repository, tag) or _download_gguf(repository, tag, progress, lambda *_: None)
+    if _has_text_files(repository.cached(), is_draft):
+        return repository.cached()
+    folder = _download_text_files(repository, is_draft, lambda folder: None)
+    repository.move_ref()
     return folder
 
 
-def find_text_files(name: str, revision: str | None = None, workers_cache: str | None = None) -> Path:
-    """Return a folder with a model's config, tokenizer and templates. Its weights are not downloaded."""
+def is_cached(name: str, revision: str | None, download_dir: str | None) -> bool:
+    """Whether `find_text_files` would find a hub model in this cache."""
+    name, _, tag = name.partition(":")
+    repository = Repository(name, revision, download_dir)
+    return _cached_gguf(repository, tag) is not None if tag else _has_text_files(repository.cached(), is_draft=False)
+
+
+def find_file(name: str, download_dir: str | None) -> Path:
+    """Return a file on this machine, or OWNER/REPO/PATH from the hub."""
+    local = Path(name).expanduser()
+    if local.is_file():
+        return local
+    if local.is_absolute() or name.startswith(".") or len(local.parts) < 3 or local.parent.is_dir():
+        raise LoadError(f"{name} is not a file")
+    owner, model, *rest = local.parts
+    path = "/".join(rest)
+    repository = Repository(f"{owner}/{model}", None, download_dir)
+    for cached in (repository.cached() / path, repository.bookmarked(path)):
+        if cached and cached.is_file():
+            return cached
+    if path not in repository.files:
+        raise LoadError(f"{name} is not a file, here or in {repository.name} on the hub")
+    folder = repository.fetch([path])
+    repository.bookmark(path, path)
+    return folder / path
+
+
+def _find_local(name: str) -> Path | None:
     path = Path(name).expanduser()
-    if path.is_dir() or path.is_file():
+    if path.is_dir():
+        return model_in(path)
+    if path.is_file() and tags.is_gguf(name):
         return path
+    if path.exists():
+        raise LoadError(f"{name} is not a folder or a .gguf file; if it is part of a model, give the model's folder")
+    if path.is_absolute() or name.startswith("."):
+        raise LoadError(f"{name} is not a folder or a file")
+    if tags.is_gguf(name) and ":" not in name and name.count("/") != 1:
+        raise LoadError(f"{name} is not a file; for one on the hub, write OWNER/REPO:{path.name}")
+    return None
 
-    from tercel.loader.download import Repository
 
-    for cache in (workers_cache, None):  # a worker on this machine has the files already
-        repository = Repository(name, revision, cache)
-        if (repository.cached() / "tokenizer.json").exists():
-            return repository.cached()
-    folder = repository.fetch(_matching(repository.files, _SMALL_FILES))
-    repository.keep()
+def _needed_text_files(is_draft: bool) -> list[str]:
+    return ["config.json"] if is_draft else ["config.json", "tokenizer.json"]
+
+
+def _has_text_files(folder: Path, is_draft: bool) -> bool:
+    return _all_exist(folder / name for name in _needed_text_files(is_draft))
+
+
+def _download_text_files(repository: Repository, is_draft: bool, check: Callable[[Path], None]) -> Path:
+    files = repository.files
+    has_weights = any(path.endswith((".safetensors", ".bin")) and not path.startswith("adapter_") for path in files)
+    if "config.json" not in files or (not has_weights and (ADAPTER in files or tags.gguf_models(files))):
+        raise _no_model_error(repository, "no config.json")
+    needed = _needed_text_files(is_draft)
+    # The files that mark a cache as complete come last.
+    paths = sorted(filter(_TEXT_FILE.fullmatch, files), key=needed.__contains__)
+    folder = repository.fetch(paths)
+    check(folder)
+    if not _has_text_files(folder, is_draft):
+        raise LoadError(
+            f"{repository.name} has no tokenizer.json: use a copy that has one, "
+            "or give it as --speculative-draft-model-path if it is a draft head"
+        )
     return folder
 
 
-def _matching(paths: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    return [path for path in paths if "/" not in path and any(fnmatch(path, pattern) for pattern in patterns)]
+def _no_model_error(repository: Repository, lack: str) -> LoadError:
+    name = repository.name
+    if models := tags.gguf_models(repository.files):
+        return LoadError(f"{name} holds GGUF files; ask for {name}:TAG, with one of {tags.list_tags(models)}")
+    if ADAPTER in repository.files:
+        return adapter_error(name, repository.fetch([ADAPTER]))
+    return LoadError(f"{name} on the hub has {lack}")
 
 
-def _has_weights(folder: Path) -> bool:
-    files = weight_files(folder)
-    return bool(files) and all(file.exists() for file in files)
+def _cached_gguf(repository: Repository, tag: str) -> Path | None:
+    """A cache holds only some of a repository's files, so it takes an exact match, or what the tag meant before."""
+    folder = repository.cached()
+    found = tags.named_exactly(tag, [str(path.relative_to(folder)) for path in folder.rglob("*")])
+    for first in (folder / found[0] if len(found) == 1 else None, repository.bookmarked(tag.lower())):
+        if first and _all_exist(map(first.with_name, tags.parts_of(first.name))):
+            return first
+    return None
+
+
+def _download_gguf(repository: Repository, tag: str, progress: bool, check: Check) -> Path:
+    sizes = repository.files
+    parts = tags.choose(repository.name, tag, list(sizes))
+    if repository.missing_bytes(parts):
+        check(None, sum(sizes[part] for part in parts))
+    folder = repository.fetch(parts, progress)
+    repository.bookmark(tag.lower(), parts[0])
+    return folder / parts[0]
+
+
+def _all_exist(files: Iterable[Path]) -> bool:
+    return all(file.exists() for file in files)

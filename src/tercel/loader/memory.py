@@ -9,7 +9,7 @@ import psutil
 
 from tercel.cache.groups import CacheGroup
 from tercel.cache.shape import PoolShape
-from tercel.core.cgroups import cgroup_folders
+from tercel.core.cgroups import cgroup_folders, read_setting
 from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError
 
@@ -39,7 +39,7 @@ def size_pool(config: EngineConfig, groups: Sequence[CacheGroup], available: int
         shape = _largest_pool(config, groups, budget)
         if config.max_mamba_cache_size and budget < shape.bytes <= left:
             raise LoadError(
-                f"--max-mamba-cache-size {shape.states} leaves no room for KV in a pool of {_gb(int(budget))}: "
+                f"--max-mamba-cache-size {shape.states} leaves no room for KV in a pool of {gigabytes(int(budget))}: "
                 "lower it, or raise --mem-fraction-static"
             )
     elif config.max_total_tokens < config.page_size:
@@ -51,11 +51,11 @@ def size_pool(config: EngineConfig, groups: Sequence[CacheGroup], available: int
     if shape.bytes > left:
         lowerable = [as_option(name) for name in ("max_total_tokens", "max_mamba_cache_size") if getattr(config, name)]
         advice = f"lower {' or '.join(lowerable)}" if left > 0 and lowerable else "try --quantization"
-        weights = f"the weights need {_gb(weight_bytes)} and " if weight_bytes else ""
+        weights = f"the weights need {gigabytes(weight_bytes)} and " if weight_bytes else ""
         states = f" and {shape.states} recurrent states" if shape.states else ""
         raise LoadError(
             f"too little memory: {weights}{shape.tokens} tokens of KV{states} need "
-            f"{_gb(shape.bytes)}, but {_gb(available)} is available; {advice}"
+            f"{gigabytes(shape.bytes)}, but {gigabytes(available)} is available; {advice}"
         )
     return shape
 
@@ -91,14 +91,13 @@ def reporting_memory_errors() -> Iterator[None]:
 def _cgroup_headroom(root: Path) -> Iterator[int]:
     for folder, version in cgroup_folders("memory", root):
         limit_file, usage_file, prefix = _CGROUP_FILES[version]
-        if not (folder / limit_file).exists():
-            continue
-        limit = (folder / limit_file).read_text().strip()
-        if limit != "max":
-            stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+        limit = read_setting(folder / limit_file)
+        if limit.isdigit():  # otherwise there is none, or it is "max"
+            # A sandbox such as gVisor gives a limit without the other files.
+            stats = dict(entry.split() for entry in read_setting(folder / "memory.stat").splitlines())
             reclaimable = sum(int(stats.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
-            yield int(limit) - int((folder / usage_file).read_text()) + reclaimable
+            yield int(limit) - int(read_setting(folder / usage_file) or 0) + reclaimable
 
 
-def _gb(size: int) -> str:
+def gigabytes(size: int) -> str:
     return f"{size / 1e9:.2f} GB"

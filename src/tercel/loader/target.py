@@ -13,9 +13,9 @@ from tercel.loader.dummy import dummy_checkpoints
 from tercel.loader.eagle import head_algorithm
 from tercel.loader.fingerprint import numerics_fingerprint
 from tercel.loader.generation import read_generation_defaults
-from tercel.loader.hub import find_model
 from tercel.loader.nextn import split_nextn
 from tercel.loader.placement import Placement
+from tercel.loader.preflight import find_target
 from tercel.loader.progress import progress_bar
 from tercel.loader.source import metadata_folder
 from tercel.loader.tying import settle_tying
@@ -51,7 +51,7 @@ class TargetSource:
         self._config = config
         self._placement = placement
         self._progress = progress
-        source = find_model(config.model_path, config.revision, config.download_dir, progress)
+        source = find_target(config, progress)
         self.folder = metadata_folder(source)
         model_config = read_config(source, config.context_length)
         self.context_length = config.context_length or model_config.context_length

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from tercel.core.errors import TercelError
-from tercel.loader.hub import SAFETENSORS, read_json
+from tercel.loader.folders import SAFETENSORS, read_json
 from tercel.training.files import write_atomically
 
 RUN_FORMAT_VERSION = 1  # of everything in `unfinished`: the progress, the optimizer's state and the conversations

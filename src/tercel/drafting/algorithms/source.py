@@ -18,6 +18,7 @@ from tercel.core.errors import LoadError
 from tercel.drafting.algorithms.base import Draft
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.formats import load_pickled
+from tercel.loader.hub import find_file
 from tercel.loader.placement import Placement
 from tercel.loader.quantization import delicate_format
 from tercel.loader.source import read_settings
@@ -44,7 +45,7 @@ class DraftSource(ABC):
         self._backend = placement.backend
         self._dispatcher = placement.draft_experts
         self._format = self._weight_format()
-        self._token_ids = _read_token_map(config.speculative_token_map, target.vocab_size)
+        self._token_ids = _read_token_map(config, target.vocab_size)
         self.weight_bytes = packed_size(self.checkpoint, self._backend, self._format, self._dispatcher)
         self.cache_groups = tuple(replace(group, lazy=self.algorithm.lazy_cache) for group in self._inspect(target))
 
@@ -88,13 +89,15 @@ class DraftSource(ABC):
         return formats.get(self._config.speculative_draft_model_quantization) or stored_format(self.checkpoint)
 
 
-def _read_token_map(name: str | None, vocab_size: int) -> Ints | None:
+def _read_token_map(config: EngineConfig, vocab_size: int) -> Ints | None:
     """Read a list of token ids, as JSON or as torch saved it."""
+    name = config.speculative_token_map
     if name is None:
         return None
-    path = Path(name)
-    if not path.is_file():
-        raise LoadError(f"--speculative-token-map {name} is not a file")
+    try:
+        path = find_file(name, config.download_dir)
+    except LoadError as error:
+        raise LoadError(f"--speculative-token-map {error}") from error
     try:
         ids = np.asarray(json.loads(path.read_bytes()) if path.suffix.lower() == ".json" else load_pickled(path))
     except (ValueError, TypeError) as error:

@@ -1,5 +1,6 @@
 """What the `cuda` backend can serve. This is checked before any weights are read."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tercel.backends import Unsupported
@@ -9,7 +10,8 @@ from tercel.layers.base import Operation
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.eagle import head_algorithm
-from tercel.loader.hub import find_model
+from tercel.loader.hub import find_text_files
+from tercel.loader.preflight import find_draft_files, find_target
 
 _SUPPORTED = (Operation.ATTENTION, Operation.SWIGLU, Operation.SOFTMAX_ROUTING)
 
@@ -28,12 +30,13 @@ def check_support(config: EngineConfig, progress: bool) -> None:
     needed = config.dp_size * config.ranks // config.nnodes
     if found < needed:
         raise Unsupported(f"{needed} GPUs are needed, one for each rank of each replica, but there are {found}")
-    _check_model(find_model(config.model_path, config.revision, config.download_dir, progress))
+    _check_model(find_text_files(config.model_path, config.revision, config.download_dir, progress=progress))
     name = config.speculative_draft_model_path
     if name and config.algorithm.speculates:
-        draft = find_model(name, config.speculative_draft_model_revision, config.download_dir, progress, is_draft=True)
+        draft = find_draft_files(config, name, progress)
         if not head_algorithm(Checkpoint(draft)):
             _check_model(draft)
+    find_target(replace(config, device="cuda"), progress)  # once, before ranks or replicas start
 
 
 def _check_model(folder: Path) -> None:

@@ -1,0 +1,78 @@
+"""Finds the models that the flags name. What could not be served is refused before its weights download."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+from tercel.loader.config import read_config
+from tercel.loader.folders import read_json
+from tercel.loader.hub import find_model, find_text_files
+from tercel.loader.memory import available_memory, gigabytes
+from tercel.models.registry import architecture_name
+
+_BITS = {"int4": 4, "int8": 8, "bfloat16": 16, "float16": 16, "half": 16}
+_GGUF_LOADED = 0.9  # the rest allows for a file's vocabulary, and for a draft layer that is not used
+_HEAD_NAME = re.compile("eagle|nextn|mtp|assistant|draft|specul", re.IGNORECASE)
+
+
+def find_target(config: EngineConfig, progress: bool) -> Path:
+    where = (config.model_path, config.revision, config.download_dir)
+    if config.load_format == "dummy":
+        return find_text_files(*where, progress=progress)
+    return find_model(*where, progress, check=partial(_check_target, config))
+
+
+def find_draft_files(config: EngineConfig, name: str, progress: bool) -> Path:
+    revision = config.speculative_draft_model_revision
+    return find_model(name, revision, config.download_dir, progress, is_draft=True, check=_check_draft)
+
+
+def check_config(folder: Path | None, weight_bytes: int) -> None:
+    if folder:
+        read_config(folder)
+
+
+def _check_target(config: EngineConfig, folder: Path | None, weight_bytes: int) -> None:
+    needed = least_memory(config, folder, weight_bytes) // config.nnodes
+    available = available_memory()
+    if config.device != "cuda" and needed > available:  # weights for a GPU only pass through the host's memory
+        raise LoadError(
+            f"too little memory: the weights of {config.model_path} need at least {gigabytes(needed)}, but "
+            f"{gigabytes(available)} is available, so they were not downloaded; try --quantization, or a smaller file"
+        )
+    draft = config.speculative_draft_model_path
+    if draft and config.algorithm.speculates:
+        revision = config.speculative_draft_model_revision
+        found = find_text_files(draft, revision, config.download_dir, is_draft=True, progress=True)
+        _check_draft(found if found.is_dir() else None, 0)
+
+
+def least_memory(config: EngineConfig, folder: Path | None, weight_bytes: int) -> int:
+    """A lower bound, so that nothing is refused that would fit. The exact check comes once the tensors are known."""
+    bits = _BITS.get(config.quantization or config.dtype)
+    if folder is None:
+        return int(weight_bytes * _GGUF_LOADED * (bits or 32) / 32)  # the file may be in float32
+    model = read_config(folder, config.context_length)
+    if "quantization_config" in (folder / "config.json").read_text(errors="replace"):  # at any depth
+        bits = 4
+    # The files may also hold a vision tower, a draft layer or a copy of the embedding, so the config is counted too.
+    counts = [layer.weight_count for layer in model.layers]
+    elements = model.vocab_size * model.hidden_size + sum(count.active + count.idle for count in counts)
+    return min(weight_bytes, elements * (bits or 16) // 8)
+
+
+def _check_draft(folder: Path | None, weight_bytes: int) -> None:
+    """Check the config of a whole model. A head's follows no family's rules, and only its tensors say what it is."""
+    if folder is None:
+        return
+    config = read_json(folder / "config.json")
+    is_head = (
+        not config.get("architectures")
+        or config.get("num_hidden_layers") == 1
+        or "draft_vocab_size" in config
+        or _HEAD_NAME.search(architecture_name(config))
+    )
+    if not is_head:
+        read_config(folder)
