@@ -58,8 +58,8 @@ MatrixGroup::MatrixGroup(std::vector<Matrix> matrices) : members(std::move(matri
     for (const Matrix& member : members) {
         const Weights& a = member.weights();
         const Weights& b = members[0].weights();
-        require(a.format == b.format && a.inputs == b.inputs && a.width == b.width && a.gated == b.gated,
-                "the matrices of a group must have one shape and format");
+        require(a.inputs == b.inputs && a.width == b.width && a.gated == b.gated,
+                "the matrices of a group must have one shape");
     }
 }
 
@@ -149,7 +149,7 @@ Tensor grouped_linear(Machine& machine, const Tensor& x, const MatrixGroup& grou
             Bundle& bundle = bundles.emplace_back(Bundle{{}, &order[at], staged_bytes});
             bundle.job.weights = group.members[member].weights();
             bundle.job.rows = int(ceil_div(end - at, ceil_div(end - at, kRowBlock)));
-            staged_bytes += round_up(kernels.staged_bytes(shape, bundle.job.rows), 128);
+            staged_bytes += round_up(kernels.staged_bytes(bundle.job.weights, bundle.job.rows), 128);
             most_rows = std::max(most_rows, bundle.job.rows);
             at += bundle.job.rows;
         }

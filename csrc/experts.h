@@ -8,7 +8,7 @@
 
 namespace tercel {
 
-// Matrices of one shape and format. They share their memory with the originals.
+// Matrices of one shape. They share their memory with the originals.
 struct MatrixGroup {
     explicit MatrixGroup(std::vector<Matrix> matrices);
 

@@ -9,10 +9,11 @@
 
 namespace tercel {
 
-enum class Format { bf16, f16, f32, int8, int4 };
+enum class Format { bf16, f16, f32, integer };
+enum class Offsets { none, minimums, zero_points };
 
 constexpr int kPanel = 32;     // outputs that are packed together; in a gated matrix, 16 gates and their 16 partners
-constexpr int kGroup = 64;     // inputs that share a scale
+constexpr int kBlock = 64;     // inputs that are packed together, in floats and in the formats that Tercel quantises to
 constexpr int kRowBlock = 96;  // the most rows that meet a panel in one task
 constexpr int kKeyBlock = 16;  // slots whose keys are stored transposed
 constexpr int kMaxHeadDim = 576;
@@ -23,27 +24,77 @@ constexpr int kPartialExtra = 16;            // a segment's result has padded_di
 constexpr int kAttentionScratch = 76 << 10;  // floats per thread
 constexpr int kLookahead = 128;              // entries past the end of a span's tables, which prefetching may read
 
-// One group of one panel, by format. Integer formats have a bf16 scale for each output besides.
-constexpr int kGroupBytes[] = {4096, 4096, 8192, 2048, 1024};
-constexpr int kScaleBytes = 2 * kPanel;
+// What an integer kernel is compiled for. backends/coded.py says how codes stand for weights.
+struct Layout {
+    int bits;
+    int block;              // inputs that share a scale
+    int group = 0;          // inputs that share a multiplier; 0 if there are no multipliers
+    bool table = false;     // a code is an index into 16 levels
+    bool minimums = false;  // each group has a multiplier for the block's minimum too
+};
+
+constexpr Layout kLayouts[] = {
+    {8, 64},                    // int8; W8A8 and GPTQ
+    {6, 64},                    // int6
+    {5, 64},                    // int5
+    {4, 64},                    // int4; AWQ, GPTQ and W4A16
+    {8, 32},                    // Q8_0
+    {5, 32},                    // Q5_0 and Q5_1
+    {4, 32},                    // Q4_0 and Q4_1
+    {4, 32, 0, true},           // IQ4_NL and MXFP4
+    {6, 256, 16},               // Q6_K
+    {5, 256, 32, false, true},  // Q5_K
+    {4, 256, 32, false, true},  // Q4_K
+    {4, 256, 32, true},         // IQ4_XS
+    {3, 256, 16},               // Q3_K
+    {2, 256, 16, false, true},  // Q2_K
+};
+constexpr int kLayoutCount = sizeof kLayouts / sizeof *kLayouts;
+constexpr int kLongestBlock = 256;
+constexpr int kTableBytes = 64;  // the 16 levels, plus 128 each, repeated to fill any vector
+
+// How a matrix is stored. The fields after the first are for integers.
+struct Encoding {
+    Format format;
+    int layout = 0;  // in kLayouts
+    Format scale_format = Format::bf16;
+    Offsets offsets = Offsets::none;
+    bool rotated = false;  // by Tercel's own quantiser
+};
 
 struct SourceRow {
     const void* data;  // null for padding
     Format format;
 };
 
+// One output of a matrix that is already quantised. What its coding lacks is null, and so is everything for padding.
+struct CodedRow {
+    const uint8_t* codes;
+    const std::byte *scales, *offsets;
+    const int8_t *multipliers, *minimum_multipliers;
+};
+
+// kernels/layout.h says how the bytes lie.
 struct Weights {
-    Format format;
-    int inputs, groups;
+    Encoding encoding;
+    int inputs, blocks;
     int width;  // of the result
     bool gated;
-    std::byte* panels;  // kernels/pack.h has the layout
-    std::byte* scales = nullptr;
+    std::byte* panels;
     size_t stream_bytes = 0;
-    // Integer formats hold (weight - centre) / balance. Both are per input, padded to whole groups, and else null.
+    std::byte* sides = nullptr;
+    int side_bytes = 0;  // of one block of one panel
+    // A rotated matrix holds (weight - centre) / balance. Both are per input, padded to whole blocks, and else null.
     float* centre = nullptr;
     float* balance = nullptr;
+    uint8_t* table = nullptr;
+    int32_t* order = nullptr;     // the input of each column; null if they are in order
     const float* bias = nullptr;  // in panel order; may be null
+};
+
+// Of one block of one panel.
+struct BlockBytes {
+    int steps, side;
 };
 
 struct NormView {
@@ -160,9 +211,11 @@ struct Kernels {
     const char* name;
     int streams;
 
+    BlockBytes (*block_bytes)(const Encoding&);
     void (*add_to_columns)(SourceRow row, const Weights&, float* sums);
     void (*add_column_energy)(SourceRow row, const Weights&, float* energy);
     void (*pack_panel)(const Weights&, int panel, const SourceRow* rows);
+    void (*pack_codes)(const Weights&, int panel, const CodedRow* rows);
     void (*unpack_row)(const Weights&, int row, float* out);
 
     void (*normalise)(const float* x, int width, NormView, float* out);
@@ -180,6 +233,7 @@ struct Kernels {
     void (*walk_block)(const DeltaJob&, const StateTask&, float* scratch);
     void (*gate_outputs)(const DeltaJob&, int key_head, int first_row, int end_row);
 
+    void (*swiglu)(const float* gates, const float* partners, int n, float* out);
     void (*geglu)(const float* gates, const float* partners, int n, float* out);
     void (*clamped_swiglu)(const float* gates, const float* partners, int n, float limit, float alpha, float* out);
     void (*sigmoid_gate)(const float* x, int n, const float* gates, bool one_gate, float* out);

@@ -16,23 +16,25 @@ struct Norm {
 // Checks the norm against rows of `width`, and returns what a kernel reads. A null norm is none.
 NormView view_of(const Norm* norm, int width);
 
-// Checkpoint rows, end to end.
-struct Part {
-    const void* data;
-    int64_t outputs, inputs;
-    Format format;
+// Returns the layout's index in kLayouts, or throws.
+int find_layout(const Layout& wanted);
+
+struct MatrixShape {
+    int64_t outputs, inputs;  // `outputs` counts both halves of a gated matrix
+    bool gated = false;
+    bool ordered = false;  // its columns are in an order of their own
 };
 
 class Matrix {
 public:
-    // Leaves the panels unwritten. `outputs` counts both halves of a gated matrix, and an empty bias is none.
-    Matrix(Machine& machine, int64_t outputs, int64_t inputs, Format format, std::span<const float> bias, bool gated);
+    // Leaves the panels zero. An empty bias is none.
+    Matrix(Machine& machine, const MatrixShape&, const Encoding&, std::span<const float> bias);
 
-    static size_t packed_size(int64_t outputs, int64_t inputs, Format format, bool gated);
+    static size_t packed_size(const Machine&, const MatrixShape&, const Encoding&);
 
     const Weights& weights() const { return weights_; }
     int panels() const { return panels_; }
-    std::span<std::byte> packed() const { return {memory_.get(), size_}; }  // panels, scales, centre, balance
+    std::span<std::byte> packed() const { return {memory_.get(), size_}; }  // everything but the bias
 
     // The stacked output in a column of the panels, or -1 for padding.
     int output_at(int column) const;
@@ -43,11 +45,6 @@ private:
     std::shared_ptr<std::byte> memory_, bias_;
     Weights weights_;
 };
-
-// Packs the stacked parts. `gains` are how large each input tends to be, about 1. They only guide the integer formats.
-Matrix pack(Machine&, std::span<const Part> parts, Format, std::span<const float> bias, bool gated,
-            std::span<const float> gains = {});
-void fill(Machine&, Matrix&, std::span<const std::byte> packed);
 
 Tensor embed(Machine&, const Matrix&, std::span<const int64_t> tokens);
 Tensor normalise(Machine&, const Tensor& x, const Norm&);

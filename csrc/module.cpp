@@ -1,6 +1,7 @@
 // The Python bindings. src/tercel/backends/_native.pyi describes them.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -13,6 +14,8 @@
 #include "check.h"
 #include "delta_net.h"
 #include "experts.h"
+#include "mixed.h"
+#include "packing.h"
 #include "sampling.h"
 #include "tensors.h"
 
@@ -56,34 +59,93 @@ std::vector<float> floats_of(nb::handle array) {
     return {values.data(), values.data() + values.size()};
 }
 
-Format format_named(const std::string& name) {
-    constexpr const char* names[] = {"bf16", "f16", "f32", "int8", "int4"};
-    for (int i = 0; i < 5; i++)
+Format float_format(const std::string& name) {
+    constexpr const char* names[] = {"bf16", "f16", "f32"};
+    for (int i = 0; i < 3; i++)
         if (name == names[i]) return Format(i);
     throw InvariantError("unknown weight format " + name);
 }
 
-Matrix pack_bytes(Machine& machine, const std::vector<std::pair<Array<uint8_t, 2>, std::string>>& arrays,
-                  const std::string& format, const Bias& bias, bool gated, const Bias& gains) {
+// Reads a `WeightFormat` or a `Coding`.
+Encoding encoding_of(nb::handle format) {
+    if (nb::isinstance<nb::str>(format)) {
+        const auto name = nb::cast<std::string>(format);
+        for (int bits : {4, 5, 6, 8})
+            if (name == "int" + std::to_string(bits)) return own_encoding(bits);
+        return {float_format(name)};
+    }
+    auto number = [&](const char* name) { return nb::cast<int>(format.attr(name)); };
+    const auto kind = nb::cast<std::string>(format.attr("offsets"));
+    const Offsets offsets = kind == "none"       ? Offsets::none
+                            : kind == "minimums" ? Offsets::minimums
+                                                 : Offsets::zero_points;
+    const bool table = nb::len(nb::object(format.attr("levels"))) > 0;
+    const bool grouped = number("group") > 0;
+    require(!table || offsets == Offsets::none, "no kernel has both levels and offsets");
+    require(!grouped || offsets != Offsets::zero_points, "no kernel has both multipliers and zero points");
+    const Layout layout{number("bits"), number("block"), number("group"), table,
+                        grouped && offsets == Offsets::minimums};
+    return {Format::integer, find_layout(layout), float_format(nb::cast<std::string>(format.attr("scale_format"))),
+            offsets};
+}
+
+Matrix pack_floats(Machine& machine, const std::vector<std::pair<Array<uint8_t, 2>, std::string>>& arrays,
+                   nb::handle format, const Bias& bias, bool gated, const Bias& gains) {
     std::vector<Part> parts;
     for (const auto& [bytes, name] : arrays) {
-        Format source = format_named(name);
-        require(source <= Format::f32, "weights must be bf16, f16 or f32");
+        Format source = float_format(name);
         int64_t inputs = bytes.shape(1) / (source == Format::f32 ? 4 : 2);
         parts.push_back({bytes.data(), int64_t(bytes.shape(0)), inputs, source});
     }
+    const Encoding encoding = encoding_of(format);
+    return exclusively(machine, kLongCall,
+                       [&] { return pack(machine, parts, encoding, span_of(bias), gated, span_of(gains)); });
+}
+
+Matrix pack_coded(Machine& machine, const std::vector<std::map<std::string, Array<uint8_t, 2>>>& matrices,
+                  nb::handle coding, std::optional<Array<int32_t, 1>> order, const Bias& bias, bool gated) {
+    std::vector<CodedPart> parts;
+    for (const auto& arrays : matrices) {
+        auto bytes = [&](const char* name) {
+            return arrays.contains(name) ? std::span(arrays.at(name).data(), arrays.at(name).size())
+                                         : std::span<const uint8_t>();
+        };
+        const Array<uint8_t, 2>& codes = arrays.at("codes");
+        parts.push_back({int64_t(codes.shape(0)), int64_t(codes.shape(1)), bytes("codes"), bytes("scales"),
+                         bytes("offsets"), bytes("multipliers"), bytes("minimum_multipliers")});
+    }
+    const Encoding encoding = encoding_of(coding);
+    const auto levels = nb::cast<std::vector<int8_t>>(coding.attr("levels"));
+    const std::span<const int32_t> inputs = order ? span_of(*order) : std::span<const int32_t>();
+    return exclusively(machine, kLongCall,
+                       [&] { return pack_codes(machine, parts, encoding, levels, inputs, span_of(bias), gated); });
+}
+
+Matrix from_packed(Machine& machine, Array<uint8_t, 1> packed, int64_t outputs, int64_t inputs, nb::handle format,
+                   const Bias& bias, bool gated) {
+    const Encoding encoding = encoding_of(format);
     return exclusively(machine, kLongCall, [&] {
-        return pack(machine, parts, format_named(format), span_of(bias), gated, span_of(gains));
+        return restore(machine, std::as_bytes(span_of(packed)), {outputs, inputs, gated}, encoding, span_of(bias));
     });
 }
 
-Matrix from_packed(Machine& machine, Array<uint8_t, 1> packed, int64_t outputs, int64_t inputs,
-                   const std::string& format, const Bias& bias, bool gated) {
-    return exclusively(machine, kLongCall, [&] {
-        Matrix matrix(machine, outputs, inputs, format_named(format), span_of(bias), gated);
-        fill(machine, matrix, std::as_bytes(span_of(packed)));
-        return matrix;
-    });
+int64_t outputs_of(const Matrix& matrix) { return matrix.panels() * kPanel; }
+int64_t outputs_of(const MixedMatrix& matrix) { return matrix.width * (1 + matrix.gated); }
+
+template <class AnyMatrix>
+Tensor multiply(Machine& machine, const Tensor& x, const AnyMatrix& matrix, const Norm* norm, const Tensor* residual) {
+    const int64_t work = int64_t(x.rows) * x.width * outputs_of(matrix);
+    return exclusively(machine, work, [&] { return linear(machine, x, matrix, norm, residual); });
+}
+
+template <class Group>
+Tensor multiply_grouped(Machine& machine, const Tensor& x, const Group& group, Array<int32_t, 1> members,
+                        std::optional<Array<int32_t, 1>> rows) {
+    if (rows) require_equal(members.size(), rows->size(), "the number of members");
+    static constexpr int32_t kNoRows[1] = {};  // an empty array may have no address, and null means something else
+    const int32_t* picked = !rows ? nullptr : rows->size() ? rows->data() : kNoRows;
+    const int64_t work = int64_t(members.size()) * x.width * outputs_of(group.members[0]);
+    return exclusively(machine, work, [&] { return grouped_linear(machine, x, group, span_of(members), picked); });
 }
 
 Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store, size_t group) {
@@ -192,7 +254,12 @@ void translate(const std::exception_ptr& thrown, void*) {
 }
 
 void bind_matrices(nb::class_<Machine>& backend) {
-    backend.def("_pack", pack_bytes, "parts"_a, "fmt"_a, "bias"_a.none(), "gated"_a, "gains"_a.none())
+    backend.def("_pack", pack_floats, "parts"_a, "fmt"_a, "bias"_a.none(), "gated"_a, "gains"_a.none())
+        .def("_pack_codes", pack_coded, "parts"_a, "coding"_a, "order"_a.none(), "bias"_a.none(), "gated"_a)
+        .def(
+            "join_matrices",
+            [](Machine&, std::vector<Matrix> parts, bool gated) { return MixedMatrix(std::move(parts), gated); },
+            "parts"_a, "gated"_a)
         .def("_from_packed", from_packed, "packed"_a, "outputs"_a, "inputs"_a, "fmt"_a, "bias"_a.none(), "gated"_a)
         .def(
             "packed_bytes",
@@ -203,8 +270,8 @@ void bind_matrices(nb::class_<Machine>& backend) {
             "matrix"_a)
         .def(
             "matrix_bytes",
-            [](Machine&, int64_t outputs, int64_t inputs, const std::string& format) {
-                return Matrix::packed_size(outputs, inputs, format_named(format), false);
+            [](Machine& machine, int64_t outputs, int64_t inputs, nb::handle format) {
+                return Matrix::packed_size(machine, {outputs, inputs}, encoding_of(format));
             },
             "outputs"_a, "inputs"_a, "fmt"_a)
         .def(
@@ -225,19 +292,19 @@ void bind_matrices(nb::class_<Machine>& backend) {
                 return exclusively(machine, 0, [&] { return normalise(machine, x, norm); });
             },
             "x"_a, "norm"_a)
-        .def(
-            "linear",
-            [](Machine& machine, const Tensor& x, const Matrix& matrix, const Norm* norm, const Tensor* residual) {
-                int64_t work = int64_t(x.rows) * x.width * matrix.panels() * kPanel;
-                return exclusively(machine, work, [&] { return linear(machine, x, matrix, norm, residual); });
-            },
-            "x"_a, "matrix"_a, "norm"_a.none() = nb::none(), "residual"_a.none() = nb::none());
+        .def("linear", multiply<Matrix>, "x"_a, "matrix"_a, "norm"_a.none() = nb::none(),
+             "residual"_a.none() = nb::none())
+        .def("linear", multiply<MixedMatrix>, "x"_a, "matrix"_a, "norm"_a.none() = nb::none(),
+             "residual"_a.none() = nb::none());
 }
 
 void bind_experts(nb::class_<Machine>& backend) {
     backend
         .def(
             "make_group", [](Machine&, std::vector<Matrix> matrices) { return MatrixGroup(std::move(matrices)); },
+            "matrices"_a)
+        .def(
+            "make_group", [](Machine&, std::vector<MixedMatrix> matrices) { return MixedGroup(std::move(matrices)); },
             "matrices"_a)
         .def(
             "route",
@@ -252,18 +319,10 @@ void bind_experts(nb::class_<Machine>& backend) {
                 return to_python(route_sigmoid(logits, k, renormalise, {span_of(bias), groups, best_groups, scale}));
             },
             "logits"_a, "k"_a, "renormalise"_a, "bias"_a, "groups"_a, "best_groups"_a, "scale"_a)
-        .def(
-            "grouped_linear",
-            [](Machine& machine, const Tensor& x, const MatrixGroup& group, Array<int32_t, 1> members,
-               std::optional<Array<int32_t, 1>> rows) {
-                if (rows) require_equal(members.size(), rows->size(), "the number of members");
-                if (rows && rows->size() == 0) return new_tensor(0, group.members[0].weights().width);
-                int64_t work = int64_t(members.size()) * x.width * group.members[0].panels() * kPanel;
-                return exclusively(machine, work, [&] {
-                    return grouped_linear(machine, x, group, span_of(members), rows ? rows->data() : nullptr);
-                });
-            },
-            "x"_a, "group"_a, "members"_a, "rows"_a.none() = nb::none())
+        .def("grouped_linear", multiply_grouped<MatrixGroup>, "x"_a, "group"_a, "members"_a,
+             "rows"_a.none() = nb::none())
+        .def("grouped_linear", multiply_grouped<MixedGroup>, "x"_a, "group"_a, "members"_a,
+             "rows"_a.none() = nb::none())
         .def(
             "mix",
             [](Machine& machine, const Tensor& results, const Tensor& shares, const Tensor& residual) {
@@ -438,6 +497,8 @@ NB_MODULE(_native, module) {
     });
     nb::class_<Matrix>(module, "Matrix");
     nb::class_<MatrixGroup>(module, "MatrixGroup");
+    nb::class_<MixedMatrix>(module, "MixedMatrix").def(nb::init_implicit<Matrix>());
+    nb::class_<MixedGroup>(module, "MixedGroup");
     nb::class_<Norm>(module, "Norm");
     nb::class_<Attention>(module, "Attention");
     nb::class_<KVStore>(module, "KVStore");

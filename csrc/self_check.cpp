@@ -1,4 +1,5 @@
 // Compares every path that this CPU runs with the portable one, without Python, so that it also runs under an emulator.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -8,6 +9,7 @@
 
 #include "attention.h"
 #include "delta_net.h"
+#include "packing.h"
 #include "sampling.h"
 #include "tensors.h"
 
@@ -40,7 +42,7 @@ Values in_chunks(int rows, int chunk, const std::function<Tensor(int, int)>& ste
     return results;
 }
 
-Values products(Machine& machine, int chunk, Format format, bool gated) {
+Values products(Machine& machine, int chunk, Encoding encoding, bool gated) {
     constexpr int kRows = 29;
     constexpr int kHalf = 37;
     constexpr int kInputs = 600;
@@ -48,17 +50,45 @@ Values products(Machine& machine, int chunk, Format format, bool gated) {
     const Values x = normal(kRows * kInputs, 2);
     const Values bias = normal(2 * kHalf, 3);
     const Part parts[] = {{&w[0], kHalf, kInputs, Format::f32}, {&w[kHalf * kInputs], kHalf, kInputs, Format::f32}};
-    const Matrix matrix = pack(machine, parts, format, bias, gated);
+    const Matrix matrix = pack(machine, parts, encoding, bias, gated);
     const Norm norm{normal(kInputs, 4), 1e-5f};
     return in_chunks(kRows, chunk, [&](int first, int count) {
         return linear(machine, tensor_of(&x[first * kInputs], count, kInputs), matrix, &norm, nullptr);
     });
 }
 
-Values embeddings(Machine& machine, int chunk, Format format) {
+// Any bytes are valid codes and multipliers.
+Values coded_products(Machine& machine, int chunk, int index) {
+    constexpr int kRows = 29;
+    constexpr int kOutputs = 40;
+    constexpr int kInputs = 768;
+    const Layout& layout = kLayouts[index];
+    const bool offsets = layout.group ? layout.minimums : !layout.table;
+    std::vector<uint8_t> bytes(kOutputs * kInputs);
+    std::ranges::generate(bytes, std::mt19937(16));
+    const Values numbers = normal(kOutputs * kInputs / layout.block, 17);
+    const std::span<const uint8_t> scales(reinterpret_cast<const uint8_t*>(numbers.data()), 4 * numbers.size());
+    const auto multipliers = std::span(bytes).last(layout.group ? bytes.size() / layout.group : 0);
+    const CodedPart part{kOutputs,
+                         kInputs,
+                         bytes,
+                         scales,
+                         scales.first(offsets * scales.size()),
+                         multipliers,
+                         multipliers.first(layout.minimums * multipliers.size())};
+    const std::span<const int8_t> levels(reinterpret_cast<const int8_t*>(bytes.data()), layout.table * 16);
+    const Encoding encoding{Format::integer, index, Format::f32, offsets ? Offsets::minimums : Offsets::none};
+    const Matrix matrix = pack_codes(machine, {&part, 1}, encoding, levels, {}, {}, false);
+    const Values x = normal(kRows * kInputs, 2);
+    return in_chunks(kRows, chunk, [&](int first, int count) {
+        return linear(machine, tensor_of(&x[first * kInputs], count, kInputs), matrix, nullptr, nullptr);
+    });
+}
+
+Values embeddings(Machine& machine, int chunk, Encoding encoding) {
     const Values w = normal(40 * 100, 5);
     const Part part{w.data(), 40, 100, Format::f32};
-    const Matrix matrix = pack(machine, {&part, 1}, format, {}, false);
+    const Matrix matrix = pack(machine, {&part, 1}, encoding, {}, false);
     std::vector<int64_t> tokens(40);
     std::iota(tokens.begin(), tokens.end(), 0);
     return in_chunks(40, chunk,
@@ -160,12 +190,16 @@ bool check_path(const std::string& path) {
         std::printf("%s %s: error %g, invariant %d\n", path.c_str(), name, std::sqrt(error / size), invariant);
         passed = false;
     };
-    for (Format format : {Format::bf16, Format::f16, Format::f32, Format::int8, Format::int4}) {
-        // A bf16 dot product rounds the activations; a quantised value may fall on the other side of a half.
-        const double tolerance = format == Format::f16 || format == Format::f32 ? 1e-6 : 4e-3;
-        for (bool gated : {false, true}) check("linear", tolerance, products, format, gated);
-        check("embed", tolerance, embeddings, format);
-    }
+    auto check_encoding = [&](Encoding encoding, double tolerance) {
+        for (bool gated : {false, true}) check("linear", tolerance, products, encoding, gated);
+        check("embed", tolerance, embeddings, encoding);
+    };
+    check_encoding({Format::f16}, 1e-6);
+    check_encoding({Format::f32}, 1e-6);
+    // Some paths round the activations to bf16, and some leave more room in a byte than others.
+    check_encoding({Format::bf16}, 4e-3);
+    for (int bits : {4, 5, 6, 8}) check_encoding(own_encoding(bits), 2e-2);
+    for (int layout = 0; layout < kLayoutCount; layout++) check("coded linear", 2e-2, coded_products, layout);
     check("attention", 1e-4, attention, 64, std::nullopt, false);
     check("windowed attention", 1e-4, attention, 22, 19, false);
     check("latent attention", 1e-4, attention, 38, std::nullopt, true);

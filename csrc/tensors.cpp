@@ -75,6 +75,16 @@ Tensor add(const Tensor& a, const Tensor& b) {
     return out;
 }
 
+Tensor swiglu(Machine& machine, const Tensor& gates, const Tensor& partners) {
+    require(gates.rows == partners.rows && gates.width == partners.width, "a row needs as many gates as partners");
+    Tensor out(gates.rows, gates.width);
+    auto one_row = [&](int row, int) {
+        machine.kernels.swiglu(gates.row(row), partners.row(row), out.width, out.row(row));
+    };
+    machine.pool.run(out.rows, one_row, int64_t(out.rows) * out.width >= kSharedFloats);
+    return out;
+}
+
 Tensor geglu(Machine& machine, const Tensor& x) {
     require(x.width % 2 == 0, "a row needs as many gates as partners");
     Tensor out(x.rows, x.width / 2);

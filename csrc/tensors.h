@@ -17,6 +17,7 @@ Tensor reshape(const Tensor& x, int64_t width);
 
 Tensor scale(const Tensor& x, float factor);
 Tensor add(const Tensor& a, const Tensor& b);
+Tensor swiglu(Machine&, const Tensor& gates, const Tensor& partners);
 Tensor geglu(Machine&, const Tensor& x);
 Tensor clamped_swiglu(Machine&, const Tensor& x, float limit, float alpha);
 Tensor sigmoid_gate(Machine&, const Tensor& x, const Tensor& gates);

@@ -3,6 +3,13 @@
 // Returns x * sigmoid(gate).
 INLINE Floats gated(Floats x, Floats gate) { return x / (1 + exp(-gate)); }
 
+void swiglu(const float* gates, const float* partners, int n, float* out) {
+    for (int i = 0; i < n; i += kLanes) {
+        const Floats gate = load_some(gates + i, n - i);
+        store_some(out + i, n - i, gated(gate, gate) * load_some(partners + i, n - i));
+    }
+}
+
 // The tanh form of GELU, written as a sigmoid: (1 + tanh(y)) / 2 = 1 / (1 + exp(-2y)).
 void geglu(const float* gates, const float* partners, int n, float* out) {
     for (int i = 0; i < n; i += kLanes) {

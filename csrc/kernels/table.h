@@ -3,7 +3,12 @@
 
 // clang-format off: each builds on those before it
 #include "vector.h"
+#include "layout.h"
+#include "quantise.h"
 #include "pack.h"
+#include "tile.h"
+#include "float_product.h"
+#include "integer_product.h"
 #include "linear.h"
 #include "attention.h"
 #include "activations.h"
@@ -32,9 +37,11 @@ consteval Kernels table(const char* name) {
     return {
         .name = name,
         .streams = kStreams,
+        .block_bytes = block_bytes,
         .add_to_columns = add_to_columns,
         .add_column_energy = add_column_energy,
         .pack_panel = pack_panel,
+        .pack_codes = pack_codes,
         .unpack_row = unpack_row,
         .normalise = normalise,
         .staged_bytes = staged_bytes,
@@ -47,6 +54,7 @@ consteval Kernels table(const char* name) {
         .make_records = make_records,
         .walk_block = walk_block,
         .gate_outputs = gate_outputs,
+        .swiglu = swiglu,
         .geglu = geglu,
         .clamped_swiglu = clamped_swiglu,
         .sigmoid_gate = sigmoid_gate,

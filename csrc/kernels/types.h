@@ -1,6 +1,7 @@
 // The vector types of one path. Its file in simd/ defines kLanes and includes this inside an unnamed namespace.
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // of a lambda
+#define INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
@@ -24,10 +25,19 @@ INLINE void store(void* to, T value) {
 INLINE Floats splat(float x) { return x - Floats{}; }  // adding would turn -0 into 0, at the cost of an instruction
 INLINE Ints splat(int32_t x) { return x + Ints{}; }
 
+template <int... kPicks, class Vector>
+INLINE Vector pick_lanes(Vector a, Vector b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kPicks...);
+#else
+    return __builtin_shuffle(a, b, Ints{kPicks...});  // GCC has the other form only from version 12
+#endif
+}
+
 // Lane i of the result is lane pick(i) of a followed by b.
 template <auto pick, int... kDone, class Vector>
 INLINE Vector shuffle(Vector a, Vector b) {
-    if constexpr (sizeof...(kDone) == kLanes) return __builtin_shufflevector(a, b, pick(kDone)...);
+    if constexpr (sizeof...(kDone) == kLanes) return pick_lanes<pick(kDone)...>(a, b);
     else return shuffle<pick, kDone..., int(sizeof...(kDone))>(a, b);
 }
 

@@ -1,7 +1,7 @@
 // Vector arithmetic that every path builds from its primitives.
 
 constexpr float kInfinity = __builtin_inff();
-constexpr int kGroupVectors = kGroup / kLanes;
+constexpr int kBlockVectors = kBlock / kLanes;
 
 template <class T>
 INLINE constexpr T min(T a, T b) {
@@ -29,13 +29,16 @@ INLINE void with_constant(int n, Body body) {
     if constexpr (kMost > 1) with_constant<kMost - 1>(n, body);
 }
 
-// Likewise for a format, of which there are five.
+// Likewise for a float format, and for an integer layout.
 template <class Body>
 INLINE void with_format(Format format, Body body) {
-    with_constant<5>(int(format) + 1, [&](auto n) { body.template operator()<Format(n.value - 1)>(); });
+    with_constant<3>(int(format) + 1, [&](auto n) { body.template operator()<Format(decltype(n)::value - 1)>(); });
 }
 
-constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
+template <class Body>
+INLINE void with_layout(int layout, Body body) {
+    with_constant<kLayoutCount>(layout + 1, [&](auto n) { body.template operator()<decltype(n)::value - 1>(); });
+}
 
 template <int kHalf>
 constexpr int interleave(int lane) {
@@ -157,9 +160,9 @@ INLINE Floats hadamard_within(Floats x) {
     }
 }
 
-// The transform of one group of a row. Applied twice, it multiplies by kGroup.
-INLINE void hadamard(Floats (&x)[kGroupVectors]) {
-    hadamard_across<kGroupVectors>(x);
+// The transform of one block of a row. Applied twice, it multiplies by kBlock.
+INLINE void hadamard(Floats (&x)[kBlockVectors]) {
+    hadamard_across<kBlockVectors>(x);
     UNROLL
     for (Floats& v : x) v = hadamard_within(v);
 }

@@ -12,7 +12,7 @@ constexpr int kLanes = 8;
 // One stream gets only two thirds of a Zen 3 core's read rate.
 constexpr int kStreams = 4;
 constexpr int kStreamAhead = 1024;
-constexpr int kBlockBytes = 8192;
+constexpr int kSlabBytes = 8192;
 constexpr int kStreamLocality = 3;
 
 // Register tiles, as rows by vectors.
@@ -30,6 +30,10 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 
 INLINE bool any(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 INLINE Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+INLINE Ints widen_bytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(__m128i{load<int64_t>(from)})); }
+INLINE Words look_up(Words table, Words indices) {
+    return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
 INLINE Floats from_f16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 INLINE Halves to_f16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
@@ -56,32 +60,39 @@ struct ByteProduct {
     static INLINE Ints add_halves(__m256i x) { return Ints(_mm256_madd_epi16(x, _mm256_set1_epi16(1))); }
 };
 
-template <int kZero>
-struct IntegerDot;
-
 // The byte product adds two neighbours in 16 bits, and saturates unless their quants sum to at most 128.
-template <>
-struct IntegerDot<128> : ByteProduct {
+template <int kZero, bool kSmall>
+struct IntegerDot : ByteProduct {
     static constexpr bool kBoundsPairs = true;
-    static INLINE int32_t start(Ints quant_sums) { return -128 * sum_lanes(quant_sums); }
+    static INLINE int32_t start(Ints quant_sums) { return -kZero * sum_lanes(quant_sums); }
     static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
         return pinned(sum + add_halves(pairs(weights, x)));
     }
     static INLINE Ints finish(Ints sum) { return sum; }
+    static INLINE Ints add_multiple(Ints total, Ints sum, Ints multiplier) { return total + sum * multiplier; }
 };
 
-// A group is summed in two 16-bit halves of each lane. They may wrap on the way, but end within 32 * 8 * 127.
-template <>
-struct IntegerDot<8> : ByteProduct {
+// A run of small codes is summed in two 16-bit halves of each lane. They may wrap on the way, but not at the end.
+template <int kZero>
+struct IntegerDot<kZero, true> : ByteProduct {
     static constexpr bool kBoundsPairs = false;
+    static INLINE float in_16_bits(Floats sizes, bool) {
+        const float low = sizes[0] + sizes[1] + sizes[4] + sizes[5];
+        const float high = sizes[2] + sizes[3] + sizes[6] + sizes[7];
+        return low > high ? low : high;
+    }
     static INLINE int32_t start(Ints quant_sums) {
-        Words s = Words(quant_sums * -8);
+        Words s = Words(quant_sums * -kZero);
         return int32_t(((s[0] + s[1] + s[4] + s[5]) & 0xffff) | (s[2] + s[3] + s[6] + s[7]) << 16);
     }
     static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
         return pinned(Ints(_mm256_add_epi16(__m256i(sum), pairs(weights, x))));
     }
     static INLINE Ints finish(Ints sum) { return add_halves(__m256i(sum)); }
+    static INLINE Ints add_multiple(Ints total, Ints sum, Ints multiplier) {
+        const __m256i in_both_halves = _mm256_blend_epi16(__m256i(multiplier), __m256i(Words(multiplier) << 16), 0xaa);
+        return total + Ints(_mm256_madd_epi16(__m256i(sum), in_both_halves));
+    }
 };
 
 #include "../kernels/table.h"

@@ -12,7 +12,7 @@ constexpr int kLanes = 16;
 // On Zen 4, prefetching into L1 ties up its few miss slots, and makes a verifying pass a third slower.
 constexpr int kStreams = 4;
 constexpr int kStreamAhead = 2048;
-constexpr int kBlockBytes = 16384;
+constexpr int kSlabBytes = 16384;
 constexpr int kStreamLocality = 2;
 
 // Register tiles, as rows by vectors.
@@ -25,6 +25,10 @@ constexpr int kValueRows = 6;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 INLINE Words widen(Halves x) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))); }
+INLINE Ints widen_bytes(const void* from) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_epi8(from))); }
+INLINE Words look_up(Words table, Words indices) {
+    return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
 INLINE Floats from_f16(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
 INLINE Halves to_f16(Floats x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
 
@@ -37,7 +41,7 @@ INLINE Floats dot_bf16(Floats sum, Words weights, Ints pair) {
 }
 #endif
 
-template <int kZero>
+template <int kZero, bool kSmall>
 struct IntegerDot {
     static constexpr bool kBoundsPairs = false;
     using Quant = int8_t;
@@ -50,6 +54,14 @@ struct IntegerDot {
         return sum;
     }
     static INLINE Ints finish(Ints sum) { return sum; }
+
+    // A sum that fits in 16 bits is multiplied and added by one instruction, in place of three.
+    static INLINE float in_16_bits(Floats sizes, bool multiplied) { return multiplied ? sum_lanes(sizes) : 0; }
+    static INLINE Ints add_multiple(Ints total, Ints sum, Ints multiplier) {
+        if constexpr (!kSmall) return total + sum * multiplier;
+        asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(sum), "v"(multiplier & 0xffff));
+        return total;
+    }
 };
 
 #include "../kernels/table.h"

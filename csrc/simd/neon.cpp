@@ -11,7 +11,7 @@ constexpr int kLanes = 4;
 
 constexpr int kStreams = 1;
 constexpr int kStreamAhead = 8192;
-constexpr int kBlockBytes = 16384;
+constexpr int kSlabBytes = 16384;
 constexpr int kStreamLocality = 3;
 
 // Register tiles, as rows by vectors.
@@ -24,11 +24,15 @@ constexpr int kValueRows = 5;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)); }
 INLINE Words widen(Halves x) { return vmovl_u16(x); }
+INLINE Ints widen_bytes(const void* from) {
+    return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+}
+INLINE Words look_up(Words table, Words indices) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices))); }
 INLINE Floats from_f16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 INLINE Halves to_f16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 
-// The instruction takes signed bytes. Nibbles are such already; flipping a byte's top bit subtracts its zero point.
-template <int kZero>
+// The instruction takes signed bytes. Small codes are such already; flipping a byte's top bit subtracts its zero point.
+template <int kZero, bool kSmall>
 struct IntegerDot {
     static constexpr bool kBoundsPairs = false;
     using Quant = int8_t;
@@ -43,6 +47,8 @@ struct IntegerDot {
         return vdotq_lane_s32(sum, weights, vcreate_s8(load<uint32_t>(x)), 0);
     }
     static INLINE Ints finish(Ints sum) { return sum; }
+    static INLINE float in_16_bits(Floats, bool) { return 0; }
+    static INLINE Ints add_multiple(Ints total, Ints sum, Ints multiplier) { return total + sum * multiplier; }
 };
 
 #include "../kernels/table.h"

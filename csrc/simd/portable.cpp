@@ -9,7 +9,7 @@ constexpr int kLanes = 4;
 
 constexpr int kStreams = 1;         // of weights, read in turn
 constexpr int kStreamAhead = 8192;  // the prefetch distance in each stream
-constexpr int kBlockBytes = 16384;  // the most weights in the L1 cache
+constexpr int kSlabBytes = 16384;   // the most weights in the L1 cache
 constexpr int kStreamLocality = 3;  // the cache in which prefetches land
 
 // Register tiles, as rows by vectors.
@@ -22,6 +22,20 @@ constexpr int kValueRows = 2;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }  // a fused one might be a library call
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
+
+// Loads a signed byte into each lane.
+INLINE Ints widen_bytes(const void* from) {
+    const int8_t* bytes = static_cast<const int8_t*>(from);
+    return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+// Replaces each byte of `indices` with that byte of the table's first 16.
+INLINE Words look_up(Words table, Words indices) {
+    typedef uint8_t Bytes __attribute__((vector_size(16)));
+    Bytes found{};
+    for (int i = 0; i < 16; i++) found[i] = Bytes(table)[Bytes(indices)[i]];
+    return Words(found);
+}
 
 INLINE Floats from_f16(Halves x) {
     Words bits = widen(x);
@@ -41,9 +55,10 @@ INLINE Halves to_f16(Floats x) {
     return __builtin_convertvector(bits | (Ints(x) >> 16 & 0x8000), Halves);
 }
 
-// Sums (weight - kZero) * quant over a group. Each lane of `weights` holds four unsigned bytes of one output.
-// start() turns the lane-wise sums of the group's quants into the value at which every lane's sum starts.
-template <int kZero>
+// Sums (weight - kZero) * quant over a run of inputs. Each lane of `weights` holds four unsigned bytes of one output,
+// which with kSmall are below 64. start() turns the lane-wise sums of the run's quants into the value at which every
+// lane's sum starts. finish() or add_multiple() then takes the sum.
+template <int kZero, bool kSmall>
 struct IntegerDot {
     static constexpr bool kBoundsPairs = false;  // whether the sum of two neighbouring quants must fit a byte too
     typedef int16_t Shorts __attribute__((vector_size(16)));
@@ -52,7 +67,7 @@ struct IntegerDot {
         Shorts even, odd;
     };
     static INLINE void store_quants(Quant* to, Ints x) {
-        store(to, __builtin_convertvector(__builtin_shufflevector(x, x, 0, 2, 1, 3), Halves));
+        store(to, __builtin_convertvector((pick_lanes<0, 2, 1, 3>(x, x)), Halves));
     }
     static INLINE int32_t start(Ints) { return 0; }
     static INLINE Operand prepare(Words weights) {
@@ -64,6 +79,11 @@ struct IntegerDot {
         return sum + (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
     }
     static INLINE Ints finish(Ints sum) { return sum; }
+
+    // For small codes: the largest sum of `sizes` over lanes whose products must together fit in 16 bits. The sizes
+    // are the lane-wise sums of a run's absolute activations, and `multiplied` says that add_multiple() will follow.
+    static INLINE float in_16_bits(Floats, bool) { return 0; }
+    static INLINE Ints add_multiple(Ints total, Ints sum, Ints multiplier) { return total + sum * multiplier; }
 };
 
 #include "../kernels/table.h"

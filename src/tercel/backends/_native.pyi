@@ -1,11 +1,13 @@
 """The extension built from csrc/. `tercel.backends.base.Operations` documents the operations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tercel.backends.base import AttentionSpec, Floats, Halves, Ints, WeightFormat
+from tercel.backends.coded import Coding
+from tercel.backends.packing import MatrixFormat
 from tercel.backends.recurrent import DeltaNetSpec, Replay, StateSpec, StateWalk
 from tercel.core.step import Step
 
@@ -43,10 +45,19 @@ class Backend:
         gated: bool,
         gains: Floats | None,
     ) -> Matrix: ...
-    def _from_packed(
-        self, packed: NDArray[np.uint8], outputs: int, inputs: int, fmt: WeightFormat, bias: Floats | None, gated: bool
+    def _pack_codes(
+        self,
+        parts: Sequence[Mapping[str, NDArray[np.uint8]]],
+        coding: Coding,
+        order: Ints | None,
+        bias: Floats | None,
+        gated: bool,
     ) -> Matrix: ...
-    def matrix_bytes(self, outputs: int, inputs: int, fmt: WeightFormat) -> int: ...
+    def join_matrices(self, parts: Sequence[Matrix], gated: bool) -> Matrix: ...
+    def _from_packed(
+        self, packed: NDArray[np.uint8], outputs: int, inputs: int, fmt: MatrixFormat, bias: Floats | None, gated: bool
+    ) -> Matrix: ...
+    def matrix_bytes(self, outputs: int, inputs: int, fmt: MatrixFormat) -> int: ...
     def make_group(self, matrices: Sequence[Matrix]) -> MatrixGroup: ...
     def make_norm(self, weight: Floats, eps: float) -> Norm: ...
     def make_attention(self, spec: AttentionSpec) -> Attention: ...

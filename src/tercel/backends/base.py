@@ -6,7 +6,7 @@ whatever the other rows, the thread count, the page size, and whether it is a ru
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
+from typing import Literal, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ Halves: TypeAlias = NDArray[np.uint16]  # the bits of float16 values
 Ints: TypeAlias = NDArray[np.int32]
 StoredArray: TypeAlias = NDArray[np.generic]  # as a checkpoint holds it; NumPy has no type for bfloat16
 FloatFormat: TypeAlias = Literal["bf16", "f16", "f32"]
-WeightFormat: TypeAlias = Literal[FloatFormat, "int8", "int4"]
+WeightFormat: TypeAlias = Literal[FloatFormat, "int8", "int6", "int5", "int4"]
 
 KV_BYTES = 2  # keys and values are kept as float16, clamped to its range
 MAX_HEAD_DIM = 576
@@ -34,7 +34,7 @@ class Matrix:
 
 
 class MatrixGroup:
-    """Matrices of one shape and format, among which each row of a product chooses."""
+    """Matrices of one shape, among which each row of a product chooses."""
 
     __slots__ = ()
 
@@ -260,25 +260,3 @@ def as_backend(
     The cast is sound as long as a handle goes only to the backend that made it.
     """
     return cast(Backend, operations)
-
-
-@runtime_checkable
-class PackingBackend(Protocol):
-    """A backend whose packed matrices can be saved."""
-
-    packed_layout: str  # changes whenever the bytes would
-
-    def packed_bytes(self, matrix: Matrix) -> NDArray[np.uint8]:
-        """Return the weights, without the bias."""
-
-    def matrix_from_packed(
-        self,
-        buffer: NDArray[np.uint8],
-        outputs: int,
-        inputs: int,
-        fmt: WeightFormat,
-        *,
-        bias: Floats | None = None,
-        gated: bool = False,
-    ) -> Matrix:
-        """Copy the matrix whose `packed_bytes` these are. `outputs` counts all of its parts."""

@@ -47,6 +47,12 @@ class CodedMatrix:
         names = ("codes", "scales", "offsets", "multipliers", "minimum_multipliers")
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
+    def stacks_with(self, other: "CodedMatrix") -> bool:
+        """Whether one kernel can read both matrices' rows against the same activations."""
+        if self.order is None or other.order is None:
+            return self.coding == other.coding and self.order is other.order
+        return self.coding == other.coding and np.array_equal(self.order, other.order)
+
     def rows(self, rows: slice | Sequence[int] | Ints) -> "CodedMatrix":
         picked = {name: array[rows] for name, array in self.row_arrays.items()}
         return replace(self, **picked)  # type: ignore[arg-type]

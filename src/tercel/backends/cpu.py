@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from tercel.backends import _native
 from tercel.backends.base import Floats, StoredArray, WeightFormat
+from tercel.backends.coded import CodedMatrix
+from tercel.backends.packing import MatrixFormat
 from tercel.backends.threads import thread_count
 from tercel.core.errors import InvariantError, LoadError
 from tercel.core.numerics import NUMERICS_HASH
@@ -45,17 +47,34 @@ class CpuBackend(_native.Backend):
         for part in parts:
             if part.ndim != 2 or part.dtype.name not in SOURCE_FORMATS:
                 raise InvariantError(f"weights must be matrices of bf16, f16 or f32, not {part.dtype} {part.shape}")
-        sources = [(np.ascontiguousarray(part).view(np.uint8), SOURCE_FORMATS[part.dtype.name]) for part in parts]
+        sources = [(_as_bytes(part), SOURCE_FORMATS[part.dtype.name]) for part in parts]
         return self._pack(sources, fmt, bias, gated, gains)
+
+    def matrix_from_codes(
+        self, parts: Sequence[CodedMatrix], *, bias: Floats | None = None, gated: bool = False
+    ) -> _native.Matrix:
+        first = parts[0]
+        for part in parts:
+            if not part.stacks_with(first):
+                raise InvariantError("the parts of a matrix must have one coding and one order")
+            for numbers in (part.scales, part.offsets):
+                if numbers is not None and SOURCE_FORMATS.get(numbers.dtype.name) != first.coding.scale_format:
+                    raise InvariantError(f"scales and offsets must be {first.coding.scale_format}, not {numbers.dtype}")
+        arrays = [{name: _as_bytes(array) for name, array in part.row_arrays.items()} for part in parts]
+        return self._pack_codes(arrays, first.coding, first.order, bias, gated)
 
     def matrix_from_packed(
         self,
         buffer: bytes | memoryview | NDArray[np.uint8],
         outputs: int,
         inputs: int,
-        fmt: WeightFormat,
+        fmt: MatrixFormat,
         *,
         bias: Floats | None = None,
         gated: bool = False,
     ) -> _native.Matrix:
         return self._from_packed(np.frombuffer(buffer, np.uint8), outputs, inputs, fmt, bias, gated)
+
+
+def _as_bytes(array: StoredArray) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).view(np.uint8)

@@ -1,0 +1,181 @@
+// Products with coded weights, and activations that are rounded to bytes in the same blocks.
+//
+// Each block has an exact integer sum, which is then scaled and added to a float total. A run is the inputs whose
+// codes are summed as they are: a group if there are multipliers, and else the whole block.
+
+template <int kLayout>
+struct IntegerProduct {
+    using Code = Codes<kLayout>;
+    static constexpr bool kInteger = true;
+    static constexpr int kBlockInputs = Code::kBlockInputs;
+    static constexpr int kStepInputs = 4 * Code::kStepQuads;
+    static constexpr int kSlab = kSlabBytes / kPanel;
+    static constexpr int kColumnBytes = 4;
+    static constexpr bool kGrouped = Code::kGroups > 0;
+    static constexpr int kRun = kGrouped ? Code::kGroupInputs : kBlockInputs;
+    static constexpr int kSpan = 4 * kStepInputs;  // the inputs of one turn of the inner loop
+    static constexpr bool kSmall = Code::kBits < 8 && !Code::kTable;
+    using Dot = IntegerDot<Code::kZero, kSmall>;
+
+    struct alignas(64) Staged {
+        typename Dot::Quant values[kSlab];
+        float scales[kSlab / kBlockInputs];
+        int32_t starts[kSlab / kRun];
+        float sums[kSlab / kRun];  // of each run's values
+    };
+
+    // The activation that becomes 127. It is more than the largest one if a path's narrow sums would overflow. That
+    // happens only where activations are about equal, and so have bits to spare.
+    static INLINE float full_scale(const Floats (&x)[kBlockInputs / kLanes]) {
+        constexpr int kLargestLevel = Code::kMinimums ? (1 << Code::kBits) - 1 : Code::kZero;
+        constexpr float kRoom = 32767.f / kLargestLevel - kRun / 2;  // rounding adds up to a half to each quant
+        Floats peaks{};
+        Floats all_sizes{};
+        float widest = 0;
+        for (int run = 0; run < kBlockInputs; run += kRun) {
+            Floats sizes{};
+            UNROLL
+            for (int v = run / kLanes; v < (run + kRun) / kLanes; v++) {
+                sizes += abs(x[v]);
+                peaks = max(peaks, abs(x[v]));
+                if constexpr (Dot::kBoundsPairs) peaks = max(peaks, abs(x[v] + shuffle<partner<1>>(x[v], x[v])));
+            }
+            if constexpr (kSmall) widest = max(widest, Dot::in_16_bits(sizes, kGrouped));
+            all_sizes += sizes;
+        }
+        const float nan_if_any_is = sum_lanes(all_sizes * 0);
+        return max(max_lanes(peaks), widest * (127 / kRoom)) + nan_if_any_is;
+    }
+
+    static INLINE void stage(const Floats (&x)[kBlockInputs / kLanes], Staged& out, int first) {
+        const float peak = full_scale(x);
+        const float factor = peak > 1e-30f ? 127 / peak : 0;
+        out.scales[first / kBlockInputs] = peak * (1 / 127.f);
+        for (int run = 0; run < kBlockInputs; run += kRun) {
+            Ints sums{};
+            UNROLL
+            for (int i = run; i < run + kRun; i += kLanes) {
+                const Ints quants = round_to_ints(x[i / kLanes] * factor);
+                Dot::store_quants(out.values + first + i, quants);
+                sums += quants;
+            }
+            out.starts[(first + run) / kRun] = Dot::start(sums);
+            out.sums[(first + run) / kRun] = float(sum_lanes(sums));
+        }
+    }
+
+    // The unsigned bytes of a quad of kLanes outputs. Code::kZero stands for a level of 0.
+    static INLINE Words read_bytes(const Weights& weights, const std::byte* step, const std::byte* high, int quad) {
+        const Words codes = Code::template read<Words>(step, high, quad);
+        if constexpr (Code::kTable) return look_up(load<Words>(weights.table), codes);
+        else return codes;
+    }
+
+    // Adds one block to the totals. sum(row, vector) is its integer sum, and `first` its first input in the slab.
+    template <int kRows, int kVectors, class Sum>
+    static INLINE void add_block(Floats (&totals)[kRows][kVectors], const Encoding& encoding, const std::byte* side,
+                                 int column, const Staged* x, unsigned first, Sum sum) {
+        auto x_scale = [&](int r) INLINED { return splat(x[r].scales[first / kBlockInputs]); };
+        auto number = [&](int index, int v) INLINED {
+            return load_as(encoding.scale_format, side + Code::kScalesAt, index + column + v * kLanes);
+        };
+        Floats scales[kVectors];
+        UNROLL
+        for (int v = 0; v < kVectors; v++) scales[v] = number(0, v);
+        for_each_sum<kRows, kVectors>([&](int r, int v) INLINED {
+            totals[r][v] = fma(to_floats(sum(r, v)), scales[v] * x_scale(r), totals[r][v]);
+        });
+        if (Code::kTable || (kGrouped && !Code::kMinimums) || encoding.offsets == Offsets::none) return;
+
+        // An offset is the same for a whole run, so it meets only the sum of the run's activations.
+        Floats offsets[kVectors];
+        Floats sums[kRows][kVectors];
+        UNROLL
+        for (int v = 0; v < kVectors; v++) offsets[v] = number(kPanel, v);
+        if constexpr (kGrouped) {
+            for_each_sum<kRows, kVectors>([&](int r, int v) INLINED { sums[r][v] = Floats{}; });
+            NO_UNROLL
+            for (int group = 0; group < Code::kGroups; group++) {
+                const std::byte* multipliers = side + Code::kMinimumMultipliersAt + group * kPanel + column;
+                for_each_sum<kRows, kVectors>([&](int r, int v) INLINED {
+                    const Floats multiplier = to_floats(widen_bytes(multipliers + v * kLanes));
+                    sums[r][v] = fma(multiplier, splat(x[r].sums[first / kRun + group]), sums[r][v]);
+                });
+            }
+        } else {
+            for_each_sum<kRows, kVectors>([&](int r, int v) INLINED { sums[r][v] = splat(x[r].sums[first / kRun]); });
+            // The integer sums took kZero for the zero point.
+            UNROLL
+            for (int v = 0; v < kVectors; v++) {
+                if (encoding.offsets == Offsets::minimums) offsets[v] += scales[v] * float(Code::kZero);
+                else offsets[v] = scales[v] * (float(Code::kZero) - offsets[v]);
+            }
+        }
+        for_each_sum<kRows, kVectors>(
+            [&](int r, int v) INLINED { totals[r][v] = fma(sums[r][v], offsets[v] * x_scale(r), totals[r][v]); });
+    }
+
+    template <int kRows, int kVectors>
+    __attribute__((noinline)) static void multiply(const Tile<Staged>& tile) {
+        const Weights& weights = *tile.weights;
+        const Staged* x = tile.x;
+        const int column = tile.column;
+        const int side_bytes = weights.side_bytes;
+        const std::byte* side = tile.block.side;
+        const std::byte* next_side = side + kSlab / kBlockInputs * side_bytes;
+        Cursor<IntegerProduct, kRows, kVectors> cursor(tile);
+        Floats totals[kRows][kVectors];
+        load_tile(totals, tile.earlier, kPanel);
+
+        for (size_t block = 0, end = tile.inputs; block < end; block += kBlockInputs, side += side_bytes) {
+            Ints sums[kRows][kVectors];
+            Ints block_sums[kRows][kVectors] = {};
+            auto start_run = [&](size_t run) INLINED {
+                for_each_sum<kRows, kVectors>(
+                    [&](int r, int v) INLINED { sums[r][v] = Code::kZero ? splat(x[r].starts[run]) : Ints{}; });
+            };
+            // `span` is the first input of the turn, in the block.
+            auto add_quad = [&](size_t span, const std::byte* step, int quad) INLINED {
+                const std::byte* high = side + span * Code::kHighBytes + 4 * column;
+                if (kGrouped && 4 * quad % kRun == 0) start_run((block + span) / kRun + 4 * quad / kRun);
+                typename Dot::Operand w[kVectors];
+                UNROLL
+                for (int v = 0; v < kVectors; v++)
+                    w[v] = Dot::prepare(read_bytes(weights, step + v * sizeof(Words), high + v * sizeof(Words), quad));
+                for_each_sum<kRows, kVectors>([&](int r, int v) INLINED {
+                    sums[r][v] = Dot::add(sums[r][v], w[v], x[r].values + block + span + 4 * quad);
+                });
+                if (kGrouped && 4 * (quad + 1) % kRun == 0) {
+                    const size_t group = span / kRun + 4 * quad / kRun;
+                    const std::byte* multipliers = side + Code::kMultipliersAt + group * kPanel + column;
+                    for_each_sum<kRows, kVectors>([&](int r, int v) INLINED {
+                        const Ints multiplier = widen_bytes(multipliers + v * kLanes);
+                        block_sums[r][v] = Dot::add_multiple(block_sums[r][v], sums[r][v], multiplier);
+                    });
+                }
+                forget_memory();  // or the unrolled steps' loads move up, and take the registers
+            };
+
+            if (!kGrouped) start_run(block / kRun);
+            NO_UNROLL
+            for (size_t span = 0; span < kBlockInputs; span += kSpan) {
+                constexpr int kSpans = kBlockInputs / kSpan;
+                UNROLL
+                for (int at = 0; at < (Code::kScalesAt + 4 * kPanel) / kSpans; at += 64)
+                    prefetch_stream(next_side + at);
+                next_side += side_bytes / kSpans;
+                UNROLL
+                for (int first_step = 0; first_step < 4; first_step += kStreams) {
+                    cursor.take([&](const std::byte* step, int number) INLINED {
+                        UNROLL
+                        for (int i = 0; i < Code::kStepQuads; i++)
+                            add_quad(span, step, (first_step + number) * Code::kStepQuads + i);
+                    });
+                }
+            }
+            add_block(totals, weights.encoding, side, column, x, block,
+                      [&](int r, int v) INLINED { return kGrouped ? block_sums[r][v] : Dot::finish(sums[r][v]); });
+        }
+        store_tile(tile.sums, kPanel, totals);
+    }
+};
