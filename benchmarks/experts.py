@@ -15,7 +15,7 @@ from tercel.engine.loop import EngineLoop
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.hub import find_model
-from tercel.loader.weights import packed_size
+from tercel.loader.matrix_formats import packed_size
 
 PROMPT = "Explain how a hawk finds its prey, in detail.\n\n"
 ROUNDS = 3

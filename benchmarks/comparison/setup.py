@@ -14,7 +14,7 @@ from tercel.bench.machine import cpu_name
 from tercel.core.errors import TercelError
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.hub import find_model
-from tercel.loader.weights import packed_size
+from tercel.loader.matrix_formats import packed_size
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct"
 GGUF_TYPES: dict[WeightFormat, str] = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}

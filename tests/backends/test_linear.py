@@ -6,7 +6,7 @@ from tercel.backends.cpu import CpuBackend
 from tercel.core.errors import InvariantError
 
 # The root mean square error of one product, relative to its size: a little above what rounding must cost.
-TOLERANCE = {"f32": 1e-6, "f16": 3e-4, "bf16": 3e-3, "int8": 1.3e-2, "int4": 0.11}
+TOLERANCE = {"f32": 1e-6, "f16": 3e-4, "bf16": 3e-3, "int8": 1.3e-2, "int6": 0.03, "int5": 0.055, "int4": 0.11}
 every_format = pytest.mark.parametrize("fmt", TOLERANCE)
 
 
@@ -60,9 +60,9 @@ def test_a_row_has_the_same_bits_among_any_rows_and_threads(cpu, normal, fmt):
         assert result.tobytes() == whole[-len(result) :].tobytes()
 
 
-@pytest.mark.parametrize("fmt", ["int8", "int4"])
+@pytest.mark.parametrize("fmt", ["int8", "int6", "int5", "int4"])
 def test_integer_sums_survive_extreme_levels(cpu, fmt):
-    # The Hadamard transform turns a lone value into a group that is all at the largest level.
+    # The Hadamard transform turns a lone value into a block that is all at the largest level.
     # In column 2 it gives neighbours of each sign, whose byte products would saturate on AVX2.
     for column, tolerance in ((0, 1e-2), (2, TOLERANCE[fmt])):
         weight = np.zeros((1, 64), np.float32)
@@ -72,7 +72,7 @@ def test_integer_sums_survive_extreme_levels(cpu, fmt):
         np.testing.assert_allclose(product(cpu, x, cpu.make_matrix([weight], fmt))[:, 0], [3, -3], rtol=tolerance)
 
 
-@pytest.mark.parametrize("fmt", ["int8", "int4"])
+@pytest.mark.parametrize("fmt", ["int8", "int6", "int5", "int4"])
 def test_outliers_uneven_columns_and_a_common_row_cost_no_accuracy(cpu, normal, fmt):
     spread = np.exp(normal(128) / 2)
     common = 5 * normal(128)

@@ -15,7 +15,7 @@ from tercel.backends.cpu import CpuBackend, instruction_sets
 from tercel.backends.torch import TorchBackend
 from tercel.core.numerics import NUMERICS_HASH, hash_numeric_sources
 from tercel.loader import fingerprint as module
-from tercel.loader import weights
+from tercel.loader import matrices
 from tercel.loader.quantization import input_gains
 from tests.support.heads import write_head
 from tests.support.running import start
@@ -87,7 +87,7 @@ def test_it_changes_with_the_version_of_any_code_that_computes(model, monkeypatc
 def test_it_changes_with_the_last_bit_of_the_quantisers_gains(model, tmp_path, monkeypatch):
     """On a CPU with other features, NumPy's power may round the other way."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(weights, "_WORTH_CACHING", 0)
+    monkeypatch.setattr(matrices, "_WORTH_CACHING", 0)
 
     def without_the_cache_then_writing_and_reading_it():
         return {fingerprint(model, quantization="int8", disable_weight_cache=off) for off in (True, False, False)}

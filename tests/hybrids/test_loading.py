@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tercel.core.errors import LoadError
-from tercel.loader import weights
+from tercel.loader import matrices
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.quantization import format_of
@@ -103,7 +103,7 @@ def test_the_projections_that_steer_the_state_stay_in_floats(moe):
 @pytest.mark.parametrize("fmt", ["int8", "int4"])
 def test_a_start_from_the_packed_cache_gives_the_same_answers_and_drafts(tmp_path, monkeypatch, fmt):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(weights, "_WORTH_CACHING", 0)
+    monkeypatch.setattr(matrices, "_WORTH_CACHING", 0)
     folder = trained_hybrid().folder
     first = ask(folder, quantization=fmt)
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("tercel/packed/*/*")}

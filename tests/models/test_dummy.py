@@ -8,7 +8,7 @@ import pytest
 from tercel.backends import create_backend
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
-from tercel.loader import placement, weights
+from tercel.loader import matrices, placement
 from tercel.loader.placement import Placement
 from tercel.loader.target import TargetSource
 from tests.models.cases import write_case
@@ -70,7 +70,7 @@ def test_logprobs_are_finite_and_depend_on_the_context(folders, case):
 
 def test_no_file_of_weights_is_read_or_cached(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(weights, "_WORTH_CACHING", 0)
+    monkeypatch.setattr(matrices, "_WORTH_CACHING", 0)
     folder = write_model(tmp_path / "model")
     (folder / "model.safetensors").unlink()
     first, second = (start(folder, quantization="int4", **DUMMY).info.numerics_fingerprint for _ in range(2))

@@ -19,7 +19,8 @@ from tercel.loader import formats
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
 from tercel.loader.eagle import load_head
-from tercel.loader.weights import CheckpointWeights, packed_size
+from tercel.loader.matrix_formats import packed_size
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
 from tercel.models.executor import Executor
 from tests.models.test_architectures import TOKENS, our_logprobs, their_logprobs

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tercel.core.errors import LoadError
-from tercel.loader import weights
+from tercel.loader import matrices
 from tests.mtp.checkpoints import edit_tensors, pattern
 from tests.support.running import accepted, request, run, start, watch_drafts
 from tests.support.tiny import edit_config, write_model
@@ -118,7 +118,7 @@ def test_a_token_map_limits_the_draft(trained, tmp_path):
 
 def test_packed_weights_are_cached_for_the_target_and_its_draft(trained, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(weights, "_WORTH_CACHING", 0)
+    monkeypatch.setattr(matrices, "_WORTH_CACHING", 0)
     first = ask(trained.folder, quantization="int8", **trained.flags)
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("tercel/packed/*/*")}
     second = ask(trained.folder, quantization="int8", **trained.flags)

@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from tercel.backends import create_backend
-from tercel.backends.base import Ints, Matrix, StoredArray
+from tercel.backends.base import Matrix, StoredArray
 from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.matrices import Stack
 from tercel.loader.nextn import nextn_config
 from tercel.loader.source import read_settings
 from tercel.loader.weights import CheckpointWeights
@@ -89,17 +89,5 @@ class _Listing(CheckpointWeights):
         super().__init__(_DummyCheckpoint(folder, values), create_backend("cpu", threads=1), "bf16")
         self._placeholder = self.backend.make_matrix([np.zeros((1, 1), np.float32)], "bf16")
 
-    def _load(
-        self,
-        outputs: Mapping[str, int],
-        inputs: int,
-        *,
-        bias: bool = False,
-        gated: bool = False,
-        rows: Ints | None = None,
-        after_norm: str | None = None,
-    ) -> tuple[Matrix, bytes]:
-        self._use_matrices(outputs, inputs)
-        if bias:
-            self._read_biases(outputs, rows)
+    def _make(self, stack: Stack) -> tuple[Matrix, bytes]:
         return self._placeholder, b""

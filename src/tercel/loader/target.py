@@ -13,13 +13,14 @@ from tercel.loader.dummy import dummy_checkpoints
 from tercel.loader.eagle import head_algorithm
 from tercel.loader.fingerprint import numerics_fingerprint
 from tercel.loader.generation import read_generation_defaults
+from tercel.loader.matrix_formats import packed_size, stored_format
 from tercel.loader.nextn import split_nextn
 from tercel.loader.placement import Placement
 from tercel.loader.preflight import find_target
 from tercel.loader.progress import progress_bar
 from tercel.loader.source import metadata_folder
 from tercel.loader.tying import settle_tying
-from tercel.loader.weights import CheckpointWeights, packed_size, stored_format
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
 
 _FORMATS: dict[str, WeightFormat] = {

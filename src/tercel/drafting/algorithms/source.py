@@ -19,10 +19,11 @@ from tercel.drafting.algorithms.base import Draft
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.formats import load_pickled
 from tercel.loader.hub import find_file
+from tercel.loader.matrix_formats import packed_size, stored_format
 from tercel.loader.placement import Placement
 from tercel.loader.quantization import delicate_format
 from tercel.loader.source import read_settings
-from tercel.loader.weights import CheckpointWeights, packed_size, stored_format
+from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
 from tercel.models.config import ModelConfig
 from tercel.text.tokenizer import Tokenizer
