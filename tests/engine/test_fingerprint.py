@@ -93,7 +93,7 @@ def test_it_changes_with_the_last_bit_of_the_quantisers_gains(model, tmp_path, m
         return {fingerprint(model, quantization="int8", disable_weight_cache=off) for off in (True, False, False)}
 
     (before,) = without_the_cache_then_writing_and_reading_it()
-    monkeypatch.setattr(weights, "input_gains", lambda *args: np.nextafter(input_gains(*args), np.float32(0)))
+    monkeypatch.setattr(matrices, "input_gains", lambda *args: np.nextafter(input_gains(*args), np.float32(0)))
     (after,) = without_the_cache_then_writing_and_reading_it()
     assert after != before
 
