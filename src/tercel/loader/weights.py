@@ -97,6 +97,7 @@ class CheckpointWeights:
         """Return a digest of the weights. Refuse a tensor that no layer asked for, since it would be left out."""
         ignored = (*ignored_suffixes, "rotary_emb.inv_freq")
         unknown = [name for name in self._unused if not name.endswith(ignored)]
+        unknown = [name for name in unknown if not is_empty_bias(name, self.checkpoint.tensors)]
         if unknown:
             more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise LoadError(f"{self.origin} has the unknown tensor {unknown[0]}{more}")
