@@ -34,6 +34,10 @@ def _hybrid(**options):
     return lambda folder: write_hybrid(folder, **options).folder
 
 
+def _gemma3(name):
+    return lambda folder: write_case(folder, name, **_GEMMA3)
+
+
 def _glm_flash(folder):
     """A DeepSeek-V3 and its NEXTN layer under this family's name, whose files keep that layer."""
     folder = write_pair(folder, "deepseek_v3", **GLM, rope_parameters={"rope_theta": 900.0}).folder
@@ -61,8 +65,8 @@ WRITERS = {
     "phi3": _case("phi3"),
     "phi4-mini": _case("phi4-mini"),
     "gpt-oss": _case("gpt-oss", swiglu_limit=7.0, swiglu_alpha=1.702),
-    "gemma3": _case("gemma3", **_GEMMA3),
-    "gemma3-vision": _case("gemma3-vision", **_GEMMA3),
+    "gemma3": _gemma3("gemma3"),
+    "gemma3-vision": _gemma3("gemma3-vision"),
     "deepseek": _pair("deepseek_v3", rope_parameters=_DEEPSEEK_YARN),
     "deepseek-plain": _pair(
         "deepseek_v3", q_lora_rank=None, norm_topk_prob=False, n_shared_experts=2, rope_parameters={"rope_theta": 500.0}

@@ -3,6 +3,8 @@
 The converter has added 1 to the norms. It also reorders a delta net's value heads, and stores -exp(A_log).
 """
 
+from pathlib import Path
+
 import numpy as np
 
 from tercel.backends.base import StoredArray
@@ -67,7 +69,8 @@ def _tensors(infos: Infos, settings: Settings) -> Tensors:
     infos = cut(infos, "attn_qkv_gate", lambda layer, rows: {"attn_qkv": rows - width, "attn_gate": width})
     infos = cut(infos, "ssm_beta_alpha", lambda layer, rows: {"ssm_beta": heads, "ssm_alpha": heads})
     tensors = _regrouped(renamed(infos, _NAMES), settings)
-    tensors = {name: _restored(name, tensor) for name, tensor in tensors.items()}
+    file = infos["token_embd.weight"].file
+    tensors = {name: _restored(name, tensor, file) for name, tensor in tensors.items()}
     tensors = split_gates(tensors, settings["num_attention_heads"], settings["head_dim"])
     return _with_mtp_names(tensors, settings)
 
@@ -87,9 +90,9 @@ def _regrouped(tensors: Tensors, settings: Settings) -> Tensors:
     return reordered(tensors, swapped(turns, 0, 1), ".in_proj_b.weight", ".in_proj_a.weight", ".A_log", ".dt_bias")
 
 
-def _restored(name: str, tensor: StoredTensor) -> StoredTensor:
+def _restored(name: str, tensor: StoredTensor, file: Path) -> StoredTensor:
     if name.endswith(".A_log"):
-        return StoredTensor(tensor.shape, "F32", lambda: _a_log(tensor.read()))
+        return StoredTensor(tensor.shape, "F32", lambda: _a_log(tensor.read(), file))
     if name.endswith(".conv1d.weight"):  # these two have lost an axis of 1
         return computed((tensor.shape[0], 1, *tensor.shape[1:]), np.asarray, tensor)
     if name.endswith(".shared_expert_gate.weight") and len(tensor.shape) == 1:
@@ -97,10 +100,10 @@ def _restored(name: str, tensor: StoredTensor) -> StoredTensor:
     return tensor
 
 
-def _a_log(rates: StoredArray) -> StoredArray:
+def _a_log(rates: StoredArray, file: Path) -> StoredArray:
     decays = -rates.astype(np.float64)
     if not (decays > 0).all():
-        raise LoadError("the GGUF file is damaged: a tensor ssm_a has a value that is not negative")
+        raise LoadError(f"{file} is damaged: a tensor ssm_a has a value that is not negative")
     return np.asarray(np.log(decays), np.float32)
 
 
