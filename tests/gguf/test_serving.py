@@ -79,8 +79,8 @@ def chatting(tmp_path_factory):
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     options = {"hidden_size": 64, "rope_parameters": rope | {"original_max_position_embeddings": 32}}
     folder = write_vocabulary(write_model(root / "model", **options))
-    gguf = edited(convert(folder, root / "bare.gguf"), root / "f32.gguf", {"tokenizer.chat_template": TEMPLATE})
     (folder / "chat_template.jinja").write_text(TEMPLATE)
+    gguf = convert(folder, root / "f32.gguf")
     return {"folder": folder, "f32": gguf, "Q8_0": llama_cpp.quantise(gguf, root / "q8.gguf", "Q8_0")}
 
 

@@ -24,6 +24,8 @@ def set_tiny_vocabulary(model):
     writer.add_bos_token_id(len(tokens) - 1)
     writer.add_eos_token_id(len(tokens) - 1)
     writer.add_add_bos_token(False)
+    if (template := model.dir_model / "chat_template.jinja").exists():
+        writer.add_chat_template(template.read_text())
 
 
 def with_subclasses(base):
