@@ -14,6 +14,7 @@ from tercel.layers.sharding import WHOLE, Sharding
 from tercel.layers.weights import ExpertMatrices
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.matrices import MatrixMaker, Projection, Stack
+from tercel.loader.quantised.methods import is_empty_bias
 
 
 class CheckpointWeights:
