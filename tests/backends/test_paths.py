@@ -52,6 +52,8 @@ def test_neon_agrees_with_the_portable_path_under_emulation(tmp_path):
     [
         ("0::/a/b", {"a/b/cpu.max": "max 100000\n", "a/cpu.max": "250000 100000\n"}, [2.5]),
         ("0::/outside/the/container", {"cpu.max": "50000 100000\n"}, [0.5]),
+        ("2:cpuacct,cpu:/", {"cpu,cpuacct/cpu.cfs_quota_us": "200", "cpu,cpuacct/cpu.cfs_period_us": "100"}, [2]),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "200"}, []),
         (
             "3:memory:/a\n2:cpu,cpuacct:/a",
             {

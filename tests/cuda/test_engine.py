@@ -173,6 +173,15 @@ def test_a_grammar_masks_every_node(on_device, tmp_path):
     assert (len(answers[0].text), accepted(answers) > 2) == (8, True)
 
 
+def test_suppressed_tokens_are_never_sampled(on_device, tmp_path):
+    folder = write_model(tmp_path, num_key_value_heads=1, **SIZES)
+    (folder / "generation_config.json").write_text(f'{{"suppress_tokens": {list(range(10))}}}')
+    entries = [request([1], "plain", max_new_tokens=2), request([2], "biased", max_new_tokens=2, logit_bias={4: 99})]
+    answers = run(on_device(model=folder, speculative_algorithm="NONE"), entries)
+    assert_near_twin(answers, on_twin(folder, entries))
+    assert {token for answer in answers for token in answer.tokens} <= {10, 11}
+
+
 @pytest.mark.skipif(not find_spec("tercel.backends._native"), reason="needs an editable install")
 @pytest.mark.parametrize("attn_dp_size", [1, 2])
 def test_two_ranks(device, on_device, tmp_path, monkeypatch, attn_dp_size):

@@ -36,6 +36,25 @@ def test_a_cgroup_v1_limit_counts_where_a_container_mounts_its_own_group_as_the_
     assert memory.available_memory(write(tmp_path, files)) == 40 * MB
 
 
+@pytest.mark.parametrize(("usage", "left"), [({"memory.usage_in_bytes": 24 * MB}, 40), ({}, 64)])
+def test_a_limit_counts_in_a_sandbox_that_gives_no_statistics(tmp_path, usage, left):
+    write(tmp_path / "sys/fs/cgroup/memory", {"memory.limit_in_bytes": 64 * MB, **usage})
+    assert memory.available_memory(write(tmp_path, {"proc/self/cgroup": "4:memory:/a\n"})) == left * MB
+
+
+@pytest.mark.parametrize(
+    ("membership", "kind", "limit"),
+    [("0:", "cgroup2 none rw", "memory.max"), ("4:memory", "cgroup none rw,memory", "memory.limit_in_bytes")],
+)
+def test_a_cgroup_is_found_wherever_it_is_mounted(tmp_path, membership, kind, limit):
+    files = {
+        "proc/self/cgroup": f"{membership}:/pod/app\n",
+        "proc/self/mountinfo": f"30 25 0:26 /pod /limits rw shared:9 - {kind}\n31 25 0:27 / /cpu rw - cgroup none cpu",
+        f"limits/app/{limit}": 64 * MB,
+    }
+    assert memory.available_memory(write(tmp_path, files)) == 64 * MB
+
+
 def test_the_pool_takes_its_share_of_what_the_weights_leave():
     def pages(weight_bytes, **flags):
         groups = [CacheGroup(CacheSpec(kv_heads=8, head_dim=128), layers=16)]  # a page takes 1 MB

@@ -47,11 +47,12 @@ def test_any_other_folder_is_named_for_what_it_is(tmp_path, names, cause):
         find_among(tmp_path, names)
 
 
-def test_a_link_to_a_gguf_file_is_not_followed(tmp_path):
-    (tmp_path / "blob").touch()
+def test_a_gguf_file_keeps_the_name_that_it_was_given_by(tmp_path):
+    (tmp_path / "blob").write_bytes(b"GGUF")
     link = tmp_path / "m.gguf"
     link.symlink_to("blob")
     assert find_model(str(link), None, None, progress=False) == link
+    assert find_model(str(link.resolve()), None, None, progress=False).name == "blob"
 
 
 def test_one_file_of_a_model_points_to_its_folder(tiny):

@@ -1,7 +1,7 @@
 """What a started engine says about itself."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tercel.core.config import EngineConfig
@@ -26,6 +26,7 @@ class EngineInfo:
     key_lookahead: int = 0  # of the cache's key scheme: 1 for bigram keys
     kv_events: dict[str, Any] | None = None  # where the KV events are published, in the form of /server_info
     draft_fingerprint: str = "none"  # of the draft model; worked out only for a prefill or decode worker
+    suppressed_tokens: list[int] = field(default_factory=list)  # never sampled, by generation_config.json
 
     @property
     def pairing(self) -> Pairing:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -108,7 +109,7 @@ def _find_local(name: str) -> Path | None:
     path = Path(name).expanduser()
     if path.is_dir():
         return model_in(path)
-    if path.is_file() and tags.is_gguf(name):
+    if path.is_file() and (tags.is_gguf(name) or _starts_as_gguf(path)):
         return path
     if path.exists():
         raise LoadError(f"{name} is not a folder or a .gguf file; if it is part of a model, give the model's folder")
@@ -117,6 +118,13 @@ def _find_local(name: str) -> Path | None:
     if tags.is_gguf(name) and ":" not in name and name.count("/") != 1:
         raise LoadError(f"{name} is not a file; for one on the hub, write OWNER/REPO:{path.name}")
     return None
+
+
+def _starts_as_gguf(file: Path) -> bool:
+    """Some programs keep GGUF files under their hashes."""
+    with suppress(OSError), file.open("rb") as stream:
+        return stream.read(4) == b"GGUF"
+    return False
 
 
 def _needed_text_files(is_draft: bool) -> list[str]:

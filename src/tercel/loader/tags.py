@@ -26,7 +26,7 @@ def gguf_models(paths: Iterable[str]) -> list[str]:
 def parts_of(path: str) -> list[str]:
     """All the files of the model that this file belongs to, in order."""
     part = _PART.search(path)
-    if part is None or not int(part[2]):
+    if part is None or not 1 <= int(part[1]) <= int(part[2]):
         return [path]
     return [f"{path[: part.start(1)]}{number:05}{path[part.end(1) :]}" for number in range(1, int(part[2]) + 1)]
 

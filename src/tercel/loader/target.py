@@ -12,7 +12,7 @@ from tercel.loader.config import read_config
 from tercel.loader.dummy import dummy_checkpoints
 from tercel.loader.eagle import head_algorithm
 from tercel.loader.fingerprint import numerics_fingerprint
-from tercel.loader.generation import read_generation_defaults
+from tercel.loader.generation import read_generation_defaults, read_suppressed_tokens
 from tercel.loader.matrix_formats import packed_size, stored_format
 from tercel.loader.nextn import split_nextn
 from tercel.loader.placement import Placement
@@ -41,6 +41,7 @@ class Target:
     weight_bytes: int
     cache_groups: tuple[CacheGroup, ...]  # this rank's share
     end_tokens: list[int]
+    suppressed_tokens: list[int]
     sampling_defaults: dict[str, float]
     fingerprint: str  # targets with equal fingerprints give the same bits
 
@@ -69,6 +70,7 @@ class TargetSource:
                 raise LoadError(f"{config.model_path} has only an MTP layer: give it as --speculative-draft-model-path")
         self.model_config = settle_tying(self.checkpoint, model_config)
         self._end_tokens, self._sampling_defaults = read_generation_defaults(self.folder)
+        self._suppressed_tokens = read_suppressed_tokens(self.folder, model_config.vocab_size)
         self._share = placement.cut(self.checkpoint, self.model_config)
         self._format = _FORMATS.get(config.quantization or config.dtype) or stored_format(self._share)
         self.weight_bytes = packed_size(self._share, placement.backend, self._format, placement.target_experts)
@@ -96,6 +98,7 @@ class TargetSource:
             weight_bytes=self.weight_bytes,
             cache_groups=self.cache_groups,
             end_tokens=self._end_tokens,
+            suppressed_tokens=self._suppressed_tokens,
             sampling_defaults=self._sampling_defaults,
             fingerprint=numerics_fingerprint(placement.digest(weights), self.model_config, self._format, backend),
         )

@@ -70,6 +70,7 @@ class Models:
             numerics_fingerprint=target.fingerprint,
             key_lookahead=config.algorithm.key_lookahead,
             draft_fingerprint=self.draft_fingerprint,
+            suppressed_tokens=target.suppressed_tokens,
         )
 
 

@@ -33,7 +33,8 @@ class OutputProcessor:
         # A complete grammar allows nothing but an end token, so with a grammar `ignore_eos` has no effect.
         ends = info.eos_token_ids if params.grammar or not params.ignore_eos else ()
         self.end_tokens = {*ends, *params.stop_token_ids}
-        self.sampler = Sampler(backend, request, seq.seed, self.end_tokens, info.config.return_original_logprob)
+        original_logprobs = info.config.return_original_logprob
+        self.sampler = Sampler(backend, request, seq.seed, self.end_tokens, original_logprobs, info.suppressed_tokens)
         self._backend = backend
         self._speculates = info.config.algorithm.speculates
         self._text = TextStream(tokenizer, params, request.prompt)

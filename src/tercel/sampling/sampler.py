@@ -20,7 +20,13 @@ class Sampler:
     """Samples one request's tokens in order, and keeps the state of its penalties and its grammar."""
 
     def __init__(
-        self, backend: Backend, request: Request, seed: int, end_tokens: Collection[int], original_logprobs: bool
+        self,
+        backend: Backend,
+        request: Request,
+        seed: int,
+        end_tokens: Collection[int],
+        original_logprobs: bool,
+        suppressed: Collection[int] = (),
     ) -> None:
         self.grammar: Grammar | None = None  # the engine sets this once the grammar has compiled
         self._backend = backend
@@ -31,8 +37,10 @@ class Sampler:
         params = request.sampling
         self._penalised = bool(params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1)
         self._counts = Counter[int]()  # penalties look at the output, not at the prompt
-        self._biased_tokens = np.array(list(params.logit_bias), np.intp)
-        self._biases = np.array(list(params.logit_bias.values()), np.float32)
+        self.suppressed = suppressed
+        self.biases = params.logit_bias | dict.fromkeys(suppressed, -np.inf)
+        self._biased_tokens = np.array(list(self.biases), np.intp)
+        self._bias_values = np.array(list(self.biases.values()), np.float32)
 
     def sample(self, logits: Floats, position: int) -> tuple[int, TokenLogprob | None]:
         """Pick the token at this absolute position, with its logprobs if the request wants them. Changes `logits`."""
@@ -55,7 +63,7 @@ class Sampler:
         return token, describe(self._backend, logits, token, request.logprobs, params.temperature or 1.0)
 
     def _adjust(self, logits: Floats, generated: int) -> None:
-        """Apply the penalties, the logit bias, the grammar and `min_new_tokens`, in place."""
+        """Apply the penalties, the biases, the grammar and `min_new_tokens`, in place."""
         params = self._request.sampling
         if self._counts:
             seen = np.fromiter(self._counts, np.intp)
@@ -63,8 +71,8 @@ class Sampler:
             scores = logits[seen]
             scores = np.where(scores > 0, scores / params.repetition_penalty, scores * params.repetition_penalty)
             logits[seen] = scores - params.frequency_penalty * counts - params.presence_penalty
-        if params.logit_bias:
-            logits[self._biased_tokens] += self._biases
+        if self.biases:
+            logits[self._biased_tokens] += self._bias_values
         if self.grammar:
             self.grammar.mask(logits)
         if generated < params.min_new_tokens:

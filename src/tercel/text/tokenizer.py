@@ -8,6 +8,7 @@ from pathlib import Path
 import tokenizers
 
 from tercel.core.errors import LoadError, RequestError
+from tercel.text.tokenizer_additions import add_bos, add_missing_tokens
 from tercel.text.tokenizer_config import named_tokens, read_text, read_tokenizer_config
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -32,9 +33,12 @@ class Tokenizer:
         # Some files were saved with a training run's settings, which would silently change prompts.
         self.native.no_truncation()
         self.native.no_padding()
+        config = read_tokenizer_config(Path(folder))
+        add_missing_tokens(self.native, config, Path(folder))
+        add_bos(self.native, config)
         added = self.native.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
-        eos_token = named_tokens(read_tokenizer_config(Path(folder))).get("eos_token")
+        eos_token = named_tokens(config).get("eos_token")
         self.eos_token_id = None if eos_token is None else self.token_id(eos_token)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

@@ -32,7 +32,7 @@ def text_files(path: Path) -> dict[str, str]:
     """The config, the tokenizer and the templates, by their names in a model's folder."""
     file = GgufFile(path)
     settings = _translation(file).settings(file)
-    generation = _sampling_defaults(file)
+    generation = _sampling_defaults(file) | {"suppress_tokens": file.metadata.get("tokenizer.ggml.suppress_tokens")}
     with _naming(file):
         files = tokenizer_files(file.metadata)
         ends = {"eos_token_id": end_tokens(file.metadata)}

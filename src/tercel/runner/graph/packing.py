@@ -110,11 +110,11 @@ class RequestSlots:
         params = request.sampling
         penalised = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
         least_new_tokens = 0 if params.grammar else params.min_new_tokens  # with a grammar, the masks enforce this
-        adjusts = bool(penalised or params.logit_bias or least_new_tokens)
+        adjusts = bool(penalised or processor.sampler.biases or least_new_tokens)
         if adjusts:
             adjustments = self._round.adjustments
             self._fill(adjustments.counts[request_slot], Counter(seq.tokens[len(request.prompt) :]))
-            self._fill(adjustments.biases[request_slot], params.logit_bias)
+            self._fill(adjustments.biases[request_slot], processor.sampler.biases)
             self._fill(adjustments.ends[request_slot], dict.fromkeys(processor.end_tokens, 1))
         self._records[seq.lease] = Record(
             request_slot,
@@ -163,8 +163,8 @@ def _masks(
         states[node] = (state, generated + 1)
         if generated + 1 < seq.request.sampling.min_new_tokens:
             without_ends = masks[node].copy()
-            for end in processor.end_tokens:
-                without_ends[end // 32] &= ~np.uint32(1 << end % 32)
+            for barred in (*processor.end_tokens, *processor.sampler.suppressed):
+                without_ends[barred // 32] &= ~np.uint32(1 << barred % 32)
             if without_ends.any():  # a complete grammar allows only end tokens
                 masks[node] = without_ends
     return masks
