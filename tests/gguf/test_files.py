@@ -135,6 +135,11 @@ def test_sampling_defaults_and_end_tokens_come_from_the_file(originals, tmp_path
     assert info.eos_token_ids == [95]
 
 
+def test_suppressed_tokens_come_from_the_file(files, tmp_path):
+    gguf = edited(files("llama"), tmp_path / "model.gguf", {"tokenizer.ggml.suppress_tokens": [7, 3]})
+    assert start(gguf).info.suppressed_tokens == [3, 7]
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 

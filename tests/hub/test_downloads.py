@@ -11,10 +11,13 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
+from tercel.backends import create_backend
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.loader import download_progress, preflight
 from tercel.loader.hub import find_model, find_text_files
+from tercel.loader.placement import Placement
+from tercel.loader.target import TargetSource
 from tercel.text.chat_template import ChatTemplate
 from tests.support.fleet import route
 from tests.support.heads import write_head
@@ -58,6 +61,16 @@ def test_a_cache_that_another_program_made_is_used_and_completed(hub, model, mon
             find()
     assert find() == folder
     assert sorted(hub.downloaded) == sorted(model)
+
+
+def test_a_look_at_a_newer_commit_by_another_program_hides_no_download(hub, model):
+    hub.publish(NAME, model)
+    folder = find()
+    hub.publish(NAME, model | {"README.md": b"newer"})
+    for path in ("config.json", "tokenizer.json"):
+        hf_hub_download(NAME, path)
+    hub.requests = 0
+    assert [find(), find_text_files(NAME), hub.requests] == [folder, folder, 0]
 
 
 def test_what_an_index_names_and_further_templates_download(hub, tmp_path):
@@ -187,10 +200,6 @@ def test_weights_that_memory_cannot_hold_do_not_download(hub, model, monkeypatch
 
 @pytest.mark.parametrize("flags", [{}, {"dtype": "float32"}, {"quantization": "int8"}, {"quantization": "int4"}])
 def test_the_memory_check_asks_for_no_more_than_the_weights_take(tmp_path, flags):
-    from tercel.backends import create_backend
-    from tercel.loader.placement import Placement
-    from tercel.loader.target import TargetSource
-
     folder = write_model(tmp_path, "mixtral", hidden_size=64, intermediate_size=128, tie_word_embeddings=True)
     config = EngineConfig(str(folder), **flags)
     taken = TargetSource(config, Placement(create_backend("cpu", 1)), progress=False).weight_bytes

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tercel
+from tercel.loader.hub import find_model
 from tests.support.server import serve
 
 pytestmark = pytest.mark.large
@@ -40,9 +41,10 @@ def user(text):
 @pytest.fixture(scope="module")
 def reference():
     """The text's tokens, and the logprobs of the whole vocabulary after each, from transformers in float32."""
-    tokens = AutoTokenizer.from_pretrained(MODEL).encode(TEXT)
+    folder = find_model(MODEL, None, None, progress=False)
+    tokens = AutoTokenizer.from_pretrained(folder).encode(TEXT)
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
     gc.collect()
     return tokens, logits.log_softmax(-1).numpy()
 

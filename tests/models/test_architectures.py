@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.running import SMALL, request, run, start
+from tests.support.thinking_model import small_model_folder
 from tests.support.tiny import edit_config, write_model
 
 TOKENS = random.Random(0).choices(range(96), k=70)
@@ -117,4 +118,4 @@ def test_smollm2_is_close_to_float32():
         "def mean(values):\n    return sum(values) / len(values)\n\nIn 1969, two people walked on the Moon."
     )
     tokens = start(SMALL, speculative_algorithm="NONE").tokenizer.encode(text)
-    assert np.abs(our_logprobs(SMALL, tokens) - their_logprobs(SMALL, tokens)).mean() < 0.02
+    assert np.abs(our_logprobs(SMALL, tokens) - their_logprobs(small_model_folder(), tokens)).mean() < 0.02

@@ -34,7 +34,7 @@ class Repository:
         return self._snapshots / (self._ref.read_text().strip() if self._ref.is_file() else self._revision)
 
     def bookmarked(self, key: str) -> Path | None:
-        """The file that `bookmark` was given under this key. It may have been deleted since."""
+        """The path that `bookmark` was given under this key. It may have been deleted since."""
         bookmark = self._bookmark(key)
         return self._snapshots / bookmark.read_text() if bookmark.is_file() else None
 
@@ -77,7 +77,7 @@ class Repository:
             self._write(self._ref, self._commit)
 
     def bookmark(self, key: str, path: str) -> None:
-        """Remember one fetched file. To move the ref for it would hide the files that came from an earlier commit."""
+        """Remember a fetched path. A ref stays where it is, since moving it would hide an earlier commit's files."""
         self._write(self._bookmark(key), f"{self._commit}/{path}")
         if not self._ref.exists():
             self.move_ref()

@@ -16,6 +16,7 @@ __all__ = ["find_file", "find_model", "find_text_files", "is_cached", "read_json
 # May refuse weights before they download. It gets the folder of the config (None for GGUF), and the weights' bytes.
 Check: TypeAlias = Callable[[Path | None, int], None]
 
+_WHOLE_MODEL = ""  # the key of its bookmark, which no tag or file has
 # Other subfolders hold copies of the model in other formats.
 _TEXT_FILE = re.compile(
     r"[^/]*(config\.json|\.index\.json|\.jinja)|(tokenizer|special_tokens_map|added_tokens|chat_template)\.json"
@@ -38,10 +39,8 @@ def find_model(
     repository = Repository(name, revision, download_dir)
     if tag:
         return _cached_gguf(repository, tag) or _download_gguf(repository, tag, progress, check)
-    folder = repository.cached()
-    weights = weight_files(folder)
-    if weights and _all_exist(weights) and _has_text_files(folder, is_draft):
-        return model_in(folder)
+    if cached := _cached_model(repository, is_draft):
+        return model_in(cached)
 
     folder = _download_text_files(repository, is_draft, lambda folder: check(folder, 0))
     sizes = repository.files
@@ -54,6 +53,7 @@ def find_model(
         check(folder, sum(sizes[path] for path in paths))
     repository.fetch(paths, progress)
     repository.move_ref()
+    repository.bookmark(_WHOLE_MODEL, ".")
     return model_in(folder)
 
 
@@ -71,8 +71,8 @@ def find_text_files(
     repository = Repository(name, revision, download_dir)
     if tag:
         return _cached_gguf(repository, tag) or _download_gguf(repository, tag, progress, lambda *_: None)
-    if _has_text_files(repository.cached(), is_draft):
-        return repository.cached()
+    if cached := _cached_text_files(repository, is_draft):
+        return cached
     folder = _download_text_files(repository, is_draft, lambda folder: None)
     repository.move_ref()
     return folder
@@ -82,7 +82,7 @@ def is_cached(name: str, revision: str | None, download_dir: str | None) -> bool
     """Whether `find_text_files` would find a hub model in this cache."""
     name, _, tag = name.partition(":")
     repository = Repository(name, revision, download_dir)
-    return _cached_gguf(repository, tag) is not None if tag else _has_text_files(repository.cached(), is_draft=False)
+    return bool(_cached_gguf(repository, tag) if tag else _cached_text_files(repository, is_draft=False))
 
 
 def find_file(name: str, download_dir: str | None) -> Path:
@@ -133,6 +133,20 @@ def _needed_text_files(is_draft: bool) -> list[str]:
 
 def _has_text_files(folder: Path, is_draft: bool) -> bool:
     return _all_exist(folder / name for name in _needed_text_files(is_draft))
+
+
+def _cached_model(repository: Repository, is_draft: bool) -> Path | None:
+    """Another program may have moved the ref to a newer commit, of which it took only some files."""
+    for folder in filter(None, (repository.cached(), repository.bookmarked(_WHOLE_MODEL))):
+        weights = weight_files(folder)
+        if weights and _all_exist(weights) and _has_text_files(folder, is_draft):
+            return folder
+    return None
+
+
+def _cached_text_files(repository: Repository, is_draft: bool) -> Path | None:
+    folder = _cached_model(repository, is_draft) or repository.cached()
+    return folder if _has_text_files(folder, is_draft) else None
 
 
 def _download_text_files(repository: Repository, is_draft: bool, check: Callable[[Path], None]) -> Path:
