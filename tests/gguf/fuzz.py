@@ -57,9 +57,10 @@ def damage_tensors(rng, original, path):
 
 
 def open_model(path):
+    """The tensors come first, as they do for a draft, so that the config's checks cannot shield them."""
+    for name, tensor in Checkpoint(path).tensors.items():
+        assert tensor.read().shape == tensor.shape, (path, name)
     read_config(path)
-    for tensor in Checkpoint(path).tensors.values():
-        assert tensor.read().shape == tensor.shape
 
 
 def main(rounds, scratch, *originals):

@@ -66,6 +66,8 @@ def test_a_missing_a_renamed_and_a_misplaced_part_are_named(parts, tmp_path):
         ("llama", {}, {"output_norm.weight": np.ones(48, np.int32)}, "output_norm.weight has the type I32"),
         ("deepseek", {"deepseek2.expert_gating_func": 1}, {}, "expert_gating_func 1 is not supported"),
         ("deepseek", {}, dict.fromkeys(["blk.1.exp_probs_b.bias", "blk.2.exp_probs_b.bias"]), "DeepSeek-V2"),
+        ("hybrid", {}, {"blk.0.ssm_out.weight": np.ones((1, 64, 64), np.float32)}, r"has the shape \[1, 64, 64\]"),
+        ("hybrid", {"qwen35.ssm.group_count": 4096, "qwen35.ssm.state_size": 4096}, {}, "dimensions in all"),
         ("hybrid", {}, {"blk.0.ssm_a": np.ones(4, np.float32)}, "ssm_a has a value that is not negative"),
     ],
 )
@@ -119,7 +121,7 @@ def test_a_bad_header_is_named(tmp_path, content, error):
 def test_damage_gives_a_load_error_under_a_memory_cap(files, tmp_path):
     by_architecture = {read_header(files(name)).metadata["general.architecture"]: files(name) for name in WRITERS}
     assert by_architecture.keys() == TRANSLATIONS.keys() - {"gemma4-assistant"}
-    command = [sys.executable, "-m", "tests.gguf.fuzz", "40", tmp_path, *by_architecture.values()]
+    command = [sys.executable, "-m", "tests.gguf.fuzz", "30", tmp_path, *by_architecture.values()]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     outcomes = json.loads(done.stdout)

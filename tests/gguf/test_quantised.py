@@ -147,6 +147,13 @@ def test_reordered_and_stacked_matrices_keep_their_codes(quantised, case):
     assert [name for name, tensor in tensors.items() if tensor.quantised and not tensor.codes] == []
 
 
+@pytest.mark.parametrize("case", ["mixed", "widened"])
+def test_only_a_widened_type_gets_a_notice(quantised, caplog, case):
+    start(quantised(case), speculative_algorithm="NONE", threads=1)
+    assert ("tensors in IQ3_S cannot run as they are stored" in caplog.text) == (case == "widened")
+    assert ("cannot run" in caplog.text) == (case == "widened")
+
+
 def test_ranks_give_the_answers_of_one(quantised):
     arrivals = loads(0)["prefill beside verify"]
     with ranks(quantised("mixed"), tp_size=2) as group:

@@ -77,7 +77,11 @@ def chatting(tmp_path_factory):
     """A tiny model with a chat template: its folder, and a file of each kind."""
     root = tmp_path_factory.mktemp("chatting")
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    options = {"hidden_size": 64, "intermediate_size": 96, "rope_parameters": rope | {"original_max_position_embeddings": 32}}
+    options = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "rope_parameters": rope | {"original_max_position_embeddings": 32},
+    }
     folder = write_vocabulary(write_model(root / "model", **options))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     gguf = convert(folder, root / "f32.gguf")

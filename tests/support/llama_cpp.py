@@ -71,7 +71,7 @@ def _converter():
 
 
 def quantise(gguf, quantised, kind, *flags):
-    run("llama-quantize", *flags, gguf, quantised, kind, 1)
+    run("llama-quantize", *flags, gguf, quantised, kind, 2)
     return quantised
 
 

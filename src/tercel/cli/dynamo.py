@@ -13,7 +13,7 @@ from tercel.server.config import ServerConfig
 
 @with_flags(EngineConfig, ServerConfig, DynamoConfig)
 def dynamo(
-    model: Annotated[str | None, typer.Argument(help="A Hugging Face model name, or a folder.")] = None, **flags: Any
+    model: Annotated[str | None, typer.Argument(help="A hub name, a folder or a GGUF file.")] = None, **flags: Any
 ) -> None:
     """Serve a model as a worker of NVIDIA Dynamo. --host and --port are for its health and metrics."""
     from tercel.fleet.dynamo.launch import launch

@@ -12,7 +12,7 @@ from tercel.core.errors import TercelError
 
 @with_flags(EngineConfig)
 def generate(
-    model: Annotated[str | None, typer.Argument(help="A Hugging Face model name, or a folder.")] = None,
+    model: Annotated[str | None, typer.Argument(help="A hub name, a folder or a GGUF file.")] = None,
     prompt: Annotated[str | None, typer.Argument(help="A user's message.")] = None,
     input_file: Annotated[Path | None, typer.Option("--input", help="A file of prompts: JSONL, or lines.")] = None,
     output: Annotated[Path | None, typer.Option(help="Where --input's answers go. Default: standard output.")] = None,

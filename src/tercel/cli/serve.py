@@ -12,7 +12,7 @@ from tercel.server.config import ServerConfig
 
 @with_flags(EngineConfig, ServerConfig)
 def serve(
-    model: Annotated[str | None, typer.Argument(help="A Hugging Face model name, or a folder.")] = None, **flags: Any
+    model: Annotated[str | None, typer.Argument(help="A hub name, a folder or a GGUF file.")] = None, **flags: Any
 ) -> None:
     """Serve a model over the OpenAI and SGLang APIs."""
     from tercel.server.launch import launch

@@ -16,7 +16,7 @@ from tercel.training.settings import TrainingSettings
 
 @with_flags(TrainingSettings)
 def train(
-    model: Annotated[str, typer.Argument(help="The target: a Hugging Face model name, or a folder.")],
+    model: Annotated[str, typer.Argument(help="The target: a hub name, a folder or a GGUF file.")],
     out: Annotated[Path, typer.Option(help="A new folder for the head, or that of an interrupted run.")],
     **flags: Any,
 ) -> None:

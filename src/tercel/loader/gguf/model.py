@@ -14,7 +14,7 @@ from tercel.loader.gguf.vocabulary import end_tokens, tokenizer_files
 from tercel.models.settings import Settings
 from tercel.models.tensors import Tensors
 
-TRANSLATIONS = {
+TRANSLATIONS: dict[str, Translation] = {
     architecture: translation
     for family in (llama, qwen, qwen3_5, granite, phi3, gpt_oss, deepseek, gemma3, gemma4)
     for architecture, translation in family.TRANSLATIONS.items()

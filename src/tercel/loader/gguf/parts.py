@@ -9,8 +9,6 @@ from tercel.loader.tags import parts_of
 def find_parts(path: Path) -> list[Path]:
     """All the parts in order, given any one. A whole file is its own only part."""
     parts = [path.with_name(name) for name in parts_of(path.name)]
-    if len(parts) == 1:
-        return [path]
     for part in parts:
         if not part.is_file():
             raise LoadError(f"{part} is missing: put all {len(parts)} parts of the model in one folder")

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,10 +16,10 @@ from tercel.loader.gguf.reading import stored
 from tercel.loader.gguf.settings import ROPE_FACTORS
 from tercel.models.tensors import StoredTensor, Tensors
 
-Infos = dict[str, TensorInfo]
+Infos: TypeAlias = dict[str, TensorInfo]
 # GGUF's names and ours, both without `blk.N.` or `model.layers.N.`, and without `.weight` or `.bias` if they share it.
 # A name with {} is a stack of experts, and None drops a tensor.
-Names = Mapping[str, str | None]
+Names: TypeAlias = Mapping[str, str | None]
 
 USUAL_NAMES: Names = {
     "token_embd": "model.embed_tokens",
@@ -119,7 +120,7 @@ def reordered(tensors: Tensors, order: Sequence[int], *suffixes: str, axis: int 
     result = dict(tensors)
     for name, tensor in tensors.items():
         if name.endswith(suffixes):
-            if tensor.shape[axis : axis + 1] != (len(order),):
+            if (tensor.shape[1:] if axis else tensor.shape[:1]) != (len(order),):
                 raise misshapen(name, tensor.shape)
             result[name] = tensor.columns(order) if axis else tensor.rows(order)
     return result

@@ -48,6 +48,9 @@ def _dense(file: GgufFile, architecture: str = "Qwen3_5ForCausalLM") -> Settings
         "linear_conv_kernel_dim": file.size("ssm.conv_kernel"),
         "full_attention_interval": file.size("full_attention_interval", 4),
     }
+    queries = settings["num_attention_heads"] * settings["head_dim"]
+    if max(queries, settings["linear_num_key_heads"] * settings["linear_key_head_dim"]) > MAX_WIDTH:
+        raise file.error(f"its heads have more than {MAX_WIDTH} dimensions in all")
     key = "attention.recurrent_layers"
     if file.get(key) is not None:
         recurrent = file.for_each_layer(key, settings["num_hidden_layers"], least=0, most=1)
