@@ -18,7 +18,10 @@ from tercel.models.tensors import StackIndex, StoredTensor, Tensors
 if TYPE_CHECKING:
     import torch
 
-MAX_HEADER_BYTES = 32 << 20  # room for some 200,000 tensors in one file
+# A parsed header takes many times its bytes, so only a file with many weights may have a large one.
+HEADER_ALLOWANCE = 8 << 20  # bytes, which is room for some 60,000 tensors
+_HEADER_SHARE = 0.01  # of the file, on top of the allowance
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 # By their names in safetensors. NumPy and torch call them alike.
 _NUMPY_DTYPES = {
@@ -41,7 +44,7 @@ _NUMPY_DTYPES = {
 _TORCH_DTYPES = {f"torch.{np.dtype(kind)}": name for name, kind in _NUMPY_DTYPES.items() if "F8" not in name}
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     dtype: str
     shape: Annotated[tuple[int, ...], msgspec.Meta(max_length=8)]
     data_offsets: tuple[int, int]
@@ -70,15 +73,7 @@ def load_pickled(file: Path) -> object:
 
 def _list_safetensors(file: Path) -> Tensors:
     try:
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            if length > MAX_HEADER_BYTES:
-                raise LoadError(
-                    f"{file} is damaged: its header claims {length} bytes, past the {MAX_HEADER_BYTES} allowed"
-                )
-            header = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
-        header.pop("__metadata__", None)
-        entries = {name: _ENTRY.decode(entry) for name, entry in header.items()}
+        start, entries = _read_header(file)
         safe_open(file, "numpy", backend="pread")  # checks that the entries fill the file exactly
     except (SafetensorError, OSError, ValueError, RecursionError) as error:
         raise LoadError(f"{file} is truncated or damaged: {str(error)[:200]}") from error
@@ -86,9 +81,22 @@ def _list_safetensors(file: Path) -> Tensors:
     for name, entry in entries.items():
         if len(entry.shape) > 1 and 0 in entry.shape:  # nothing would bound its other sides
             raise LoadError(f"{file} is damaged: the tensor {name} has shape {list(entry.shape)}")
-        read = partial(_read, file, name, entry, 8 + length)
+        read = partial(_read, file, name, entry, start)
         tensors[name] = StoredTensor(entry.shape, entry.dtype, read, read_slice=read)
     return tensors
+
+
+def _read_header(file: Path) -> tuple[int, dict[str, _Entry]]:
+    """Return where the data starts, and each tensor's entry."""
+    limit = min(HEADER_ALLOWANCE + int(_HEADER_SHARE * file.stat().st_size), _MAX_HEADER_BYTES)
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        if length > limit:
+            raise ValueError(f"its header claims {length} bytes, and the limit for a file of its size is {limit}")
+        header = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
+    if metadata := header.pop("__metadata__", None):
+        msgspec.json.decode(metadata, type=dict[str, str] | None)  # the library would build a whole tree first
+    return 8 + length, {name: _ENTRY.decode(entry) for name, entry in header.items()}
 
 
 def _read(file: Path, name: str, entry: _Entry, start: int, where: StackIndex | None = None) -> StoredArray:

@@ -104,7 +104,8 @@ class MatrixMaker:
         if self._cache is None or fmt in FLOAT_FORMATS.values() or outputs * inputs < _WORTH_CACHING:
             return self._pack(fmt, stack, gains)
         assert self._packing
-        key = repr((shapes, fmt, stack.gated, None if stack.rows is None else stack.rows.tolist())).encode()
+        dtypes = [self._checkpoint.tensors[name].dtype for name in shapes]  # a config can change them
+        key = repr((shapes, dtypes, fmt, stack.gated, None if stack.rows is None else stack.rows.tolist())).encode()
         if found := self._cache.read(key, gains):
             restore = self._packing.matrix_from_packed
             matrix = restore(found.packed, outputs, inputs, fmt, bias=stack.bias, gated=stack.gated)

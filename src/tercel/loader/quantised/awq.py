@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from tercel.backends.base import StoredArray
 from tercel.core.errors import LoadError
-from tercel.loader.quantised.integers import Codes, Integers, Layout
-from tercel.loader.quantised.parts import FLOATS, Size, owners, pieces, put, take
+from tercel.loader.quantised.integers import Codes, Integers, Layout, check_group_size
+from tercel.loader.quantised.parts import FLOATS, GroupSize, owners, pieces, put, take
 from tercel.models.tensors import StoredTensor, Tensors
 
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of a word's eight outputs: the even ones come first
@@ -16,13 +16,14 @@ _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of a word's eight outputs: the even o
 
 class Awq(Struct):
     bits: Literal[4] = 4
-    group_size: Size | Literal[-1] = 128
+    group_size: GroupSize = 128
     version: str | None = None
     format: str | None = None  # the newer name of `version`
     backend: str | None = None
     rotation: str | None = None
 
     def __post_init__(self) -> None:
+        check_group_size(self.group_size)
         for packing in (self.version, self.format):
             if packing and packing.lower() != "gemm":
                 raise LoadError(f"AWQ in the version {packing!r} is not supported; use a copy in the version 'gemm'")

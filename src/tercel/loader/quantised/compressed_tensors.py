@@ -13,8 +13,10 @@ from tercel.loader.quantised.fp8 import join_fp8
 from tercel.loader.quantised.integers import Bits, Codes, Integers, Layout, middle, unpack, words
 from tercel.loader.quantised.parts import (
     FLOATS,
+    MOST_SCHEMES,
     WHOLE,
     Block,
+    GroupSize,
     Part,
     Size,
     find_block,
@@ -38,7 +40,7 @@ class Scheme(Struct, frozen=True):
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
     strategy: Literal["tensor", "channel", "group", "block", "tensor_group"] | None = None
-    group_size: Size | Literal[-1] | None = None
+    group_size: GroupSize | None = None
     block_structure: tuple[Size, Size] | None = None
     actorder: str | bool | None = None
     dynamic: bool = False
@@ -51,7 +53,7 @@ class Scheme(Struct, frozen=True):
             raise LoadError(f"weights of the type {self.type} with num_bits {self.num_bits} are not supported")
         if self.dynamic or self.strategy == "tensor_group":
             raise LoadError("weights that are dynamic, or have the strategy 'tensor_group', are not supported")
-        if self.strategy == "group" and self.group_size in (None, -1):
+        if self.strategy == "group" and self.group_size in (None, 0, -1):
             raise LoadError("the strategy 'group' needs a positive group_size")
         if self.strategy == "block" and not self.block_structure:
             raise LoadError("the strategy 'block' needs a block_structure")
@@ -86,14 +88,21 @@ class CompressedTensors(Struct):
         if self.sparsity_config:
             formats.append(self.sparsity_config.format)
         if other := next((name for name in formats if name and name not in _FORMATS), None):
-            raise LoadError(f"compressed-tensors in the format {other!r} is not supported; use a copy that is dense")
+            raise LoadError(
+                f"compressed-tensors in the format {other!r} is not supported; use a copy in W4A16, W8A8 or FP8"
+            )
         if self.transform_config:
             raise LoadError("a transform_config (rotations) is not supported; use a copy without one")
         if self.moe_sparsity_config:
             raise LoadError("a moe_sparsity_config (pruned experts) is not supported; use a copy without one")
+        if len(self._schemes()) > MOST_SCHEMES:
+            raise LoadError(f"config_groups has more than {MOST_SCHEMES} different settings")
+
+    def _schemes(self) -> set[Scheme]:
+        return {group.weights for group in (self.config_groups or {}).values() if group.weights}
 
     def join(self, tensors: Tensors) -> None:
-        schemes = {group.weights for group in (self.config_groups or {}).values() if group.weights}
+        schemes = self._schemes()
         if blocks := sorted({scheme.block for scheme in schemes if scheme.type == "float"}):
             join_fp8(tensors, blocks)
         if integers := [scheme for scheme in schemes if scheme.type == "int"]:

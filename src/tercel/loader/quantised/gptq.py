@@ -6,8 +6,18 @@ import numpy as np
 from msgspec import Struct
 
 from tercel.core.errors import LoadError
-from tercel.loader.quantised.integers import Bits, Codes, Integers, Layout, middle, unpack, words
-from tercel.loader.quantised.parts import FLOATS, Part, Size, owners, pieces, put, take, take_optional
+from tercel.loader.quantised.integers import Bits, Codes, Integers, Layout, check_group_size, middle, unpack, words
+from tercel.loader.quantised.parts import (
+    FLOATS,
+    MOST_SCHEMES,
+    GroupSize,
+    Part,
+    owners,
+    pieces,
+    put,
+    take,
+    take_optional,
+)
 from tercel.models.tensors import StoredTensor, Tensors
 
 _V1 = "gptq"  # stores each zero point less one
@@ -18,9 +28,12 @@ class Override(Struct):
     """An entry of `dynamic`: the settings in which some modules differ."""
 
     bits: Bits | None = None
-    group_size: Size | Literal[-1] | None = None
+    group_size: GroupSize | None = None
     sym: bool | None = None
     desc_act: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_group_size(self.group_size)
 
 
 class _Scheme(Struct, frozen=True):
@@ -32,7 +45,7 @@ class _Scheme(Struct, frozen=True):
 
 class Gptq(Struct):
     bits: Bits
-    group_size: Size | Literal[-1] = -1
+    group_size: GroupSize = -1
     sym: bool = False  # the zero points are then read, which is right for either kind
     desc_act: bool = False
     dynamic: dict[str, Override | bool] | None = None
@@ -43,6 +56,7 @@ class Gptq(Struct):
     rotation: str | None = None
 
     def __post_init__(self) -> None:
+        check_group_size(self.group_size)
         formats = {name.lower() for name in (self.checkpoint_format, self.format) if name}
         if others := (formats | {"marlin"} if self.is_marlin_format else formats) - {_V1, _V2}:
             raise LoadError(f"GPTQ in the format {min(others)!r} is not supported; use a copy in {_V1!r} or {_V2!r}")
@@ -50,6 +64,8 @@ class Gptq(Struct):
             raise LoadError("checkpoint_format and format disagree")
         if self.rotation:
             raise LoadError(f"GPTQ with the rotation {self.rotation!r} is not supported; use a copy without one")
+        if len(self._schemes()) > MOST_SCHEMES:
+            raise LoadError(f"dynamic has more than {MOST_SCHEMES} different settings")
         self.format = formats.pop() if formats else _V1
 
     def join(self, tensors: Tensors) -> None:
@@ -88,7 +104,7 @@ class Gptq(Struct):
                 layout.order(groups_of_inputs),
             )
 
-        return layout.tensor("GPTQ", read)
+        return layout.tensor("GPTQ v2" if self.format == _V2 else "GPTQ", read)
 
     def _read_zero_points(self, zeros: Part, layout: Layout) -> Codes:
         packed = zeros.read()

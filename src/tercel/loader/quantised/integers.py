@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tercel.backends.base import FloatFormat, Ints, StoredArray
 from tercel.backends.coded import CodedMatrix, Coding
+from tercel.core.errors import LoadError
 from tercel.loader.quantised.parts import Part, pieces
 from tercel.models.tensors import StoredTensor
 
@@ -45,8 +46,9 @@ class Layout:
     def tensor(self, method: str, read: Callable[[], Integers]) -> StoredTensor:
         """The matrix. If no kernel's block divides its groups, it is one to be widened."""
         shape = self.outputs, self.inputs
-        dtype = f"{method} int{self.bits}"
         one_group = self.group_size == self.inputs
+        # The packed cache tells readings of the same file apart by this.
+        dtype = f"{method} int{self.bits}" + ("" if one_group else f" (groups of {self.group_size})")
         block = next((block for block in _KERNEL_BLOCKS if one_group or self.group_size % block == 0), None)
         coding = Coding(
             bits=max(self.bits, _FEWEST_KERNEL_BITS),
@@ -81,6 +83,11 @@ class Layout:
         if stored.zero_points is not None:  # even bfloat16 holds every integer below 256
             offsets = stored.zero_points.take(group_of_block, axis=1).astype(scales.dtype)
         return CodedMatrix(coding, np.ascontiguousarray(codes), scales, offsets, order=stored.order)
+
+
+def check_group_size(group_size: int | None) -> None:
+    if group_size == 0:
+        raise LoadError("group_size must be positive, or -1 for a whole row")
 
 
 def middle(bits: int) -> int:

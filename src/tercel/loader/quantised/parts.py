@@ -12,10 +12,12 @@ from tercel.core.errors import LoadError
 from tercel.models.tensors import StoredTensor, Tensors
 
 Size: TypeAlias = Annotated[int, Meta(ge=1, le=1 << 30)]
+GroupSize: TypeAlias = Annotated[int, Meta(ge=-1, le=1 << 30)]  # -1 stands for a whole row
 Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = tuple[int, int]  # the rows and the columns that share a scale
 
 WHOLE = 1 << 40  # as a side of a block: all the rows, or all the columns
+MOST_SCHEMES = 256  # different ones in a config; each is tried on every matrix
 FLOATS = ("F16", "BF16", "F32")
 
 
