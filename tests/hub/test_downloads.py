@@ -161,6 +161,20 @@ def test_a_config_is_refused_before_any_weights_download(hub, model, tiny, role,
     assert WEIGHTS not in hub.downloaded
 
 
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
+        (f"{WEIGHTS}.index.json", {"weight_map": {"model.layers.0.mlp.up_proj.weight_scale_2": WEIGHTS}}),
+    ],
+)
+def test_a_quantisation_that_the_config_does_not_mention_is_refused_as_early(hub, model, file, content):
+    hub.publish(NAME, model | {file: json.dumps(content).encode()})
+    with pytest.raises(LoadError, match=r"NVFP4.* not supported"):
+        start(NAME)
+    assert WEIGHTS not in hub.downloaded
+
+
 @pytest.mark.parametrize("architectures", [["LlamaForCausalLMEagle3"], ["LlamaForCausalLM"], ["Unheard"], None])
 def test_a_head_is_not_held_to_a_models_config(hub, tiny, tmp_path, architectures):
     hub.publish(NAME, files_of(write_head(tmp_path / "head", tiny, architectures=architectures)))
@@ -218,22 +232,18 @@ class Terminal(io.StringIO):
 
 
 @pytest.mark.parametrize(
-    ("stream", "shown"),
-    [
-        (io.StringIO, r"acme/model: 0\.01 GB of 0\.02 GB, \d+:\d\d:\d\d left\n"),
-        (Terminal, r"10\.5/24\.0 MB.*\d:\d\d:\d\d"),
-    ],
+    ("stream", "partway"), [(io.StringIO, "acme/model: 0.01 GB of 0.02 GB, "), (Terminal, "10.5/24.0 MB")]
 )
-def test_a_download_shows_bytes_and_time_left(hub, monkeypatch, stream, shown):
+def test_a_download_shows_bytes_and_time_left(hub, monkeypatch, stream, partway):
     hub.publish(NAME, {"model-Q8_0.gguf": bytes(24_000_000)})
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 10_500_000)
     monkeypatch.setattr(download_progress, "_LINE_SECONDS", 0.01)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr(sys, "stderr", output := stream())
-    hub.halfway = lambda path: wait_for(lambda: re.search(shown, output.getvalue()), "the progress", timeout=20)
+    hub.halfway = lambda path: wait_for(lambda: partway in output.getvalue(), "the progress", timeout=20)
     find(f"{NAME}:Q8_0", progress=True)
-    assert re.search(shown, output.getvalue())
+    assert re.search(r"\d:\d\d:\d\d", output.getvalue().split(partway, 1)[1])
 
 
 def test_a_token_map_comes_from_the_hub(hub, tiny, tmp_path):

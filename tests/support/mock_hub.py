@@ -32,7 +32,7 @@ class MockHub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, name, files, branch="main"):
-        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        commit = hashlib.sha1(b"".join(path.encode() + content for path, content in sorted(files.items()))).hexdigest()
         self.revisions.setdefault(name, {}).update(dict.fromkeys((branch, commit), (commit, files)))
         return commit
 
@@ -41,7 +41,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests += 1
-        name, kind, revision, path = map(unquote, _ROUTE.fullmatch(urlsplit(self.path).path).groups())
+        route = _ROUTE.fullmatch(urlsplit(self.path).path)
+        if route is None:
+            return self._start(404)
+        name, kind, revision, path = map(unquote, route.groups())
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if token == hub.EXPIRED_TOKEN:
             return self._start(401, {"X-Error-Message": "Invalid credentials in Authorization header"})

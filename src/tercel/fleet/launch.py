@@ -89,3 +89,4 @@ async def _follow(fleet: Fleet, app: FleetApp, url: str, quorum: int) -> None:
 def _set_log_level(config: RouterConfig) -> None:
     logging.getLogger().setLevel(config.log_level.upper())
     logging.getLogger("httpx").setLevel(logging.WARNING)  # httpx logs a line for every check of every worker
+    logging.getLogger("httpx2").setLevel(logging.WARNING)  # the hub's client, which would log signed URLs

@@ -7,9 +7,10 @@ from pathlib import Path
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.loader.config import read_config
-from tercel.loader.folders import read_json
+from tercel.loader.folders import SAFETENSORS, read_json
 from tercel.loader.hub import find_model, find_text_files
 from tercel.loader.memory import available_memory, gigabytes
+from tercel.loader.quantised.methods import read_method, refuse_unsupported
 from tercel.models.registry import architecture_name
 
 _BITS = {"int4": 4, "int8": 8, "bfloat16": 16, "float16": 16, "half": 16}
@@ -30,11 +31,17 @@ def find_draft_files(config: EngineConfig, name: str, progress: bool) -> Path:
 
 
 def check_config(folder: Path | None, weight_bytes: int) -> None:
-    if folder:
-        read_config(folder)
+    """Check what the small files tell. The index lists the tensors, which may be quantised though no config says so."""
+    if folder is None:
+        return
+    read_config(folder)
+    index = folder / f"{SAFETENSORS}.index.json"
+    if index.exists() and isinstance(tensors := read_json(index).get("weight_map"), dict):
+        refuse_unsupported(tensors, folder)
 
 
 def _check_target(config: EngineConfig, folder: Path | None, weight_bytes: int) -> None:
+    check_config(folder, weight_bytes)
     needed = least_memory(config, folder, weight_bytes) // config.nnodes
     available = available_memory()
     if config.device != "cuda" and needed > available:  # weights for a GPU only pass through the host's memory
@@ -55,8 +62,8 @@ def least_memory(config: EngineConfig, folder: Path | None, weight_bytes: int) -
     if folder is None:
         return int(weight_bytes * _GGUF_LOADED * (bits or 32) / 32)  # the file may be in float32
     model = read_config(folder, config.context_length)
-    if "quantization_config" in (folder / "config.json").read_text(errors="replace"):  # at any depth
-        bits = 4
+    if read_method(read_json(folder / "config.json"), folder / "config.json"):
+        bits = 4  # the least that codes take once loaded
     # The files may also hold a vision tower, a draft layer or a copy of the embedding, so the config is counted too.
     counts = [layer.weight_count for layer in model.layers]
     elements = model.vocab_size * model.hidden_size + sum(count.active + count.idle for count in counts)
@@ -75,4 +82,4 @@ def _check_draft(folder: Path | None, weight_bytes: int) -> None:
         or _HEAD_NAME.search(architecture_name(config))
     )
     if not is_head:
-        read_config(folder)
+        check_config(folder, weight_bytes)

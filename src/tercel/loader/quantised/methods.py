@@ -1,6 +1,7 @@
 """Finds how a checkpoint is quantised, and hands it to that method's reader or refuses it by name."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -77,8 +78,7 @@ def read_method(config: Settings, path: Path) -> Method | None:
 def join_quantised(tensors: Tensors, config: Settings, path: Path) -> Tensors:
     """Put one matrix in place of each set of tensors that stands for one. `path` is that of the config."""
     method = read_method(config, path)
-    if found := _find_mark(tensors, _UNSUPPORTED):
-        raise LoadError(f"{path.parent} has {found}, which is not supported; {_ADVICE}")
+    refuse_unsupported(tensors, path.parent)
     if method:
         tensors = {name: tensor for name, tensor in tensors.items() if not _ACTIVATION_SCALES.search(name)}
         try:
@@ -89,6 +89,12 @@ def join_quantised(tensors: Tensors, config: Settings, path: Path) -> Tensors:
     if found := _find_mark(tensors, _UNDESCRIBED) or next((f"the tensor {name} (FP8)" for name in unscaled), None):
         raise LoadError(f"{path.parent} has {found}, which no quantization_config in {path.name} describes")
     return tensors
+
+
+def refuse_unsupported(names: Iterable[str], folder: Path) -> None:
+    """Refuse a format that shows in the names of the tensors, whatever the config says."""
+    if found := _find_mark(names, _UNSUPPORTED):
+        raise LoadError(f"{folder} has {found}, which is not supported; {_ADVICE}")
 
 
 def is_empty_bias(name: str, tensors: Tensors) -> bool:
@@ -121,7 +127,7 @@ def _method_name(settings: Settings, config: Settings) -> str:
     return name or ("MLX" if "quantization" in config else "no quant_method")
 
 
-def _find_mark(tensors: Tensors, marks: dict[str, str]) -> str | None:
-    marked = [name for name in tensors if name.endswith(tuple(marks))]
+def _find_mark(names: Iterable[str], marks: dict[str, str]) -> str | None:
+    marked = [name for name in names if name.endswith(tuple(marks))]
     found = (f"the tensor {name} ({kind})" for mark, kind in marks.items() for name in marked if name.endswith(mark))
     return next(found, None)
