@@ -77,7 +77,7 @@ def test_the_active_share_is_that_of_the_checkpoints_matrices(moe):
     assert read_config(moe).active_share == pytest.approx(1 - idle / sum(sizes.values()))
 
 
-@pytest.mark.parametrize("flags", [{}, {"quantization": "int8"}], ids=str)
+@pytest.mark.parametrize("flags", [{"dtype": "float32"}, {"quantization": "int8"}], ids=str)
 def test_fp8_as_qwen_publishes_it_gives_the_answers_of_its_values(moe, copy, flags):
     small = copy(moe, "small")
     wide = copy(moe, "wide")

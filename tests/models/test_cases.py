@@ -128,7 +128,7 @@ def test_fused_projections_may_be_fp8(copy_of):
     edit_tensors(small, to_fp8)
     edit_config(small, quantization_config=SETTINGS)
     edit_tensors(wide, lambda tensors: tensors.update(rounded))
-    assert np.array_equal(our_logits(small), our_logits(wide))
+    assert np.array_equal(our_logits(small, dtype="float32"), our_logits(wide))
 
 
 @pytest.mark.parametrize(("name", "options"), [("gpt-oss", {}), ("phi3", {"head_dim": 128})])

@@ -56,7 +56,10 @@ def twins(pairs, tmp_path_factory):
     return small, wide
 
 
-@pytest.mark.parametrize("flags", [{}, {"dtype": "bfloat16"}, {"quantization": "int8"}, {"device": "torch"}], ids=str)
+FLAGS = [{"dtype": "float32"}, {"dtype": "bfloat16"}, {"quantization": "int8"}, {"device": "torch", "dtype": "float32"}]
+
+
+@pytest.mark.parametrize("flags", FLAGS, ids=str)
 def test_fp8_gives_the_answers_and_the_drafts_of_its_values(twins, flags):
     asked = [request(pattern(3, 20), max_new_tokens=16)]
     small, wide = (run(start(folder, speculative_adaptive=False, threads=1, **flags), asked) for folder in twins)

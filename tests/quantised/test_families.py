@@ -140,10 +140,11 @@ def test_one_expert_of_a_stack_is_read_alone(formats, tmp_path, monkeypatch, nam
     assert weights / 2 < sum(sizes) < 1.1 * weights
 
 
-def test_two_ranks_cut_act_order_matrices_and_give_the_answers_of_one(formats):
-    folder = formats("gptq-mixed").small
+@pytest.mark.parametrize(("name", "flags"), [("gptq-mixed", {}), ("mxfp4", {"ep_size": 2})])
+def test_two_ranks_give_the_answers_of_one(formats, name, flags):
+    folder = formats(name).small
     arrivals = loads(0)["prefill beside verify"]
-    with ranks(folder, tp_size=2, speculative_adaptive=False) as group:
+    with ranks(folder, tp_size=2, speculative_adaptive=False, **flags) as group:
         assert serve(group, arrivals) == on_one_rank(folder, arrivals)
 
 

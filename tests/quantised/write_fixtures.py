@@ -10,6 +10,7 @@ quantised, on this project's docs, in place of a tiny random Llama.
 first, since the tools would round each product to the scales' 16 bits.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -210,7 +211,9 @@ def main(name, model=None, output=None):
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(model) if model else write_model(Path(scratch, "source"), dtype="float16", **TINY)
         written = Path(output or Path(scratch, "written"))
-        matrices = write(source, written)
+        source, written = source.resolve(), written.resolve()
+        with contextlib.chdir(scratch):  # GPTQModel leaves its logs here
+            matrices = write(source, written)
         assert all(matrix.dtype == torch.float32 for matrix in matrices.values())
         folder = written if output else FIXTURES / name
         if not output:
