@@ -249,6 +249,15 @@ struct Kernels {
     uint32_t (*read)(const std::byte* data, size_t bytes, int streams, int prefetch_distance);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon;
+// A path that differs from kAvx512 only in its matrix products.
+struct Products {
+    const char* name;
+    size_t (*staged_bytes)(const Weights&, int rows);
+    void (*stage_row)(const LinearJob&, int row);
+    void (*multiply)(const LinearJob&, int panel, int first_row, int rows);
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kNeon;
+extern const Products kAvx512Bf16, kAmx;
 
 }  // namespace tercel

@@ -8,12 +8,40 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 namespace tercel {
 namespace {
+
+#if defined(__x86_64__)
+Kernels avx512_with(const Products& products) {
+    Kernels kernels = kAvx512;
+    kernels.name = products.name;
+    kernels.staged_bytes = products.staged_bytes;
+    kernels.stage_row = products.stage_row;
+    kernels.multiply = products.multiply;
+    return kernels;
+}
+
+// Linux lets a process use the tile registers only once it has asked.
+bool may_use_amx() {
+#ifdef __linux__
+    constexpr unsigned kTilesAndInt8 = 3 << 24;
+    constexpr int kRequestPermission = 0x1023;
+    constexpr int kTileData = 18;
+    unsigned eax, ebx, ecx;
+    unsigned edx = 0;
+    __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+    return (edx & kTilesAndInt8) == kTilesAndInt8 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+    return false;
+#endif
+}
+#endif
 
 std::vector<const Kernels*> usable_paths() {
     std::vector<const Kernels*> paths;
@@ -25,7 +53,11 @@ std::vector<const Kernels*> usable_paths() {
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
                   __builtin_cpu_supports("avx512vnni");
-    if (avx512 && __builtin_cpu_supports("avx512bf16")) paths.push_back(&kAvx512Bf16);
+    bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
+    static const Kernels with_amx = avx512_with(kAmx);
+    static const Kernels with_bf16 = avx512_with(kAvx512Bf16);
+    if (bf16 && may_use_amx()) paths.push_back(&with_amx);
+    if (bf16) paths.push_back(&with_bf16);
     if (avx512) paths.push_back(&kAvx512);
     if (avx2) paths.push_back(&kAvx2);
 #elif defined(__aarch64__) && defined(__linux__)

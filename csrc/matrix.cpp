@@ -127,7 +127,8 @@ Tensor linear(Machine& machine, const Tensor& x, const Matrix& matrix, const Nor
     const std::span<const std::byte> next = machine.successors[weights.panels];
     machine.pool.expect(next.data(), next.size(), kernels.streams);
 
-    const int block_rows = int(ceil_div(x.rows, ceil_div(x.rows, kRowBlock)));
+    // About equal blocks, in whole AMX tiles.
+    const int block_rows = int(round_up(ceil_div(x.rows, ceil_div(x.rows, kRowBlock)), 16));
     const int panels = matrix.panels();
     machine.pool.run(int(ceil_div(x.rows, block_rows)) * panels, [&](int task, int) {
         int first_row = task / panels * block_rows;

@@ -131,6 +131,8 @@ Matrix pack_codes(Machine& machine, std::span<const CodedPart> parts, const Enco
         share_out(part.multipliers, groups, added, &CodedRow::multipliers, "the number of multipliers");
         share_out(part.minimum_multipliers, layout.minimums ? groups : 0, added, &CodedRow::minimum_multipliers,
                   "the number of minimum multipliers");
+        if (layout.minimums && !part.multipliers.empty())
+            require(std::ranges::max(part.multipliers) < 64, "beside minimums, multipliers must be from 0 to 63");
     }
 
     Matrix matrix(machine, {int64_t(rows.size()), inputs, gated, !order.empty()}, encoding, bias);

@@ -57,7 +57,7 @@ Values products(Machine& machine, int chunk, Encoding encoding, bool gated) {
     });
 }
 
-// Any bytes are valid codes and multipliers.
+// Any bytes are valid codes, since packing keeps only their low bits.
 Values coded_products(Machine& machine, int chunk, int index) {
     constexpr int kRows = 29;
     constexpr int kOutputs = 40;
@@ -69,6 +69,7 @@ Values coded_products(Machine& machine, int chunk, int index) {
     const Values numbers = normal(kOutputs * kInputs / layout.block, 17);
     const std::span<const uint8_t> scales(reinterpret_cast<const uint8_t*>(numbers.data()), 4 * numbers.size());
     const auto multipliers = std::span(bytes).last(layout.group ? bytes.size() / layout.group : 0);
+    for (uint8_t& multiplier : multipliers) multiplier %= layout.minimums ? 64 : 256;
     const CodedPart part{kOutputs,
                          kInputs,
                          bytes,

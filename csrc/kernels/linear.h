@@ -3,13 +3,6 @@
 // A panel is taken in slabs that fit the L1 cache. Every tile of rows passes over the slab, and prefetches its share
 // of the next one, so that memory streams at an even pace under the arithmetic.
 
-template <class Body>
-INLINE void with_product(const Encoding& encoding, Body body) {
-    if (encoding.format == Format::integer)
-        with_layout(encoding.layout, [&]<int kLayout>() { body.template operator()<IntegerProduct<kLayout>>(); });
-    else with_format(encoding.format, [&]<Format kFormat>() { body.template operator()<FloatProduct<kFormat>>(); });
-}
-
 // The staging area starts with each row's product with the centre of the weights.
 INLINE float* row_offsets(const LinearJob& job) { return reinterpret_cast<float*>(job.staged); }
 INLINE size_t offsets_bytes(int rows) { return (size_t(rows) * sizeof(float) + 63) / 64 * 64; }
@@ -21,12 +14,10 @@ INLINE auto* staged_at(const LinearJob& job, int row, unsigned input) {
     return reinterpret_cast<typename Product::Staged*>(job.staged + offsets_bytes(job.rows)) + index;
 }
 
-size_t staged_bytes(const Weights& weights, int rows) {
-    size_t row_bytes = 0;
-    with_product(weights.encoding, [&]<class Product>() {
-        row_bytes = ceil_div(weights.inputs, Product::kSlab) * sizeof(typename Product::Staged);
-    });
-    return offsets_bytes(rows) + rows * row_bytes;
+template <class Product>
+size_t staged_bytes_for(const Weights& weights, int rows) {
+    const size_t slabs = ceil_div(weights.inputs, Product::kSlab);
+    return offsets_bytes(rows) + slabs * rows * sizeof(typename Product::Staged);
 }
 
 // Reads a row of activations, normalised, in the order of the weights' columns.
@@ -64,24 +55,23 @@ INLINE Floats rotate(const Weights& weights, int first, Floats (&x)[kBlockVector
     return offset;
 }
 
-void stage_row(const LinearJob& job, int row) {
+template <class Product>
+void stage_row_for(const LinearJob& job, int row) {
     const Weights& weights = job.weights;
     const float* source = job.x + size_t(row) * weights.inputs;
     const float scale = job.norm.weight ? inverse_rms(source, weights.inputs, job.norm.eps) : 1;
     const RowReader reader{source, job.norm.weight, weights.order, weights.inputs, scale};
-    with_product(weights.encoding, [&]<class Product>() {
-        constexpr int kVectors = Product::kBlockInputs / kLanes;
-        Floats offset{};
-        for (int first = 0; first < weights.inputs; first += Product::kBlockInputs) {
-            Floats x[kVectors];
-            reader.read(first, kVectors, x);
-            if constexpr (Product::kInteger && kVectors == kBlockVectors) {
-                if (weights.encoding.rotated) offset = rotate(weights, first, x, offset);
-            }
-            Product::stage(x, *staged_at<Product>(job, row, first), unsigned(first) % Product::kSlab);
+    constexpr int kVectors = Product::kBlockInputs / kLanes;
+    Floats offset{};
+    for (int first = 0; first < weights.inputs; first += Product::kBlockInputs) {
+        Floats x[kVectors];
+        reader.read(first, kVectors, x);
+        if constexpr (Product::kInteger && kVectors == kBlockVectors) {
+            if (weights.encoding.rotated) offset = rotate(weights, first, x, offset);
         }
-        row_offsets(job)[row] = sum_lanes(offset);
-    });
+        Product::stage(x, *staged_at<Product>(job, row, first), unsigned(first) % Product::kSlab);
+    }
+    row_offsets(job)[row] = sum_lanes(offset);
 }
 
 // Applies the bias, the gate and the residual. `count` outputs of the panel are real: a constant for all but the last
@@ -169,14 +159,13 @@ void accumulate(const LinearJob& job, int panel, int first_row, int rows) {
     }
 }
 
-void multiply(const LinearJob& job, int panel, int first_row, int rows) {
-    with_product(job.weights.encoding, [&]<class Product>() {
-        // So few rows leave registers for the whole width of a panel, which then needs only one pass.
-        constexpr int kRows = Product::kInteger ? kIntRows : kFloatRows;
-        constexpr int kWideRows = kRows * kTileVectors * kLanes / kPanel - Product::kInteger;
-        if constexpr (kTileVectors * kLanes < kPanel && kWideRows > 0) {
-            if (rows <= kWideRows) return accumulate<Product, kWideRows, kPanel / kLanes>(job, panel, first_row, rows);
-        }
-        accumulate<Product, kRows, kTileVectors>(job, panel, first_row, rows);
-    });
+template <class Product>
+void multiply_for(const LinearJob& job, int panel, int first_row, int rows) {
+    // So few rows leave registers for the whole width of a panel, which then needs only one pass.
+    constexpr int kRows = Product::kInteger ? kIntRows : kFloatRows;
+    constexpr int kWideRows = kRows * kTileVectors * kLanes / kPanel - Product::kInteger;
+    if constexpr (kTileVectors * kLanes < kPanel && kWideRows > 0) {
+        if (rows <= kWideRows) return accumulate<Product, kWideRows, kPanel / kLanes>(job, panel, first_row, rows);
+    }
+    accumulate<Product, kRows, kTileVectors>(job, panel, first_row, rows);
 }

@@ -16,6 +16,27 @@
 #include "logits.h"
 // clang-format on
 
+template <class Body>
+INLINE void with_product(const Encoding& encoding, Body body) {
+    if (encoding.format == Format::integer)
+        with_layout(encoding.layout, [&]<int kLayout>() { body.template operator()<IntegerProduct<kLayout>>(); });
+    else with_format(encoding.format, [&]<Format kFormat>() { body.template operator()<FloatProduct<kFormat>>(); });
+}
+
+size_t staged_bytes(const Weights& weights, int rows) {
+    size_t bytes = 0;
+    with_product(weights.encoding, [&]<class Product>() { bytes = staged_bytes_for<Product>(weights, rows); });
+    return bytes;
+}
+
+void stage_row(const LinearJob& job, int row) {
+    with_product(job.weights.encoding, [&]<class Product>() { stage_row_for<Product>(job, row); });
+}
+
+void multiply(const LinearJob& job, int panel, int first_row, int rows) {
+    with_product(job.weights.encoding, [&]<class Product>() { multiply_for<Product>(job, panel, first_row, rows); });
+}
+
 // Reads memory as fast as it can, in interleaved streams of whole cache lines.
 uint32_t read(const std::byte* data, size_t bytes, int streams, int prefetch_distance) {
     Words seen{};

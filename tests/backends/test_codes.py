@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tercel.backends.coded import CodedMatrix, Coding
-from tercel.backends.cpu import CpuBackend
+from tercel.backends.cpu import CpuBackend, instruction_sets
 from tercel.core.errors import InvariantError
 
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 127)
@@ -51,7 +51,7 @@ def coded(coding, outputs, inputs, seed=0, ordered=False):
         rng.integers(0, 2**coding.bits, (outputs, inputs), np.uint8),
         scales,
         offsets,
-        multipliers[0],
+        multipliers[0] % 64 if coding.group and coding.offsets == "minimums" else multipliers[0],
         multipliers[1] if coding.offsets == "minimums" else None,
         rng.permutation(inputs).astype(np.int32) if ordered else None,
     )
@@ -115,6 +115,15 @@ def test_a_row_has_the_same_bits_among_any_rows_and_threads(cpu, normal, coding)
         assert result.tobytes() == whole[-len(result) :].tobytes()
 
 
+@pytest.mark.skipif("amx" not in instruction_sets(), reason="needs AMX")
+@every_coding
+def test_amx_has_the_bits_of_avx512(normal, coding):
+    x = normal(50, 768 if coding.group else 800)
+    part = coded(coding, 70, x.shape[1])
+    backends = [CpuBackend(2, path) for path in ("amx", "avx512")]
+    np.testing.assert_array_equal(*(product(backend, x, backend.matrix_from_codes([part])) for backend in backends))
+
+
 @every_coding
 def test_a_bad_activation_spoils_only_its_row(cpu, normal, coding):
     x = normal(20, 256)
@@ -168,6 +177,7 @@ def test_arrays_that_do_not_fit_their_coding_raise(cpu):
         ([replace(part, scales=part.scales.astype(ml_dtypes.bfloat16))], "must be f16"),
         ([replace(part, offsets=None)], "size of the offsets"),
         ([replace(part, multipliers=part.multipliers[:, :7])], "number of multipliers"),
+        ([replace(part, multipliers=part.multipliers + 64)], "from 0 to 63"),
         ([replace(part, order=np.zeros(256, np.int32))], "same input"),
         ([replace(part, order=np.arange(1, 257, dtype=np.int32))], "input 256"),
         ([replace(part, coding=replace(part.coding, bits=7))], "7 bits"),

@@ -37,7 +37,7 @@ class CodedMatrix:
     codes: NDArray[np.uint8]  # [outputs, inputs]
     scales: StoredArray  # [outputs, blocks]; the last block may be partial
     offsets: StoredArray | None = None  # likewise: the minimums or the zero points
-    multipliers: NDArray[np.int8] | None = None  # [outputs, groups]
+    multipliers: NDArray[np.int8] | None = None  # [outputs, groups]; from 0 to 63 if there are minimums
     minimum_multipliers: NDArray[np.int8] | None = None
     order: Ints | None = None  # column j of the codes belongs to input order[j]; None if that is j
 

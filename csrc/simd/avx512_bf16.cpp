@@ -1,0 +1,46 @@
+// The bf16 dot product of AVX-512. Everything else is left to the plain AVX-512 path.
+#include <immintrin.h>
+
+#include "../kernels.h"
+
+namespace tercel {
+namespace {
+
+#include "avx512.h"
+
+#define HAS_BF16_DOT
+INLINE Floats dot_bf16(Floats sum, Words weights, Ints pair) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(pair));
+    return sum;
+}
+
+// clang-format off: each builds on those before it
+#include "../kernels/vector.h"
+#include "../kernels/layout.h"
+#include "../kernels/tile.h"
+#include "../kernels/float_product.h"
+#include "../kernels/linear.h"
+// clang-format on
+
+using Bf16Product = FloatProduct<Format::bf16>;
+
+size_t staged_bytes(const Weights& weights, int rows) {
+    if (weights.encoding.format != Format::bf16) return kAvx512.staged_bytes(weights, rows);
+    return staged_bytes_for<Bf16Product>(weights, rows);
+}
+
+void stage_row(const LinearJob& job, int row) {
+    if (job.weights.encoding.format != Format::bf16) return kAvx512.stage_row(job, row);
+    stage_row_for<Bf16Product>(job, row);
+}
+
+void multiply(const LinearJob& job, int panel, int first_row, int rows) {
+    if (job.weights.encoding.format != Format::bf16) return kAvx512.multiply(job, panel, first_row, rows);
+    multiply_for<Bf16Product>(job, panel, first_row, rows);
+}
+
+}  // namespace
+
+constinit const Products kAvx512Bf16 = {"avx512_bf16", staged_bytes, stage_row, multiply};
+
+}  // namespace tercel
