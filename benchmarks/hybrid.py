@@ -1,33 +1,29 @@
 """What a hybrid's steps cost, on random weights in Qwen3.5-2B's layout. README.md in this folder gives the method."""
 
 import argparse
-import random
 import shlex
 import signal
-import statistics
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.comparison import hybrid_model
 from benchmarks.comparison.conversion import convert, find_file
 from benchmarks.comparison.hybrid_passes import Split, Text, TimedModel
-from benchmarks.comparison.results import TOLERATED_LOAD, Figure
+from benchmarks.comparison.plain import OURS, PREFILL_TOKENS, PlainSpeeds, random_tokens
+from benchmarks.comparison.results import TOLERATED_LOAD
 from benchmarks.comparison.servers import all_running, check_quiet, foreign_cpu_seconds, llama_command, tercel_command
 from benchmarks.comparison.setup import Setup
 from tercel.backends.cpu import CpuBackend
-from tercel.bench.client import Endpoint, Query
-from tercel.bench.load import run_load
 from tercel.bench.machine import cpu_name
 from tercel.core.errors import TercelError
 from tercel.core.step import ROOT
 
-OURS = "Tercel"
 # Neither peer saves states for its prompt cache, since that takes time and Tercel's cache is off too.
 LLAMA_SETTINGS = ("--ctx-checkpoints 0 -fa on", "--ctx-checkpoints 0 -fa off")
 IK_SETTINGS = ("--ctx-checkpoints 0 -rtr", "--ctx-checkpoints 0 -rtr -fa off", "--ctx-checkpoints 0")
-PREFILL_TOKENS = 512
 TREE = (ROOT, ROOT, 0, 0, 1, 2, 5)  # with the root, 8 rows
 ACCEPTED = (0, 2, 5)
 PASSES = 8  # of each kind, for each repeat
@@ -54,10 +50,6 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def random_tokens(count: int, seed: int) -> list[int]:
-    return random.Random(seed).choices(range(hybrid_model.VOCABULARY - 1), k=count)
-
-
 def server_commands(arguments: argparse.Namespace, model: Path, backend: CpuBackend) -> dict[str, list[str]]:
     gguf = arguments.folder / f"{model.name}-Q8_0.gguf"
     if not gguf.exists():
@@ -79,47 +71,26 @@ def server_commands(arguments: argparse.Namespace, model: Path, backend: CpuBack
 
 
 def measure_peers(arguments: argparse.Namespace, model: Path, backend: CpuBackend) -> Iterator[str]:
-    """Let the servers take turns at each request. No two prompts begin alike, so no cache can help."""
-    queries = []
-    for repeat in range(arguments.repeats):
-        for kind, size, new_tokens in (("decode", 16, arguments.max_tokens), ("prefill", PREFILL_TOKENS, 1)):
-            body = {"prompt": random_tokens(size, size + 1000 * repeat), "max_tokens": new_tokens}
-            queries.append(Query(kind, body | {"temperature": 0, "ignore_eos": True}))
     with all_running(server_commands(arguments, model, backend)) as servers:
-        timings = run_load([Endpoint(name, server.url) for name, server in servers.items()], queries)
+        speeds = PlainSpeeds(servers, hybrid_model.VOCABULARY, arguments.repeats, arguments.max_tokens)
         check_quiet(servers)
-    decoding = {}
-    prefill = {}
-    yield "| Server | Plain decoding, tokens/s | Prefill, tokens/s |\n|---|--:|--:|"
-    for name, own in timings.items():
-        for query, timing in zip(queries, own, strict=True):
-            asked = (len(query.body["prompt"]), query.body["max_tokens"], 0)
-            done = (timing.prompt_tokens, timing.output_tokens, timing.cached_tokens)
-            if timing.error or done != asked:
-                raise TercelError(f"{name}: {timing.error or f'prompt, output and cached tokens {done}, not {asked}'}")
-        decoding[name] = (arguments.max_tokens - 1) / statistics.median(one.decode_seconds for one in own[::2])
-        prefill[name] = PREFILL_TOKENS / statistics.median(one.ended - one.started for one in own[1::2])
-        yield f"| {name} | {decoding[name]:.2f} | {prefill[name]:.1f} |"
-    yield "\n| Work | Tercel | Compared with | Ratio | Target | | Note |\n|---|--:|---|--:|--:|---|---|"
-    for work, speeds, target in (("Plain decoding", decoding, 1.2), (f"Prefill of {PREFILL_TOKENS}", prefill, 1.5)):
-        best = max(speeds.keys() - {OURS}, key=speeds.__getitem__)
-        note = "" if arguments.ik else "ik_llama.cpp was not measured"
-        yield Figure(f"{work}, int8", "tokens/s", speeds[OURS], speeds[best], best, target, note=note).markdown()
+    return speeds.markdown("int8", "" if arguments.ik else "ik_llama.cpp was not measured")
 
 
 def measure_passes(arguments: argparse.Namespace, model: Path, backend: CpuBackend) -> Iterator[str]:
     """Let plain decoding after each context, and a tree after the shorter one, take turns at each pass."""
     timed = TimedModel(model, backend)
+    tokens = partial(random_tokens, vocab_size=hybrid_model.VOCABULARY)
     passes = PASSES * arguments.repeats
     shapes = {f"1 row after {size:,} tokens": (size, (), ()) for size in arguments.contexts}
     tree = f"{len(TREE) + 1} tree rows after {min(arguments.contexts):,} tokens"
     shapes[tree] = (min(arguments.contexts), TREE, ACCEPTED)
     room = passes * (len(TREE) + 1)
-    texts = {name: Text(timed, random_tokens(size, size), room) for name, (size, _, _) in shapes.items()}
+    texts = {name: Text(timed, tokens(size, size), room) for name, (size, _, _) in shapes.items()}
     splits: dict[str, list[Split]] = {name: [] for name in shapes}
     for turn in range(passes):
         for name, (_, parents, path) in shapes.items():
-            splits[name].append(texts[name].step(random_tokens(1 + len(parents), turn), parents, path))
+            splits[name].append(texts[name].step(tokens(1 + len(parents), turn), parents, path))
     yield "| Pass, int8, ms | Attention | Delta net | Replay | The rest | In all |\n|---|--:|--:|--:|--:|--:|"
     for name, own in splits.items():
         split = Split.median(own)

@@ -32,7 +32,7 @@ def single(trial: Trial) -> list[Figure]:
     best = _best_peer(speed)
     best_plain = _best_peer({name: speed[name] for name in trial.peers(1, longest, speculating=False)})
     same = _require_same_texts(timings)
-    speedup_target = 2.8 if "avx512" in trial.setup.backend.instruction_set else 2.0
+    speedup_target = 2.8 if trial.setup.backend.instruction_set.startswith(("avx512", "amx")) else 2.0
     read_share_target = None if fmt == "int4" else 0.85
     read = speed[PLAIN] * trial.setup.weight_bytes(trial.model, fmt)
     one = f"One request, {fmt}"
