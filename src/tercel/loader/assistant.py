@@ -21,12 +21,12 @@ def read_assistant_config(checkpoint: Checkpoint, target: ModelConfig) -> Assist
     """Read an assistant's config, and check it against its target."""
     family = find_assistant(checkpoint.tensors)
     assert family
-    path = config_file(checkpoint.folder)
-    settings = read_settings(checkpoint.folder)
+    path = config_file(checkpoint.path)
+    settings = read_settings(checkpoint.path)
     read_method(settings, path)  # refuses the quantised formats that cannot be read
     with naming(path):
         config = family.parse(settings)
-    config.check_target(target, checkpoint.folder)
+    config.check_target(target, checkpoint.path)
     return config
 
 

@@ -40,16 +40,16 @@ _HEAD_MARK = "fc.weight"  # every EAGLE head has it
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder  # or a GGUF file, whose text files are in `metadata_folder`
-        if is_gguf(folder):
+    def __init__(self, path: Path) -> None:
+        self.path = path  # a folder, or a GGUF file, whose text files are in `metadata_folder`
+        if is_gguf(path):
             from tercel.loader.gguf.model import model_tensors  # only such a file needs the `gguf` package
 
-            self.files = find_parts(folder)
-            self.tensors = model_tensors(folder)
+            self.files = find_parts(path)
+            self.tensors = model_tensors(path)
         else:
-            self.files = weight_files(folder)
-            self.tensors = _folder_tensors(folder, self.files)
+            self.files = weight_files(path)
+            self.tensors = _folder_tensors(path, self.files)
 
     @property
     def elements(self) -> int:
@@ -59,7 +59,7 @@ class Checkpoint:
         """Give each tensor the name that `rule` makes of its present one."""
         renamed = {rule(name): tensor for name, tensor in self.tensors.items()}
         if len(renamed) < len(self.tensors):
-            raise LoadError(f"{self.folder} holds the same tensor under two names")
+            raise LoadError(f"{self.path} holds the same tensor under two names")
         self.tensors = renamed
 
     def with_tensors(self, tensors: Tensors) -> Self:
@@ -76,9 +76,9 @@ class Checkpoint:
         """Return a tensor, or raise if it is missing or has another shape."""
         tensor = self.tensors.get(name)
         if tensor is None:
-            raise LoadError(f"the tensor {name} is missing from {self.folder}")
+            raise LoadError(f"the tensor {name} is missing from {self.path}")
         if tensor.shape != shape:
-            raise LoadError(f"the tensor {name} in {self.folder} has shape {list(tensor.shape)}, not {list(shape)}")
+            raise LoadError(f"the tensor {name} in {self.path} has shape {list(tensor.shape)}, not {list(shape)}")
         return tensor
 
 

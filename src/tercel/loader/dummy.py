@@ -73,7 +73,7 @@ class _DummyCheckpoint(Checkpoint):
     """Has whatever tensor is asked for, and lists it from then on."""
 
     def __init__(self, folder: Path, values: RandomValues) -> None:
-        self.folder = folder
+        self.path = folder
         self.files = []
         self.tensors = {}
         self._values = values

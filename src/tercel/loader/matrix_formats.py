@@ -22,7 +22,7 @@ def stored_format(checkpoint: Checkpoint) -> WeightFormat:
         if not floats:
             return "bf16"
     if not floats:
-        raise LoadError(f"{checkpoint.folder} has no bf16, fp16 or fp32 weights")
+        raise LoadError(f"{checkpoint.path} has no bf16, fp16 or fp32 weights")
     return FLOAT_FORMATS[max(floats, key=lambda tensor: math.prod(tensor.shape)).dtype]
 
 

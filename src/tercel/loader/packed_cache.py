@@ -35,7 +35,7 @@ class PackedCache:
     def __init__(self, checkpoint: Checkpoint, fmt: str, quantizer: str) -> None:
         """`quantizer` changes whenever the same inputs would be packed into other bytes."""
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tercel" / "packed"
-        self.folder = root / f"{xxhash.xxh3_64_hexdigest(bytes(checkpoint.folder.resolve()))}-{fmt}"
+        self.folder = root / f"{xxhash.xxh3_64_hexdigest(bytes(checkpoint.path.resolve()))}-{fmt}"
         # The change time moves even when a copy keeps the size and the modification time.
         files = [(file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in checkpoint.files]
         self._sources = repr((quantizer, files)).encode()

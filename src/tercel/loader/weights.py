@@ -29,7 +29,7 @@ class CheckpointWeights:
         sharding: Sharding = WHOLE,
     ) -> None:
         self.checkpoint = checkpoint
-        self.origin = str(checkpoint.folder)
+        self.origin = str(checkpoint.path)
         self.backend = backend
         self.format = fmt
         self.dispatcher = dispatcher

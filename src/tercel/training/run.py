@@ -94,7 +94,7 @@ class Run:
     def _generate(self, corpus: Corpus) -> None:
         # A shorter context would give a target with LongRoPE other factors than it is served with.
         config = EngineConfig(
-            str(self._checkpoint.folder),
+            str(self._checkpoint.path),
             device="cpu",
             threads=self._threads,
             max_total_tokens=self.budget.pool_tokens,

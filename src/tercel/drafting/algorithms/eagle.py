@@ -84,6 +84,6 @@ def _is_another_model(checkpoint: Checkpoint, target: ModelConfig) -> bool:
     """Whether a checkpoint has a whole model, of another shape than the target."""
     if not any(name.startswith("model.layers.") for name in checkpoint.tensors):
         return False
-    config = read_config(checkpoint.folder)
+    config = read_config(checkpoint.path)
     own, wanted = ([layer.weight_count for layer in model.layers] for model in (config, target))
     return own != wanted

@@ -60,7 +60,7 @@ class DraftSource(ABC):
 
     def fingerprint(self) -> str:
         """Hash every tensor. Drafts with equal fingerprints write the same KV."""
-        settings = read_settings(self.checkpoint.folder)
+        settings = read_settings(self.checkpoint.path)
         digest = xxhash.xxh3_64(json.dumps([self._format, settings], sort_keys=True).encode())
         for name, tensor in sorted(self.checkpoint.tensors.items()):
             digest.update(name.encode() + tensor.read().tobytes())

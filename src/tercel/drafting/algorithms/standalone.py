@@ -39,7 +39,7 @@ class StandaloneSource(DraftSource):
 
     def check_tokenizer(self, target_folder: Path, tokenizer: Tokenizer) -> None:
         """Compare the vocabularies, or only their sizes if the draft has no tokenizer."""
-        folder = metadata_folder(self.checkpoint.folder)
+        folder = metadata_folder(self.checkpoint.path)
         theirs = folder / "tokenizer.json"
         ours = target_folder / "tokenizer.json"
         if theirs.exists() and theirs.read_bytes() == ours.read_bytes():
@@ -68,6 +68,6 @@ class StandaloneSource(DraftSource):
         return StandaloneDraft(model, self.weight_bytes)
 
     def _inspect(self, target: ModelConfig) -> Sequence[CacheGroup]:
-        self._model_config = settle_tying(self.checkpoint, read_config(self.checkpoint.folder))
+        self._model_config = settle_tying(self.checkpoint, read_config(self.checkpoint.path))
         self._target_vocab_size = target.vocab_size
         return self._model_config.cache_layout.groups

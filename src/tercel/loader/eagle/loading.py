@@ -25,9 +25,9 @@ def read_head_config(checkpoint: Checkpoint, target: ModelConfig) -> HeadConfig:
     """Check a head against its target. This also gives the checkpoint's tensors their common names."""
     algorithm = head_algorithm(checkpoint)
     if algorithm is None:
-        raise LoadError(f"{checkpoint.folder} is not an EAGLE head: it has no tensor fc.weight")
+        raise LoadError(f"{checkpoint.path} is not an EAGLE head: it has no tensor fc.weight")
     checkpoint.rename(common_name)
-    path = checkpoint.folder / "config.json"
+    path = checkpoint.path / "config.json"
     return parse_head_config(read_json(path), algorithm, checkpoint.tensors, target, path)
 
 
@@ -41,7 +41,7 @@ def load_head(
 ) -> FeatureHead:
     """Load a head for this target. `token_ids` cuts the head's output vocabulary down to those tokens."""
     config = read_head_config(checkpoint, target.config)
-    path = checkpoint.folder / "config.json"
+    path = checkpoint.path / "config.json"
     stored = read_json(path)
     if "tercel" in stored:
         check_stamp(stored["tercel"], target_checkpoint, path)
@@ -53,7 +53,7 @@ def load_head(
         embedding = weights.matrix({"embed_tokens": target.vocab_size}, hidden)
     draft_tokens = _draft_tokens(weights, config)
     if draft_tokens is not None and token_ids is not None:
-        raise LoadError(f"--speculative-token-map does not apply: {checkpoint.folder} has its own draft vocabulary")
+        raise LoadError(f"--speculative-token-map does not apply: {checkpoint.path} has its own draft vocabulary")
     columns = token_ids if draft_tokens is None else draft_tokens
     tied = config.tied_embeddings and hidden == target.config.hidden_size
     if config.draft_vocab_size is None or (tied and "lm_head.weight" not in checkpoint.tensors):
@@ -72,7 +72,7 @@ def load_head(
 def _draft_tokens(weights: CheckpointWeights, config: HeadConfig) -> Ints | None:
     """Read the token of each logit column, which is i + d2t[i]. None if every column is its own token."""
     vocab_size = config.vocab_size
-    folder = weights.checkpoint.folder
+    folder = weights.checkpoint.path
     size = config.draft_vocab_size or vocab_size
     if size == vocab_size and "d2t" not in weights.checkpoint.tensors:
         return None

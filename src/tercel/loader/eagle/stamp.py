@@ -33,21 +33,21 @@ def check_stamp(stamp: object, target: Checkpoint, path: Path) -> None:
     if not (stamp.get("target_is_rounded") or _is_rounded(target)):
         raise LoadError(
             f"the head in {path.parent} was made for another target, {stamp.get('target')}, whose weights differ "
-            f"from those in {target.folder}"
+            f"from those in {target.path}"
         )
     # Rounding moves weights further than fine-tuning does, so nothing tells the two apart.
     logging.getLogger("tercel").warning(
         "The head in %s was made for %r. It drafts well only if %s is that model in another number format",
         path.parent,
         stamp.get("target"),
-        target.folder,
+        target.path,
     )
 
 
 def _is_rounded(target: Checkpoint) -> bool:
     """Whether the target may be a rounded copy of a model. GGUF's usual float16 loses bfloat16's smallest weights."""
     witness = _witness(target)
-    return witness.quantised or (witness.dtype == "F16" and is_gguf(target.folder))
+    return witness.quantised or (witness.dtype == "F16" and is_gguf(target.path))
 
 
 def _digest(target: Checkpoint) -> str:
@@ -58,5 +58,5 @@ def _digest(target: Checkpoint) -> str:
 def _witness(target: Checkpoint) -> StoredTensor:
     witnesses = {int(match[1]): match[0] for match in filter(None, map(_WITNESS.fullmatch, target.tensors))}
     if not witnesses:
-        raise LoadError(f"the tensor model.layers.0.self_attn.k_proj.weight is missing from {target.folder}")
+        raise LoadError(f"the tensor model.layers.0.self_attn.k_proj.weight is missing from {target.path}")
     return target.tensors[witnesses[min(witnesses)]]
