@@ -1,5 +1,6 @@
 """Choosing an instruction set and a thread count, and sharing a backend."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -25,6 +26,17 @@ def test_the_environment_forces_a_path(monkeypatch):
         monkeypatch.setenv("TERCEL_ISA", name)
         with pytest.raises(LoadError, match=f"TERCEL_ISA={name} .*portable"):
             CpuBackend(1)
+
+
+@pytest.mark.parametrize("compiler", ["g++-11", "clang++"])
+def test_other_compilers_accept_the_sources(tmp_path, compiler):
+    if not (shutil.which("cmake") and shutil.which(compiler)):
+        pytest.skip(f"needs cmake and {compiler}")
+    defines = ["-DTERCEL_SELF_CHECK=ON", f"-DCMAKE_CXX_COMPILER={compiler}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
+    subprocess.run(["cmake", "-S", Path(__file__).parents[2], "-B", tmp_path, *defines], check=True)
+    for entry in json.loads((tmp_path / "compile_commands.json").read_text()):
+        # Generating the code as well would take minutes.
+        subprocess.run(f"{entry['command']} -fsyntax-only", shell=True, cwd=entry["directory"], check=True)
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason=f"needs {', '.join(ARM_TOOLS)}")
