@@ -1,7 +1,9 @@
 """Getting a model from the hub, with the hub's real client and a mock server."""
 
+import hashlib
 import io
 import json
+import os
 import re
 import shutil
 import sys
@@ -15,10 +17,11 @@ from tercel.backends import create_backend
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.loader import download_progress, preflight
-from tercel.loader.hub import find_model, find_text_files
+from tercel.loader.hub import find_model, find_text_files, is_cached
 from tercel.loader.placement import Placement
 from tercel.loader.target import TargetSource
 from tercel.text.chat_template import ChatTemplate
+from tests.gguf.editing import write_file
 from tests.support.fleet import route
 from tests.support.heads import write_head
 from tests.support.mock_hub import files_of
@@ -61,6 +64,37 @@ def test_a_cache_that_another_program_made_is_used_and_completed(hub, model, mon
             find()
     assert find() == folder
     assert sorted(hub.downloaded) == sorted(model)
+
+
+@pytest.mark.parametrize("has_defaults", [True, False])
+def test_a_cached_tokenizer_does_not_stand_for_the_end_tokens(hub, model, has_defaults):
+    if not has_defaults:
+        del model["generation_config.json"]
+    hub.publish(NAME, model)
+    for path in ("config.json", "tokenizer.json"):
+        hf_hub_download(NAME, path)
+    folder = find_text_files(NAME)
+    assert (folder / "generation_config.json").exists() == has_defaults
+    hub.requests = 0
+    assert (find_text_files(NAME), hub.requests) == (folder, 0)
+
+
+def test_a_cache_that_cannot_be_read_is_named_or_passed_over(tmp_path):
+    cache = str(tmp_path / ("x" * 300))  # fails for root too, unlike a lack of permission
+    assert not is_cached(NAME, None, cache)
+    with pytest.raises(LoadError, match=r"cannot read .*xxx"):
+        find_model(NAME, None, cache, progress=False)
+
+
+def test_what_a_killed_download_left_is_deleted(hub, model):
+    hub.publish(NAME, model)
+    blobs = find_text_files(NAME).parents[1] / "blobs"
+    just_killed = f"{hashlib.sha1(model[WEIGHTS]).hexdigest()}.1"
+    for name, times in {just_killed: None, "long-dead.1": (0, 0), "running.2": None, "resumable": (0, 0)}.items():
+        (blobs / f"{name}.incomplete").touch()
+        os.utime(blobs / f"{name}.incomplete", times)
+    find()
+    assert {partial.stem for partial in blobs.glob("*.incomplete")} == {"running.2", "resumable"}
 
 
 def test_a_look_at_a_newer_commit_by_another_program_hides_no_download(hub, model):
@@ -179,6 +213,24 @@ def test_a_quantisation_that_the_config_does_not_mention_is_refused_as_early(hub
 def test_a_head_is_not_held_to_a_models_config(hub, tiny, tmp_path, architectures):
     hub.publish(NAME, files_of(write_head(tmp_path / "head", tiny, architectures=architectures)))
     assert start(tiny, speculative_draft_model_path=NAME).info.config.speculative_algorithm == "EAGLE3"
+
+
+def test_a_gguf_architecture_is_refused_before_the_file_downloads(hub, tmp_path):
+    for tag, architecture in {"Q4_0": "gpt2", "Q8_0": "llama"}.items():
+        write_file(tmp_path / f"m-{tag}.gguf", {"general.name": "m", "general.architecture": architecture}, {})
+    hub.publish(NAME, {file.name: file.read_bytes() for file in tmp_path.glob("*.gguf")})
+    with pytest.raises(LoadError, match=r"'gpt2' in acme/model:m-Q4_0\.gguf is not supported"):
+        find(f"{NAME}:Q4_0")
+    find(f"{NAME}:Q8_0")
+    assert hub.downloaded == ["m-Q8_0.gguf"]
+
+
+def test_no_gguf_draft_downloads_for_a_model_that_cannot_fit(hub, model, monkeypatch):
+    hub.publish(NAME, model | {"draft-Q8_0.gguf": b"weights"})
+    monkeypatch.setattr(preflight, "available_memory", lambda: 1)
+    with pytest.raises(LoadError, match="too little memory"):
+        start(NAME, speculative_draft_model_path=f"{NAME}:Q8_0")
+    assert all(path.endswith(".json") for path in hub.downloaded)
 
 
 def test_a_download_that_the_disk_cannot_hold_does_not_start(hub, model):

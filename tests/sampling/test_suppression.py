@@ -1,4 +1,4 @@
-"""`suppress_tokens` in a model's generation_config.json."""
+"""A model's generation_config.json: `suppress_tokens`, and settings that cannot be used."""
 
 import json
 
@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from tercel.core.errors import LoadError
 from tercel.core.output import LOWEST_LOGPROB
 from tercel.core.request import GrammarSpec
+from tercel.loader.generation import read_generation_defaults
 from tests.support.running import accepted, request, run, start
 from tests.support.tiny import write_model
 
@@ -59,6 +60,14 @@ def test_no_draft_bias_or_grammar_brings_a_token_back(folder, plain):
     assert accepted(answers) > 0
     assert all(set(answer.tokens).isdisjoint(SUPPRESSED) for answer in answers)
     assert (answers[2].text, answers[3].finish.reason) == ("bbbbbb", "error")
+
+
+def test_values_of_the_wrong_type_are_left_out_and_named(tmp_path, caplog):
+    generation = {"eos_token_id": [1, "2", None], "temperature": "0.6", "top_p": float("nan"), "top_k": 20}
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    (tmp_path / "config.json").write_text("{}")
+    assert read_generation_defaults(tmp_path) == ([1], {"top_k": 20})
+    assert "temperature, top_p, eos_token_id '2'" in caplog.text
 
 
 def test_settings_that_cannot_be_honoured_are_named(tmp_path, caplog):

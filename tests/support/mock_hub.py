@@ -62,6 +62,10 @@ class _Handler(BaseHTTPRequestHandler):
         if path not in files:
             return self._start(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         content = files[path]
+        if first := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            content = content[: int(first[1]) + 1]
+            self._start(206, length=len(content))
+            return self.wfile.write(content)
         self._start(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}, len(content))
         if self.command == "GET":
             hub.downloaded.append(path)

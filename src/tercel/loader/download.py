@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -14,6 +15,7 @@ from tercel.loader.download_progress import showing_download
 from tercel.loader.memory import gigabytes
 
 _BOOKMARKS = "tercel-bookmarks-1"  # beside the cache's refs; the number is the version of the format
+_ABANDONED_SECONDS = 600
 
 
 class Repository:
@@ -62,14 +64,29 @@ class Repository:
                 super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
 
         missing = self.missing_bytes(paths)
+        started = time.time()
         with self._explaining_errors():
             if missing:
+                self._delete_partial("*", idle_since=started - _ABANDONED_SECONDS)
                 self._check_disk(missing)
             # The cache is watched, because another rank or replica may be the one that downloads.
             with showing_download(self.name, missing, self._blob_bytes, shown=progress and missing > 0):
                 for path in paths:
                     hf_hub_download(self.name, path, revision=self._commit, cache_dir=self._cache, tqdm_class=Silent)
+                    self._delete_partial(self._listing[path][1], idle_since=started)
         return self._snapshots / self._commit
+
+    def read_start(self, path: str, count: int) -> bytes:
+        """Read a file's first bytes from the hub."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self.name, path, revision=self._commit)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        # The reply is streamed, since a proxy may ignore the range.
+        with self._explaining_errors(), get_session().stream("GET", url, headers=headers, timeout=60) as response:
+            hf_raise_for_status(response)
+            return next(response.iter_bytes(count), b"")
 
     def move_ref(self) -> None:
         """Point the revision at what was fetched, so that later starts find it without the network."""
@@ -109,6 +126,13 @@ class Repository:
             entries = HfApi().list_repo_tree(self.name, revision=revision, recursive=True)
             files = [entry for entry in entries if isinstance(entry, RepoFile)]
         return {file.path: (file.size, file.lfs.sha256 if file.lfs else file.blob_id) for file in files}
+
+    def _delete_partial(self, blob: str, idle_since: float) -> None:
+        """A killed download leaves a file under a random name, which the hub's client never resumes or deletes."""
+        for partial in (self._root / "blobs").glob(f"{blob}.*.incomplete"):
+            with suppress(OSError):
+                if partial.stat().st_mtime < idle_since:
+                    partial.unlink()
 
     def _check_disk(self, missing: int) -> None:
         self._root.mkdir(parents=True, exist_ok=True)

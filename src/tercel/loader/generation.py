@@ -1,6 +1,7 @@
 """Reads what a model's generation_config.json says about choosing tokens."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,21 @@ _NOT_APPLIED = ("begin_suppress_tokens", "bad_words_ids", "sequence_bias", "no_r
 def read_generation_defaults(folder: Path) -> tuple[list[int], dict[str, float]]:
     """Read the end tokens, and the sampling values that the model's authors chose."""
     generation = _read(folder)
-    ends: list[int] = []
+    ends: list[Any] = []
     config = read_json(folder / "config.json")
     for source in (generation, config, config.get("text_config")):
         ids = source.get("eos_token_id") if isinstance(source, dict) else None
-        ends += [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]
+        ends += [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
     defaults = {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
     if defaults.get("top_k") == 0:  # transformers' way to say "no limit"
         del defaults["top_k"]
-    return ends, defaults
+    # Kept, such a default would make every chat request fail.
+    wrong = [key for key, value in defaults.items() if type(value) not in (int, float) or not math.isfinite(value)]
+    wrong += [f"eos_token_id {token!r:.40}" for token in ends if type(token) is not int]
+    if wrong:
+        logging.getLogger("tercel").warning("Ignoring values of the wrong type in %s: %s", folder, ", ".join(wrong))
+    ends = [token for token in ends if type(token) is int]
+    return ends, {key: value for key, value in defaults.items() if key not in wrong}
 
 
 def read_suppressed_tokens(folder: Path, vocab_size: int) -> list[int]:

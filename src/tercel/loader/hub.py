@@ -1,8 +1,8 @@
 """Finds a model by its name: on this machine, in the cache, or on the hub. What is cached needs no network."""
 
 import re
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,7 +16,10 @@ __all__ = ["find_file", "find_model", "find_text_files", "is_cached", "read_json
 # May refuse weights before they download. It gets the folder of the config (None for GGUF), and the weights' bytes.
 Check: TypeAlias = Callable[[Path | None, int], None]
 
-_WHOLE_MODEL = ""  # the key of its bookmark, which no tag or file has
+# The keys of bookmarks, which no tag or file has.
+_WHOLE_MODEL = ""
+_TEXT_FILES = "/"
+_GGUF_START_BYTES = 4096
 # Other subfolders hold copies of the model in other formats.
 _TEXT_FILE = re.compile(
     r"[^/]*(config\.json|\.index\.json|\.jinja)|(tokenizer|special_tokens_map|added_tokens|chat_template)\.json"
@@ -24,6 +27,15 @@ _TEXT_FILE = re.compile(
 )
 
 
+@contextmanager
+def _explaining_file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LoadError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+@_explaining_file_errors()
 def find_model(
     name: str,
     revision: str | None,
@@ -57,6 +69,7 @@ def find_model(
     return model_in(folder)
 
 
+@_explaining_file_errors()
 def find_text_files(
     name: str,
     revision: str | None = None,
@@ -75,6 +88,7 @@ def find_text_files(
         return cached
     folder = _download_text_files(repository, is_draft, lambda folder: None)
     repository.move_ref()
+    repository.bookmark(_TEXT_FILES, ".")
     return folder
 
 
@@ -82,9 +96,13 @@ def is_cached(name: str, revision: str | None, download_dir: str | None) -> bool
     """Whether `find_text_files` would find a hub model in this cache."""
     name, _, tag = name.partition(":")
     repository = Repository(name, revision, download_dir)
-    return bool(_cached_gguf(repository, tag) if tag else _cached_text_files(repository, is_draft=False))
+    try:
+        return bool(_cached_gguf(repository, tag) if tag else _cached_text_files(repository, is_draft=False))
+    except OSError:  # such as another user's folder
+        return False
 
 
+@_explaining_file_errors()
 def find_file(name: str, download_dir: str | None) -> Path:
     """Return a file on this machine, or OWNER/REPO/PATH from the hub."""
     local = Path(name).expanduser()
@@ -145,8 +163,12 @@ def _cached_model(repository: Repository, is_draft: bool) -> Path | None:
 
 
 def _cached_text_files(repository: Repository, is_draft: bool) -> Path | None:
-    folder = _cached_model(repository, is_draft) or repository.cached()
-    return folder if _has_text_files(folder, is_draft) else None
+    """A program that wanted only the tokenizer leaves out generation_config.json, with the end tokens in it."""
+    if model := _cached_model(repository, is_draft):
+        return model
+    folder = repository.cached()
+    is_whole = (folder / "generation_config.json").exists() or folder == repository.bookmarked(_TEXT_FILES)
+    return folder if is_whole and _has_text_files(folder, is_draft) else None
 
 
 def _download_text_files(repository: Repository, is_draft: bool, check: Callable[[Path], None]) -> Path:
@@ -187,9 +209,12 @@ def _cached_gguf(repository: Repository, tag: str) -> Path | None:
 
 
 def _download_gguf(repository: Repository, tag: str, progress: bool, check: Check) -> Path:
+    from tercel.loader.gguf.model import check_start
+
     sizes = repository.files
     parts = tags.choose(repository.name, tag, list(sizes))
     if repository.missing_bytes(parts):
+        check_start(repository.read_start(parts[0], _GGUF_START_BYTES), f"{repository.name}:{parts[0]}")
         check(None, sum(sizes[part] for part in parts))
     folder = repository.fetch(parts, progress)
     repository.bookmark(tag.lower(), parts[0])

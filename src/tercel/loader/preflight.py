@@ -22,7 +22,7 @@ def find_target(config: EngineConfig, progress: bool) -> Path:
     where = (config.model_path, config.revision, config.download_dir)
     if config.load_format == "dummy":
         return find_text_files(*where, progress=progress)
-    return find_model(*where, progress, check=partial(_check_target, config))
+    return find_model(*where, progress, check=partial(_check_target, config, progress))
 
 
 def find_draft_files(config: EngineConfig, name: str, progress: bool) -> Path:
@@ -40,7 +40,7 @@ def check_config(folder: Path | None, weight_bytes: int) -> None:
         refuse_unsupported(tensors, folder)
 
 
-def _check_target(config: EngineConfig, folder: Path | None, weight_bytes: int) -> None:
+def _check_target(config: EngineConfig, progress: bool, folder: Path | None, weight_bytes: int) -> None:
     check_config(folder, weight_bytes)
     needed = least_memory(config, folder, weight_bytes) // config.nnodes
     available = available_memory()
@@ -50,9 +50,9 @@ def _check_target(config: EngineConfig, folder: Path | None, weight_bytes: int) 
             f"{gigabytes(available)} is available, so they were not downloaded; try --quantization, or a smaller file"
         )
     draft = config.speculative_draft_model_path
-    if draft and config.algorithm.speculates:
+    if weight_bytes and draft and config.algorithm.speculates:  # last, since a GGUF draft downloads whole
         revision = config.speculative_draft_model_revision
-        found = find_text_files(draft, revision, config.download_dir, is_draft=True, progress=True)
+        found = find_text_files(draft, revision, config.download_dir, is_draft=True, progress=progress)
         _check_draft(found if found.is_dir() else None, 0)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ TRANSLATIONS: dict[str, Translation] = {
     for family in (llama, qwen, qwen3_5, granite, phi3, gpt_oss, deepseek, gemma3, gemma4)
     for architecture, translation in family.TRANSLATIONS.items()
 }
+_ARCHITECTURE = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}", re.DOTALL)  # the key, its type and its length
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_p": "top_p",
@@ -48,6 +50,19 @@ def model_tensors(path: Path) -> Tensors:
         return translation.tensors(file.tensors, settings)
 
 
+def check_start(start: bytes, name: str) -> None:
+    """Refuse a file by its first bytes, before the rest downloads. Writers put the architecture among the first keys."""
+    key = _ARCHITECTURE.search(start)
+    if key and (end := key.end() + ord(key[1])) <= len(start):
+        _check_architecture(start[key.end() : end].decode(errors="replace"), name)
+
+
+def _check_architecture(architecture: str, file: Path | str) -> None:
+    if architecture not in TRANSLATIONS:
+        supported = ", ".join(TRANSLATIONS)
+        raise LoadError(f"the architecture {architecture!r:.60} in {file} is not supported; these are: {supported}")
+
+
 def _translation(file: GgufFile) -> Translation:
     """Refuse a file that is not a language model of a known family."""
     path = file.path
@@ -60,11 +75,7 @@ def _translation(file: GgufFile) -> Translation:
         raise LoadError(f"{path} is an importance matrix, not a model")
     if not file.tensors:
         raise LoadError(f"{path} has no tensors: it holds only a vocabulary or other metadata")
-    if file.architecture not in TRANSLATIONS:
-        supported = ", ".join(TRANSLATIONS)
-        raise LoadError(
-            f"the architecture {file.architecture!r:.60} in {path} is not supported; these are: {supported}"
-        )
+    _check_architecture(file.architecture, path)
     if "prism.hadamard.version" in file.metadata:
         raise file.error("weights with a Hadamard rotation (prism.hadamard) are not supported")
     file.only("attention.causal", True)
