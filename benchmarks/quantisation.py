@@ -49,9 +49,9 @@ class GgmlSimulation(CpuBackend):
         return super().linear(self.from_numpy(rounded), matrix, None, residual)
 
 
-def logprobs(folder: Path, backend: CpuBackend, fmt: WeightFormat, passages: np.ndarray) -> np.ndarray:
+def logprobs(checkpoint: Checkpoint, backend: CpuBackend, fmt: WeightFormat, passages: np.ndarray) -> np.ndarray:
     """Compute the logprobs of every token after every position, as [passage, position, token]."""
-    model = CausalLM(CheckpointWeights(Checkpoint(folder), backend, fmt), read_config(folder))
+    model = CausalLM(CheckpointWeights(checkpoint, backend, fmt), read_config(checkpoint.path))
     count, length = passages.shape
     executor = Executor.alone(model, count, length)
     spans = [Span([[page]], length, 0, length, tokens.tolist()) for page, tokens in enumerate(passages)]
@@ -61,7 +61,8 @@ def logprobs(folder: Path, backend: CpuBackend, fmt: WeightFormat, passages: np.
 
 def compare(folder: Path, passages: np.ndarray) -> dict[str, tuple[float, float]]:
     """Per format: the mean KL divergence from float32, and the mean gap in the logprob of the text's own tokens."""
-    reference = logprobs(folder, CpuBackend(), "f32", passages)
+    checkpoint = Checkpoint(folder)
+    reference = logprobs(checkpoint, CpuBackend(), "f32", passages)
     vocabulary = read_config(folder).vocab_size
     cases: dict[str, tuple[Callable[[], CpuBackend], WeightFormat]] = {
         "bf16": (CpuBackend, "bf16"),
@@ -72,7 +73,7 @@ def compare(folder: Path, passages: np.ndarray) -> dict[str, tuple[float, float]
     }
     results = {}
     for name, (make_backend, fmt) in cases.items():
-        gaps = reference - logprobs(folder, make_backend(), fmt, passages)
+        gaps = reference - logprobs(checkpoint, make_backend(), fmt, passages)
         own = np.take_along_axis(gaps[:, :-1], passages[:, 1:, None], -1)
         results[name] = float((np.exp(reference) * gaps).sum(-1).mean()), float(np.abs(own).mean())
     return results

@@ -37,6 +37,8 @@ class PlainSpeeds:
                 if timing.error or done != asked:
                     fault = timing.error or f"prompt, output and cached tokens {done}, not {asked}"
                     raise TercelError(f"{name}: {fault}")
+            if not all(one.decode_seconds for one in own[::2]):
+                raise TercelError(f"{name}: a reply came in one chunk, so its decoding cannot be timed")
             self.decoding[name] = (max_tokens - 1) / statistics.median(one.decode_seconds for one in own[::2])
             self.prefill[name] = PREFILL_TOKENS / statistics.median(one.ended - one.started for one in own[1::2])
 

@@ -27,7 +27,10 @@ class Setup:
     backend: CpuBackend
 
     def gguf(self, model: str, fmt: WeightFormat) -> Path:
-        return _existing(self.gguf_folder / f"{Path(model).name}-{GGUF_TYPES[fmt]}.gguf")
+        return self.gguf_of_kind(model, GGUF_TYPES[fmt])
+
+    def gguf_of_kind(self, model: str, kind: str) -> Path:
+        return _existing(self.gguf_folder / f"{Path(model).name}-{kind}.gguf")
 
     def program(self, name: str) -> Path:
         return _existing(self.llama_bin / name)

@@ -11,8 +11,9 @@ struct AmxProduct {
     using Product = IntegerProduct<kLayout>;
     using Code = Codes<kLayout>;
     using Staged = typename Product::Staged;
-    typedef int8_t Bytes __attribute__((vector_size(sizeof(Words))));
-    typedef int16_t Shorts __attribute__((vector_size(sizeof(Words))));
+    // Unsigned, because their arithmetic wraps.
+    typedef uint8_t Bytes __attribute__((vector_size(sizeof(Words))));
+    typedef uint16_t Shorts __attribute__((vector_size(sizeof(Words))));
 
     static constexpr bool kGrouped = Product::kGrouped;
     static constexpr int kBlockInputs = Code::kBlockInputs;
@@ -48,8 +49,8 @@ struct AmxProduct {
             low = Words(Shorts(bytes) * (multiplier & 7));
             high = Words(Shorts(bytes) * (multiplier >> 3));
         } else {
-            const Words even = Words((Shorts(bytes & 0x00ff00ff) - int16_t{Code::kZero}) * multiplier);
-            const Words odd = Words((Shorts(bytes >> 8 & 0x00ff00ff) - int16_t{Code::kZero}) * multiplier);
+            const Words even = Words((Shorts(bytes & 0x00ff00ff) - uint16_t{Code::kZero}) * multiplier);
+            const Words odd = Words((Shorts(bytes >> 8 & 0x00ff00ff) - uint16_t{Code::kZero}) * multiplier);
             low = (even & 0x00ff00ff) | (odd << 8 & 0xff00ff00);
             high = (even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00);
         }
@@ -73,7 +74,7 @@ struct AmxProduct {
                     split_into_planes(bytes, Shorts((one & 0xffff) | one << 16), planes[half][0][span / 4 + quad],
                                       planes[half][1][span / 4 + quad]);
                 } else {
-                    planes[half][0][span / 4 + quad] = Words(Bytes(bytes) - int8_t(Code::kZero));
+                    planes[half][0][span / 4 + quad] = Words(Bytes(bytes) - uint8_t{Code::kZero});
                 }
             });
         }

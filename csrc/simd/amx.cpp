@@ -70,7 +70,9 @@ INLINE void for_each_constant(Body body) {
 #include "../kernels/amx_product.h"
 
 // Registers are loaded whole, also where a product has fewer rows.
-size_t staged_bytes(const Weights& weights, int rows) { return kAvx512Bf16.staged_bytes(weights, rows + kTileRows); }
+size_t staged_bytes(const Weights& weights, int rows) {
+    return kAvx512Bf16.staged_bytes(weights, weights.encoding.format == Format::integer ? rows + kTileRows : rows);
+}
 
 void stage_row(const LinearJob& job, int row) { kAvx512Bf16.stage_row(job, row); }
 

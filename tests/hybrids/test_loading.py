@@ -7,11 +7,12 @@ import shutil
 import pytest
 import torch
 
+from tercel.backends.cpu import CpuBackend
 from tercel.core.errors import LoadError
 from tercel.loader import matrices
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.config import read_config
-from tercel.loader.quantization import format_of
+from tercel.loader.matrix_formats import MatrixFormats
 from tests.mtp.test_fp8 import SETTINGS, quantise
 from tests.support.hybrid import FULL, LINEAR, edit_tensors, synthetic_text, trained_hybrid, write_hybrid
 from tests.support.running import accepted, request, run, start
@@ -95,9 +96,11 @@ def test_fp8_as_qwen_publishes_it_gives_the_answers_of_its_values(moe, copy, fla
 
 
 def test_the_projections_that_steer_the_state_stay_in_floats(moe):
-    checkpoint = Checkpoint(moe)
-    formats = [format_of(f"{DELTA_NET}.in_proj_{part}.weight", checkpoint, "int4") for part in ("b", "a", "qkv", "z")]
-    assert formats == ["f32", "f32", "int4", "int4"]
+    formats = MatrixFormats(Checkpoint(moe), CpuBackend(1), "int4")
+    b, a, qkv, z = (formats.of(f"{DELTA_NET}.in_proj_{part}.weight") for part in ("b", "a", "qkv", "z"))
+    assert b == a == "f32"
+    assert qkv == z
+    assert z.startswith("int")
 
 
 @pytest.mark.parametrize("fmt", ["int8", "int4"])
@@ -150,7 +153,7 @@ def test_unsupported_settings_are_named(moe, copy, changed, cause):
         (f"{DELTA_NET}.A_log", None, "linear_attn.A_log is missing"),
         (f"{DELTA_NET}.dt_bias", torch.zeros(4, dtype=torch.int32), "linear_attn.dt_bias is I32"),
         (f"{DELTA_NET}.conv1d.weight", torch.zeros(128, 1, 3), r"conv1d.weight .* \[128, 1, 3\], not \[128, 1, 4\]"),
-        (f"{DELTA_NET}.conv1d.bias", torch.zeros(128), "unknown tensor .*conv1d.bias"),
+        (f"{DELTA_NET}.conv1d.bias", torch.ones(128), "unknown tensor .*conv1d.bias"),
         (QUERIES, torch.zeros(128, 64), r"q_proj.weight has shape \[128, 64\], but the config gives it 256 rows"),
         (QUERIES, None, "self_attn.q_proj.weight is missing"),
         ("model.layers.1.mlp.shared_expert_gate.weight", None, "shared_expert_gate.weight is missing"),

@@ -1,8 +1,8 @@
 """Tensor parallelism: the ranks of an attention group each hold a share of every dense layer.
 
 Every matrix is cut by its outputs, and the pieces of the result are gathered. That takes four exchanges a layer where
-summing partial results would take two, but no sum changes its order, so float weights give the bits of a single rank.
-Quantised weights do not, because each share is quantised by itself.
+summing partial results would take two, but no sum changes its order, so floats and a file's codes give the bits of a
+single rank. Tercel's own integer formats do not, because each share is quantised by itself.
 """
 
 import re
@@ -49,14 +49,19 @@ def shard_checkpoint(checkpoint: Checkpoint, config: ModelConfig, peers: Collect
         if kv_heads % peers.size:
             raise LoadError(f"{peers.size} ranks in an attention group cannot share {kv_heads} KV heads evenly")
     tensors = {}
+    whole_names = {}
     for name, tensor in checkpoint.tensors.items():
         module, _, kind = name.rpartition(".")
         if _SHARDED.fullmatch(module):
             rows = share_of(tensor.shape[0], peers.rank, peers.size)
-            tensors[f"{_share_name(module, peers)}.{kind}"] = tensor.rows(rows)
+            share_name = f"{_share_name(module, peers)}.{kind}"
+            tensors[share_name] = tensor.rows(rows)
+            whole_names[share_name] = name
         else:
             tensors[name] = tensor
-    return checkpoint.with_tensors(tensors)
+    share = checkpoint.with_tensors(tensors)
+    share.cut_from = (checkpoint, whole_names)
+    return share
 
 
 class TensorSharding(Sharding):

@@ -40,6 +40,9 @@ _HEAD_MARK = "fc.weight"  # every EAGLE head has it
 
 
 class Checkpoint:
+    # If tensor parallelism has cut this one: the whole checkpoint, and its name for each tensor that was cut.
+    cut_from: "tuple[Checkpoint, dict[str, str]] | None" = None
+
     def __init__(self, path: Path) -> None:
         self.path = path  # a folder, or a GGUF file, whose text files are in `metadata_folder`
         if is_gguf(path):
@@ -54,6 +57,13 @@ class Checkpoint:
     @property
     def elements(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+    @property
+    def whole(self) -> "Checkpoint":
+        return self.cut_from[0] if self.cut_from else self
+
+    def whole_name(self, name: str) -> str:
+        return self.cut_from[1].get(name, name) if self.cut_from else name
 
     def rename(self, rule: Callable[[str], str]) -> None:
         """Give each tensor the name that `rule` makes of its present one."""

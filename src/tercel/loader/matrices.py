@@ -8,16 +8,18 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tercel.backends.base import Backend, Floats, Ints, Matrix, StoredArray, WeightFormat
+from tercel.backends.base import Backend, Floats, Ints, Matrix, StoredArray
 from tercel.backends.coded import CodedMatrix, Coding
 from tercel.backends.packing import MatrixFormat, PackingBackend
 from tercel.core.errors import LoadError
 from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.input_sizes import InputSizes
 from tercel.loader.matrix_formats import MatrixFormats
 from tercel.loader.packed_cache import PackedCache, PackedMatrix
 from tercel.loader.quantization import FLOAT_FORMATS, input_gains
 
 _WORTH_CACHING = 1 << 18  # elements; a smaller matrix is quantised as quickly as it is read
+_NARROW_FORMATS = ("int4", "int5", "int6")
 
 
 class Projection(NamedTuple):
@@ -54,44 +56,58 @@ class _OrdersDiffer(Exception):
 
 
 class MatrixMaker:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, fmt: WeightFormat, use_cache: bool) -> None:
-        self.formats = MatrixFormats(checkpoint, backend, fmt)
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, formats: MatrixFormats, use_cache: bool) -> None:
+        self.formats = formats
         self.widened: dict[str, str] = {}  # the types of the quantised tensors that were read as floats, by name
         self._checkpoint = checkpoint
         self._backend = backend
         self._packing = backend if isinstance(backend, PackingBackend) else None
+        self._input_sizes = InputSizes(checkpoint.whole)
         self._cache = None
         # Dummy weights have no files, and would only overwrite what is cached of the real ones.
         if use_cache and checkpoint.files and self._packing:
-            self._cache = PackedCache(checkpoint, fmt, f"{self._packing.packed_layout} {backend.instruction_set}")
+            quantizer = f"{self._packing.packed_layout} {backend.instruction_set}"
+            self._cache = PackedCache(checkpoint, formats.model_format, quantizer)
 
     def make(self, stack: Stack) -> MadeMatrix:
         runs = [list(run) for _, run in groupby(stack.projections, lambda one: self.formats.of(one.tensor))]
         if len(runs) > 1 and self._packing:
-            return self._join(stack, runs)
-        try:
-            return self._make_in(self.formats.of(stack.tensors[0]), stack)
-        except _OrdersDiffer:
-            return self._join(stack, [[projection] for projection in stack.projections])
-
-    def read_floats(self, name: str) -> StoredArray:
-        tensor = self._checkpoint.tensors[name]
-        if tensor.quantised:
-            self.widened[name] = tensor.dtype
-        elif tensor.dtype not in FLOAT_FORMATS:
-            raise LoadError(f"the tensor {name} is {tensor.dtype}; weights must be bf16, fp16, fp32 or quantised")
-        return tensor.read()
-
-    def _join(self, stack: Stack, runs: Sequence[Sequence[Projection]]) -> MadeMatrix:
+            parts = [part for run in runs for part in self._make_run(replace(stack, projections=run, gated=False))]
+        else:
+            parts = self._make_run(stack)
+        if len(parts) == 1:
+            return parts[0]
         assert self._packing
-        parts = [self.make(replace(stack, projections=run, gated=False)) for run in runs]
         matrix = self._packing.join_matrices([part.matrix for part in parts], stack.gated)
         return MadeMatrix(matrix, b"".join(part.digest for part in parts))
 
+    def read_floats(self, name: str) -> StoredArray:
+        tensor = self._checkpoint.tensors[name]
+        self._note_widening(name)
+        if not tensor.quantised and tensor.dtype not in FLOAT_FORMATS:
+            raise LoadError(f"the tensor {name} is {tensor.dtype}; weights must be bf16, fp16, fp32 or quantised")
+        return tensor.read()
+
+    def _note_widening(self, name: str) -> None:
+        tensor = self._checkpoint.tensors[name]
+        if tensor.quantised:
+            self.widened[name] = tensor.dtype
+
+    def _make_run(self, stack: Stack) -> list[MadeMatrix]:
+        """Projections of one format become one matrix, or one each if their columns are in different orders."""
+        fmt = self.formats.of(stack.tensors[0])
+        try:
+            return [self._make_in(fmt, stack)]
+        except _OrdersDiffer:
+            return [self._make_in(fmt, replace(stack, projections=[one], gated=False)) for one in stack.projections]
+
     def _make_in(self, fmt: MatrixFormat, stack: Stack) -> MadeMatrix:
         inputs = self._checkpoint.tensors[stack.tensors[0]].shape[1]
+        if not isinstance(fmt, Coding):
+            for name in stack.tensors:  # here too, since nothing is read if the cache has the matrix
+                self._note_widening(name)
         gains = None
-        if stack.after_norm and not isinstance(fmt, Coding) and fmt not in FLOAT_FORMATS.values():
+        if stack.after_norm and fmt == "int8":
             gains = input_gains(stack.after_norm, self._checkpoint, inputs)
         matrix, digest = self._pack_or_restore(fmt, stack, gains)
         # NumPy picks its power routine by the CPU's features, so equal tensors can give other gains elsewhere.
@@ -118,9 +134,11 @@ class MatrixMaker:
         if isinstance(fmt, Coding):
             return self._pack_codes(stack)
         parts = [self.read_floats(name) for name in stack.tensors]
+        if fmt in _NARROW_FORMATS:  # these gains take long, so they are worked out only when the cache misses
+            gains = self._input_sizes.of(self._checkpoint.whole_name(stack.tensors[0]), stack.after_norm)
         picked = [part if stack.rows is None else part[stack.rows] for part in parts]
         matrix = self._backend.make_matrix(picked, fmt, bias=stack.bias, gated=stack.gated, gains=gains)
-        return MadeMatrix(matrix, _digest(parts))
+        return MadeMatrix(matrix, _digest([*parts, gains]))
 
     def _pack_codes(self, stack: Stack) -> MadeMatrix:
         assert self._packing

@@ -8,8 +8,11 @@ from tercel.backends.packing import MatrixFormat, PackingBackend
 from tercel.core.errors import LoadError
 from tercel.layers.dispatch import LOCAL, Dispatcher
 from tercel.loader.checkpoint import Checkpoint
-from tercel.loader.experts import expert_index
-from tercel.loader.quantization import FLOAT_FORMATS, format_of
+from tercel.loader.experts import ROUTER_SUFFIX, expert_index
+from tercel.loader.quantization import FLOAT_FORMATS, LATENT_UP_SUFFIX, format_of, int4_formats
+from tercel.loader.source import is_gguf
+
+_ALWAYS_WIDENED = (ROUTER_SUFFIX, LATENT_UP_SUFFIX)  # their layers read them as floats
 
 
 def stored_format(checkpoint: Checkpoint) -> WeightFormat:
@@ -18,7 +21,8 @@ def stored_format(checkpoint: Checkpoint) -> WeightFormat:
     floats = [tensor for tensor in tensors if tensor.dtype in FLOAT_FORMATS]
     if any(tensor.quantised for tensor in tensors):
         # A GGUF file keeps its small tensors in float32. Widening to that would take twice the memory.
-        floats = [tensor for tensor in floats if tensor.dtype != "F32"]
+        if is_gguf(checkpoint.path):
+            floats = [tensor for tensor in floats if tensor.dtype != "F32"]
         if not floats:
             return "bf16"
     if not floats:
@@ -29,14 +33,16 @@ def stored_format(checkpoint: Checkpoint) -> WeightFormat:
 class MatrixFormats:
     """Codes stay as they are, if the backend runs them. The model's format `fmt` applies to all other matrices."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, fmt: WeightFormat) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, fmt: WeightFormat, from_flag: bool = False) -> None:
         self._checkpoint = checkpoint
         self._backend = backend
-        self._format = fmt
+        self.model_format = fmt
         has_codes = any(tensor.codes for tensor in checkpoint.tensors.values())
         self._keeps_codes = has_codes and isinstance(backend, PackingBackend)
         # Whoever quantised a file chose to leave these tensors in their type.
-        self._keeps_floats = self._keeps_codes and fmt == stored_format(checkpoint)
+        self._keeps_floats = self._keeps_codes and not from_flag and fmt == stored_format(checkpoint)
+        # From the whole checkpoint, so that all ranks choose alike. Other backends refuse int4 by its name.
+        self._planned = int4_formats(checkpoint.whole) if fmt == "int4" and isinstance(backend, PackingBackend) else {}
 
     def of(self, name: str) -> MatrixFormat:
         tensor = self._checkpoint.tensors[name]
@@ -47,20 +53,23 @@ class MatrixFormats:
         dtype = self._checkpoint.tensors[name].dtype
         if self._keeps_floats and dtype in FLOAT_FORMATS:
             return FLOAT_FORMATS[dtype]
-        return format_of(name, self._checkpoint, self._format)
+        planned = self._planned.get(self._checkpoint.whole_name(name))
+        return planned or format_of(name, self._checkpoint, self.model_format)
 
     def packed_size(self, name: str) -> int:
         outputs, inputs = self._checkpoint.tensors[name].shape
-        fmt = self.of(name)
+        fmt = self.of_floats(name) if name.endswith(_ALWAYS_WIDENED) else self.of(name)
         if not isinstance(fmt, Coding):
             return self._backend.matrix_bytes(outputs, inputs, fmt)
         packing: PackingBackend = self._backend  # type: ignore[assignment]  # or `of` would give no coding
         return packing.matrix_bytes(outputs, inputs, fmt)
 
 
-def packed_size(checkpoint: Checkpoint, backend: Backend, fmt: WeightFormat, dispatcher: Dispatcher = LOCAL) -> int:
+def packed_size(
+    checkpoint: Checkpoint, backend: Backend, fmt: WeightFormat, dispatcher: Dispatcher = LOCAL, from_flag: bool = False
+) -> int:
     """The bytes that the checkpoint's matrices will take. Of the experts, only the dispatcher's own count."""
-    formats = MatrixFormats(checkpoint, backend, fmt)
+    formats = MatrixFormats(checkpoint, backend, fmt, from_flag)
     indices = {name: expert_index(name) for name in checkpoint.tensors}
     total = max((index + 1 for index in indices.values() if index is not None), default=0)
     loaded = {None, *dispatcher.own_experts(total)}

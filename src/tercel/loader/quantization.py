@@ -5,33 +5,48 @@ import re
 import numpy as np
 
 from tercel.backends.base import Floats, WeightFormat
+from tercel.loader.bit_budget import share_bits
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.experts import ROUTER_SUFFIX
 
 FLOAT_FORMATS: dict[str, WeightFormat] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 INTEGER_FORMATS: tuple[WeightFormat, ...] = ("int8", "int4")
 
-# An early down projection makes the huge activations of the first token, which every later layer attends to.
-_DELICATE = re.compile(r"(embed_tokens|lm_head)\.weight$|^model\.layers\.[0-2]\.mlp\.down_proj")
+LATENT_UP_SUFFIX = ".kv_b_proj.weight"  # its layer cuts it into heads, in the model's format
+
+_VOCABULARY = re.compile(r"(embed_tokens\w*|lm_head)\.weight$")
+_HEAD = "lm_head.weight"
 # These are tiny. An error in a router swaps a whole expert, and one in a delta net's decay stays in its state.
 _KEPT_IN_FLOATS = (ROUTER_SUFFIX, ".in_proj_b.weight", ".in_proj_a.weight")
 _TRUST = 0.6  # a large weight often makes up for a small input; this exponent was best for SmolLM2-135M and 1.7B
 
 
 def format_of(name: str, checkpoint: Checkpoint, fmt: WeightFormat) -> WeightFormat:
-    """The format of one tensor, in a model whose format is `fmt`."""
+    """The format of one tensor, in a model whose format is `fmt`. `int4_formats` gives some of them more bits."""
     if fmt in INTEGER_FORMATS and name.endswith(_KEPT_IN_FLOATS):
         return FLOAT_FORMATS.get(checkpoint.tensors[name].dtype, fmt)
-    return delicate_format(fmt) if _DELICATE.search(name) else fmt
+    return fmt
 
 
-def delicate_format(fmt: WeightFormat) -> WeightFormat:
-    """The format of an embedding, an LM head, and the few other matrices that int4 harms most."""
-    return "int8" if fmt == "int4" else fmt
+def int4_formats(checkpoint: Checkpoint) -> dict[str, WeightFormat]:
+    """The formats of an int4 model's head and layers. An embedding that is only looked up needs no extra bits."""
+    shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items() if len(tensor.shape) == 2}
+    layers = {name: shape for name, shape in shapes.items() if not _has_fixed_format(name)}
+    head = _HEAD if _HEAD in shapes else "model.embed_tokens.weight"
+    return share_bits(layers) | {head: head_format("int4")}
+
+
+def head_format(fmt: WeightFormat) -> WeightFormat:
+    """The format of an LM head, whose weights do six times the harm of the others."""
+    return "int6" if fmt == "int4" else fmt
+
+
+def _has_fixed_format(name: str) -> bool:
+    return bool(_VOCABULARY.search(name)) or name.endswith((*_KEPT_IN_FLOATS, LATENT_UP_SUFFIX))
 
 
 def input_gains(norm: str, checkpoint: Checkpoint, inputs: int) -> Floats | None:
-    """Estimate how large each output of a norm is, from its weights. A few are often 50 times the others.
+    """Estimate for int8 how large each output of a norm is, from its weights. A few are often 50 times the others.
 
     The exponent was fitted to language models, so the layers of a draft head get no estimate.
     """

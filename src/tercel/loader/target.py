@@ -72,8 +72,11 @@ class TargetSource:
         self._end_tokens, self._sampling_defaults = read_generation_defaults(self.folder)
         self._suppressed_tokens = read_suppressed_tokens(self.folder, model_config.vocab_size)
         self._share = placement.cut(self.checkpoint, self.model_config)
-        self._format = _FORMATS.get(config.quantization or config.dtype) or stored_format(self._share)
-        self.weight_bytes = packed_size(self._share, placement.backend, self._format, placement.target_experts)
+        asked = _FORMATS.get(config.quantization or config.dtype)
+        self._format = asked or stored_format(self._share)
+        self._from_flag = asked is not None
+        experts = placement.target_experts
+        self.weight_bytes = packed_size(self._share, placement.backend, self._format, experts, self._from_flag)
         groups = self.model_config.cache_layout.groups
         self.cache_groups = tuple(group.shard(placement.sharding.ranks) for group in groups)
 
@@ -90,6 +93,7 @@ class TargetSource:
                 use_cache=not config.disable_weight_cache,
                 dispatcher=placement.target_experts,
                 sharding=placement.sharding,
+                from_flag=self._from_flag,
             )
             model = CausalLM(weights, self.model_config)
         return Target(

@@ -14,6 +14,7 @@ from tercel.layers.sharding import WHOLE, Sharding
 from tercel.layers.weights import ExpertMatrices
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.matrices import MatrixMaker, Projection, Stack
+from tercel.loader.matrix_formats import MatrixFormats
 from tercel.loader.quantised.methods import is_empty_bias
 
 
@@ -27,6 +28,7 @@ class CheckpointWeights:
         use_cache: bool = False,
         dispatcher: Dispatcher = LOCAL,
         sharding: Sharding = WHOLE,
+        from_flag: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
         self.origin = str(checkpoint.path)
@@ -38,7 +40,7 @@ class CheckpointWeights:
         self._on_read = on_read
         self._unused = dict.fromkeys(checkpoint.tensors)
         self._digest = xxhash.xxh3_128(fmt.encode())
-        self._matrices = MatrixMaker(checkpoint, backend, fmt, use_cache)
+        self._matrices = MatrixMaker(checkpoint, backend, MatrixFormats(checkpoint, backend, fmt, from_flag), use_cache)
 
     def matrix(
         self,

@@ -21,7 +21,7 @@ from tercel.loader.formats import load_pickled
 from tercel.loader.hub import find_file
 from tercel.loader.matrix_formats import packed_size, stored_format
 from tercel.loader.placement import Placement
-from tercel.loader.quantization import delicate_format
+from tercel.loader.quantization import head_format
 from tercel.loader.source import read_settings
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
@@ -77,7 +77,7 @@ class DraftSource(ABC):
     def _count_borrowed_head(self, target: ModelConfig) -> None:
         """Count the draft's own copy of the target's LM head in `weight_bytes`."""
         outputs = target.vocab_size if self._token_ids is None else len(self._token_ids)
-        self.weight_bytes += self._backend.matrix_bytes(outputs, target.hidden_size, delicate_format(self._format))
+        self.weight_bytes += self._backend.matrix_bytes(outputs, target.hidden_size, head_format(self._format))
 
     def _weights(self, on_read: OnRead) -> CheckpointWeights:
         use_cache = not self._config.disable_weight_cache

@@ -10,7 +10,7 @@ from tercel.loader.eagle.config import parse_head_config
 from tercel.loader.eagle.layouts import common_name, head_algorithm
 from tercel.loader.eagle.stamp import check_stamp
 from tercel.loader.hub import read_json
-from tercel.loader.quantization import delicate_format
+from tercel.loader.matrix_formats import MatrixFormats
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.base import FeatureHead
 from tercel.models.causal_lm import CausalLM
@@ -94,8 +94,9 @@ def borrow_head(target: CausalLM, checkpoint: Checkpoint, fmt: WeightFormat, row
     """Return the target's LM head, or a smaller copy. The copy is worth its memory: it is most of a draft pass."""
     backend = target.backend
     hidden = target.config.hidden_size
-    copy_bytes = backend.matrix_bytes(target.vocab_size, hidden, delicate_format(fmt))
-    own_bytes = backend.matrix_bytes(target.vocab_size, hidden, delicate_format(target.format))
+    name = f"{target.head_name}.weight"
+    copy_bytes = MatrixFormats(checkpoint, backend, fmt).packed_size(name)
+    own_bytes = MatrixFormats(checkpoint, backend, target.format).packed_size(name)
     if rows is None and copy_bytes >= own_bytes:
         return target.head
     return CheckpointWeights(checkpoint, backend, fmt).matrix({target.head_name: target.vocab_size}, hidden, rows=rows)
