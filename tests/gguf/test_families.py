@@ -10,7 +10,7 @@ from tests.gguf.models import WRITERS, convert, write_vocabulary
 from tests.mtp.checkpoints import TOKENS
 from tests.mtp.test_oracles import our_logits
 from tests.support.running import request, run, start, watch_drafts
-from tests.support.tiny import write_model
+from tests.support.tiny import edit_config, write_model
 
 GAP = 2e-3  # a frequency or a decay that has been through float32 can flip a rounding in the float16 cache
 
@@ -85,6 +85,16 @@ def test_an_older_gpt_oss_does_not_say_that_its_yarn_is_not_truncated(files, tmp
     key = "gpt-oss.rope.scaling.yarn_truncate"
     assert read_config(edited(files("gpt-oss"), tmp_path / "old.gguf", {key: None})) == read_config(files("gpt-oss"))
     assert read_config(edited(files("gpt-oss"), tmp_path / "cut.gguf", {key: True})) != read_config(files("gpt-oss"))
+
+
+def test_an_attn_factor_that_cancels_yarns_scale_is_not_taken_for_that_scale(tmp_path):
+    """These are the settings of DeepSeek-R1-0528-Qwen3-8B."""
+    folder = write_vocabulary(write_model(tmp_path / "model", "qwen3"))
+    rope = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 32768}
+    edit_config(folder, rope_parameters=rope | {"attn_factor": 0.8782488562869419}, max_position_embeddings=131072)
+    gguf = convert(folder, tmp_path / "model.gguf")
+    assert read_file(gguf)[0]["qwen3.rope.scaling.yarn_attn_factor"] == pytest.approx(0.87825, abs=1e-5)
+    assert read_config(gguf).layers[0].mixer.rotary == read_config(folder).layers[0].mixer.rotary
 
 
 def test_the_largest_gemma3_scales_its_scores_by_its_hidden_size(files, tmp_path):

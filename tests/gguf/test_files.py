@@ -15,6 +15,8 @@ from tercel.core.errors import LoadError
 from tercel.loader.gguf.header import MAX_BYTES, read_header
 from tercel.loader.gguf.model import TRANSLATIONS
 from tercel.loader.source import metadata_folder
+from tercel.text.chat_template import ChatTemplate
+from tercel.text.tokenizer import Tokenizer
 from tests.gguf.editing import edited
 from tests.gguf.models import WRITERS, convert, write_vocabulary
 from tests.mtp.test_oracles import our_logits
@@ -94,7 +96,8 @@ _KEY = struct.pack("<Q", 1) + b"k"
     ("content", "error"),
     [
         (b"", "not a GGUF file"),
-        (b"version https://git-lfs.github.com/spec/v1", "not a GGUF file"),
+        (b"<!doctype html>", "not a GGUF file"),
+        (b"version https://git-lfs.github.com/spec/v1", "only a Git LFS pointer"),
         (_start(version=4), "GGUF version 4"),
         (_start(version=3 << 24), "big-endian"),
         (_start(tensors=2**60), f"counts {2**60} tensors"),
@@ -116,6 +119,13 @@ def test_a_bad_header_is_named(tmp_path, content, error):
         file.truncate(2 * MAX_BYTES if content else 0)
     with pytest.raises(LoadError, match=error):
         read_header(tmp_path / "bad.gguf")
+
+
+def test_the_first_piece_of_a_file_that_was_cut_at_any_byte_says_to_join_them(files, tmp_path):
+    piece = tmp_path / "model.gguf.part1of2"
+    piece.write_bytes(files("llama").read_bytes()[:100_000])
+    with pytest.raises(LoadError, match="join its pieces"):
+        start(piece)
 
 
 def test_damage_gives_a_load_error_under_a_memory_cap(files, tmp_path):
@@ -142,6 +152,22 @@ def test_suppressed_tokens_come_from_the_file(files, tmp_path):
     assert start(gguf).info.suppressed_tokens == [3, 7]
 
 
+@pytest.mark.parametrize("first", ["", "{{ bos_token }}"])
+def test_a_chat_prompt_has_one_bos_as_in_llama_cpp(originals, tmp_path, first):
+    original = shutil.copytree(originals("llama"), tmp_path / "model")
+    (original / "chat_template.jinja").write_text(first + "{{ messages[-1].content }}")
+    gguf = convert(original, tmp_path / "model.gguf")
+    key = b"add_bos_token" + struct.pack("<I", 7)  # llama.cpp refuses the wide integers that `edited` writes
+    gguf.write_bytes(gguf.read_bytes().replace(key + b"\0", key + b"\1"))
+    folder = metadata_folder(gguf)
+    messages = [{"role": "user", "content": "ab"}]
+    ours = Tokenizer(folder).encode(ChatTemplate(folder).render(messages), add_special_tokens=False)
+    with llama_cpp.serve(gguf) as server:
+        usage = server.post("/v1/chat/completions", messages=messages, max_tokens=1)["usage"]
+    assert ours == [95, 94]
+    assert usage["prompt_tokens"] == len(ours)
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -156,6 +182,8 @@ def test_the_cached_folder_is_kept_mended_and_follows_the_file(files, tmp_path):
     (folder / "config.json").write_text("{}")
     assert contents(metadata_folder(gguf)) == whole
     (folder / "tokenizer.json").unlink()
+    assert contents(metadata_folder(gguf)) == whole
+    (folder / ".DS_Store").touch()
     assert contents(metadata_folder(gguf)) == whole
     shutil.copy2(files("qwen3"), gguf)
     assert b"Qwen3" in contents(metadata_folder(gguf))["config.json"]

@@ -231,6 +231,13 @@ def test_spaces_that_gemma_3_defines_as_tokens_are_matched_whole(load):
     assert streamed(tokenizer, tokenizer.encode(" a  b\n")) == " a  b\n"
 
 
+def test_gemma_3_without_its_tokenizer_model_merges_into_runs_that_are_stored_as_spaces(load):
+    keys = {"model": "gpt2", "pre": "granite-embed-multi-311m", "merges": ["▁ ▁", "▁▁ ▁", "▁ a"], "bos_token_id": 1}
+    tokenizer = load(small_sentencepiece([("  ", USER_DEFINED), ("   ", USER_DEFINED)], **keys))
+    assert tokenizer.encode("a  b   b a") == [1, 260, 264, 261, 265, 261, 262]
+    assert streamed(tokenizer, tokenizer.encode(" a  b")) == " a  b"
+
+
 @pytest.mark.parametrize(
     ("marker", "keys", "expected"),
     [
@@ -308,8 +315,26 @@ def test_templates_have_their_names_and_the_models_tokens(write):
     template = ChatTemplate(write(small_sentencepiece() | templates))
     messages = [{"role": "user", "content": "Hi"}]
     assert template.render(messages) == "<s>é</s>"
-    assert template.render(messages, tools=TOOLS) == "tools"
+    assert template.render(messages, tools=TOOLS) == "<s>tools"
     assert ChatTemplate(write(small_sentencepiece())).source is None
+
+
+@pytest.mark.parametrize(
+    ("source", "add_bos", "expected"),
+    [
+        ("a", True, "<s>a"),
+        (" a", True, "<s> a"),
+        ("  {% if true %}\na{% endif %}", True, "<s>a"),
+        ("{{ bos_token }}a", True, "<s>a"),
+        ("<s>a", True, "<s>a"),
+        ("a", False, "a"),
+    ],
+)
+def test_a_template_that_lacks_bos_gets_it_if_the_file_adds_one(write, source, add_bos, expected):
+    templates = dict.fromkeys(["tokenizer.chat_template", "tokenizer.chat_template.tool_use"], source)
+    template = ChatTemplate(write(small_sentencepiece(add_bos_token=add_bos) | templates))
+    messages = [{"role": "user", "content": "Hi"}]
+    assert template.render(messages) == template.render(messages, tools=TOOLS) == expected
 
 
 ADDED = [("[PAD]", CONTROL), ("", NORMAL), ("<|im_end|>", CONTROL), ("  ", USER_DEFINED), ("<tool_call>", USER_DEFINED)]

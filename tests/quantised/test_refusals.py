@@ -311,3 +311,16 @@ def test_oversized_headers_are_refused_under_a_memory_cap(tmp_path):
     for line, (_, _, cause) in zip(done.stdout.splitlines(), headers, strict=True):
         assert cause in line
         assert len(line) < 500
+
+
+def test_a_wrong_setting_is_blamed_on_the_file_that_has_it(tmp_path):
+    folder = shutil.copytree(FIXTURES / "autogptq", tmp_path / "model")
+    (folder / "quantize_config.json").write_text('{"bits": "4"}')
+    with pytest.raises(LoadError, match=r"model/quantize_config\.json: .*bits"):
+        read_config(folder)
+
+
+def test_a_clone_without_git_lfs_is_told_to_pull(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(LoadError, match="git lfs pull"):
+        list_tensors(tmp_path / "model.safetensors")

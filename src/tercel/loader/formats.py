@@ -1,6 +1,7 @@
 """Lists the tensors in a file of weights: safetensors, or what torch saved."""
 
 import math
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import EllipsisType
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 HEADER_ALLOWANCE = 8 << 20  # bytes, which is room for some 60,000 tensors
 _HEADER_SHARE = 0.01  # of the file, on top of the allowance
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LFS_POINTER = b"version https://git-lfs"
 
 # By their names in safetensors. NumPy and torch call them alike.
 _NUMPY_DTYPES = {
@@ -56,7 +58,15 @@ _ENTRY = msgspec.json.Decoder(_Entry)
 def list_tensors(file: Path) -> Tensors:
     if not file.exists():
         raise LoadError(f"the weight file {file} is missing")
+    refuse_lfs_pointer(file)
     return _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickled(file)
+
+
+def refuse_lfs_pointer(file: Path) -> None:
+    """A clone that was made without Git LFS has a few lines of text in place of each large file."""
+    with suppress(OSError), file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise LoadError(f"{file} is only a Git LFS pointer: run `git lfs pull` in its folder")
 
 
 def load_pickled(file: Path) -> object:

@@ -71,12 +71,17 @@ def _filled(folder: Path, gguf: Path) -> Path:
             unfinished.write_bytes(content)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             unfinished.replace(folder / name)
+    for name in _names(folder) - files.keys():  # a stray file would fail the check every time
+        (folder / name).unlink(missing_ok=True)
     return folder
 
 
 def _checksum(folder: Path) -> bytes:
-    paths = [path for path in folder.rglob("*") if path.is_file() and path.name != _CHECKSUM]
-    return _digest({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+    return _digest({name: (folder / name).read_bytes() for name in _names(folder)})
+
+
+def _names(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()} - {_CHECKSUM}
 
 
 def _digest(files: dict[str, bytes]) -> bytes:

@@ -5,6 +5,7 @@ The `gguf` package's reader takes seconds for a large vocabulary, maps the file,
 
 import math
 import os
+import re
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from tercel.core.errors import LoadError
+from tercel.loader.formats import refuse_lfs_pointer
 
 Metadata: TypeAlias = dict[str, Any]  # each value is an int, a float, a bool or a str, or a list of one of those
 
@@ -38,6 +40,7 @@ _NUMBERS: dict[int, str] = {
     GGUFValueType.BOOL: "?",
 }
 _LENGTH = struct.Struct("<Q")
+_FIRST_PIECE = re.compile(r"\.part0*1of\d+$")  # some publishers cut a large file at any byte, unlike llama-gguf-split
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +100,7 @@ class _Parser:
 
     def _check_version(self) -> None:
         if self._size < 4 or self._take(4) != b"GGUF":
+            refuse_lfs_pointer(self._path)
             raise LoadError(f"{self._path} is not a GGUF file: it does not start with GGUF")
         version = self._take(4)
         if int.from_bytes(version, "big") in _VERSIONS:
@@ -172,7 +176,8 @@ class _Parser:
                 raise self._damaged(f"the tensor {name} does not start where the one before it ends")
             end = placed[name].end
         if placed and end > self._size:
-            raise LoadError(f"{self._path} is truncated: it has {self._size} of {end} bytes; download it again")
+            remedy = "join its pieces with `cat`" if _FIRST_PIECE.search(self._path.name) else "download it again"
+            raise LoadError(f"{self._path} is truncated: it has {self._size} of {end} bytes; {remedy}")
         return placed
 
     def _integer(self, width: int) -> int:

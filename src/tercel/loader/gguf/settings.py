@@ -1,5 +1,8 @@
 """The metadata that most families share, under the keys of a config.json."""
 
+import math
+
+from tercel.layers.rotary import yarn_magnitude
 from tercel.loader.gguf.file import MAX_TOKENS, MAX_WIDTH, GgufFile
 from tercel.models.common import FULL, SLIDING
 from tercel.models.registry import ARCHITECTURES
@@ -61,7 +64,7 @@ def rope_settings(file: GgufFile) -> Settings:
         factors = file.factors(ROPE_FACTORS)
         return rope | {"rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1}
     if kind == "yarn":
-        return rope | {"rope_type": kind, "factor": factor} | _yarn(file)
+        return rope | {"rope_type": kind, "factor": factor} | _yarn(file, factor)
     return rope if factor == 1 else rope | {"rope_type": kind, "factor": factor}
 
 
@@ -76,7 +79,7 @@ def layer_types(file: GgufFile, layers: int, period: int) -> list[str]:
     return [SLIDING if entry else FULL for entry in slides]
 
 
-def _yarn(file: GgufFile) -> Settings:
+def _yarn(file: GgufFile, factor: float) -> Settings:
     rope: Settings = {
         "original_max_position_embeddings": file.size(TRAINED_CONTEXT, file.get("context_length"), most=MAX_TOKENS),
         "beta_fast": file.number("rope.scaling.yarn_beta_fast", 32),
@@ -85,7 +88,11 @@ def _yarn(file: GgufFile) -> Settings:
     if (truncate := file.get("rope.scaling.yarn_truncate")) is not None:
         rope["truncate"] = bool(truncate)
     if file.get("rope.scaling.yarn_attn_factor"):
-        rope["attention_factor"] = file.number("rope.scaling.yarn_attn_factor")
+        scale = file.number("rope.scaling.yarn_attn_factor")
+        # The converter also puts a config's `attn_factor` here, which multiplies YaRN's scale instead of replacing it.
+        # DeepSeek-R1-0528-Qwen3 has one that cancels that scale. llama.cpp and transformers both ignore it.
+        if not math.isclose(scale * yarn_magnitude(factor, 1.0), 1, rel_tol=1e-4):
+            rope["attention_factor"] = scale
     if file.get("rope.scaling.yarn_log_multiplier"):  # a file does not keep `mscale`
         rope |= {"mscale": 1.0, "mscale_all_dim": file.number("rope.scaling.yarn_log_multiplier")}
     return rope

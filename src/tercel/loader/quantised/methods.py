@@ -63,16 +63,16 @@ _UNDESCRIBED = {
 
 def read_method(config: Settings, path: Path) -> Method | None:
     """How the config at `path` says that the weights are quantised. Refuses what cannot be read."""
-    settings = _find_settings(config, path)
+    settings, origin = _find_settings(config, path)
     if not settings:
         return None
     name = _method_name(settings, config)
     if name not in _METHODS:
-        raise LoadError(f"{path}: checkpoints that are quantised with {name[:80]!r} are not supported; {_ADVICE}")
+        raise LoadError(f"{origin}: checkpoints that are quantised with {name[:80]!r} are not supported; {_ADVICE}")
     try:
         return msgspec.convert({_OLD_KEYS.get(key, key): value for key, value in settings.items()}, _METHODS[name])
     except (LoadError, msgspec.ValidationError) as error:
-        raise LoadError(f"{path}: in its {name} quantization_config: {error}") from error
+        raise LoadError(f"{origin}: in its {name} quantization_config: {error}") from error
 
 
 def join_quantised(tensors: Tensors, config: Settings, path: Path) -> Tensors:
@@ -102,7 +102,8 @@ def is_empty_bias(name: str, tensors: Tensors) -> bool:
     return name.endswith(".bias") and not tensors[name].read().any()
 
 
-def _find_settings(config: Settings, path: Path) -> Settings:
+def _find_settings(config: Settings, path: Path) -> tuple[Settings, str]:
+    """Return the settings, and the files that they come from."""
     text_config = config.get("text_config")
     sections = [config, text_config] if isinstance(text_config, dict) else [config]
     found = (section.get(key) for section in sections for key in ("quantization_config", "compression_config"))
@@ -115,8 +116,9 @@ def _find_settings(config: Settings, path: Path) -> Settings:
         if path.name == "config.json" and (not settings or settings.get("quant_method") == method) and beside.exists():
             older = read_json(beside)
             nested = older.get("quantization")
-            return {"quant_method": method} | (nested if isinstance(nested, dict) else older) | settings
-    return settings
+            origin = f"{path}, with {file}" if settings else str(beside)
+            return {"quant_method": method} | (nested if isinstance(nested, dict) else older) | settings, origin
+    return settings, str(path)
 
 
 def _method_name(settings: Settings, config: Settings) -> str:

@@ -6,7 +6,7 @@ import re
 from tercel.core.errors import LoadError
 from tercel.loader.gguf.vocabulary.ends import find_ends
 from tercel.loader.gguf.vocabulary.keys import Metadata, read_value
-from tercel.loader.gguf.vocabulary.tokenizer import build_tokenizer
+from tercel.loader.gguf.vocabulary.tokenizer import adds_bos, build_tokenizer
 from tercel.loader.gguf.vocabulary.tokens import Tokens
 
 _TEMPLATE = "tokenizer.chat_template"
@@ -14,6 +14,7 @@ _TEMPLATE_NAME = re.compile(r"[A-Za-z0-9_]{1,100}")  # it becomes a file's name
 
 # The names by which a chat template knows the tokens, and the same roles in GGUF.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_FIRST_INDENT = re.compile(r"^[ \t]+(?=\{[%#])")  # Jinja drops it only while it starts a line
 
 
 def tokenizer_files(metadata: Metadata) -> dict[str, str]:
@@ -22,11 +23,11 @@ def tokenizer_files(metadata: Metadata) -> dict[str, str]:
     named = {name: tokens.texts[tokens.roles[role]] for name, role in _ROLES.items() if role in tokens.roles}
     # Given a family's class, transformers would put that class's own splitting rules in place of these.
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **named}
-    return {
-        "tokenizer.json": build_tokenizer(metadata, tokens).to_str(),
-        "tokenizer_config.json": json.dumps(config, indent=2),
-        **_template_files(metadata),
-    }
+    tokenizer = build_tokenizer(metadata, tokens)
+    templates = _template_files(metadata)
+    if adds_bos(metadata, tokens):
+        templates = {path: _with_bos(source, named["bos_token"]) for path, source in templates.items()}
+    return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(config, indent=2), **templates}
 
 
 def end_tokens(metadata: Metadata) -> list[int]:
@@ -43,3 +44,10 @@ def _template_files(metadata: Metadata) -> dict[str, str]:
                 raise LoadError(f"the name in {key!r:.120} must be at most 100 letters, digits and underscores")
             keys[f"additional_chat_templates/{name}.jinja"] = key
     return {path: source for path, key in keys.items() if (source := read_value(metadata, key, str, ""))}
+
+
+def _with_bos(source: str, bos: str) -> str:
+    """llama.cpp adds BOS to a chat prompt too, so some exporters, such as Unsloth, take it out of the template."""
+    if "bos_token" in source or bos in source:
+        return source
+    return "{{ bos_token }}" + _FIRST_INDENT.sub("", source)

@@ -3,9 +3,8 @@
 import math
 
 from tercel.loader.gguf.vocabulary.keys import Metadata, damaged, read_list
-from tercel.loader.gguf.vocabulary.tokens import Tokens, TokenType
+from tercel.loader.gguf.vocabulary.tokens import SPACE, Tokens, TokenType
 
-SPACE = "\u2581"  # how SentencePiece spells a space
 _MERGES = "tokenizer.ggml.merges"
 _SCORES = "tokenizer.ggml.scores"
 

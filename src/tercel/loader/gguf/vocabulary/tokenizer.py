@@ -5,11 +5,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tercel.core.errors import LoadError
 from tercel.loader.gguf.vocabulary.ends import find_ends
 from tercel.loader.gguf.vocabulary.keys import Metadata, damaged, read_value
-from tercel.loader.gguf.vocabulary.merges import SPACE, listed_merges, merges_from_scores
+from tercel.loader.gguf.vocabulary.merges import listed_merges, merges_from_scores
 from tercel.loader.gguf.vocabulary.pre_tokenizers import MISNAMED, PRE_TOKENIZERS, PreTokenizer
-from tercel.loader.gguf.vocabulary.tokens import MODEL, Tokens, TokenType
+from tercel.loader.gguf.vocabulary.tokens import MODEL, PRE, SPACE, Tokens, TokenType, is_gemma_as_gpt2
 
-_PRE = "tokenizer.ggml.pre"
 _ADD_BOS = "tokenizer.ggml.add_bos_token"
 _ADD_EOS = "tokenizer.ggml.add_eos_token"
 _ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
@@ -21,8 +20,6 @@ _REFUSED_FLAGS = (
     "tokenizer.ggml.remove_extra_whitespaces",
 )
 
-# Gemma 3 is stored as `gpt2` with one of these names if it was converted without its tokenizer.model.
-_GEMMA_PRE_TOKENIZERS = ("gemma4", "granite-embed-multi-311m")
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
 _USE_SAFETENSORS = "serve the model's safetensors instead"
 
@@ -34,27 +31,32 @@ def build_tokenizer(metadata: Metadata, tokens: Tokens) -> Tokenizer:
     model = read_value(metadata, MODEL, str)
     if model == "llama":
         tokenizer = _sentencepiece(metadata, tokens, merges_from_scores(metadata, tokens), space_prefix=True)
-        add_bos = read_value(metadata, _ADD_BOS, bool, True)
-    elif model == "gemma4" or (model == "gpt2" and metadata.get(_PRE) in _GEMMA_PRE_TOKENIZERS):
+    elif model == "gemma4" or is_gemma_as_gpt2(metadata):
         tokenizer = _sentencepiece(metadata, tokens, listed_merges(metadata, tokens), space_prefix=False)
-        add_bos = True  # Gemma needs it, though early files say otherwise
     elif model == "gpt2":
-        rules = _pre_tokenizer(metadata, tokens)
-        tokenizer = _byte_level(metadata, tokens, rules)
-        add_bos = read_value(metadata, _ADD_BOS, bool, rules.add_bos and "bos" in tokens.roles)
+        tokenizer = _byte_level(metadata, tokens, _pre_tokenizer(metadata, tokens))
     else:
         raise LoadError(f"{MODEL} is {model!r:.80}, and only gpt2, llama and gemma4 are supported; {_USE_SAFETENSORS}")
     tokenizer.add_tokens(_added_tokens(tokens))
-    tokenizer.post_processor = _post_processor(tokens, add_bos, read_value(metadata, _ADD_EOS, bool, False))
+    add_eos = read_value(metadata, _ADD_EOS, bool, False)
+    tokenizer.post_processor = _post_processor(tokens, adds_bos(metadata, tokens), add_eos)
     return tokenizer
 
 
+def adds_bos(metadata: Metadata, tokens: Tokens) -> bool:
+    model = read_value(metadata, MODEL, str)
+    if model == "gemma4" or is_gemma_as_gpt2(metadata):
+        return True  # Gemma needs it, though early files say otherwise
+    usual = model == "llama" or (_pre_tokenizer(metadata, tokens).add_bos and "bos" in tokens.roles)
+    return read_value(metadata, _ADD_BOS, bool, usual)
+
+
 def _pre_tokenizer(metadata: Metadata, tokens: Tokens) -> PreTokenizer:
-    name = read_value(metadata, _PRE, str, "default")
+    name = read_value(metadata, PRE, str, "default")
     if name == "default":
-        raise damaged(_PRE, "is missing or 'default', so the file does not say how its model splits text")
+        raise damaged(PRE, "is missing or 'default', so the file does not say how its model splits text")
     if name not in PRE_TOKENIZERS:
-        raise LoadError(f"{_PRE} is {name!r:.80}, whose rules for splitting text are not known; {_USE_SAFETENSORS}")
+        raise LoadError(f"{PRE} is {name!r:.80}, whose rules for splitting text are not known; {_USE_SAFETENSORS}")
     for (given, marker), meant in MISNAMED.items():
         if name == given and marker in tokens.ids:
             return PRE_TOKENIZERS[meant]

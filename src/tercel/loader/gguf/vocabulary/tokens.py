@@ -7,6 +7,8 @@ from typing import Self
 from tercel.loader.gguf.vocabulary.keys import Metadata, damaged, read_list, read_value
 
 MODEL = "tokenizer.ggml.model"
+PRE = "tokenizer.ggml.pre"
+SPACE = "\u2581"  # how SentencePiece spells a space
 _TOKENS = "tokenizer.ggml.tokens"
 _TYPES = "tokenizer.ggml.token_type"
 
@@ -14,6 +16,8 @@ _ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding", "fim_pad", "fim_rep"
 _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # its defaults, which old files leave out
 _NO_TOKEN = (-1, 2**32 - 1)
 _MAX_TOKEN_CHARACTERS = 4096  # finding a token's merges takes time in the square of its length
+# Gemma 3 is stored as `gpt2` with one of these names if it was converted without its tokenizer.model.
+_GEMMA_PRE_TOKENIZERS = ("gemma4", "granite-embed-multi-311m")
 
 
 class TokenType(IntEnum):
@@ -45,6 +49,8 @@ class Tokens:
         roles = _read_roles(metadata, len(stored))
         types = _read_types(metadata, len(stored))
         texts = [text or _padding(token) for token, text in enumerate(stored)]
+        if is_gemma_as_gpt2(metadata):  # the converter respells its runs of spaces, but not the merges that make them
+            texts = [text.replace(" ", SPACE) if text.isspace() else text for text in texts]
         for token, text in enumerate(texts):
             if text == _padding(token):  # older converters gave padding other types
                 types[token] = TokenType.UNUSED
@@ -53,6 +59,10 @@ class Tokens:
             texts.pop()
             types.pop()
         return cls(texts, types, _index(texts), roles, len(stored))
+
+
+def is_gemma_as_gpt2(metadata: Metadata) -> bool:
+    return metadata.get(MODEL) == "gpt2" and metadata.get(PRE) in _GEMMA_PRE_TOKENIZERS
 
 
 def _padding(token: int) -> str:
