@@ -1,1 +1,1 @@
-"""The parts of compare.py and quality.py."""
+"""The parts of the comparisons with llama.cpp and ik_llama.cpp."""

@@ -7,6 +7,7 @@ import pytest
 from tercel.core.errors import LoadError
 from tercel.loader.hub import find_model
 from tests.support.running import start
+from tests.support.tiny import write_model
 
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 SPLIT = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]
@@ -64,3 +65,12 @@ def test_an_adapter_beside_a_model_is_not_passed_over_in_silence(tiny, tmp_path,
     folder = find_among(shutil.copytree(tiny, tmp_path / "model"), ADAPTER)
     assert start(folder).info.numerics_fingerprint == start(tiny).info.numerics_fingerprint
     assert caplog.text.count("is NOT applied") == 1
+
+
+def test_loose_weights_load_beside_macos_files_but_not_beside_another_models(tmp_path):
+    weights = (write_model(tmp_path) / "model.safetensors").rename(tmp_path / "base.safetensors")
+    (tmp_path / "._base.safetensors").write_bytes(b"\0\5\26\7")
+    start(tmp_path)
+    shutil.copy(weights, tmp_path / "tuned.safetensors")
+    with pytest.raises(LoadError, match=r"is in tuned\.safetensors and another file"):
+        start(tmp_path)

@@ -97,7 +97,11 @@ def _folder_tensors(folder: Path, files: list[Path]) -> Tensors:
         raise LoadError(f"{folder} has no weights: model.safetensors is missing")
     tensors: Tensors = {}
     for file in files:
-        tensors |= list_tensors(file)
+        listed = list_tensors(file)
+        repeated = listed.keys() & tensors.keys()
+        if repeated and not any(folder.glob("*.index.json")):
+            raise LoadError(f"{min(repeated)} is in {file.name} and another file: keep one model's weights in {folder}")
+        tensors |= listed
     path = folder / "config.json"
     config = read_json(path)
     tensors = without(tensors, *(f"{root}{part}." for root in _ROOTS for part in _OTHER_MODALITIES))

@@ -45,7 +45,7 @@ def weight_names(folder: Path, names: Collection[str]) -> list[str]:
             if not isinstance(shards, dict):
                 raise LoadError(f"{index} has no weight_map")
             return sorted(set(map(str, shards.values())))
-    beside = [name for name in names if "/" not in name and not name.startswith("adapter_")]
+    beside = [name for name in names if "/" not in name and not name.startswith(("adapter_", "."))]
     return sorted(name for name in beside if name.endswith(".safetensors"))
 
 

@@ -51,7 +51,7 @@ def model_tensors(path: Path) -> Tensors:
 
 
 def check_start(start: bytes, name: str) -> None:
-    """Refuse a file by its first bytes, before the rest downloads. Writers put the architecture among the first keys."""
+    """Refuse a file by its first bytes, before the rest downloads. The architecture is among the first keys."""
     key = _ARCHITECTURE.search(start)
     if key and (end := key.end() + ord(key[1])) <= len(start):
         _check_architecture(start[key.end() : end].decode(errors="replace"), name)
