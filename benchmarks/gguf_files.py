@@ -22,7 +22,7 @@ from tercel.bench.machine import cpu_name
 from tercel.core.errors import TercelError
 from tercel.loader.config import read_config
 
-LLAMA_SETTINGS = ("-fa on", "-fa off", "--no-mmap")
+LLAMA_SETTINGS = ("-fa on", "-fa off", "--load-mode none")
 IK_SETTINGS = ("-rtr", "-rtr -fa off", "")
 LAUNCHES = 3  # after the first
 

@@ -85,8 +85,9 @@ struct FloatProduct {
         load_tile(sums, tile.earlier, kPanel);
         const Value* x = tile.x->values;
         for (const Value* end = x + tile.inputs; x < end; x += kStreams * kStepInputs) {
-            cursor.take([&](const std::byte* step, int number)
-                            INLINED { multiply_step(sums, step, x + number * kStepInputs); });
+            UNROLL
+            for (int stream = 0; stream < kStreams; stream++)
+                multiply_step(sums, cursor.next(stream), x + stream * kStepInputs);
         }
         store_tile(tile.sums, kPanel, sums);
     }

@@ -13,7 +13,8 @@ struct IntegerProduct {
     static constexpr int kColumnBytes = 4;
     static constexpr bool kGrouped = Code::kGroups > 0;
     static constexpr int kRun = kGrouped ? Code::kGroupInputs : kBlockInputs;
-    static constexpr int kSpan = 4 * kStepInputs;  // the inputs of one turn of the inner loop
+    static constexpr int kSpan = 4 * kStepInputs;                  // the inputs of four steps
+    static constexpr int kTurn = kGrouped ? kSpan : kBlockInputs;  // the inputs of one turn of the inner loop
     static constexpr bool kSmall = Code::kBits < 8 && !Code::kTable;
     using Dot = IntegerDot<Code::kZero, kSmall>;
 
@@ -115,6 +116,44 @@ struct IntegerProduct {
             [&](int r, int v) INLINED { totals[r][v] = fma(sums[r][v], offsets[v] * x_scale(r), totals[r][v]); });
     }
 
+    // These three are not lambdas, because GCC keeps sums in memory if nested lambdas capture them. That halves the
+    // speed.
+
+    template <int kRows, int kVectors>
+    static INLINE void start_run(Ints (&sums)[kRows][kVectors], const Staged* x, size_t run) {
+        UNROLL
+        for (int r = 0; r < kRows; r++) {
+            UNROLL
+            for (int v = 0; v < kVectors; v++) sums[r][v] = Code::kZero ? splat(x[r].starts[run]) : Ints{};
+        }
+    }
+
+    template <int kRows, int kVectors>
+    static INLINE void add_quad(Ints (&sums)[kRows][kVectors], const Weights& weights, const std::byte* step,
+                                const std::byte* high, int quad, const Staged* x, size_t input) {
+        typename Dot::Operand w[kVectors];
+        UNROLL
+        for (int v = 0; v < kVectors; v++)
+            w[v] = Dot::prepare(read_bytes(weights, step + v * sizeof(Words), high + v * sizeof(Words), quad));
+        UNROLL
+        for (int r = 0; r < kRows; r++) {
+            UNROLL
+            for (int v = 0; v < kVectors; v++) sums[r][v] = Dot::add(sums[r][v], w[v], x[r].values + input);
+        }
+    }
+
+    template <int kRows, int kVectors>
+    static INLINE void add_group(Ints (&block_sums)[kRows][kVectors], const Ints (&sums)[kRows][kVectors],
+                                 const std::byte* multipliers) {
+        UNROLL
+        for (int v = 0; v < kVectors; v++) {
+            const Ints multiplier = widen_bytes(multipliers + v * kLanes);
+            UNROLL
+            for (int r = 0; r < kRows; r++)
+                block_sums[r][v] = Dot::add_multiple(block_sums[r][v], sums[r][v], multiplier);
+        }
+    }
+
     template <int kRows, int kVectors>
     __attribute__((noinline)) static void multiply(const Tile<Staged>& tile) {
         const Weights& weights = *tile.weights;
@@ -130,47 +169,25 @@ struct IntegerProduct {
         for (size_t block = 0, end = tile.inputs; block < end; block += kBlockInputs, side += side_bytes) {
             Ints sums[kRows][kVectors];
             Ints block_sums[kRows][kVectors] = {};
-            auto start_run = [&](size_t run) INLINED {
-                for_each_sum<kRows, kVectors>(
-                    [&](int r, int v) INLINED { sums[r][v] = Code::kZero ? splat(x[r].starts[run]) : Ints{}; });
-            };
-            // `span` is the first input of the turn, in the block.
-            auto add_quad = [&](size_t span, const std::byte* step, int quad) INLINED {
-                const std::byte* high = side + span * Code::kHighBytes + 4 * column;
-                if (kGrouped && 4 * quad % kRun == 0) start_run((block + span) / kRun + 4 * quad / kRun);
-                typename Dot::Operand w[kVectors];
-                UNROLL
-                for (int v = 0; v < kVectors; v++)
-                    w[v] = Dot::prepare(read_bytes(weights, step + v * sizeof(Words), high + v * sizeof(Words), quad));
-                for_each_sum<kRows, kVectors>([&](int r, int v) INLINED {
-                    sums[r][v] = Dot::add(sums[r][v], w[v], x[r].values + block + span + 4 * quad);
-                });
-                if (kGrouped && 4 * (quad + 1) % kRun == 0) {
-                    const size_t group = span / kRun + 4 * quad / kRun;
-                    const std::byte* multipliers = side + Code::kMultipliersAt + group * kPanel + column;
-                    for_each_sum<kRows, kVectors>([&](int r, int v) INLINED {
-                        const Ints multiplier = widen_bytes(multipliers + v * kLanes);
-                        block_sums[r][v] = Dot::add_multiple(block_sums[r][v], sums[r][v], multiplier);
-                    });
-                }
-                forget_memory();  // or the unrolled steps' loads move up, and take the registers
-            };
-
-            if (!kGrouped) start_run(block / kRun);
+            if constexpr (!kGrouped) start_run(sums, x, block / kRun);
             NO_UNROLL
-            for (size_t span = 0; span < kBlockInputs; span += kSpan) {
-                constexpr int kSpans = kBlockInputs / kSpan;
+            for (size_t turn = 0; turn < kBlockInputs; turn += kTurn) {
+                constexpr int kTurns = kBlockInputs / kTurn;
                 UNROLL
-                for (int at = 0; at < (Code::kScalesAt + 4 * kPanel) / kSpans; at += 64)
+                for (int at = 0; at < (Code::kScalesAt + 4 * kPanel) / kTurns; at += 64)
                     prefetch_stream(next_side + at);
-                next_side += side_bytes / kSpans;
+                next_side += side_bytes / kTurns;
+                const std::byte* high = side + turn * Code::kHighBytes + 4 * column;
+                const std::byte* step = nullptr;
                 UNROLL
-                for (int first_step = 0; first_step < 4; first_step += kStreams) {
-                    cursor.take([&](const std::byte* step, int number) INLINED {
-                        UNROLL
-                        for (int i = 0; i < Code::kStepQuads; i++)
-                            add_quad(span, step, (first_step + number) * Code::kStepQuads + i);
-                    });
+                for (int quad = 0; quad < kTurn / 4; quad++) {
+                    const size_t run = turn / kRun + 4 * quad / kRun;
+                    if (quad % Code::kStepQuads == 0) step = cursor.next(quad / Code::kStepQuads % kStreams);
+                    if (kGrouped && 4 * quad % kRun == 0) start_run(sums, x, block / kRun + run);
+                    add_quad(sums, weights, step, high, quad, x, block + turn + 4 * quad);
+                    if (kGrouped && 4 * (quad + 1) % kRun == 0)
+                        add_group(block_sums, sums, side + Code::kMultipliersAt + run * kPanel + column);
+                    forget_memory();  // or the unrolled steps' loads move up, and take the registers
                 }
             }
             add_block(totals, weights.encoding, side, column, x, block,

@@ -27,24 +27,23 @@ struct Cursor {
         : steps(tile.block.first + tile.column * Product::kColumnBytes), next_weights(tile.next_weights),
           next_x(tile.next_x), stream_bytes(tile.block.stream_bytes), prefetch_stride(tile.prefetch_stride) {}
 
-    // Calls body(step, its number) for the next step of each stream.
-    template <class Body>
-    INLINE void take(Body body) {
-        if constexpr (kRows >= 4) {
+    // Returns the next step. Streams are taken in turn, from 0.
+    INLINE const std::byte* next(int stream) {
+        if (kRows >= 4 && stream == 0) {
             constexpr int kBytes = ceil_div(kStreams * kRows * sizeof(Staged), Product::kSlab / Product::kStepInputs);
             UNROLL
             for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(next_x + at);
             next_x += kBytes;
         }
-        UNROLL
-        for (int stream = 0; stream < kStreams; stream++) {
-            const std::byte* ahead = next_weights + stream * stream_bytes;
-            prefetch_stream(ahead);
-            if constexpr (kVectors * kLanes == kPanel) prefetch_stream(ahead + prefetch_stride / 2);
-            body(steps + stream * stream_bytes, stream);
+        const std::byte* step = steps + stream * stream_bytes;
+        const std::byte* ahead = next_weights + stream * stream_bytes;
+        prefetch_stream(ahead);
+        if constexpr (kVectors * kLanes == kPanel) prefetch_stream(ahead + prefetch_stride / 2);
+        if (stream == kStreams - 1) {
+            steps += kStepBytes;
+            next_weights += prefetch_stride;
         }
-        steps += kStepBytes;
-        next_weights += prefetch_stride;
+        return step;
     }
 };
 
