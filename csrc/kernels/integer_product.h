@@ -30,22 +30,20 @@ struct IntegerProduct {
     static INLINE float full_scale(const Floats (&x)[kBlockInputs / kLanes]) {
         constexpr int kLargestLevel = Code::kMinimums ? (1 << Code::kBits) - 1 : Code::kZero;
         constexpr float kRoom = 32767.f / kLargestLevel - kRun / 2;  // rounding adds up to a half to each quant
-        Floats peaks{};
-        Floats all_sizes{};
+        Ints peaks{};  // compared as integers, so that a NaN is the largest
         float widest = 0;
         for (int run = 0; run < kBlockInputs; run += kRun) {
             Floats sizes{};
             UNROLL
             for (int v = run / kLanes; v < (run + kRun) / kLanes; v++) {
                 sizes += abs(x[v]);
-                peaks = max(peaks, abs(x[v]));
-                if constexpr (Dot::kBoundsPairs) peaks = max(peaks, abs(x[v] + shuffle<partner<1>>(x[v], x[v])));
+                peaks = max(peaks, Ints(abs(x[v])));
+                if constexpr (Dot::kBoundsPairs) peaks = max(peaks, Ints(abs(x[v] + shuffle<partner<1>>(x[v], x[v]))));
             }
             if constexpr (kSmall) widest = max(widest, Dot::in_16_bits(sizes, kGrouped));
-            all_sizes += sizes;
         }
-        const float nan_if_any_is = sum_lanes(all_sizes * 0);
-        return max(max_lanes(peaks), widest * (127 / kRoom)) + nan_if_any_is;
+        const float peak = __builtin_bit_cast(float, max_lanes(peaks));
+        return peak < kInfinity ? max(peak, widest * (127 / kRoom)) : __builtin_nanf("");
     }
 
     static INLINE void stage(const Floats (&x)[kBlockInputs / kLanes], Staged& out, int first) {

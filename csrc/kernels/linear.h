@@ -37,10 +37,19 @@ struct RowReader {
         return order ? gather(from, first) : load_some(from + first, inputs - first);
     }
 
+    __attribute__((noinline)) Floats read_with_checks(int first) const {
+        return norm ? take(source, first) * scale * take(norm, first) : take(source, first);
+    }
+
     // Inputs past the end are zero.
-    __attribute__((noinline)) void read(int first, int vectors, Floats* x) const {
-        for (int v = 0, i = first; v < vectors; v++, i += kLanes)
-            x[v] = norm ? take(source, i) * scale * take(norm, i) : take(source, i);
+    template <int kVectors>
+    INLINE void read(int first, Floats (&x)[kVectors]) const {
+        const bool needs_checks = order || first + kVectors * kLanes > inputs;
+        UNROLL
+        for (int v = 0, i = first; v < kVectors; v++, i += kLanes) {
+            if (needs_checks) x[v] = read_with_checks(i);
+            else x[v] = norm ? load<Floats>(source + i) * scale * load<Floats>(norm + i) : load<Floats>(source + i);
+        }
     }
 };
 
@@ -65,7 +74,7 @@ void stage_row_for(const LinearJob& job, int row) {
     Floats offset{};
     for (int first = 0; first < weights.inputs; first += Product::kBlockInputs) {
         Floats x[kVectors];
-        reader.read(first, kVectors, x);
+        reader.read(first, x);
         if constexpr (Product::kInteger && kVectors == kBlockVectors) {
             if (weights.encoding.rotated) offset = rotate(weights, first, x, offset);
         }

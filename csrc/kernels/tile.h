@@ -42,6 +42,7 @@ struct Cursor {
         if (stream == kStreams - 1) {
             steps += kStepBytes;
             next_weights += prefetch_stride;
+            asm("" : "+r"(steps), "+r"(next_weights));  // or GCC keeps a table of every step's offset on the stack
         }
         return step;
     }

@@ -50,8 +50,8 @@ INLINE Ints lane_numbers() {
     return load<Ints>(numbers);
 }
 
-template <int kDistance = kLanes / 2>
-INLINE float max_lanes(Floats x) {
+template <int kDistance = kLanes / 2, class Vector>
+INLINE auto max_lanes(Vector x) {
     if constexpr (kDistance == 0) return x[0];
     else return max_lanes<kDistance / 2>(max(x, shuffle<partner<kDistance>>(x, x)));
 }

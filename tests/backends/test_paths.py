@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import re
 import shutil
 import subprocess
 import time
@@ -37,6 +39,26 @@ def test_other_compilers_accept_the_sources(tmp_path, compiler):
     for entry in json.loads((tmp_path / "compile_commands.json").read_text()):
         # Generating the code as well would take minutes.
         subprocess.run(f"{entry['command']} -fsyntax-only", shell=True, cwd=entry["directory"], check=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs g++ on x86")
+@pytest.mark.parametrize("layout", [0, 3, 10], ids=["int8", "int4", "Q4_K"])
+def test_an_integer_tile_keeps_its_sums_in_registers(layout):
+    """Sums that go through the stack give the same bits at half the speed, so no other test would notice."""
+    kernels = ["vector", "layout", "tile", "integer_product"]
+    source = [
+        "#include <immintrin.h>",
+        '#include "kernels.h"',
+        "using namespace tercel;",
+        '#include "simd/avx512.h"',
+        *(f'#include "kernels/{name}.h"' for name in kernels),
+        f"auto tile = IntegerProduct<{layout}>::multiply<kIntRows, kTileVectors>;",
+    ]
+    flags = ["-std=c++20", "-O2", "-march=cascadelake", "-mtune=generic", "-I", Path(__file__).parents[2] / "csrc"]
+    assembly = subprocess.check_output(["g++", *flags, "-S", "-o-", "-xc++", "-"], input="\n".join(source), text=True)
+    loop = assembly[assembly.index("vpdpbusd") : assembly.rindex("vpdpbusd")]
+    spills = re.findall(r"%zmm\d+, -?\d*\(%r[sb]p\)", loop)
+    assert len(spills) < loop.count("vpdpbusd") / 10
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason=f"needs {', '.join(ARM_TOOLS)}")
