@@ -43,9 +43,9 @@ class PackedCache:
 
     def read(self, key: bytes, gains: Floats | None) -> PackedMatrix | None:
         try:
-            content = np.fromfile(self._path(key), np.uint8)
+            content = np.memmap(self._path(key), np.uint8, "r")  # a read would copy every byte once more
             magic, version, identity, digest, checksum = _HEADER.unpack_from(content.data)
-        except (OSError, struct.error):
+        except (OSError, ValueError, struct.error):  # an empty file cannot be mapped
             return None
         if (magic, version, identity) != (_MAGIC, FORMAT_VERSION, self._identity(gains)):
             return None
