@@ -79,8 +79,8 @@ def test_files_of_another_version_are_rebuilt(model, monkeypatch, change):
 def test_a_matrix_that_was_packed_with_other_gains_is_rebuilt(model, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(policy, "_TRUST", 3.0)
-        other = behaviour(model)
-    assert other != behaviour(model) == behaviour(model, disable_weight_cache=True)
+        other = behaviour(model, "int8")
+    assert other != behaviour(model, "int8") == behaviour(model, "int8", disable_weight_cache=True)
     assert len(cache_files(model)) == 2
 
 
