@@ -10,8 +10,8 @@ import torch
 from tercel.core.errors import LoadError
 from tercel.core.step import Step
 from tercel.loader.checkpoint import Checkpoint
+from tercel.loader.matrices import MatrixMaker
 from tercel.loader.quantization import input_gains
-from tercel.loader.weights import CheckpointWeights
 from tests.distributed.test_ranks import loads, on_one_rank, ranks, serve
 from tests.models.cases import CASES, GLM, publish, their_logits, write_case
 from tests.mtp.checkpoints import SHAPES, TOKENS, edit_tensors, write_pair
@@ -137,16 +137,16 @@ def test_a_second_start_takes_cut_matrices_from_the_cache(tmp_path, monkeypatch,
         fingerprint = start(folder, quantization="int8", speculative_algorithm="NONE").info.numerics_fingerprint
         return fingerprint, our_logits(folder, quantization="int8").tobytes()
 
-    def read_floats(weights, tensor):
+    def read_floats(maker, tensor):
         assert "gate_proj" not in tensor
-        return read(weights, tensor)
+        return read(maker, tensor)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     sizes = {"hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 1, "num_local_experts": 3}
     folder = write_case(tmp_path / "model", name, **sizes, **options)
     expected = behaviour()
-    read = CheckpointWeights._read_floats
-    monkeypatch.setattr(CheckpointWeights, "_read_floats", read_floats)
+    read = MatrixMaker.read_floats
+    monkeypatch.setattr(MatrixMaker, "read_floats", read_floats)
     assert behaviour() == expected
 
 
@@ -183,7 +183,7 @@ DAMAGE = [
     ("glm-flash", _set(mlp_layer_types=["dense"]), "mlp_layer_types must name dense or sparse"),
     ("phi3", _set(num_key_value_heads=2), r"qkv_proj.weight has shape \[144, 48\], but the config gives it 96 rows"),
     ("phi3", _replace_tensor("model.layers.0.mlp.up_proj.weight", torch.zeros(80, 48)), "stored both alone and as"),
-    ("phi3", _replace_tensor("model.layers.0.self_attn.qkv_proj.bias", torch.zeros(144)), "unknown tensor .*bias"),
+    ("phi3", _replace_tensor("model.layers.0.self_attn.qkv_proj.bias", torch.ones(144)), "unknown tensor .*bias"),
     ("phi4-mini", _set(rope_scaling={"long_factor": [1, 2]}), "long_factor must be a list of 3 positive numbers"),
     ("phi4-mini", _set(rope_scaling={"long_mscale": 1.2}), "LongRoPE with long_mscale is not supported"),
 ]
