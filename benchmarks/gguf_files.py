@@ -90,6 +90,7 @@ def measure(arguments: argparse.Namespace, file: Path, threads: int, scratch: Pa
 
 def main() -> None:
     arguments = parse_arguments()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each launch from a checkout compiles all of Tercel again
     backend = CpuBackend(arguments.threads)
     print(f"{cpu_name()}, {backend.instruction_set}, {backend.threads} threads.")
     for file in arguments.files:
