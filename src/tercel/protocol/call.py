@@ -21,6 +21,9 @@ class Failure:
 
     status: int  # HTTP's
     message: str
+    code: str | None = None  # OpenAI's name for the cause, such as "context_length_exceeded"
+    prompt_tokens: int | None = None  # of a request that does not fit the context
+    limit: int | None = None  # the tokens that would have fitted
 
     @property
     def retryable(self) -> bool:
