@@ -22,6 +22,9 @@ class Chat:
     separate_reasoning: bool = True
     template_options: Object = field(default_factory=dict)
     verbatim: bool = False  # the template gets the messages as they are, and the reply is not parsed
+    thinking: bool | None = None  # None leaves it to the template; `template_options` win over this and the effort
+    reasoning_effort: str | None = None  # as OpenAI names it; "none" turns thinking off
+    allowed_tools: list[str] | None = None  # the names that may be called; the prompt still shows every tool
 
 
 @dataclass(slots=True)
