@@ -1,5 +1,6 @@
 """The engine's flags. The command line and `tercel.Engine` take these same names, which are SGLang's."""
 
+import os
 import sys
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -10,6 +11,7 @@ from tercel.core.hand_off import is_host_address
 from tercel.core.step import MAX_TREE_NODES
 
 MAX_THREADS = 1024
+DEFAULT_PROMPT_CACHE_GB = 20.0
 _DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 
 
@@ -88,6 +90,8 @@ class EngineConfig:
     chunked_prefill_size: int = flag(512, "The most prompt tokens in one step. -1: no limit.", least=-1)
     schedule_conservativeness: float = flag(1.0, "Scales the output room that admission reserves.", least=0.0)
     disable_radix_cache: bool = flag(False, "Do not reuse the KV of earlier requests.")
+    prompt_cache_dir: str | None = flag(None, "A private folder that keeps the KV of prompts for later runs too.")
+    prompt_cache_gb: float = flag(DEFAULT_PROMPT_CACHE_GB, "The most that this folder may hold.", least=1e-6, most=1e6)
     kv_events_config: str | None = flag(None, 'Publish the changes of the cache for routers: {"publisher": "zmq"}.')
     return_original_logprob: bool = flag(False, "Report logprobs before temperature, penalties, bias and grammar.")
     speculative_algorithm: str | None = flag(
@@ -119,12 +123,26 @@ class EngineConfig:
         self._settle_ranks()
         self._check_disaggregation()
         self._check_device()
+        self._check_prompt_cache()
 
     def _check_device(self) -> None:
         if self.cuda_matmul != "same-answer" and self.device != "cuda":
             raise LoadError(f"--cuda-matmul {self.cuda_matmul} needs --device cuda")
         if self.ranks > 1 and self.load_format == "dummy":
             raise LoadError("--load-format dummy takes one rank")
+
+    def _check_prompt_cache(self) -> None:
+        if self.prompt_cache_dir is None:
+            if self.prompt_cache_gb != DEFAULT_PROMPT_CACHE_GB:
+                raise LoadError("--prompt-cache-gb needs --prompt-cache-dir")
+            return
+        self.prompt_cache_dir = os.fspath(self.prompt_cache_dir)
+        if not self.prompt_cache_dir:
+            raise LoadError("--prompt-cache-dir must name a folder")
+        if self.disable_radix_cache:
+            raise LoadError("--prompt-cache-dir excludes --disable-radix-cache")
+        if self.ranks > 1:
+            raise LoadError("--prompt-cache-dir takes one rank: --tp-size and --attn-dp-size must be 1")
 
     def _check_disaggregation(self) -> None:
         mode = self.disaggregation_mode
