@@ -13,6 +13,36 @@ class RequestError(TercelError, ValueError):
     """One request is invalid. It harms no other."""
 
 
+class ContextLengthExceeded(RequestError):
+    """The prompt, or the prompt and its output, can never fit. Agents shorten their history when they see this.
+
+    They recognise it by its code or by its words, which are SGLang's. `note` follows those words.
+    """
+
+    code = "context_length_exceeded"
+
+    def __init__(self, prompt_tokens: int, limit: int, output_tokens: int = 0, note: str = "") -> None:
+        super().__init__(prompt_tokens, limit, output_tokens, note)
+        self.prompt_tokens = prompt_tokens  # an estimate, if the prompt was too long to tokenise
+        self.limit = limit  # of prompt and output together
+        self.output_tokens = output_tokens
+        self.note = note
+
+    def __str__(self) -> str:
+        if self.prompt_tokens >= self.limit:
+            words = (
+                f"The input ({self.prompt_tokens} tokens) is longer than the model's context length"
+                f" ({self.limit} tokens)."
+            )
+        else:
+            words = (
+                f"Requested token count exceeds the model's maximum context length of {self.limit} tokens."
+                f" You requested a total of {self.prompt_tokens + self.output_tokens} tokens: {self.prompt_tokens}"
+                f" tokens from the input messages and {self.output_tokens} tokens for the completion."
+            )
+        return f"{words} {self.note}".rstrip()
+
+
 class RankLost(TercelError):
     """Another rank died or hung. The group cannot go on."""
 

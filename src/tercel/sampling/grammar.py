@@ -37,6 +37,16 @@ def prepare_schema(schema: Any) -> str:
     return json.dumps({**schema, "x-guidance": _JSON_LAYOUT})
 
 
+def schema_error(schema: Any) -> str | None:
+    """Return why llguidance cannot compile a JSON schema, or None if it can. No model's vocabulary is needed."""
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+
+    definition = grammar_from("json_schema", prepare_schema(schema))
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = _on_deep_stack(lambda: LLMatcher(LLTokenizer("byte"), definition, log_level=0, limits=limits))
+    return _cause(matcher) if matcher.is_error() else None
+
+
 class Grammar:
     """One request's place in its grammar. A failure of the matcher is a `RequestError`."""
 
@@ -97,8 +107,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARACTERS]
-            raise RequestError(f"the grammar cannot be used: {cause.replace('NoExtensionBias', 'it allows no token')}")
+            raise RequestError(f"the grammar cannot be used: {_cause(self._matcher)}")
 
 
 class GrammarCompiler:
@@ -140,6 +149,11 @@ class GrammarCompiler:
                 except ValueError as error:
                     raise RequestError(f"this model's tokenizer cannot be used with a grammar: {error}") from None
             return self._tokenizer
+
+
+def _cause(matcher: "LLMatcher") -> str:
+    cause = matcher.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARACTERS]
+    return cause.replace("NoExtensionBias", "it allows no token")
 
 
 def _definition(spec: GrammarSpec) -> str:

@@ -84,7 +84,7 @@ class OpenAIBody(OpenAISampling, kw_only=True):
         logprobs: LogprobOptions | None,
     ) -> GenerationRequest:
         cache_salt = joined_salt(self.cache_salt, self.extra_key)
-        prediction = joined_text(self.prediction.content or "", "prediction.content")
+        prediction = joined_text(self.prediction.content or "", "prediction.content", separator="")
         prompts = [
             Prompt(
                 content,
