@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tercel.core.config import check_flags, flag
 from tercel.core.errors import LoadError
+from tercel.server.origins import read_origins
 
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
@@ -12,7 +13,8 @@ _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 class ServerConfig:
     host: str = flag("127.0.0.1", "The address to listen on.")
     port: int = flag(30000, "The port to listen on. 0: any free port.", least=0, most=65535)
-    api_key: str | None = flag(None, "Require this bearer token, except on the health routes.", env="TERCEL_API_KEY")
+    api_key: str | None = flag(None, "Require this key, except on the health routes.", env="TERCEL_API_KEY")
+    allowed_origins: str = flag("", "Web origins whose pages may call the API, separated by commas. *: all.")
     served_model_name: str | None = flag(None, "The model's name in replies. Default: its path.")
     chat_template: str | None = flag(None, "A Jinja file to use in place of the model's template.")
     tool_call_parser: str | None = flag(None, "How the model writes tool calls. Default: from the template.")
@@ -36,3 +38,4 @@ class ServerConfig:
             raise LoadError("--api-key has a line break or an outer space, so no header can carry it")
         if not self.host:
             raise LoadError("--host is empty")
+        read_origins(self.allowed_origins)

@@ -10,6 +10,7 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.engine.process import EngineProcess
 from tercel.server.config import ServerConfig
+from tercel.server.origins import ANY_ORIGIN, read_origins
 
 logger = logging.getLogger("tercel")
 
@@ -40,3 +41,5 @@ def listen(config: ServerConfig) -> socket.socket:
 def warn_if_exposed(address: str, config: ServerConfig) -> None:
     if config.api_key is None and not ipaddress.ip_address(address).is_loopback:
         logger.warning("Listening on %s without --api-key: anyone who can reach it can use this server", address)
+    if config.api_key is None and ANY_ORIGIN in read_origins(config.allowed_origins):
+        logger.warning("--allowed-origins is * without --api-key: any page that you visit can use this server")

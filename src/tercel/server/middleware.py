@@ -1,4 +1,4 @@
-"""What every HTTP request passes through, outermost first: counting and logging, errors as JSON, the API key."""
+"""What every HTTP request passes through, outermost first: counting and logging, CORS, errors as JSON, the API key."""
 
 import hmac
 import logging
@@ -8,14 +8,16 @@ from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tercel.server.app import MATCHED, App
+from tercel.server.app import GET, MATCHED, POST, App
 from tercel.server.config import ServerConfig
 from tercel.server.errors import error_response
+from tercel.server.origins import read_origins
 from tercel.server.routes import HEALTH_PATHS
-from tercel.server.static import page
+from tercel.server.static import is_page, page
 
 logger = logging.getLogger("tercel")
 
@@ -25,7 +27,21 @@ _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 def with_middleware(app: App, config: ServerConfig) -> ASGIApp:
     guarded = app if config.api_key is None else ApiKeyMiddleware(app, config.api_key)
-    return MetricsMiddleware(ErrorMiddleware(guarded, app), app, config.log_requests)
+    answering = _with_cors(ErrorMiddleware(guarded, app), read_origins(config.allowed_origins))
+    return MetricsMiddleware(answering, app, config.log_requests)
+
+
+def _with_cors(inner: ASGIApp, origins: list[str]) -> ASGIApp:
+    if not origins:
+        return inner
+    return CORSMiddleware(
+        inner,
+        allow_origins=origins,
+        allow_methods=(*GET, *POST),  # not PUT or DELETE, with which a page could change a router's workers
+        allow_headers=["*"],  # each SDK sends some of its own
+        allow_private_network=True,
+        expose_headers=["*"],
+    )
 
 
 @dataclass(frozen=True)
@@ -78,7 +94,7 @@ class ErrorMiddleware:
 
 @dataclass(frozen=True, repr=False)
 class ApiKeyMiddleware:
-    """Requires the key as a bearer token, except on the health routes."""
+    """Requires the key, except on the health routes and for the page's files."""
 
     inner: ASGIApp
     key: str
@@ -91,11 +107,15 @@ class ApiKeyMiddleware:
             response = page(401)
             response.headers.update(_CHALLENGE)
             await response(scope, receive, send)
+        elif is_page(scope["path"]):
+            await self.inner(scope, receive, send)
         else:
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             raise HTTPException(401, message, _CHALLENGE)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        is_equal = hmac.compare_digest(token.strip().encode("latin-1"), os.fsencode(self.key))
-        return scheme.lower() == "bearer" and is_equal
+        """Either header will do: a client may fill the other with a placeholder."""
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(hmac.compare_digest(key.strip().encode("latin-1"), os.fsencode(self.key)) for key in offered)

@@ -6,7 +6,15 @@ import re
 from functools import cache
 from importlib.resources import files
 
-from starlette.responses import HTMLResponse
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from tercel.server.app import GET, ApiRoute
+
+
+def is_page(path: str) -> bool:
+    """Whether this is the path of the page or of one of its files, which need neither a model nor a key."""
+    return path == "/" or path.startswith("/page/")
 
 
 @cache
@@ -24,3 +32,10 @@ def _hashes(html: str, tag: str) -> str:
     blocks = re.findall(rf"<{tag}\b[^>]*>(.*?)</{tag}>", html, re.DOTALL)
     digests = [base64.b64encode(hashlib.sha256(block.encode()).digest()).decode() for block in blocks]
     return " ".join(f"'sha256-{digest}'" for digest in digests) or "'none'"
+
+
+async def _index(_: Request) -> Response:
+    return page()
+
+
+PAGE_ROUTES = [ApiRoute("/", GET, _index)]
