@@ -1,6 +1,7 @@
 """The format in which a backend holds each matrix of a checkpoint."""
 
 import math
+from collections import Counter
 
 from tercel.backends.base import Backend, WeightFormat
 from tercel.backends.coded import Coding
@@ -55,6 +56,15 @@ class MatrixFormats:
             return FLOAT_FORMATS[dtype]
         planned = self._planned.get(self._checkpoint.whole_name(name))
         return planned or format_of(name, self._checkpoint, self.model_format)
+
+    def describe(self) -> str:
+        """The formats that hold at least 1% of the matrices' weights, largest first, such as "Q4_K + Q6_K"."""
+        weights: Counter[str] = Counter()
+        for name, tensor in self._checkpoint.tensors.items():
+            if len(tensor.shape) == 2:
+                fmt = self.of(name)
+                weights[tensor.dtype if isinstance(fmt, Coding) else fmt] += math.prod(tensor.shape)
+        return " + ".join(name for name, count in weights.most_common() if 100 * count >= weights.total())
 
     def packed_size(self, name: str) -> int:
         outputs, inputs = self._checkpoint.tensors[name].shape

@@ -13,7 +13,7 @@ from tercel.loader.dummy import dummy_checkpoints
 from tercel.loader.eagle import head_algorithm
 from tercel.loader.fingerprint import numerics_fingerprint
 from tercel.loader.generation import read_generation_defaults, read_suppressed_tokens
-from tercel.loader.matrix_formats import packed_size, stored_format
+from tercel.loader.matrix_formats import MatrixFormats, packed_size, stored_format
 from tercel.loader.nextn import split_nextn
 from tercel.loader.placement import Placement
 from tercel.loader.preflight import find_target
@@ -39,6 +39,7 @@ class Target:
     model: CausalLM
     folder: Path  # holds the tokenizer and the chat template
     weight_bytes: int
+    weight_format: str  # in words
     cache_groups: tuple[CacheGroup, ...]  # this rank's share
     end_tokens: list[int]
     suppressed_tokens: list[int]
@@ -100,6 +101,7 @@ class TargetSource:
             model=model,
             folder=self.folder,
             weight_bytes=self.weight_bytes,
+            weight_format=MatrixFormats(self._share, backend, self._format, self._from_flag).describe(),
             cache_groups=self.cache_groups,
             end_tokens=self._end_tokens,
             suppressed_tokens=self._suppressed_tokens,

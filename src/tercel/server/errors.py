@@ -5,18 +5,22 @@ import logging
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from tercel.core.errors import RequestError
+from tercel.core.errors import ContextLengthExceeded, RequestError
 from tercel.engine.tracker import EngineUnavailable
 from tercel.protocol.call import Failure, Framing
 from tercel.server.bodies import json_response
 
 logger = logging.getLogger("tercel")
 
+FAILURE = "tercel.failure"  # a key of the ASGI scope: the `Failure` that the client was told of, for the log
+
 
 def failure_of(error: Exception) -> Failure:
     """The status and message for an error. An unexpected error is logged, and its text is kept from the client."""
     if isinstance(error, HTTPException):
         return Failure(error.status_code, error.detail)
+    if isinstance(error, ContextLengthExceeded):
+        return Failure(400, str(error), error.code, error.prompt_tokens, error.limit)
     if isinstance(error, RequestError):
         return Failure(400, str(error))
     if isinstance(error, EngineUnavailable):
