@@ -54,6 +54,7 @@ class Delta:
     logprobs: list[TokenLogprob] = field(default_factory=list)  # per token, if asked for
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # all of them, in the first delta
     cached_tokens: int = 0  # of the prompt, at its first admission
+    disk_tokens: int = 0  # those of `cached_tokens` that were read from --prompt-cache-dir
     transferred_tokens: int = 0  # of the prompt, after the cached ones: their KV came from a prefill worker
     retractions: int = 0
     queue_seconds: float = 0.0
@@ -82,6 +83,9 @@ class Load:
     verify_count: int
     proposed_drafts: int
     accepted_drafts: int
+    disk_bytes: int = 0  # in --prompt-cache-dir, when this engine last looked
+    pending_disk_writes: int = 0  # files that it has yet to write or renew there
+    dropped_disk_writes: int = 0  # files that it gave up, because the disk was full, failing or too slow
     ranks: "list[Load]" = field(default_factory=list)  # the same for each data-parallel rank, if there are ranks
 
     @classmethod

@@ -47,7 +47,7 @@ class EngineProcess:
         self._commands.send(msgspec.msgpack.encode(command))
 
     def close(self) -> None:
-        """Kill the child. It keeps nothing that is worth saving, and a hung one would not listen."""
+        """Kill the child, since a hung one would not listen."""
         self.child.kill()
         self.child.communicate()
         self._context.destroy(linger=0)

@@ -58,6 +58,14 @@ class RequestTracker:
             self._flushes.append(report)
             self._send(Command(flush_cache=True))
 
+    def still_saving(self) -> bool:
+        """Whether the engine has pages left to write to --prompt-cache-dir. Poll this before ending its process."""
+        with self._lock:
+            saving = self.failure is None and self.load.pending_disk_writes > 0
+            if saving:
+                self._send(Command())  # an idle engine reports its load only when asked
+            return saving
+
     def deliver(self, update: Update) -> None:
         with self._lock:
             if self.failure is not None:
