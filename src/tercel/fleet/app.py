@@ -20,6 +20,7 @@ from tercel.protocol.fields import WireStruct
 from tercel.server.app import GET, ApiRoute, App
 from tercel.server.bodies import json_response, read_body
 from tercel.server.routes import HEALTH_PATHS, ROUTES
+from tercel.server.static import is_page
 
 
 class WorkerBody(WireStruct):
@@ -42,7 +43,8 @@ class FleetApp(App):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in HEALTH_PATHS and not self._fleet.ready(self._fleet.model):
             raise EngineUnavailable("no worker is ready")  # these routes need no key, so they name no worker
-        if scope["path"] not in self._own_paths and self.service is None and not self._fleet.ready(self._fleet.model):
+        needs_model = scope["path"] not in self._own_paths and not is_page(scope["path"])
+        if needs_model and self.service is None and not self._fleet.ready(self._fleet.model):
             raise EngineUnavailable(self._fleet.why_none())
         routed_requests: list[RoutedRequest] = []
 

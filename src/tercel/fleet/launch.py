@@ -78,7 +78,8 @@ async def _follow(fleet: Fleet, app: FleetApp, url: str, quorum: int) -> None:
                 gc.freeze()
                 logger.info("Ready at %s: %r; workers: %d", url, service.model.name, len(ready))
             set_limits(service, [card for _, card in ready])
-            service.metrics.observe_load(fleet.load())
+            engine_client.tracker.load = fleet.load()
+            service.metrics.observe_load(engine_client.tracker.load)
             app.service = service
         elif engine_client is None and config.urls() and time.monotonic() > deadline:
             raise LoadError(f"{fleet.why_none()} after {config.worker_startup_timeout_secs:g} seconds")

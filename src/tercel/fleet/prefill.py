@@ -39,7 +39,7 @@ async def prefill(fleet: Fleet, decoder: Card, request: Request, held: int) -> H
             async for delta in stream:
                 hand_off = delta.hand_off
                 if hand_off:
-                    reservation.cache.indexer.check(reservation.overlap, delta.cached_tokens)
+                    reservation.cache.indexer.check(reservation.overlap, delta.cached_tokens - delta.disk_tokens)
     except TercelError as error:
         logger.warning("%s did not prefill a request, so its decode worker will: %s", worker.url, error)
     finally:

@@ -45,6 +45,7 @@ class RoutedRequest:
         self._delivered: list[int] = []
         self._origin: Card | None = None  # the card of the worker that made the first delta
         self._cached_tokens = 0
+        self._disk_tokens = 0
         self._finished = False
 
     async def run(self, deliver: Callable[[Delta], None]) -> None:
@@ -70,7 +71,11 @@ class RoutedRequest:
         raise EngineUnavailable(self._explain(failures))
 
     def aborted(self) -> Delta:
-        return Delta(self.request.rid, cached_tokens=self._cached_tokens, finish=Finish("abort"))
+        return self._as_own(Delta("", finish=Finish("abort")))
+
+    def _as_own(self, delta: Delta) -> Delta:
+        """The delta under this request's name, with the cache hit of the worker that began it."""
+        return replace(delta, rid=self.request.rid, cached_tokens=self._cached_tokens, disk_tokens=self._disk_tokens)
 
     def _candidates(self, failures: dict[str, str]) -> list[WorkerCache]:
         """The caches that could run the request now, leaving out the workers that have failed it."""
@@ -109,7 +114,7 @@ class RoutedRequest:
             async for delta in stream:
                 if is_first and not (delta.finish and delta.finish.reason == "abort"):
                     reservation.end_prefill()
-                    reservation.cache.indexer.check(reservation.overlap, delta.cached_tokens)
+                    reservation.cache.indexer.check(reservation.overlap, delta.cached_tokens - delta.disk_tokens)
                 is_first = False
                 start = position
                 position += len(delta.token_ids)
@@ -120,7 +125,7 @@ class RoutedRequest:
                 self._delivered += delta.token_ids
                 self._finished = delta.finish is not None
                 if delta.token_ids or delta.text or delta.finish or delta.prompt_logprobs:
-                    deliver(replace(delta, rid=self.request.rid, cached_tokens=self._cached_tokens))
+                    deliver(self._as_own(delta))
 
     async def _open(self, worker: Worker, card: Card, reservation: Reservation) -> AsyncGenerator[Delta, None]:
         """Start the worker's stream, after having a prefill worker compute the prompt if the worker only decodes."""
@@ -132,6 +137,7 @@ class RoutedRequest:
     def _begin(self, card: Card, first: Delta) -> None:
         self._origin = card
         self._cached_tokens = first.cached_tokens
+        self._disk_tokens = first.disk_tokens
         self.prefilled.set()
         sampling = self.request.sampling
         if sampling.max_new_tokens is None:  # fix it at this worker's context, where another worker must also stop

@@ -74,6 +74,14 @@ class HttpCall(Call):
         super().__init__(generation)
         self.stream = stream
 
+    def keep_alive_chunks(self) -> list[Object]:
+        """The chunks for a stream that has been silent for long. With none, it gets an empty event."""
+        return []
+
+    def failure_chunks(self, failure: Failure) -> list[Object]:
+        """The chunks that end a stream which failed after its headers."""
+        return [self.framing.error_chunk(failure)]
+
     @classmethod
     @abstractmethod
     def read(cls, model: ServedModel, values: Object) -> Self:

@@ -17,7 +17,7 @@ from tercel.core.output import Delta
 from tercel.core.request import Request as EngineRequest
 from tercel.core.request import SamplingParams
 from tercel.engine.tracker import EngineUnavailable
-from tercel.protocol.call import HttpCall
+from tercel.protocol.call import Failure, HttpCall
 from tercel.protocol.fields import Object, WireStruct
 from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.chat import ChatCall
@@ -29,8 +29,9 @@ from tercel.server import reports
 from tercel.server.app import GET, POST, ApiRoute, service_of
 from tercel.server.bodies import json_response, read_body
 from tercel.server.engine_client import UNHEALTHY_AFTER_SECONDS
+from tercel.server.errors import FAILURE
 from tercel.server.service import Service
-from tercel.server.static import page
+from tercel.server.static import PAGE_ROUTES
 from tercel.server.streaming import CallResponse
 
 HEALTH_PATHS = ("/health", "/health_generate", "/ready")
@@ -103,6 +104,7 @@ async def _flush_cache(request: Request) -> Response:
         raise RequestError("timeout must be a number of seconds") from None
     while not await engine_client.flush_cache():
         if not time.monotonic() < deadline or await request.is_disconnected():  # a timeout of NaN ends at once
+            request.scope[FAILURE] = Failure(400, "requests are still running or waiting")
             return PlainTextResponse("The cache was not flushed: requests are still running or waiting.\n", 400)
         await asyncio.sleep(0.1)
     return PlainTextResponse("Cache flushed.\n")
@@ -128,11 +130,6 @@ async def _model(request: Request) -> Response:
     return json_response(reports.model_card(service))
 
 
-async def _page(request: Request) -> Response:
-    service_of(request)  # the page is of no use until the model has loaded
-    return page()
-
-
 ROUTES = [
     call_route("/v1/chat/completions", ChatCall),
     call_route("/v1/completions", CompletionCall),
@@ -155,5 +152,5 @@ ROUTES = [
     ApiRoute("/metrics", GET, _metrics),
     ApiRoute("/flush_cache", ("GET", "POST"), _flush_cache),
     ApiRoute("/abort_request", POST, _abort_request),
-    ApiRoute("/", GET, _page),
+    *PAGE_ROUTES,
 ]

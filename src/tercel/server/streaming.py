@@ -1,6 +1,7 @@
 """Runs a call's requests for as long as its client stays, and answers whole or as server-sent events."""
 
 import asyncio
+import contextlib
 import logging
 
 from starlette.types import Receive, Scope, Send
@@ -10,11 +11,14 @@ from tercel.core.output import Delta
 from tercel.protocol.call import HttpCall
 from tercel.protocol.fields import Object
 from tercel.server.bodies import json_response
-from tercel.server.errors import failure_of
+from tercel.server.errors import FAILURE, failure_of
 from tercel.server.service import Service
 
 logger = logging.getLogger("tercel")
 
+KEEP_ALIVE_SECONDS = 15.0  # agents give up after 300 s of silence, and proxies often after 60
+
+_EMPTY_EVENT = b"\n\n"  # not a comment: SGLang's benchmark clients parse every line that is not blank as JSON
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -48,7 +52,7 @@ class CallResponse:
         watching = asyncio.create_task(self._watch_client(receive))
         try:
             if self._call.stream:
-                await self._stream(send)
+                await self._stream(scope, send)
             else:
                 while self._unfinished:
                     await self._advance()
@@ -59,20 +63,29 @@ class CallResponse:
             watching.cancel()
             engine_client.tracker.cancel(self._call.requests, self._listen)
 
-    async def _stream(self, send: Send) -> None:
-        chunks = await self._advance()  # before the headers, so that a bad grammar is still a 400
+    async def _stream(self, scope: Scope, send: Send) -> None:
+        chunks = await self._next_chunks()  # before the headers, so that a bad grammar is still a 400
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while self._unfinished:
-                if chunks:
-                    await self._send(send, chunks, is_last=False)
-                chunks = await self._advance()
+                await self._send(send, chunks or self._call.keep_alive_chunks(), is_last=False)
+                chunks = await self._next_chunks()
             chunks += self._call.last_chunks()
         except _ClientGone:
             raise
         except Exception as error:
-            chunks = [self._call.framing.error_chunk(failure_of(error))]
+            scope[FAILURE] = failure_of(error)
+            chunks = self._call.failure_chunks(scope[FAILURE])
         await self._send(send, chunks, is_last=True)
+
+    async def _next_chunks(self) -> list[Object]:
+        """Wait for chunks. Returns none if the call ends without any, or once a keep-alive is due."""
+        chunks: list[Object] = []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                while self._unfinished and not chunks:
+                    chunks = await self._advance()
+        return chunks
 
     async def _advance(self) -> list[Object]:
         """Wait for deltas, and return their chunks."""
@@ -90,6 +103,8 @@ class CallResponse:
         body = b"".join(map(framing.frame, chunks))
         if is_last:
             body += framing.end_of_stream
+        elif not chunks:
+            body = _EMPTY_EVENT
         try:
             async with asyncio.timeout(self._service.config.client_timeout):
                 await send({"type": "http.response.body", "body": body, "more_body": not is_last})
