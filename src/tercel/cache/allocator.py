@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tercel.cache.groups import CacheGroup
 from tercel.cache.lease import Lease
@@ -18,6 +18,7 @@ class Allocator(ABC):
         self.lazy = group.lazy
         self.window = group.window
         self.size = size
+        self.before_eviction: Callable[[CachedPage], None] = lambda page: None
         self._page_size = page_size
         # Returned pages are used again before new ones, so that memory is touched only as far as it is needed.
         self._returned: list[int] = []
@@ -96,6 +97,7 @@ class Allocator(ABC):
     def evict(self, node: Node) -> None:
         """Free the node's page, which must be unlocked, if the node has one."""
         if page := node.pages[self.index]:
+            self.before_eviction(page)
             del self._evictable[page]
             self._returned.append(page.number)
             node.pages[self.index] = None

@@ -13,6 +13,7 @@ class PageTable:
     pages: list[int] = field(default_factory=list)
     first: int = 0  # the pages before this one have left the window, and the group's null page stands in for them
     written: int = 0  # in a lazy group, the leading slots that hold KV; in a recurrent one, the tokens in its state
+    from_disk: range = range(0)  # the pages that were read from --prompt-cache-dir
 
 
 class Lease:

@@ -1,13 +1,14 @@
 """The pool of KV pages and recurrent states: leases over all cache groups, and the prefix cache that they share."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from tercel.cache.events import Journal
 from tercel.cache.keys import KeyScheme
 from tercel.cache.lease import Lease
 from tercel.cache.pages import PageAllocator
 from tercel.cache.prefix_cache import PrefixCache
+from tercel.cache.radix import CachedPage
 from tercel.cache.resume_points import Worth, resume_points
 from tercel.cache.shape import PoolShape
 from tercel.cache.snapshots import StateAllocator
@@ -29,6 +30,14 @@ class Usage(NamedTuple):
     held: int
 
 
+class PoolWatcher(Protocol):
+    """Sees pages enter and leave the prefix cache, while their memory is still theirs."""
+
+    def committed(self, lease: Lease, tokens: Sequence[int]) -> None: ...
+    def closing(self, lease: Lease) -> None: ...
+    def evicting(self, page: CachedPage) -> None: ...
+
+
 class PagePool:
     """`reuse` turns the prefix cache on. A `journal` is told of every change to it."""
 
@@ -46,6 +55,12 @@ class PagePool:
         # This group has a page for every cached or leased token.
         self.full = next(group for group in self._paged if shape.groups[group.index].keeps_every_token)
         self.cache = PrefixCache(self.groups, self.full, keys, shape.page_size, journal)
+        self._watcher: PoolWatcher | None = None
+
+    def watch(self, watcher: PoolWatcher) -> None:
+        self._watcher = watcher
+        for group in self.groups:
+            group.before_eviction = watcher.evicting
 
     def usage(self) -> Usage:
         """How the pool's tokens are used. The group that is closest to running out stands for the pool."""
@@ -58,13 +73,16 @@ class PagePool:
     def pages_for(self, slots: int) -> int:
         return -(-slots // self.page_size)
 
+    def whole_pages(self, tokens: int) -> int:
+        return self.keys.whole_pages(tokens, self.page_size)
+
     def open(self, tokens: Sequence[int], usable: int, salt: str, generated: int = 0, hand_off: bool = False) -> Lease:
         """Lock the longest prefix of the first `usable` tokens that every group can serve.
 
         The last `generated` tokens are a reply's. With `hand_off`, the lease will keep all that a peer needs to resume
         after the same tokens.
         """
-        pages = self._whole_pages(usable)
+        pages = self.whole_pages(usable)
         path = self.cache.match(tokens, pages, salt)
         lease = Lease(len(self.groups), self.page_size, salt)
         hit = self.cache.resumable(path)
@@ -72,7 +90,7 @@ class PagePool:
         lease.prompt_length = len(tokens) - generated
         lease.hand_off_page = pages if hand_off else 0
         if self.reuse and self.states:
-            lease.resume_pages = resume_points(path, hit, usable, lease.prompt_length, self._whole_pages)
+            lease.resume_pages = resume_points(path, hit, usable, lease.prompt_length, self.whole_pages)
         elif self.reuse:
             lease.resume_pages = {len(path): Worth.FORK} if path and path[-1].children else {}
             lease.resume_pages[pages] = Worth.PROMPT_END
@@ -100,7 +118,7 @@ class PagePool:
 
     def expect_branch(self, lease: Lease, tokens: int) -> None:
         """Note that another request will resume after this many of the lease's tokens."""
-        page = self._whole_pages(tokens)
+        page = self.whole_pages(tokens)
         lease.resume_pages[page] = max(lease.resume_pages.get(page, Worth.FORK), Worth.FORK)
 
     def plan_snapshots(self, runs: Sequence[tuple[Lease, int]]) -> None:
@@ -120,42 +138,52 @@ class PagePool:
                 paged.truncate(lease, kept)
             lease.length = length
         if self.reuse:
-            for _ in range(len(lease.shared), self._whole_pages(length)):
+            for _ in range(len(lease.shared), self.whole_pages(length)):
                 self.cache.share(lease, tokens)
         for window in self._windows:
             # The same tokens, sent again or handed off, would resume here.
-            window.slide(lease, self._whole_pages(length - 1))
+            window.slide(lease, self.whole_pages(length - 1))
         for group in self.states:
             if not group.lazy:
                 lease.mark_written([group.index], length)
-            group.commit(lease, tokens, self._whole_pages(length))
+            group.commit(lease, tokens, self.whole_pages(length))
         self._rewind_draft(lease)
         self.cache.announce(lease, tokens)
+        if self._watcher:
+            self._watcher.committed(lease, tokens)
 
-    def prepare_to_receive(self, lease: Lease, end: int) -> bool:
-        """Make room for what a peer sends so that the lease can resume at page `end`: KV, last windows, and states."""
+    def prepare_to_receive(self, lease: Lease, end: int, ends: Mapping[int, int]) -> bool:
+        """Make room for what a source sends so that the lease can resume at page `end`: KV, last windows, and states.
+
+        `ends` has the page at which each group's part ends. That is `end`, or less for a lazy group.
+        """
         for window in self._windows:
             window.slide(lease, end)
-        if not (self.extend([(lease, end * self.page_size)]) and all(group.available for group in self.states)):
+        if not self.extend([(lease, end * self.page_size)]):
             return False
         for group in self.states:
-            self.cache.make_room(group)
-            group.add_snapshot(lease, end)
+            page = ends[group.index]
+            if page > len(lease.shared) and not group.can_resume(lease, page):
+                if not group.available:
+                    return False
+                self.cache.make_room(group)
+                group.add_snapshot(lease, page)
         return True
 
     def can_resume(self, lease: Lease, page: int) -> bool:
-        """Whether the lease has all that rows from this page on need, if a peer's pages have arrived up to there."""
+        """Whether the lease has all that rows from this page on need, if a source's pages have arrived up to there."""
         return all(group.lazy or group.can_resume(lease, page) for group in self.groups)
 
-    def mark_received(self, lease: Lease, start: int, end: int) -> None:
-        """Note for the lazy groups that a peer has sent these tokens' pages."""
+    def mark_received(self, lease: Lease, ends: Mapping[int, int], arrived: int) -> None:
+        """Note for the lazy groups that the pages before `arrived` are there. `ends` is as in `prepare_to_receive`."""
+        first = len(lease.shared)
         for paged in self._paged:
             # If a lazy group has a gap before the new pages, its model reads on from the gap.
-            if paged.lazy and lease.written([paged.index]) == start:
-                lease.mark_written([paged.index], end)
+            if paged.lazy and lease.written([paged.index]) == first * self.page_size:
+                lease.mark_written([paged.index], min(ends[paged.index], arrived) * self.page_size)
         for group in self.states:
-            if group.lazy and end in lease.states[group.index].snapshots:
-                lease.mark_written([group.index], end)
+            if group.lazy and first < ends[group.index] <= arrived:
+                lease.mark_written([group.index], ends[group.index] * self.page_size)
 
     def stop(self, lease: Lease) -> None:
         """Free the live states of a lease that stays open only for a peer to fetch from."""
@@ -165,6 +193,8 @@ class PagePool:
     def close(self, lease: Lease) -> None:
         for group in self.groups:
             group.close(lease)
+        if self._watcher:
+            self._watcher.closing(lease)
         if lease.shared:
             self.cache.prune(lease.shared[-1])
         lease.shared.clear()
@@ -176,9 +206,6 @@ class PagePool:
         leases = list(leases)
         for group in self.groups:
             group.audit(nodes, leases)
-
-    def _whole_pages(self, tokens: int) -> int:
-        return self.keys.whole_pages(tokens, self.page_size)
 
     def _rewind_draft(self, lease: Lease) -> None:
         """Keep a lazy draft's state from being ahead of its KV, which may be another request's unwritten pages."""

@@ -15,6 +15,7 @@ class CachedPage:
     worth: int = 0  # of a snapshot; this and `expiry` are explained in `StateAllocator`
     expiry: float = 0
     prompt_tail: tuple[int, ...] = ()  # of a snapshot before a header: the rest of that prompt
+    on_disk: bool = False  # it has been written to --prompt-cache-dir, or read from there
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +25,7 @@ class Node:
     pages: list[CachedPage | None]  # by cache group; only a window group or a recurrent group may have none
     children: dict[Hashable, "Node"] = field(default_factory=dict)
     forked: bool = False  # it has had two children at once
+    digest: bytes = b""  # with --prompt-cache-dir: names the files of its pages
 
 
 class RadixTree:

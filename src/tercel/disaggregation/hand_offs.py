@@ -8,15 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tercel.cache.lease import Lease
+from tercel.cache.page_bytes import Page, Pages
 from tercel.cache.pool import PagePool
 from tercel.cache.store import CacheStore
 from tercel.core.errors import LoadError
 from tercel.core.hand_off import HandOff
 from tercel.core.info import EngineInfo
 from tercel.core.request import Request
-from tercel.disaggregation.pages import Page, Pages
 from tercel.disaggregation.tcp import TcpTransport
 from tercel.disaggregation.transport import Transfer, Transport
+from tercel.scheduling.connector import accept_pages, start_over
 from tercel.scheduling.sequence import SequenceState
 
 logger = logging.getLogger("tercel")
@@ -27,19 +28,12 @@ class _Fetch:
     seq: SequenceState
     transfer: Transfer
     pool: PagePool
+    ends: dict[int, int]
 
     def end(self) -> None:
-        """Count what has arrived as computed, like a cache hit. The sequence computes the rest."""
         seq = self.seq
         seq.fetch = None
-        arrived = self.transfer.stop() * self.pool.page_size
-        if not self.pool.can_resume(seq.lease, (seq.computed + arrived) // self.pool.page_size):
-            _start_over(seq, self.pool)
-            return
-        self.pool.mark_received(seq.lease, seq.computed, seq.computed + arrived)
-        seq.transferred_tokens = arrived
-        seq.computed += arrived
-        self.pool.commit(seq.lease, seq.tokens, seq.computed)
+        seq.transferred_tokens = accept_pages(seq, self.pool, self.ends, self.transfer.stop())
 
 
 class HandOffs:
@@ -80,17 +74,18 @@ class HandOffs:
     def fetch(self, seq: SequenceState) -> _Fetch | None:
         """Fetch the pages after the sequence's cache hit. Admission has reserved room for them."""
         hand_off = seq.request.hand_off
-        if hand_off is None:
+        if hand_off is None or seq.retractions:  # a hand-off can be fetched once
             return None
         pool = self._pool
         first = len(seq.lease.shared)
         end = min(hand_off.pages, pool.keys.whole_pages(seq.reusable, pool.page_size))
         if first < end:
-            if pool.prepare_to_receive(seq.lease, end):
-                pages = self._pages.of(seq.lease, end)[first:]
-                self._fetches.append(_Fetch(seq, self._start_transfer(hand_off, seq.request, first, pages), pool))
+            ends = dict.fromkeys(self._pages.groups, end)
+            if pool.prepare_to_receive(seq.lease, end, ends):
+                transfer = self._start_transfer(hand_off, seq.request, first, self._pages.of(seq.lease, end)[first:])
+                self._fetches.append(_Fetch(seq, transfer, pool, ends))
                 return self._fetches[-1]
-            _start_over(seq, pool)
+            start_over(seq, pool)
         self._decline(hand_off, seq.request)
         return None
 
@@ -121,11 +116,17 @@ class HandOffs:
                 del self._offers[lease]
                 self._pool.close(lease)
         for fetch in self._fetches:
-            if fetch.seq.fetch and fetch.transfer.done:
+            if fetch.seq.fetch is fetch and fetch.transfer.done:
                 fetch.end()
                 if fetch.transfer.failure:
                     logger.warning("A prompt's KV did not arrive whole, and is recomputed: %s", fetch.transfer.failure)
-        self._fetches = [fetch for fetch in self._fetches if fetch.seq.fetch]
+        self._fetches = [fetch for fetch in self._fetches if fetch.seq.fetch is fetch]
+
+    def wait(self, seconds: float) -> None:
+        self.transport.wait(seconds)
+
+    def close(self) -> None:
+        self.transport.close()
 
     def _decline(self, hand_off: HandOff, request: Request) -> None:
         """Fetch no pages, so that the prefill worker frees them before its deadline."""
@@ -139,11 +140,3 @@ class HandOffs:
         tokens = self._pool.keys.page_key(request.prompt, 0, hand_off.pages * self._pool.page_size)
         parts = hand_off.secret, self._pairing, request.cache_salt, tokens
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
-
-
-def _start_over(seq: SequenceState, pool: PagePool) -> None:
-    """Go back to what the cache has, since the lease's windows or its state depend on pages that will not arrive."""
-    pool.close(seq.lease)
-    seq.lease = pool.open(seq.tokens, seq.reusable, seq.request.cache_salt)
-    seq.computed = seq.lease.length
-    seq.cached_tokens = seq.computed

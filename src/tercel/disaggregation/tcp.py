@@ -15,8 +15,8 @@ import numpy as np
 import xxhash
 
 from tercel.backends.base import KV_BYTES, Halves
+from tercel.cache.page_bytes import Page, Pages
 from tercel.core.hand_off import TRANSFER_VERSION
-from tercel.disaggregation.pages import Page, Pages
 from tercel.disaggregation.transport import KEY_BYTES, Address
 
 _MAGIC = b"tercelk%d" % TRANSFER_VERSION

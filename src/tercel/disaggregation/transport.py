@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from tercel.disaggregation.pages import Page
+from tercel.cache.page_bytes import Page
 
 KEY_BYTES = 32
 

@@ -10,6 +10,7 @@ from tercel.core.config import EngineConfig
 from tercel.core.info import EngineInfo
 from tercel.engine.loop import EngineLoop
 from tercel.runner.base import AnyLaunch, Runner
+from tercel.scheduling.prompt_cache import PromptCache
 from tercel.scheduling.scheduler import Scheduler
 from tercel.text.tokenizer import Tokenizer
 
@@ -35,8 +36,10 @@ def build_loop(
 
             hand_offs = HandOffs(info, pool, runner.stores, runner.catch_up)
         on_failure.pop_all()
-    scheduler = Scheduler(config, pool, runner.draft_slots, connector=hand_offs)
-    return EngineLoop(info, tokenizer, scheduler, runner, publisher, hand_offs)
+    prompt_cache = PromptCache(info, pool, runner.stores) if config.prompt_cache_dir else None
+    connectors = [connector for connector in (hand_offs, prompt_cache) if connector]
+    scheduler = Scheduler(config, pool, runner.draft_slots, connectors)
+    return EngineLoop(info, tokenizer, scheduler, runner, publisher, hand_offs, prompt_cache)
 
 
 def _open_publisher(config: EngineConfig, keys: KeyScheme, dp_rank: int) -> "EventPublisher | None":

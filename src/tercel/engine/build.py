@@ -1,6 +1,7 @@
 """From flags to an engine that is ready for requests."""
 
 from tercel.backends import create_backend
+from tercel.cache.disk.privacy import check_folder
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
 from tercel.drafting.shape import DraftShape
@@ -47,6 +48,8 @@ def _check_before_loading(config: EngineConfig) -> None:
     if config.dp_size > 1:
         raise LoadError("--dp-size is not supported here: only `tercel serve` starts replicas")
     DraftShape.from_config(config)
+    if config.prompt_cache_dir:
+        check_folder(config.prompt_cache_dir)
     if config.kv_events_config is not None:
         from tercel.core.events_config import read_events_config
 

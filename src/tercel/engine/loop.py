@@ -13,6 +13,7 @@ from tercel.core.request import GrammarSpec, Request
 from tercel.runner.base import AnyLaunch, Runner
 from tercel.runner.output_processor import OutputProcessor
 from tercel.sampling.grammar import Grammar, GrammarCompiler
+from tercel.scheduling.prompt_cache import PromptCache
 from tercel.scheduling.scheduler import Scheduler
 from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 from tercel.text.tokenizer import Tokenizer
@@ -37,6 +38,7 @@ class EngineLoop(Generic[AnyLaunch]):
         runner: Runner[AnyLaunch],
         publisher: "EventPublisher | None",
         hand_offs: "HandOffs | None",
+        prompt_cache: PromptCache | None,
     ) -> None:
         self.info = info
         self.tokenizer = tokenizer
@@ -44,6 +46,7 @@ class EngineLoop(Generic[AnyLaunch]):
         self.runner = runner
         self.publisher = publisher
         self.hand_offs = hand_offs  # in a prefill or decode worker
+        self.prompt_cache = prompt_cache
         self._seqs: dict[str, SequenceState] = {}
         self._processors: dict[SequenceState, OutputProcessor] = {}
         self._compiling: dict[SequenceState, Future[Grammar]] = {}
@@ -82,8 +85,8 @@ class EngineLoop(Generic[AnyLaunch]):
     def step(self) -> list[Delta]:
         """Launch the next step, if there is work for one, and return the output of the steps that have settled."""
         self._collect_grammars()
-        if self.hand_offs:
-            self.hand_offs.collect()
+        for connector in self.scheduler.connectors:
+            connector.collect()
         if plan := self.scheduler.plan():
             for scheduled in plan:
                 self._processors[scheduled.seq].note_scheduled()
@@ -94,8 +97,10 @@ class EngineLoop(Generic[AnyLaunch]):
             self._settle(leave=0)
         elif self._compiling:
             wait(self._compiling.values(), _GRAMMAR_WAIT, FIRST_COMPLETED)
-        elif self.hand_offs and self.hand_offs.busy and not self._deltas:
-            self.hand_offs.transport.wait(_TRANSFER_WAIT)
+        elif not self._deltas:
+            for connector in self.scheduler.connectors:
+                if connector.busy:
+                    connector.wait(_TRANSFER_WAIT)
         if self.publisher:  # before the deltas, so that a router knows of the pages by the time of a follow-up
             self.publisher.publish()
         deltas = self._deltas
@@ -103,18 +108,20 @@ class EngineLoop(Generic[AnyLaunch]):
         return deltas
 
     def flush_cache(self) -> bool:
-        """Empty the prefix cache. This does nothing, and returns False, while a request or a hand-off is open."""
+        """Empty the prefix cache, on disk too. This returns False instead while a request or a hand-off is open."""
         if self._seqs or self.scheduler.leases:
             return False
+        if self.prompt_cache:  # first, or the evictions below would save their pages
+            self.prompt_cache.writer.clear()
         self.scheduler.pool.cache.flush()
         if self.publisher:
             self.publisher.publish()
         return True
 
     def close(self) -> None:
-        """Release the ports."""
-        if self.hand_offs:
-            self.hand_offs.transport.close()
+        """Release the ports, and finish the writes to disk."""
+        for connector in self.scheduler.connectors:
+            connector.close()
         if self.publisher:
             self.publisher.close()
 
@@ -123,7 +130,7 @@ class EngineLoop(Generic[AnyLaunch]):
         pool = scheduler.pool
         usage = pool.usage()
         totals = self.runner.totals
-        return Load(
+        load = Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._compiling),
             free_tokens=usage.free,
@@ -136,6 +143,11 @@ class EngineLoop(Generic[AnyLaunch]):
             proposed_drafts=totals.proposed,
             accepted_drafts=totals.accepted,
         )
+        if self.prompt_cache:
+            load.disk_bytes = self.prompt_cache.folder.used
+            load.pending_disk_writes = self.prompt_cache.writer.pending
+            load.dropped_disk_writes = self.prompt_cache.writer.dropped
+        return load
 
     def _settle(self, leave: int) -> None:
         """Settle the oldest launched steps, until only `leave` are left."""
@@ -152,6 +164,7 @@ class EngineLoop(Generic[AnyLaunch]):
         """Queue the sequence's new output, and forget the sequence if it has ended."""
         processor = self._processors[seq]
         if delta := processor.take_delta():
+            delta.disk_tokens = seq.disk_tokens
             self._deltas.append(delta)
             self._generated += len(delta.token_ids)
             if self.hand_offs and delta.finish:

@@ -98,6 +98,7 @@ def load_models(config: EngineConfig, placement: Placement, progress: bool) -> M
         return Models(config, tokenizer, target, None, "none", pool_shape)
     with progress_bar(f"the {draft_source.algorithm.name} draft", draft_source.checkpoint, progress) as on_read:
         draft = draft_source.load(target.model, target_source.checkpoint, on_read)
-    # Only a prefill or decode worker needs the draft's fingerprint, which reads every tensor again.
-    draft_fingerprint = "none" if config.disaggregation_mode == "null" else draft_source.fingerprint()
+    # The draft's fingerprint reads every tensor again, and is needed only where KV leaves the process.
+    shares_kv = config.disaggregation_mode != "null" or config.prompt_cache_dir
+    draft_fingerprint = draft_source.fingerprint() if shares_kv else "none"
     return Models(config, tokenizer, target, draft, draft_fingerprint, pool_shape)

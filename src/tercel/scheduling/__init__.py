@@ -1,1 +1,1 @@
-"""Admission, chunked prefill and retraction."""
+"""Admission, chunked prefill, retraction, and the fetches that fill a lease."""

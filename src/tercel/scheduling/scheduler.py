@@ -1,40 +1,30 @@
 """Decides which sequences run in the next step. It works on plain integers."""
 
 from collections import deque
-from typing import Protocol
+from collections.abc import Sequence
 
 from tercel.cache.lease import Lease
 from tercel.cache.pool import PagePool, Reservation
 from tercel.core.config import EngineConfig
 from tercel.core.errors import InvariantError
-from tercel.scheduling.sequence import Fetch, ScheduledSequence, SequenceState
+from tercel.scheduling.connector import KVConnector, open_lease, start_at_hit
+from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
 RESERVED_SHARE = 0.5  # of a request's remaining output, since most stop well before their limit
 LONGEST_RESERVATION = 4096
-
-
-class KVConnector(Protocol):
-    """Moves KV between the pool and somewhere else."""
-
-    @property
-    def held_leases(self) -> list[Lease]:
-        """The leases that it has taken over from ended sequences. Each is closed within a deadline."""
-
-    def fetch(self, seq: SequenceState) -> Fetch | None:
-        """Start to fill the lease of a sequence that is admitted for the first time, if there is KV to get."""
 
 
 class Scheduler:
     """First come, first served. Under pressure the cache is evicted, then trees shrink, then the newest retracts."""
 
     def __init__(
-        self, config: EngineConfig, pool: PagePool, draft_slots: int, connector: KVConnector | None = None
+        self, config: EngineConfig, pool: PagePool, draft_slots: int, connectors: Sequence[KVConnector] = ()
     ) -> None:
         self.pool = pool
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self.retractions = 0
-        self._connector = connector
+        self.connectors = connectors  # a sequence fetches from the first that takes it
         self._max_running = config.max_running_requests
         self._chunk_size = config.chunk_size
         self._reserved_share = min(RESERVED_SHARE * config.schedule_conservativeness, 1.0)
@@ -43,7 +33,7 @@ class Scheduler:
     @property
     def leases(self) -> list[Lease]:
         """Every open lease."""
-        held = self._connector.held_leases if self._connector else []
+        held = [lease for connector in self.connectors for lease in connector.held_leases]
         return [seq.lease for seq in self.running] + held
 
     def plan(self) -> list[ScheduledSequence]:
@@ -121,15 +111,13 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_running:
             return None
         seq = self.waiting[0]
-        request = seq.request
-        seq.lease = self.pool.open(seq.tokens, seq.reusable, request.cache_salt, seq.generated, request.prefill_only)
+        open_lease(seq, self.pool)
         if self.leases and (not self._has_room_for(seq) or self._about_to_be_cached(seq)):
             self.pool.close(seq.lease)
             return None
-        seq.computed = seq.lease.length
-        if seq.cached_tokens is None:
-            seq.cached_tokens = seq.computed
-            seq.fetch = self._connector.fetch(seq) if self._connector else None
+        start_at_hit(seq)
+        for connector in self.connectors:
+            seq.fetch = seq.fetch or connector.fetch(seq)
         self.running.append(self.waiting.popleft())
         return seq
 

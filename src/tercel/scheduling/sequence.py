@@ -27,6 +27,7 @@ class SequenceState:
     computed: int = 0  # tokens with committed target KV
     in_flight: int = 0  # the most tokens that launched but unsettled steps may add
     cached_tokens: int | None = None  # at the first admission
+    disk_tokens: int = 0  # those of them that came from --prompt-cache-dir
     fetch: Fetch | None = None  # the sequence has no part in a plan until its fetch ends
     transferred_tokens: int = 0
     retractions: int = 0

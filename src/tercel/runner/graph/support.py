@@ -23,6 +23,7 @@ def check_support(config: EngineConfig, progress: bool) -> None:
         (config.speculative_draft_model_quantization == "int4", "--speculative-draft-model-quantization int4"),
         ("cuda" not in config.algorithm.devices, f"--speculative-algorithm {config.speculative_algorithm}"),
         (config.chunked_prefill_size < 0, "--chunked-prefill-size -1"),
+        (config.prompt_cache_dir, "--prompt-cache-dir"),  # copying a page from the device would wait for a step
     ):
         if lacking:
             raise Unsupported(f"it does not support {flag}")

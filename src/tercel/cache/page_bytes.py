@@ -1,7 +1,9 @@
-"""A prompt's pages in all cache groups, as the bytes that travel between workers."""
+"""A prompt's pages in all cache groups, as the bytes that go to a peer or to disk."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
+
+import numpy as np
 
 from tercel.backends.base import KV_BYTES, Halves
 from tercel.cache.lease import Lease
@@ -18,6 +20,7 @@ class Pages:
     def __init__(self, pool: PagePool, stores: Sequence[CacheStore]) -> None:
         self._pool = pool
         self._stores = {group: store for store in stores for group in store.groups}
+        self.groups = self._stores.keys()  # all but the one that stands in for a full group, if there is one
         self._values = {  # in one page
             group: store.shape.groups[group].bytes_per_page(pool.page_size) // KV_BYTES
             for group, store in self._stores.items()
@@ -45,6 +48,18 @@ class Pages:
     def values(self, pages: Sequence[Page]) -> int:
         """How many values these pages hold."""
         return sum(values for page in pages for group, values in self._values.items() if page[group] is not None)
+
+    def bytes_of(self, group: int) -> int:
+        """The size of one of the group's pages."""
+        return self._values[group] * KV_BYTES
+
+    def export_page(self, group: int, number: int) -> Halves:
+        data = np.empty(self._values[group], np.uint16)
+        self._stores[group].export_pages(group, [number], data)
+        return data
+
+    def import_page(self, group: int, number: int, data: Halves) -> None:
+        self._stores[group].import_pages(group, [number], data)
 
     def read(self, pages: Sequence[Page], out: Halves) -> None:
         for group, numbers, part in self._parts(pages, out):
