@@ -83,6 +83,8 @@ class Load:
     verify_count: int
     proposed_drafts: int
     accepted_drafts: int
+    prefilled_tokens: int = 0  # prompt tokens that were computed; cache hits do not count
+    prefill_backlog: int = 0  # prompt tokens that the running requests have yet to compute
     disk_bytes: int = 0  # in --prompt-cache-dir, when this engine last looked
     pending_disk_writes: int = 0  # files that it has yet to write or renew there
     dropped_disk_writes: int = 0  # files that it gave up, because the disk was full, failing or too slow

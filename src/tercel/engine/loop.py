@@ -54,6 +54,7 @@ class EngineLoop(Generic[AnyLaunch]):
         self._launched: deque[tuple[list[ScheduledSequence], AnyLaunch]] = deque()
         self._deltas: list[Delta] = []
         self._generated = 0
+        self._prefilled = 0
 
     @property
     def busy(self) -> bool:
@@ -90,6 +91,7 @@ class EngineLoop(Generic[AnyLaunch]):
         if plan := self.scheduler.plan():
             for scheduled in plan:
                 self._processors[scheduled.seq].note_scheduled()
+                self._prefilled += 0 if scheduled.seq.decoding else scheduled.run
             launch = self.runner.launch(plan, self._processors)
             self._launched.append((plan, launch))
             self._settle(leave=launch.depth)
@@ -142,6 +144,8 @@ class EngineLoop(Generic[AnyLaunch]):
             verify_count=totals.verify_count,
             proposed_drafts=totals.proposed,
             accepted_drafts=totals.accepted,
+            prefilled_tokens=self._prefilled,
+            prefill_backlog=sum(seq.pending for seq in scheduler.running if not seq.decoding),
         )
         if self.prompt_cache:
             load.disk_bytes = self.prompt_cache.folder.used
