@@ -7,18 +7,46 @@ from collections.abc import AsyncIterator, Iterator
 from queue import SimpleQueue
 from typing import Any, Self
 
+from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError, TercelError
 from tercel.core.output import Delta
 from tercel.engine.build import build_engine
 from tercel.engine.thread import EngineThread, refuse_role
+from tercel.protocol.call import HttpCall
+from tercel.protocol.chat import ChatRenderer
+from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.fields import Object
-from tercel.protocol.flags import engine_config
+from tercel.protocol.flags import read_keywords
 from tercel.protocol.model import ServedModel
+from tercel.protocol.openai.chat import ChatBody, ChatCall
 from tercel.protocol.sglang import status
 from tercel.protocol.sglang.body import EngineArguments, PromptFields
 from tercel.protocol.sglang.generate import GenerateCall
 
 _GENERATE_OPTIONS = EngineArguments.known_keys() | PromptFields.known_keys()
+# OpenAI's fields that the chat route takes and has no use for.
+_BOOKKEEPING = {
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+}
+_CHAT_OPTIONS = ChatBody.known_keys() | {"max_completion_tokens"} | _BOOKKEEPING
+
+
+def start_engine(config: EngineConfig, chat: ChatConfig, progress: bool = False) -> tuple[ServedModel, EngineThread]:
+    """Load a model, and run its engine on a thread. The caller must stop that thread."""
+    refuse_role(config)
+    loop = build_engine(config, progress)
+    model = ServedModel.in_process(loop.info, loop.tokenizer)
+    overrides = (chat.chat_template, chat.tool_call_parser, chat.reasoning_parser)
+    model.chat = ChatRenderer(loop.info.model_folder, loop.tokenizer, *overrides)
+    if chat.sampling_defaults == "openai":
+        model.sampling_defaults = {}
+    if any(overrides):
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(loop.close)
+            _ = model.chat.format  # read now, so that a bad template stops the start
+            on_failure.pop_all()
+    return model, EngineThread(loop)
 
 
 class Engine:
@@ -29,11 +57,8 @@ class Engine:
     """
 
     def __init__(self, model_path: Any = None, *, incremental_streaming_output: bool = False, **flags: Any) -> None:
-        config = engine_config({"model_path": model_path} | flags)
-        refuse_role(config)
-        loop = build_engine(config)
-        self._model = ServedModel.in_process(loop.info, loop.tokenizer, incremental_streaming_output)
-        self._thread = EngineThread(loop)
+        self._model, self._thread = start_engine(*read_keywords({"model_path": model_path} | flags))
+        self._model.incremental_streaming = incremental_streaming_output
         self._stop = weakref.finalize(self, self._thread.stop)
 
     def generate(
@@ -58,6 +83,17 @@ class Engine:
     ) -> Any:
         """`generate` for asyncio. With `stream=True`, the result is an asynchronous iterator."""
         return await self._async_answer(self._read(prompt, sampling_params, input_ids, options))
+
+    def chat(self, messages: list[Object], **options: Any) -> Any:
+        """The reply of /v1/chat/completions, whose other fields are the `options`, as a dict.
+
+        With `stream=True`, an iterator of chunks; dropping it aborts the requests. Raises `RequestError`.
+        """
+        return self._answer(self._read_chat(messages, options))
+
+    async def async_chat(self, messages: list[Object], **options: Any) -> Any:
+        """`chat` for asyncio. With `stream=True`, the result is an asynchronous iterator."""
+        return await self._async_answer(self._read_chat(messages, options))
 
     def flush_cache(self) -> bool:
         """Empty the prefix cache. Does nothing and returns False while requests are running."""
@@ -87,7 +123,12 @@ class Engine:
         values = {"prompt": prompt, "sampling_params": sampling_params, "input_ids": input_ids} | options
         return GenerateCall(self._model, EngineArguments.read(values), values)
 
-    def _answer(self, call: GenerateCall) -> Object | list[Object] | Iterator[Object]:
+    def _read_chat(self, messages: object, options: Object) -> ChatCall:
+        if unknown := options.keys() - _CHAT_OPTIONS:  # the route ignores these, but here they are likely mistyped
+            raise RequestError(f"chat() has no argument {min(unknown)}; it takes the fields of /v1/chat/completions")
+        return ChatCall.read(self._model, {"messages": messages} | options)
+
+    def _answer(self, call: HttpCall) -> Object | list[Object] | Iterator[Object]:
         """Run a call. Returns its chunks if it streams, and else its whole reply."""
         chunks = self._chunks(call)
         if call.stream:
@@ -96,7 +137,7 @@ class Engine:
             pass
         return call.result()
 
-    async def _async_answer(self, call: GenerateCall) -> Object | list[Object] | AsyncIterator[Object]:
+    async def _async_answer(self, call: HttpCall) -> Object | list[Object] | AsyncIterator[Object]:
         chunks = self._async_chunks(call)
         if call.stream:
             return chunks
@@ -104,12 +145,13 @@ class Engine:
             pass
         return call.result()
 
-    def _chunks(self, call: GenerateCall) -> Iterator[Object]:
+    def _chunks(self, call: HttpCall) -> Iterator[Object]:
         with contextlib.closing(self._thread.deltas(call.requests)) as deltas:
             for delta in deltas:
                 yield from call.push([delta])
+        yield from call.last_chunks()
 
-    async def _async_chunks(self, call: GenerateCall) -> AsyncIterator[Object]:
+    async def _async_chunks(self, call: HttpCall) -> AsyncIterator[Object]:
         event_loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[Delta | TercelError] = asyncio.Queue()
 
@@ -127,5 +169,7 @@ class Engine:
                 unfinished -= outcome.finish is not None
                 for chunk in call.push([outcome]):
                     yield chunk
+            for chunk in call.last_chunks():
+                yield chunk
         finally:
             self._thread.tracker.cancel(call.requests, listen)

@@ -1,6 +1,7 @@
-"""Flags on the command line, and the page that lists SGLang's."""
+"""Flags on the command line, and the pages that list other servers'."""
 
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -8,15 +9,17 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from tercel.cli.app import app
-from tercel.core.config import EngineConfig
-from tercel.core.errors import LoadError
-from tercel.protocol.flags import ALIASES, FOREIGN_FLAGS, as_option
+from tercel.core.config import EngineConfig, as_option
+from tercel.core.errors import LoadError, TercelError
+from tercel.protocol.flags import as_typed
+from tercel.protocol.foreign_flags import ALIASES, FOREIGN_FLAGS, llama_cpp, sglang, vllm
 from tercel.server.config import ServerConfig
 
-PAGE = (Path(__file__).parents[2] / "docs" / "sglang-compatibility.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
 OWN_FLAGS = {entry.name for config in (EngineConfig, ServerConfig) for entry in fields(config)}
 
 
@@ -24,34 +27,134 @@ def tercel(*arguments):
     return subprocess.run([sys.executable, "-m", "tercel", *map(str, arguments)], capture_output=True, text=True)
 
 
-@pytest.fixture
-def parse(monkeypatch):
-    """The two configurations that `tercel serve` would launch with."""
-
-    def run(line):
-        launched = []
-        monkeypatch.setattr("tercel.server.launch.launch", lambda *configs, **_: launched.extend(configs))
-        assert CliRunner().invoke(app, ["serve", *line.split()], catch_exceptions=False).exit_code == 0
-        return launched
-
-    return run
+def rows(page, heading):
+    """The flags in the first column of each row of a section's table, and the second column."""
+    section = (DOCS / page).read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    cells = re.findall(r"^\|(.*?)\| (.*) \|$", section, re.MULTILINE)
+    return {flag: second for first, second in cells for flag in re.findall(r"`(-[\w-]+)`", first)}
 
 
-def listed(heading):
-    section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
-    return set(re.findall(r"`(--[\w-]+)`", " ".join(re.findall(r"^\|(.*?)\|", section, re.MULTILINE))))
+def flags_of(table):
+    return {as_typed(name) for flags in table.values() for name in flags}
 
 
-def test_the_page_lists_exactly_the_tables():
-    assert listed("Refused flags") == {as_option(name) for name, flag in FOREIGN_FLAGS.items() if flag.refused}
-    assert listed("Ignored flags") == {as_option(name) for name, flag in FOREIGN_FLAGS.items() if not flag.refused}
-    assert listed("Other names") == set(map(as_option, ALIASES))
-    assert not OWN_FLAGS & FOREIGN_FLAGS.keys()
-    assert set(ALIASES.values()) <= OWN_FLAGS | FOREIGN_FLAGS.keys()
+def test_the_sglang_page_lists_exactly_the_tables():
+    assert rows("sglang-compatibility.md", "Refused flags").keys() == flags_of(sglang.REFUSED)
+    assert rows("sglang-compatibility.md", "Ignored flags").keys() == flags_of(sglang.IGNORED)
+    assert rows("sglang-compatibility.md", "Other names").keys() == set(map(as_option, sglang.ALIASES))
 
 
-def test_help_lists_every_flag():
-    assert set(map(as_option, OWN_FLAGS)) <= set(re.findall(r"--[\w-]+", tercel("serve", "--help").stdout))
+@pytest.mark.parametrize(("server", "heading"), [(vllm, "Coming from vLLM"), (llama_cpp, "Coming from llama.cpp")])
+def test_the_command_page_lists_exactly_the_tables(server, heading):
+    expected = {as_typed(alias): f"The same as `{as_option(name)}`" for alias, name in server.ALIASES.items()}
+    expected |= dict.fromkeys(flags_of(server.IGNORED), "Ignored") | dict.fromkeys(flags_of(server.REFUSED), "Refused")
+    assert {flag: verdict.partition(":")[0] for flag, verdict in rows("cli.md", heading).items()} == expected
+
+
+def test_the_tables_name_only_flags_that_exist():
+    commands = typer.main.get_command(app).commands.values()
+    offered = {spelling for command in commands for option in command.params for spelling in option.opts}
+    assert not OWN_FLAGS & (FOREIGN_FLAGS.keys() | ALIASES.keys())
+    assert not FOREIGN_FLAGS.keys() & ALIASES.keys()
+    assert {as_option(name) for name in ALIASES.values() if name not in FOREIGN_FLAGS} <= offered
+    assert set(re.findall(r"--[\w-]+", " ".join(flag.reason for flag in FOREIGN_FLAGS.values()))) <= offered
+
+
+def help_groups(command):
+    """Flag -> the heading under which -h lists it."""
+    text = CliRunner().invoke(app, [command, "-h"], catch_exceptions=False).stdout
+    sections = re.findall(r"^(\w[\w, ]*):\n((?:  .*\n)+)", text, re.MULTILINE)
+    return {flag: heading for heading, body in sections for flag in re.findall(r"^  (--[\w-]+)", body, re.MULTILINE)}
+
+
+def test_help_lists_every_flag_in_a_group():
+    groups = help_groups("serve")
+    assert groups.keys() == {*map(as_option, OWN_FLAGS), "--config"}
+    some = ["--dtype", "--allowed-origins", "--reasoning-parser", "--speculative-num-steps", "--prompt-cache-dir"]
+    headings = ["Model", "Server", "Chat format", "Speculation", "Memory, caching and scheduling"]
+    assert [groups[flag] for flag in some] == headings
+    assert help_groups("route")["--policy"] == "Workers"
+
+
+@pytest.mark.parametrize(
+    ("command", "own", "foreign"),
+    [
+        ("generate", {"--system", "--chat-template"}, {"--port", "--dp-size", "--disaggregation-mode"}),
+        ("chat", {"--system", "--threads"}, {"--port", "--input", "--kv-events-config"}),
+        ("dynamo", {"--namespace", "--port"}, {"--api-key", "--dp-size"}),
+        ("route", {"--config", "--port"}, {"--threads"}),
+    ],
+)
+def test_help_has_only_a_commands_own_flags(command, own, foreign):
+    assert help_groups(command).keys() & (own | foreign) == own
+
+
+def test_a_hidden_flag_is_still_accepted():
+    line = ["generate", "m", "--dp-size", "1", "--disaggregation-timeout", "5", "--output", "o"]
+    with pytest.raises(TercelError, match="--output needs --input"):
+        CliRunner().invoke(app, line, catch_exceptions=False)
+
+
+def test_a_vllm_command_line_works(parse, caplog):
+    engine, server = parse(
+        "m --max-model-len 4096 --max_num_seqs=8 --gpu-memory-utilization 0.9 -tp 1 --enforce-eager --port 8000"
+        " --no-enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes --seed 0 --tokenizer-mode auto"
+    )
+    assert engine == EngineConfig(
+        "m",
+        context_length=4096,
+        max_running_requests=8,
+        mem_fraction_static=0.9,
+        disable_cuda_graph=True,
+        disable_radix_cache=True,
+    )
+    assert server == ServerConfig(port=8000, tool_call_parser="hermes")
+    assert [message.split()[0] for message in caplog.messages] == ["--enable-auto-tool-choice", "--seed"]
+
+
+@pytest.mark.parametrize("flash_attention", ["-fa", "-fa on", "--flash-attn=auto"])
+def test_a_llama_cpp_command_line_works(parse, caplog, flash_attention):
+    engine, server = parse(f"{flash_attention} -m a.gguf -md d.gguf -c 0 -t 4 -np 2 -ngl -1 -ctk f16 -a own --jinja")
+    assert engine == EngineConfig("a.gguf", speculative_draft_model_path="d.gguf", threads=4, max_running_requests=2)
+    assert server == ServerConfig(served_model_name="own")
+    assert len(caplog.messages) == 3
+
+
+def test_all_bad_flags_are_reported_at_once(parse):
+    problems = {
+        "--max-total-token 5": "--max-total-token is not a flag of `tercel serve`; did you mean --max-total-tokens?",
+        "--temp 0": "--temp is not a flag of `tercel serve`; --temperature is for `tercel chat`",
+        "--enable-lora": "--enable-lora is not supported",
+        "--speculative-config {}": "--speculative-config is not supported: use --speculative-draft-model-path",
+        "--port http": "--port 'http'",
+        "--log-requests=maybe": "--log-requests takes true, false or no value, not 'maybe'",
+        "--dtype int3": "--dtype int3 is not supported",
+        "-c 1": "--context-length must be at least 2, not 1 (as -c)",
+        "--chunked-prefill-size 0": "--chunked-prefill-size must be positive",
+        "--tp-size 0 --ep-size 2": "--tp-size must be at least 1",  # and no word of --ep-size, which may be right
+        "--api-key=": "--api-key is empty",
+        "--threads": "--threads needs a value",
+    }
+    with pytest.raises(LoadError) as raised:
+        parse("m " + " ".join(problems))
+    heading, *lines = str(raised.value).split("\n  ")
+    assert heading == f"{len(problems)} flags are wrong:"
+    assert [start for start in problems.values() if not any(line.startswith(start) for line in lines)] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("chat m --temperature -1 --top-p 2 --port 1", "3 flags are wrong"),
+        ("generate m hi --max-tokens 0 --reasoning-parser none-such", "2 flags are wrong"),
+        ("route --policy best --port -1 --threads 1", "3 flags are wrong"),
+        ("bench --concurrency 0 --what", "2 flags are wrong"),
+        ("train m --out o --minutes 0 --device tpu", "2 flags are wrong"),
+    ],
+)
+def test_every_command_reports_them_at_once(line, named):
+    with pytest.raises(LoadError, match=named):
+        CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
 
 
 def test_an_sglang_command_line_works(parse, caplog):

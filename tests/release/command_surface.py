@@ -5,7 +5,10 @@ import inspect
 import re
 import shlex
 
+import typer
+
 import tercel as package
+from tercel.cli.app import app
 from tests.release import requests
 from tests.release.facts import shape, tercel
 
@@ -62,7 +65,9 @@ def _observe_command(words, facts):
     own = facts[" ".join(["tercel", *words])] = set()
     for index, (heading, _) in enumerate(_entries(text, "Arguments")):
         own.add(f"argument {index}: {heading.split()[0].strip('[].').lower()}")
-    for heading, description in _entries(text, "Options"):
+    groups = set(re.findall(r"^(\w[\w, ]*):$", text, re.MULTILINE)) - {"Arguments", "Commands"}
+    listed = [entry for group in groups for entry in _entries(text, group)]
+    for heading, description in [*listed, *_hidden_entries(words)]:
         own |= _option_facts(heading, description)
     for name, _ in _entries(text, "Commands"):
         own.add(f"command {name}")
@@ -75,6 +80,17 @@ def _entries(text, section):
     for entry in re.split(r"^  (?=\S)", body, flags=re.MULTILINE)[1:]:
         heading, _, description = entry.replace("-\n", "-").partition("  ")
         yield heading.strip(), " ".join(description.split()).replace("- ", "-")
+
+
+def _hidden_entries(words):
+    """What --help would say of the flags that the command accepts without listing them."""
+    command = typer.main.get_command(app)
+    for word in words:
+        command = command.commands[word]
+    for option in command.params:
+        if option.hidden:
+            option.hidden = False
+            yield option.get_help_record(typer.Context(command))
 
 
 def _option_facts(heading, description):

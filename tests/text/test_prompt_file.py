@@ -40,9 +40,9 @@ def test_json_as_people_save_it(tmp_path, data, name):
 
 
 def test_messages_are_read_as_the_server_reads_them(tmp_path):
-    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+    parts = [{"type": "text", "text": "Be brief."}, {"type": "text", "text": "Be kind."}]
     (prompt,) = read(tmp_path, json.dumps({"messages": [{"role": "developer", "content": parts}]}))
-    assert prompt.messages == [{"role": "system", "content": "Be brief."}]
+    assert prompt.messages == [{"role": "system", "content": "Be brief.\nBe kind."}]
 
 
 def test_a_table_is_not_taken_for_plain_lines(tmp_path):

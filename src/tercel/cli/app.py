@@ -8,9 +8,10 @@ import typer
 
 from tercel.cli import debug
 from tercel.cli.bench import bench
+from tercel.cli.chat import chat
+from tercel.cli.command import FlagsCommand
 from tercel.cli.dynamo import dynamo
 from tercel.cli.generate import generate
-from tercel.cli.options import SGLangFlagsCommand
 from tercel.cli.route import route
 from tercel.cli.serve import serve
 from tercel.cli.train import train
@@ -18,13 +19,15 @@ from tercel.core.errors import TercelError
 from tercel.core.version import __version__
 from tercel.debug.reverts import apply_from_environment
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(cls=SGLangFlagsCommand)(serve)
-app.command(cls=SGLangFlagsCommand)(generate)
-app.command(cls=SGLangFlagsCommand)(dynamo)
-app.command()(route)
-app.command()(bench)
-app.command()(train)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (serve, chat, generate, dynamo, route, bench, train):
+    app.command(cls=FlagsCommand)(command)
 app.add_typer(debug.app, name="debug")
 
 

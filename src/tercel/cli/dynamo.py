@@ -1,27 +1,34 @@
 """`tercel dynamo`."""
 
-from dataclasses import fields
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from tercel.cli.options import take_engine_config, with_flags
+from tercel.cli.options import ConfigFile, Model, engine_config_for, with_flags
 from tercel.core.config import EngineConfig
 from tercel.fleet.dynamo.config import DynamoConfig
+from tercel.protocol.flags import make_config
 from tercel.server.config import ServerConfig
 
+# Dynamo's frontend talks to the clients and routes, so a worker takes these only at their defaults.
+_FRONTEND_FLAGS = (
+    "api_key",
+    "allowed_origins",
+    "incremental_streaming_output",
+    "max_request_bytes",
+    "client_timeout",
+    "dp_size",
+)
 
-@with_flags(EngineConfig, ServerConfig, DynamoConfig)
-def dynamo(
-    model: Annotated[str | None, typer.Argument(help="A hub name, a folder or a GGUF file.")] = None, **flags: Any
-) -> None:
+
+@with_flags(EngineConfig, ServerConfig, DynamoConfig, hidden=_FRONTEND_FLAGS)
+def dynamo(context: typer.Context, model: Model = None, config: ConfigFile = None, **flags: Any) -> None:
     """Serve a model as a worker of NVIDIA Dynamo. --host and --port are for its health and metrics."""
     from tercel.fleet.dynamo.launch import launch
 
-    engine = take_engine_config(model, flags)
+    engine = engine_config_for(context, model, flags)
     if engine.node_rank:
         from tercel.engine.ranks import run_node
 
         return run_node(engine, rank_module="tercel.cli.rank")
-    config = DynamoConfig(**{entry.name: flags.pop(entry.name) for entry in fields(DynamoConfig)})
-    launch(engine, ServerConfig(**flags), config, child_module="tercel.cli.child")
+    launch(engine, make_config(ServerConfig, flags), make_config(DynamoConfig, flags), child_module="tercel.cli.child")

@@ -1,44 +1,76 @@
-"""`tercel generate`: its options. The work is in `generate_run`, which is slow to import."""
+"""`tercel generate`: its options. The work is in `generate_run` and `batch_run`, which are slow to import."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
-from tercel.cli.options import take_engine_config, with_flags
+from tercel.cli.answer_flags import AnswerFlags
+from tercel.cli.options import SERVING_FLAGS, ConfigFile, Model, engine_config_for, with_flags
 from tercel.core.config import EngineConfig
 from tercel.core.errors import TercelError
+from tercel.protocol.chat_config import ChatConfig
+from tercel.protocol.flags import make_config
+from tercel.text.user_file import STANDARD_INPUT, read_user_text
 
 
-@with_flags(EngineConfig)
+@with_flags(EngineConfig, ChatConfig, AnswerFlags, hidden=SERVING_FLAGS)
 def generate(
-    model: Annotated[str | None, typer.Argument(help="A hub name, a folder or a GGUF file.")] = None,
-    prompt: Annotated[str | None, typer.Argument(help="A user's message.")] = None,
-    input_file: Annotated[Path | None, typer.Option("--input", help="A file of prompts: JSONL, or lines.")] = None,
-    output: Annotated[Path | None, typer.Option(help="Where --input's answers go. Default: standard output.")] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue PROMPT as it is, with no chat template.")] = False,
-    max_tokens: Annotated[int, typer.Option(help="The longest answer, if the context allows.", min=1)] = 512,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's, or 1.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Default: the model's, or 1.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    context: typer.Context,
+    model: Model = None,
+    prompt: Annotated[str | None, Argument(help="A user's message. Default: standard input.")] = None,
+    config: ConfigFile = None,
+    input_file: Annotated[
+        Path | None, Option("--input", help="Prompts as JSONL or lines, or an OpenAI batch file. -: standard input.")
+    ] = None,
+    output: Annotated[Path | None, Option(help="Where --input's answers go. Default: standard output.")] = None,
+    record_settings: Annotated[
+        bool, Option("--record-settings", help="Apply each record's own schema, tools, stop strings and sampling.")
+    ] = False,
+    raw: Annotated[bool, Option("--raw", help="Continue PROMPT as it is, with no chat template.")] = False,
+    max_tokens: Annotated[
+        int, Option(help="The longest answer, if the context allows.", min=1, rich_help_panel="Answers")
+    ] = 512,
     **flags: Any,
 ) -> None:
     """Stream one answer to the terminal, or answer a file of prompts."""
-    from tercel.cli import generate_run
-
-    if flags["model_path"] is not None and prompt is None:  # the one positional argument is the prompt
+    if flags["model_path"] is not None and prompt is None and input_file is None:  # the one argument is the prompt
         prompt = model
         model = None
-    config = take_engine_config(model, flags)
-    if (prompt is None) == (input_file is None):
-        raise TercelError("give either a prompt or --input FILE")
-    if output is not None and input_file is None:
-        raise TercelError("--output needs --input")
-    if raw and input_file is not None:
-        raise TercelError("--raw is for one prompt; in a file, records with `prompt` or `text` are raw")
-    given = {"max_new_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "sampling_seed": seed}
-    sampling = {name: value for name, value in given.items() if value is not None}
+    engine = engine_config_for(context, model, flags)
+    chat = make_config(ChatConfig, flags)
+    answers = make_config(AnswerFlags, flags)
+    if input_file is None:
+        if output is not None or record_settings:
+            raise TercelError(f"{'--record-settings' if record_settings else '--output'} needs --input")
+        if raw and answers.system is not None:
+            raise TercelError("--system needs the chat template, which --raw leaves out")
+        text = _read_prompt(raw) if prompt in (None, STANDARD_INPUT) else prompt
+
+        from tercel.cli.generate_run import answer_prompt
+
+        return answer_prompt(engine, chat, answers, max_tokens, text, raw)
     if prompt is not None:
-        generate_run.answer_prompt(config, sampling, prompt, raw)
-    elif input_file is not None:
-        generate_run.answer_file(config, sampling, input_file, output)
+        raise TercelError("give either a prompt or --input FILE")
+    if raw:
+        raise TercelError("--raw is for one prompt; in a file, records with `prompt` or `text` are raw")
+
+    from tercel.cli.batch_run import answer_file
+    from tercel.cli.batches import open_batch
+
+    source = context.get_parameter_source("max_tokens")
+    limit_was_given = source is not None and source.name != "DEFAULT"
+    batch = open_batch(input_file, answers, max_tokens, limit_was_given, record_settings)
+    answer_file(engine, chat, batch, output)
+
+
+def _read_prompt(raw: bool) -> str:
+    """The prompt on standard input, without the line break that `echo` and editors add."""
+    if sys.stdin.isatty():
+        print("Type the prompt, and end it with Ctrl-D.", file=sys.stderr)
+    text = read_user_text(STANDARD_INPUT)
+    if not text.strip():
+        raise TercelError("standard input is empty: give either a prompt or --input FILE")
+    return text.removesuffix("\n") if raw else text.strip()

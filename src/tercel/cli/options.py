@@ -1,65 +1,73 @@
 """Command-line options made from configuration dataclasses, so that a flag is declared in one place."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import MISSING, Field, fields
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from typer.core import TyperCommand
 
+from tercel.cli.groups import group_of
 from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError
-from tercel.protocol.flags import ALIASES, FOREIGN_FLAGS, engine_config, screen_foreign_flag
+from tercel.protocol.flags import engine_config
+from tercel.protocol.foreign_flags import sglang
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+Model = Annotated[str | None, typer.Argument(help="A hub name, a folder or a GGUF file.")]
+# `FlagsCommand` reads the file before the command runs.
+ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file of flags. The command line wins.", metavar="FILE")]
 
-def with_flags(*configs: type) -> Callable[[Command], Command]:
-    """Give a command an option for each field of these dataclasses. The command gets the values as `**flags`."""
+# The engine's flags that have no use without a server.
+SERVING_FLAGS = (
+    "dp_size",
+    "enable_dp_attention",
+    "kv_events_config",
+    "disaggregation_mode",
+    "disaggregation_host",
+    "disaggregation_bootstrap_port",
+    "disaggregation_timeout",
+)
+
+
+def with_flags(
+    *configs: type, hidden: Collection[str] = (), without: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Give a command an option for each field of these dataclasses. The command gets the values as `**flags`.
+
+    The `hidden` fields are accepted, but left out of the help. Those in `without` get no option.
+    """
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
-        added = [_parameter(entry) for config in configs for entry in fields(config)]
+        added = [
+            _parameter(entry, group_of(config, entry.name), entry.name in hidden)
+            for config in configs
+            for entry in fields(config)
+            if entry.name not in without
+        ]
         command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        command.configs = configs  # type: ignore[attr-defined]  # for `FlagsCommand`, which checks them
         return command
 
     return decorate
 
 
-def take_engine_config(model: str | None, flags: dict[str, Any]) -> EngineConfig:
-    """Remove the engine's flags from `flags`. `model` is the positional form of --model-path."""
-    values = {entry.name: flags.pop(entry.name) for entry in fields(EngineConfig)}
-    if model is not None and values["model_path"] not in (None, model):
-        raise LoadError(f"two models were given: {model} and {values['model_path']}")
-    return engine_config(values | ({} if model is None else {"model_path": model}))
+def engine_config_for(context: typer.Context, model: str | None, flags: dict[str, Any]) -> EngineConfig:
+    """`model` is the positional form of --model-path. It wins over a config file's."""
+    if model is None:
+        return engine_config(flags)
+    if flags["model_path"] not in (None, model, context.lookup_default("model_path")):
+        raise LoadError(f"two models were given: {model} and {flags['model_path']}")
+    return engine_config(flags | {"model_path": model})
 
 
-class SGLangFlagsCommand(TyperCommand):
-    """Takes SGLang's flags that Tercel lacks out of the arguments, with an error or a warning for each."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        kept = []
-        rest = iter(args)
-        for argument in rest:
-            option, equals, value = argument.partition("=")
-            name = option.removeprefix("--").replace("-", "_")
-            flag = FOREIGN_FLAGS.get(ALIASES.get(name, name)) if option.startswith("--") else None
-            if argument == "--":
-                kept += [argument, *rest]
-            elif flag is None:
-                kept.append(argument)
-            elif equals:
-                screen_foreign_flag(name, value)
-            else:
-                screen_foreign_flag(name, next(rest, "") if flag.takes_value else True)
-        return super().parse_args(ctx, kept)
-
-
-def _parameter(entry: "Field[Any]") -> inspect.Parameter:
+def _parameter(entry: "Field[Any]", group: str | None, hidden: bool) -> inspect.Parameter:
     """The parameter from which Typer makes a field's option."""
-    aliases = [alias for alias, name in ALIASES.items() if name == entry.name]
+    aliases = [alias for alias, name in sglang.ALIASES.items() if name == entry.name]
     names = [as_option(name) for name in (entry.name, *aliases)]
     if entry.default is True:
         names[0] += "/" + as_option(f"no_{entry.name}")
@@ -69,6 +77,8 @@ def _parameter(entry: "Field[Any]") -> inspect.Parameter:
         help=entry.metadata["help"],
         metavar="|".join(choices) if choices else None,
         envvar=entry.metadata.get("env"),
+        hidden=hidden,
+        rich_help_panel=group,
     )
     kind: object = entry.type
     default = entry.default

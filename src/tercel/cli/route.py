@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from tercel.cli.options import with_flags
+from tercel.cli.options import ConfigFile, with_flags
 from tercel.fleet.config import RouterConfig
 
 
 @with_flags(RouterConfig)
-def route(**flags: Any) -> None:
+def route(config: ConfigFile = None, **flags: Any) -> None:
     """Serve one API in front of several Tercel or SGLang workers."""
-    config = RouterConfig(**flags)
-
     from tercel.fleet.launch import launch_router
 
-    launch_router(config)
+    launch_router(RouterConfig(**flags))

@@ -1,118 +1,35 @@
-"""SGLang's flags that Tercel lacks, and its other names for those that Tercel has.
-
-docs/sglang-compatibility.md lists the same flags, and a test keeps the two equal.
-"""
+"""Checks of flags that the command line and `tercel.Engine` share. Problems are gathered, and raised together."""
 
 import difflib
 import logging
 import os
-from dataclasses import dataclass, fields
-from typing import Any
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, TypeVar
 
 from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError, RequestError
+from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.fields import read_value
+from tercel.protocol.foreign_flags import ALIASES, AUTOMATIC_VALUES, FOREIGN_FLAGS
 
 logger = logging.getLogger("tercel")
 
-ALIASES = {
-    "model": "model_path",
-    "speculative_draft_model": "speculative_draft_model_path",
-    "tp": "tp_size",
-    "tensor_parallel_size": "tp_size",
-    "dp": "dp_size",
-    "data_parallel_size": "dp_size",
-    "pipeline_parallel_size": "pp_size",
-    "ep": "ep_size",
-    "expert_parallel_size": "ep_size",
-}
+Config = TypeVar("Config")
 
-# Reason -> flag -> the value that means "off", which is accepted in silence. False marks a flag that takes no value.
-_REFUSED: dict[str, dict[str, object]] = {
-    "ranks share layers, not a pipeline": {"pp_size": 1},
-    "choose the GPU with CUDA_VISIBLE_DEVICES": {"base_gpu_id": 0},
-    "LoRA adapters are not supported": {"enable_lora": False, "lora_paths": None},
-    "only text generation is supported": {"is_embedding": False, "enable_multimodal": False},
-    "the model's own files are used as they are": {
-        "tokenizer_path": None,
-        "skip_tokenizer_init": False,
-        "json_model_override_args": "{}",
-        "speculative_draft_load_format": "auto",
-        "preferred_sampling_params": None,
-    },
-    "the KV cache has one format and one tier": {
-        "kv_cache_dtype": "auto",
-        "speculative_draft_kv_cache_dtype": "auto",
-        "enable_hierarchical_cache": False,
-        "disaggregation_decode_enable_offload_kvcache": False,
-    },
-    "requests are served in order of arrival": {"enable_priority_scheduling": False},
-    "a prompt is never cut": {"allow_auto_truncate": False},
-    "speculation never changes the answer": {
-        "speculative_accept_threshold_single": 1,
-        "speculative_accept_threshold_acc": 1,
-    },
-    "--api-key guards every route": {"admin_api_key": None},
-    "the server speaks plain HTTP": dict.fromkeys(("ssl_keyfile", "ssl_certfile")),
-    "flags are read from the command line only": {"config": None},
-}
-_IGNORED: dict[str, dict[str, object]] = {
-    "this is always on": dict.fromkeys(
-        ("enable_metrics", "enable_cache_report", "enable_deterministic_inference", "enable_mixed_chunk"), False
-    ),
-    "no code from a checkpoint is run": {"trust_remote_code": False},
-    "Tercel has its own kernels": {
-        **dict.fromkeys(("attention_backend", "sampling_backend", "cuda_graph_max_bs", "cuda_graph_max_bs_decode")),
-        **dict.fromkeys(("speculative_attention_mode", "speculative_draft_attention_backend")),
-        **dict.fromkeys(("disable_decode_cuda_graph", "disable_prefill_cuda_graph"), False),
-        **dict.fromkeys(("enable_torch_compile", "skip_server_warmup"), False),
-    },
-    "a decode worker has the same cache and scheduler as any other": {
-        **dict.fromkeys(("num_reserved_decode_tokens", "disaggregation_decode_polling_interval")),
-        "disaggregation_decode_enable_radix_cache": False,
-    },
-    "KV pages travel over TCP": dict.fromkeys(("disaggregation_transfer_backend", "disaggregation_ib_device")),
-    "grammars always use llguidance": {"grammar_backend": "llguidance"},
-    "Tercel has its own scheduler": {
-        "schedule_policy": "fcfs",
-        "max_prefill_tokens": None,
-        "load_balance_method": None,
-    },
-    "Tercel has its own drafters and verifies exactly": {
-        **dict.fromkeys(("speculative_use_rejection_sampling", "speculative_use_block_verification"), False),
-        **dict.fromkeys(("speculative_adaptive_config", "speculative_ngram_match_type", "speculative_ngram_capacity")),
-        **dict.fromkeys(("speculative_ngram_min_bfs_breadth", "speculative_ngram_max_bfs_breadth")),
-        "speculative_ngram_max_trie_depth": None,
-    },
-    "recurrent states are float32, with Tercel's own kernels and snapshots; --max-mamba-cache-size sets their number": {
-        "mamba_ssm_dtype": "float32",
-        **dict.fromkeys(("mamba_radix_cache_strategy", "mamba_track_interval", "mamba_full_memory_ratio")),
-        **dict.fromkeys(("hybrid_cache_checkpoints_level", "mamba_backend", "linear_attn_backend")),
-    },
-    "a request's own seed makes it repeatable": {"random_seed": None},
-    "every step is streamed, and none is logged": {"stream_interval": 1, "decode_log_interval": None},
-}
-
-
-@dataclass(frozen=True, slots=True)
-class ForeignFlag:
-    refused: bool  # or else ignored with a warning
-    reason: str
-    off: object
-
-    @property
-    def takes_value(self) -> bool:
-        return self.off is not False
-
-
-FOREIGN_FLAGS = {
-    name: ForeignFlag(refused, reason, off)
-    for refused, table in ((True, _REFUSED), (False, _IGNORED))
-    for reason, flags in table.items()
-    for name, off in flags.items()
-}
 # Scripts written for `sglang.Engine` often pass these, which mean something only to a server.
 _SERVER_ONLY = ("host", "port", "log_level", "log_requests", "served_model_name", "watchdog_timeout")
+
+
+def as_typed(name: str) -> str:
+    """The command-line spelling of a flag of any server."""
+    return name if name.startswith("-") else as_option(name)
+
+
+def is_automatic(name: str, value: object) -> bool:
+    """Whether another server's flag has a value that asks for the default, such as llama.cpp's `-c 0`."""
+    return str(value) in AUTOMATIC_VALUES.get(name, ())
 
 
 def screen_foreign_flag(name: str, value: object) -> None:
@@ -121,34 +38,85 @@ def screen_foreign_flag(name: str, value: object) -> None:
     if value is None or str(value).removesuffix(".0") == str(flag.off):
         return
     if flag.refused:
-        raise LoadError(f"{as_option(name)} is not supported: {flag.reason}")
-    logger.warning("%s is ignored: %s", as_option(name), flag.reason)
+        raise LoadError(f"{as_typed(name)} is not supported: {flag.reason}")
+    logger.warning("%s is ignored: %s", as_typed(name), flag.reason)
 
 
-def engine_config(flags: dict[str, Any]) -> EngineConfig:
-    """The configuration for keyword flags under SGLang's names. None stands for a flag's default."""
-    kinds = {entry.name: entry.type for entry in fields(EngineConfig)}
-    values: dict[str, Any] = {}
-    for given, value in flags.items():
-        name = ALIASES.get(given, given)
-        if name in FOREIGN_FLAGS:
-            screen_foreign_flag(given, value)
-        elif name in _SERVER_ONLY:
-            logger.warning("%s is ignored: there is no server", as_option(name))
-        elif name not in kinds:
-            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, kinds, n=1))
-            raise LoadError(f"{given} is not a flag of the engine{hint}")
-        elif value is not None:
-            values[name] = _read_flag(given, value, kinds[name])
-    if "model_path" not in values:
+def make_config(kind: type[Config], flags: Mapping[str, Any]) -> Config:
+    """The dataclass `kind`, from those of the flags that are its fields."""
+    names = {entry.name for entry in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in flags.items() if name in names})
+
+
+def config_problems(kind: type, flags: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """All that a dataclass refuses among these flags: the name of each flag at fault, and the message.
+
+    A dataclass stops at its first error. So the flag that the error names is left out, and the rest are tried again.
+    """
+    remaining = {"model_path": "", **flags}
+    problems: list[tuple[str, str]] = []
+    while True:
+        try:
+            make_config(kind, remaining)
+        except LoadError as error:
+            named = [name.replace("-", "_") for name in re.findall(r"--([\w-]+)", str(error))]
+            culprit = next((name for name in named if name in remaining), "")
+            follows_from_earlier = any(name in flags and name not in remaining for name in named)
+            if not follows_from_earlier:
+                problems.append((culprit, str(error)))
+            if culprit:
+                del remaining[culprit]
+                continue
+        return problems
+
+
+def raise_together(problems: list[str]) -> None:
+    if len(problems) > 1:
+        raise LoadError("\n  ".join([f"{len(problems)} flags are wrong:", *problems]))
+    if problems:
+        raise LoadError(problems[0])
+
+
+def engine_config(flags: Mapping[str, Any]) -> EngineConfig:
+    """The engine's configuration, from flags whose types are checked, and from the environment."""
+    if flags.get("model_path") is None:
         raise LoadError("no model was given: name one on the Hugging Face hub, or a folder (--model-path)")
     if os.environ.get("SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true"):
-        values["return_original_logprob"] = True
-    return EngineConfig(**values)
+        flags = {**flags, "return_original_logprob": True}
+    return make_config(EngineConfig, flags)
 
 
-def _read_flag(name: str, value: object, kind: object) -> object:
-    try:
-        return read_value(name, os.fspath(value) if isinstance(value, os.PathLike) else value, kind)
-    except RequestError as error:
-        raise LoadError(str(error)) from None
+def read_keywords(keywords: Mapping[str, Any]) -> tuple[EngineConfig, ChatConfig]:
+    """The configurations for the keywords of `tercel.Engine`. None stands for a flag's default."""
+    kinds = {entry.name: entry.type for config in (EngineConfig, ChatConfig) for entry in fields(config)}
+    flags: dict[str, Any] = {}
+    problems = []
+    for given, value in keywords.items():
+        try:
+            flags |= _read_keyword(given, value, kinds)
+        except (LoadError, RequestError) as error:
+            problems.append(str(error))
+    problems += [problem for kind in (EngineConfig, ChatConfig) for _, problem in config_problems(kind, flags)]
+    raise_together(problems)
+    return engine_config(flags), make_config(ChatConfig, flags)
+
+
+def _read_keyword(given: str, value: object, kinds: Mapping[str, object]) -> dict[str, object]:
+    """The flag that a keyword sets, if it sets one."""
+    name = ALIASES.get(given, given)
+    if name in kinds:
+        if value is not None and not is_automatic(given, value):
+            return {name: read_value(given, os.fspath(value) if isinstance(value, os.PathLike) else value, kinds[name])}
+    elif name == "enable_prefix_caching" and value is False:  # vLLM's keyword for its --no-enable-prefix-caching
+        return {"disable_radix_cache": True}
+    elif name in FOREIGN_FLAGS:
+        screen_foreign_flag(given, value)
+    elif name in _SERVER_ONLY:
+        logger.warning("%s is ignored: there is no server", as_option(name))
+    elif name == "config":
+        if value is not None:
+            raise LoadError("config is not supported here: only the `tercel` command reads a file of flags")
+    else:
+        hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, kinds, n=1))
+        raise LoadError(f"{given} is not a flag of the engine{hint}")
+    return {}

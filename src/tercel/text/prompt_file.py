@@ -2,6 +2,8 @@
 
 import json
 import re
+import reprlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 
 from tercel.core.errors import TercelError
 from tercel.text.messages import plain_messages
+from tercel.text.user_file import display_name, read_user_text
 
 DEFAULT_CATEGORY = "default"
 _PROMPT_KEYS = ("messages", "turns", "prompt", "text")
@@ -29,31 +32,44 @@ class PromptRecord:
     line: int = 0  # where the record starts in the file
 
 
-def read_prompts(path: str | Path) -> list[PromptRecord]:
-    """Read a UTF-8 file of JSON objects (one after another, or in an array), or of plain lines.
+@dataclass(slots=True)
+class BatchLine:
+    """One request of an OpenAI batch file."""
 
-    An object has `messages`, `turns` (the first is a user's message), or raw text as `prompt` or `text`, and may have
-    a `category`. A plain line is a user's message.
+    custom_id: str | int
+    url: str
+    body: dict[str, Any]
+    line: int
+
+
+def read_prompts(path: str | Path) -> list[PromptRecord]:
+    """Read a file's prompts. Those of an OpenAI batch file are taken from its bodies."""
+    records, lines = read_entries(path)
+    try:
+        return records + [_from_record(line.body, line.line, f"line {line.line}: body") for line in lines]
+    except ValueError as error:
+        raise TercelError(f"{display_name(path)}: {error}") from None
+
+
+def read_entries(path: str | Path) -> tuple[list[PromptRecord], list[BatchLine]]:
+    """Read a UTF-8 file of JSON objects (one after another, or in an array), or of plain lines. One list is empty.
+
+    A record has `messages`, `turns` (the first is a user's message), or raw text as `prompt` or `text`, and may have
+    a `category`. An object with none of these keys, but a `body`, is a line of an OpenAI batch. A plain line is a
+    user's message.
     """
     suffix = Path(path).suffix.lower()
     if suffix in _TABLE_SUFFIXES:  # read as plain lines, a table's header and quotes would pass for prompts
         raise TercelError(f"{path} is a table; save it as JSON lines, or as a .txt file with one prompt on each line")
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise TercelError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise TercelError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    if "\0" in text:
-        raise TercelError(f"{path} is not UTF-8 text; save it as UTF-8")
+    text = read_user_text(path)
     try:
         is_json = suffix in _JSON_SUFFIXES or _JSON_START.match(text)
-        prompts = _from_json(text) if is_json else _from_lines(text)
+        records, lines = _from_json(text) if is_json else (_from_lines(text), [])
     except (ValueError, RecursionError) as error:
-        raise TercelError(f"{path}: {error}") from None
-    if not prompts:
-        raise TercelError(f"{path} has no prompts")
-    return prompts
+        raise TercelError(f"{display_name(path)}: {error}") from None
+    if not records and not lines:
+        raise TercelError(f"{display_name(path)} has no prompts")
+    return records, lines
 
 
 def _from_lines(text: str) -> list[PromptRecord]:
@@ -61,8 +77,23 @@ def _from_lines(text: str) -> list[PromptRecord]:
     return [PromptRecord(messages=[{"role": "user", "content": line}], line=number) for number, line in lines if line]
 
 
-def _from_json(text: str) -> list[PromptRecord]:
-    prompts: list[PromptRecord] = []
+def _from_json(text: str) -> tuple[list[PromptRecord], list[BatchLine]]:
+    records = []
+    lines: dict[str | int, BatchLine] = {}
+    for value, line, where in _json_values(text):
+        if isinstance(value, dict) and "body" in value and not _prompt_keys(value):
+            entry = _from_batch_line(value, line, where)
+            if (earlier := lines.setdefault(entry.custom_id, entry)) is not entry:
+                raise ValueError(f"{where} has the custom_id of line {earlier.line}, {reprlib.repr(entry.custom_id)}")
+        else:
+            records.append(_from_record(value, line, where))
+        if records and lines:
+            raise ValueError(f"{where}: one file cannot have both records and the lines of an OpenAI batch")
+    return records, list(lines.values())
+
+
+def _json_values(text: str) -> Iterator[tuple[Any, int, str]]:
+    """Each value or array item, with its line, and its place as a message names it."""
     decoder = json.JSONDecoder()
     line = 1
     start = 0
@@ -75,15 +106,30 @@ def _from_json(text: str) -> list[PromptRecord]:
         except json.JSONDecodeError as error:
             raise ValueError(f"line {error.lineno}, column {error.colno} is not valid JSON: {error.msg}") from None
         if isinstance(value, list):
-            prompts += [_from_record(item, line, f"line {line}, item {index}") for index, item in enumerate(value, 1)]
+            yield from ((item, line, f"line {line}, item {index}") for index, item in enumerate(value, 1))
         else:
-            prompts.append(_from_record(value, line, f"line {line}"))
-    return prompts
+            yield value, line, f"line {line}"
+
+
+def _from_batch_line(entry: dict[str, Any], line: int, where: str) -> BatchLine:
+    match entry:
+        case {"custom_id": str() | int() as custom_id, "url": str(url), "body": dict(body)}:
+            if str(entry.get("method", "POST")).upper() != "POST":
+                raise ValueError(f"{where}: `method` must be POST")
+            return BatchLine(custom_id, url, body, line)
+    raise ValueError(
+        f"{where} must have one of the keys {', '.join(_PROMPT_KEYS)}; or, in an OpenAI batch,"
+        " the strings `custom_id` and `url` and the object `body`"
+    )
+
+
+def _prompt_keys(record: dict[str, Any]) -> list[str]:
+    # Tables exported as JSON have every column in every record, and null where it does not apply.
+    return [key for key in _PROMPT_KEYS if record.get(key) is not None]
 
 
 def _from_record(record: Any, line: int, where: str) -> PromptRecord:
-    # Tables exported as JSON have every column in every record, and null where it does not apply.
-    keys = [key for key in _PROMPT_KEYS if record.get(key) is not None] if isinstance(record, dict) else []
+    keys = _prompt_keys(record) if isinstance(record, dict) else []
     if not keys:
         raise ValueError(f"{where} must be an object with one of the keys {', '.join(_PROMPT_KEYS)}")
     category = record.get("category")

@@ -1,0 +1,125 @@
+"""The two kinds of file that `tercel generate --input` takes, and how the flags apply to each."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from tercel.cli.answer_flags import AnswerFlags
+from tercel.core.errors import RequestError, TercelError
+from tercel.protocol import batch, openai_batch
+from tercel.protocol.call import Call, Failure, HttpCall
+from tercel.protocol.fields import Object
+from tercel.protocol.model import ServedModel
+from tercel.server.errors import failure_of
+from tercel.text.prompt_file import BatchLine, PromptRecord, read_entries
+from tercel.text.user_file import display_name
+
+logger = logging.getLogger("tercel")
+
+
+@dataclass(slots=True)
+class Job:
+    """One entry of a file, on its way to an answer."""
+
+    line: int
+    call: Call | None  # None if the entry was refused
+    answer: Callable[[Failure | None], Object]
+    failure: Failure | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.call is None or bool(self.failure) or all(output.finish for output in self.call.generation.outputs)
+
+
+class Batch(ABC):
+    """A file's entries, checked as far as they can be without the model."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @abstractmethod
+    def jobs(self, model: ServedModel) -> list[Job]:
+        """A job for each entry, in the file's order."""
+
+    def error_at(self, line: int, problem: object) -> TercelError:
+        return TercelError(f"{display_name(self.path)}, line {line}: {problem}")
+
+
+class RecordBatch(Batch):
+    """Tercel's own records. A bad one stops the run before it starts."""
+
+    def __init__(
+        self, path: Path, records: list[PromptRecord], answers: AnswerFlags, max_tokens: int, record_settings: bool
+    ) -> None:
+        super().__init__(path)
+        self._answers = answers
+        self._defaults = batch.Defaults(answers.sampling(), max_tokens)
+        self._record_settings = record_settings
+        self._records = [self._with_system(record) for record in records]
+        if not record_settings and (keys := batch.setting_keys(records)):
+            logger.warning(
+                "%s has keys that are copied to the answers, but not applied: %s. --record-settings applies them",
+                display_name(path),
+                ", ".join(keys),
+            )
+
+    def jobs(self, model: ServedModel) -> list[Job]:
+        return [self._job(model, index, record) for index, record in enumerate(self._records)]
+
+    def _job(self, model: ServedModel, index: int, record: PromptRecord) -> Job:
+        call: Call
+        try:
+            if self._record_settings:
+                call = batch.read_with_settings(model, record, self._defaults)
+            else:
+                call = batch.VerbatimCall(model, index, record, self._defaults)
+        except RequestError as error:
+            raise self.error_at(record.line, error) from None
+        return Job(record.line, call, partial(batch.answer_record, index, record, call))
+
+    def _with_system(self, record: PromptRecord) -> PromptRecord:
+        if self._answers.system is None or (self._record_settings and record.fields.get("system") is not None):
+            return record
+        if record.messages is None:
+            raise self.error_at(record.line, "--system needs `messages`: `prompt` and `text` are raw text")
+        return replace(record, messages=self._answers.with_system(record.messages))
+
+
+class OpenAIBatch(Batch):
+    """OpenAI's lines. A bad body is answered with its error, and the others run."""
+
+    def __init__(self, path: Path, lines: list[BatchLine], answers: AnswerFlags, max_tokens: int | None) -> None:
+        super().__init__(path)
+        self._lines = lines
+        self._defaults = batch.Defaults(answers.sampling(), max_tokens)
+        if answers.system is not None:
+            raise TercelError("--system is not for an OpenAI batch file: put the message into each body")
+        for line in lines:
+            try:
+                openai_batch.route_of(line)
+            except RequestError as error:
+                raise self.error_at(line.line, error) from None
+
+    def jobs(self, model: ServedModel) -> list[Job]:
+        return [self._job(model, line) for line in self._lines]
+
+    def _job(self, model: ServedModel, line: BatchLine) -> Job:
+        call: HttpCall | None = None
+        failure = None
+        try:
+            call = openai_batch.read_line(model, line, self._defaults)
+        except RequestError as error:
+            failure = failure_of(error)
+        return Job(line.line, call, partial(openai_batch.answer_line, line, call), failure)
+
+
+def open_batch(
+    path: Path, answers: AnswerFlags, max_tokens: int, limit_was_given: bool, record_settings: bool
+) -> Batch:
+    records, lines = read_entries(path)
+    if lines:  # their users expect each route's own default length
+        return OpenAIBatch(path, lines, answers, max_tokens if limit_was_given else None)
+    return RecordBatch(path, records, answers, max_tokens, record_settings)
