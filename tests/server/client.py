@@ -90,10 +90,13 @@ def load(server):
     return server.http.get("/v1/loads").json()["loads"][0]
 
 
-def metric(server, name):
+def metric(server, name, **labels):
+    """The sum of the series that have these labels."""
     families = text_string_to_metric_families(server.http.get("/metrics").text)
-    (value,) = [sample.value for family in families for sample in family.samples if sample.name == f"sglang:{name}"]
-    return value
+    samples = [sample for family in families for sample in family.samples if sample.name == f"sglang:{name}"]
+    values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+    assert values
+    return sum(values)
 
 
 def wait_until_open(server, count):

@@ -1,5 +1,14 @@
 """Errors whose message is meant for the user, without a traceback."""
 
+import re
+from typing import Self
+
+_CONTEXT_WORDINGS = (
+    r"\((?P<prompt>\d+) tokens\) is longer than the model's context length \((?P<limit>\d+)",
+    r"\((?P<prompt>\d+) tokens\) exceeds the maximum allowed length \((?P<limit>\d+)",
+    r"length of (?P<limit>\d+) tokens.*: (?P<prompt>\d+) tokens from the input messages and (?P<output>\d+)",
+)
+
 
 class TercelError(Exception):
     """The base of every error that Tercel raises on purpose."""
@@ -27,6 +36,14 @@ class ContextLengthExceeded(RequestError):
         self.limit = limit  # of prompt and output together
         self.output_tokens = output_tokens
         self.note = note
+
+    @classmethod
+    def from_message(cls, message: str) -> Self | None:
+        """The error that a worker's message describes, if it is of this kind. The worker may be SGLang or Tercel."""
+        for wording in _CONTEXT_WORDINGS:
+            if found := re.search(wording, message):
+                return cls(int(found["prompt"]), int(found["limit"]), int(found.groupdict().get("output", 0)))
+        return None
 
     def __str__(self) -> str:
         if self.prompt_tokens >= self.limit:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tercel.core.config import EngineConfig
-from tercel.core.errors import RequestError
+from tercel.core.errors import ContextLengthExceeded, RequestError
 from tercel.core.hand_off import TRANSFER_VERSION, Pairing, pairing_conflict
 from tercel.core.request import Request
 
@@ -27,6 +27,7 @@ class EngineInfo:
     kv_events: dict[str, Any] | None = None  # where the KV events are published, in the form of /server_info
     draft_fingerprint: str = "none"  # of the draft model; worked out only for a prefill or decode worker
     suppressed_tokens: list[int] = field(default_factory=list)  # never sampled, by generation_config.json
+    weight_format: str = ""  # of the target's matrices, in words, such as "bf16" or "Q4_K + Q6_K"
 
     @property
     def pairing(self) -> Pairing:
@@ -51,10 +52,8 @@ class EngineInfo:
             raise RequestError("the prompt is empty")
         output = max(sampling.min_new_tokens, 1) if sampling.max_new_tokens is None else sampling.max_new_tokens
         if length + output > self.room:
-            limit = "context length" if self.room == self.context_length else "KV pool (--max-total-tokens)"
-            raise RequestError(
-                f"{length} prompt tokens and {output} output tokens exceed the {limit} of {self.room} tokens"
-            )
+            note = "" if self.room == self.context_length else "The KV pool (--max-total-tokens) sets this limit."
+            raise ContextLengthExceeded(length, self.room, output, note)
         if len(request.prediction) > self.context_length:
             raise RequestError(f"the prediction exceeds the context length of {self.context_length} tokens")
         if not 0 <= (request.dp_rank or 0) < self.config.attn_dp_size:

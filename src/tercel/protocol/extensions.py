@@ -7,6 +7,7 @@ from tercel.protocol.model import check_label
 # For `WireStruct.unsupported`.
 UNSUPPORTED_FIELDS: dict[str, object] = {
     **dict.fromkeys(("input_embeds", "image_data", "video_data", "audio_data", "lora_path", "custom_logit_processor")),
+    **dict.fromkeys(("lora_id", "positional_embed_overrides", "multi_item_delimiter_indices", "max_thinking_tokens")),
     **dict.fromkeys(("session_id", "session_params", "bootstrap_host", "bootstrap_port", "bootstrap_room")),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_prompt_token_ids"), False),
     **dict.fromkeys(("priority", "disagg_prefill_dp_rank"), 0),

@@ -35,7 +35,7 @@ class WireStruct(msgspec.Struct):
     not checked.
     """
 
-    # Fields that would change the answer if they were ignored, each with the value that means "off".
+    # Fields that would change the answer if they were ignored, each with its value for "off", or a tuple of those.
     unsupported: ClassVar[Mapping[str, object]] = {}
 
     @classmethod
@@ -68,7 +68,7 @@ def refuse(values: Object, unsupported: Mapping[str, object], path: str = "") ->
     for name, off in unsupported.items():
         value = values.get(name)
         is_empty = value is None or (isinstance(value, str | list | dict) and not value)
-        if not is_empty and value != off:
+        if not is_empty and value not in (off if isinstance(off, tuple) else (off,)):
             raise RequestError(f"{field_path(path, name)} is not supported")
 
 

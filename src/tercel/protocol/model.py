@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tercel.core.errors import RequestError
+from tercel.core.errors import ContextLengthExceeded, RequestError
 from tercel.core.info import EngineInfo
-from tercel.core.request import Request
+from tercel.core.request import Request, SamplingParams
 from tercel.protocol.chat import ChatRenderer
 from tercel.protocol.events import Generation, Output
 from tercel.protocol.request import Chat, GenerationRequest, Prompt
@@ -16,6 +16,7 @@ MAX_LABEL_LENGTH = 256
 # In one call to a server, alternatives included. Each takes about 100 bytes, in two processes.
 MAX_PROMPT_LOGPROBS = 2_000_000
 MAX_CHARACTERS_PER_TOKEN = 32  # lets a hopeless prompt be refused without the time and memory of tokenising it
+_SAMPLE_CHARACTERS = 16 << 10  # of such a prompt, from which its tokens are estimated
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class ServedModel:
         """Make a checked engine request for each choice of each prompt. Raises `RequestError`."""
         self.check_count(sum(prompt.choices for prompt in request.prompts))
         predictions = {  # prompts often share one
-            text: self.encode(text, "prediction", add_special_tokens=False)
+            text: self._encode_prediction(text)
             for text in dict.fromkeys(prompt.prediction for prompt in request.prompts)
         }
         outputs: list[Output] = []
@@ -60,19 +61,32 @@ class ServedModel:
         self._check_call(generation.requests)
         return generation
 
-    def encode(self, text: str, name: str = "the prompt", add_special_tokens: bool = True) -> list[int]:
-        limit = self.info.context_length * MAX_CHARACTERS_PER_TOKEN
-        if len(text) > limit:
-            raise RequestError(
-                f"{name} has {len(text)} characters; the limit is {limit}"
-                f" for the context length of {self.info.context_length} tokens"
-            )
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Tokenise a prompt, unless it has far too many characters to fit."""
+        if len(text) > self._max_characters:
+            sample = text[:_SAMPLE_CHARACTERS]
+            estimate = len(self.tokenizer.encode(sample, add_special_tokens=False)) * len(text) // len(sample)
+            note = f"That count is an estimate, since {len(text)} characters are too many to tokenise."
+            raise ContextLengthExceeded(max(estimate, self.info.room + 1), self.info.room, note=note)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def chat_tokens(self, chat: Chat) -> list[int]:
+        """The prompt that `prepare` makes of this chat, whether or not it fits."""
+        return self._first_choice(Prompt(chat, SamplingParams()), [])[0].prompt
 
     def check_count(self, sequences: int) -> None:
         """Refuse a call with too many sequences. Call this before any work that grows with their number."""
         if self.max_sequences is not None and sequences > self.max_sequences:
             raise RequestError(f"prompts times n is {sequences}; the limit for one call is {self.max_sequences}")
+
+    @property
+    def _max_characters(self) -> int:
+        return self.info.context_length * MAX_CHARACTERS_PER_TOKEN
+
+    def _encode_prediction(self, text: str) -> list[int]:
+        if len(text) > self._max_characters:
+            raise RequestError(f"prediction has {len(text)} characters; the limit is {self._max_characters}")
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _first_choice(self, prompt: Prompt, prediction: list[int]) -> tuple[Request, Callable[[], ReplyParser] | None]:
         """The prompt as an engine request without a name, and a maker of parsers if its replies are to be parsed."""

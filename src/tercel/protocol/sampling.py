@@ -13,8 +13,10 @@ from tercel.core.errors import RequestError
 from tercel.core.request import GrammarSpec, SamplingParams
 from tercel.protocol.fields import Object, WireStruct, field_path, read_value
 from tercel.protocol.request import MAX_CHOICES
+from tercel.text.schemas import enforceable
 
-MAX_SCHEMA_DEPTH = 64
+ANY_OBJECT = GrammarSpec("json_schema", '{"type": "object"}')
+_NO_LIMIT = (-1, -2)  # llama.cpp's values of `max_tokens` for "as many as fit"
 
 Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 
@@ -69,17 +71,21 @@ class SamplingFields(WireStruct, kw_only=True):
             if getattr(self, name) is not None:
                 values[name] = getattr(self, name)
         if self.max_new_tokens is not UNSET:
-            values["max_new_tokens"] = self.max_new_tokens
-        if self.stop:
-            values["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+            values["max_new_tokens"] = None if self.max_new_tokens in _NO_LIMIT else self.max_new_tokens
+        if self.top_k == 0:  # "no limit" in vLLM and llama.cpp
+            values["top_k"] = -1
+        if self.top_p == 0:  # the smallest nucleus is the best token alone
+            values |= {"top_p": 1.0, "top_k": 1}
+        values["stop"] = [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
         values["logit_bias"] = _read_logit_bias(field_path(path, "logit_bias"), self.logit_bias)
-        values["grammar"] = only_grammar(grammar, *self._grammars(path))
+        values["grammar"] = only_grammar(grammar, *self.grammars(path))
         try:
             return SamplingParams(**values)
         except RequestError as error:
             raise RequestError(self._in_own_words(str(error))) from None
 
-    def _grammars(self, path: str) -> list[GrammarSpec]:
+    def grammars(self, path: str) -> list[GrammarSpec]:
+        """Each grammar that a field asks for."""
         grammars = []
         if self.regex:
             grammars.append(GrammarSpec("regex", self.regex))
@@ -96,35 +102,25 @@ class SamplingFields(WireStruct, kw_only=True):
 
 
 def only_grammar(*grammars: GrammarSpec | None) -> GrammarSpec | None:
-    """The one grammar that is given, if any is."""
+    """The one grammar that is given, if any is. A client that suits several servers may give it in several fields."""
     given = [grammar for grammar in grammars if grammar is not None]
-    if len(given) > 1:
-        raise RequestError("give at most one of json_schema, regex, ebnf, and response_format or enforced tools")
+    if any(grammar != given[0] for grammar in given):
+        raise RequestError(
+            "give at most one of json_schema, regex, ebnf, grammar, structured_outputs, a guided_ field,"
+            " and response_format or enforced tools"
+        )
     return given[0] if given else None
 
 
-def schema_grammar(name: str, schema: str | Object) -> GrammarSpec:
-    """The grammar for a JSON schema, given as text or as an object, within the limits on size and depth."""
+def schema_grammar(name: str, schema: str | Object, strict: bool = False) -> GrammarSpec:
+    """The grammar for a JSON schema, given as text or as an object. `enforceable` says what `strict` does."""
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
-        source = json.dumps(parsed, allow_nan=False)
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise RequestError(f"{name} is not valid JSON: {error}") from None
-    grammar = GrammarSpec("json_schema", source)
-    level = [parsed]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        level = [child for node in level for child in _nested(node)]
-    if level:
-        raise RequestError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-    return grammar
-
-
-def _nested(node: object) -> list[object]:
-    """The objects and lists directly inside a JSON value."""
-    if not isinstance(node, dict | list):
-        return []
-    children = node.values() if isinstance(node, dict) else node
-    return [child for child in children if isinstance(child, dict | list)]
+    if not (parsed is True or isinstance(parsed, dict)):
+        raise RequestError(f"{name} must be a JSON schema object, not {reprlib.repr(parsed)}")
+    return GrammarSpec("json_schema", json.dumps(enforceable({} if parsed is True else parsed, strict, name)))
 
 
 def _read_logit_bias(name: str, given: Object) -> dict[int, float]:

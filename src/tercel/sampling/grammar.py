@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -39,11 +40,11 @@ def prepare_schema(schema: Any) -> str:
 
 def schema_error(schema: Any) -> str | None:
     """Return why llguidance cannot compile a JSON schema, or None if it can. No model's vocabulary is needed."""
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+    from llguidance import LLMatcher, LLParserLimits, grammar_from
 
     definition = grammar_from("json_schema", prepare_schema(schema))
     limits = LLParserLimits(verbose_errors=False)
-    matcher = _on_deep_stack(lambda: LLMatcher(LLTokenizer("byte"), definition, log_level=0, limits=limits))
+    matcher = _on_deep_stack(lambda: LLMatcher(_byte_vocabulary(), definition, log_level=0, limits=limits))
     return _cause(matcher) if matcher.is_error() else None
 
 
@@ -149,6 +150,13 @@ class GrammarCompiler:
                 except ValueError as error:
                     raise RequestError(f"this model's tokenizer cannot be used with a grammar: {error}") from None
             return self._tokenizer
+
+
+@cache
+def _byte_vocabulary() -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")
 
 
 def _cause(matcher: "LLMatcher") -> str:

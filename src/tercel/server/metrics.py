@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -13,7 +14,10 @@ from tercel.server.rates import Rates
 
 _SECONDS = [round(scale * 10.0**power, 3) for power in range(-3, 3) for scale in (1, 2, 4, 6, 8)]
 _TOKENS = [2**power for power in range(3, 19)]
-_REQUEST_TOTALS = ("prompt_tokens", "cached_tokens", "generation_tokens", "spec_verify_calls")  # without rank labels
+_STREAMING = {False: "false", True: "true"}  # the values of the label is_streaming
+_DISK_SOURCE = "storage_file"  # SGLang's cache_source for KV that was read from files
+
+M = TypeVar("M", Counter, Histogram)
 
 
 class Metrics:
@@ -31,12 +35,17 @@ class Metrics:
         self._registry.register(self)
         self._http_requests = self._counter("http_requests", "HTTP requests.", "endpoint", "method")
         self._http_responses = self._counter("http_responses", "HTTP responses.", "endpoint", "method", "status_code")
-        self._finished = self._series("num_requests", "Requests that ended.")
+        self._finished = self._total("num_requests", "Requests that ended.")
         self._aborted = self._series("num_aborted_requests", "Requests that were aborted.")
-        self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._prompt_tokens = self._total("prompt_tokens", "Prompt tokens of requests that ended.")
+        self._output_tokens = self._total("generation_tokens", "Output tokens.")
+        cached = self._counter("cached_tokens", "Prompt tokens that were cached.", *self._labels, "cache_source")
+        self._cached_in_memory = cached.labels(**self._labels, cache_source="device")
+        self._cached_on_disk = cached.labels(**self._labels, cache_source=_DISK_SOURCE)
+        self._first_token = self._timing("time_to_first_token_seconds", "From arrival to the first token.")
         self._inter_token = self._histogram("inter_token_latency_seconds", "A step's time, shared among its tokens.")
         self._per_token = self._histogram("request_time_per_output_token_seconds", "A request's mean time per token.")
-        self._latency = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._latency = self._timing("e2e_request_latency_seconds", "From arrival to the last token.")
         self._queue_time = self._histogram("queue_time_seconds", "Waiting for admission.")
         self._prompt_length = self._histogram("prompt_tokens_histogram", "Prompt lengths.", _TOKENS)
         self._output_length = self._histogram("generation_tokens_histogram", "Output lengths.", _TOKENS)
@@ -58,7 +67,7 @@ class Metrics:
         for rates, rank in zip(self._ranks, load.ranks, strict=False):
             rates.observe(rank)
 
-    def observer(self, requests: list[Request]) -> Callable[[Delta], None]:
+    def observer(self, requests: list[Request], streaming: bool = False) -> Callable[[Delta], None]:
         """A function to call with each delta of these requests, which arrive now."""
         arrived = time.monotonic()
         prompt_lengths = {request.rid: len(request.prompt) for request in requests}
@@ -72,12 +81,16 @@ class Metrics:
                 for _ in range(new):
                     self._inter_token.observe((now - last) / new)
             elif new:
-                self._first_token.observe(now - arrived)
+                self._first_token[streaming].observe(now - arrived)
                 self._queue_time.observe(delta.queue_seconds)
             if new:
+                self._output_tokens[streaming].inc(new)
                 progress[delta.rid] = (count + new, first, now)
             if delta.finish is not None:
-                self._observe_finish(delta, prompt_lengths[delta.rid], count + new, now - arrived, now - first)
+                self._observe_finish(delta, prompt_lengths[delta.rid], count + new, streaming)
+                self._latency[streaming].observe(now - arrived)
+                if count + new > 1:
+                    self._per_token.observe((now - first) / (count + new - 1))
 
         return observe
 
@@ -105,42 +118,43 @@ class Metrics:
             "spec_accept_rate": (rates.accept_rate, "Recent share of drafts accepted."),
             "spec_num_steps": (config.speculative_num_steps or 0, "The most draft passes in a round."),
             "spec_num_draft_tokens": (config.speculative_num_draft_tokens or 0, "The most rows verified per request."),
+            "prompt_cache_disk_bytes": (load.disk_bytes, "The size of --prompt-cache-dir."),
+            "prompt_cache_pending_writes": (load.pending_disk_writes, "Files yet to be written there."),
             "http_requests_active": (self.http_active, "HTTP requests in progress."),
         }
 
     def collect(self) -> Iterator[Metric]:
         load = self._whole.load
         totals = {
-            "prompt_tokens": (self._prompt_total, "Prompt tokens of requests that ended."),
-            "cached_tokens": (self._cached_total, "Those of them that were cached."),
-            "transferred_tokens": (self._transferred_total, "Those of them whose KV came from a prefill worker."),
-            "generation_tokens": (load.generated_tokens, "Output tokens."),
+            "transferred_tokens": (self._transferred_total, "Prompt tokens whose KV came from a prefill worker."),
             "evicted_tokens": (load.evicted_tokens, "Cached KV slots evicted."),
             "num_retracted_requests": (load.retractions, "Retractions."),
             "spec_verify_calls": (load.verify_count, "Target passes after prefill, per request."),
             "spec_proposed_drafts": (load.proposed_drafts, "Draft tokens verified."),
             "spec_accepted_drafts": (load.accepted_drafts, "Draft tokens accepted."),
+            "prompt_cache_dropped_writes": (load.dropped_disk_writes, "Files that a full or slow disk did not take."),
         }
         scheduler_labels = self._labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
         for family, values in ((GaugeMetricFamily, self.gauges(self._whole)), (CounterMetricFamily, totals)):
             for name, (value, description) in values.items():
-                labels = self._labels if name in _REQUEST_TOTALS else scheduler_labels
+                labels = self._labels if name == "spec_verify_calls" else scheduler_labels
                 metric = family(f"sglang:{name}", description, labels=list(labels))
                 metric.add_metric(list(labels.values()), value)
                 yield metric
 
-    def _observe_finish(self, delta: Delta, prompt: int, output: int, seconds: float, decode_seconds: float) -> None:
-        self._finished.inc()
+    def _observe_finish(self, delta: Delta, prompt: int, output: int, streaming: bool) -> None:
+        self._finished[streaming].inc()
         if delta.finish is not None and delta.finish.reason == "abort":
             self._aborted.inc()
         self._prompt_total += prompt
         self._cached_total += delta.cached_tokens
         self._transferred_total += delta.transferred_tokens
+        self._prompt_tokens[streaming].inc(prompt)
+        disk_tokens = min(delta.disk_tokens, delta.cached_tokens)  # after a failover, the two are different workers'
+        self._cached_in_memory.inc(delta.cached_tokens - disk_tokens)
+        self._cached_on_disk.inc(disk_tokens)
         self._prompt_length.observe(prompt)
         self._output_length.observe(output)
-        self._latency.observe(seconds)
-        if output > 1:
-            self._per_token.observe(decode_seconds / (output - 1))
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(f"sglang:{name}", description, labels, registry=self._registry)
@@ -151,3 +165,15 @@ class Metrics:
     def _histogram(self, name: str, description: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
         family = Histogram(f"sglang:{name}", description, self._labels, registry=self._registry, buckets=buckets)
         return family.labels(**self._labels)
+
+    def _timing(self, name: str, description: str) -> dict[bool, Histogram]:
+        labels = [*self._labels, "is_streaming"]
+        family = Histogram(f"sglang:{name}", description, labels, registry=self._registry, buckets=_SECONDS)
+        return self._by_streaming(family)
+
+    def _total(self, name: str, description: str) -> dict[bool, Counter]:
+        return self._by_streaming(self._counter(name, description, *self._labels, "is_streaming"))
+
+    def _by_streaming(self, family: M) -> dict[bool, M]:
+        """The family's series for calls that stream, and for those that do not."""
+        return {flag: family.labels(**self._labels, is_streaming=label) for flag, label in _STREAMING.items()}

@@ -3,16 +3,18 @@
 import time
 from dataclasses import asdict
 
+from tercel.core.version import __version__
 from tercel.protocol.fields import Object
 from tercel.protocol.relay import RELAY_VERSION
 from tercel.protocol.sglang import status
+from tercel.server.rates import Rates
 from tercel.server.service import Service
 
 
 def model_card(service: Service) -> Object:
     name = service.model.name
     card = {"id": name, "object": "model", "created": service.created, "owned_by": "tercel", "root": name}
-    return card | {"parent": None, "max_model_len": service.info.context_length}
+    return card | {"parent": None, "max_model_len": service.info.room}
 
 
 def models(service: Service) -> Object:
@@ -32,12 +34,18 @@ def server_info(service: Service) -> Object:
 
 
 def loads(service: Service) -> Object:
-    ranks = [
-        {name: value for name, (value, _) in service.metrics.gauges(rates).items()}
-        | {"dp_rank": dp_rank, "num_waiting_reqs": rates.load.waiting}
-        for dp_rank, rates in enumerate(service.metrics.ranks)
-    ]
-    return {"timestamp": time.time(), "loads": ranks}
+    ranks = [_rank_load(service, dp_rank, rates) for dp_rank, rates in enumerate(service.metrics.ranks)]
+    return {"timestamp": time.time(), "version": __version__, "loads": ranks}
+
+
+def _rank_load(service: Service, dp_rank: int, rates: Rates) -> Object:
+    load = rates.load
+    return {name: value for name, (value, _) in service.metrics.gauges(rates).items()} | {
+        "dp_rank": dp_rank,
+        "num_waiting_reqs": load.waiting,
+        "max_running_requests": service.info.config.max_running_requests,
+        "speculative": {"accept_length": rates.accept_length, "accept_rate": rates.accept_rate},
+    }
 
 
 def _resolved_flags(service: Service) -> Object:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from tercel.sampling.grammar import schema_error
 logger = logging.getLogger("tercel")
 
 MAX_SCHEMA_DEPTH = 64
+_MAX_KEY_PATTERN = 1024  # it is copied to each place that refers to its list
 
 Schema: TypeAlias = dict[str, Any]
 Rewrite: TypeAlias = Callable[[Schema], Schema]  # of one schema object, without those inside it
@@ -74,7 +76,7 @@ def _enforceable_source(source: str, strict: bool) -> str:
     schema = json.loads(source)
     if schema_error(schema) is None:
         return source
-    schema = _everywhere(schema, _equivalent)
+    schema = _everywhere(schema, _without_idle_keywords, partial(_names_as_pattern, schema))
     relaxed, keywords = _relax(schema)
     if keywords and strict:
         raise _Unenforceable(f"has {', '.join(keywords)}, which cannot be enforced here; remove that, or unset strict")
@@ -127,12 +129,32 @@ def _everywhere(node: Any, *rewrites: Rewrite) -> Any:
     return result
 
 
-def _equivalent(node: Schema) -> Schema:
+def _without_idle_keywords(node: Schema) -> Schema:
     """Drop the keywords that rule nothing out."""
     idle = [key for key, value in node.items() if key in _ANNOTATIONS or value in _ALWAYS_TRUE.get(key, ())]
     if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
         idle.append("format")
     return _without(node, *idle)
+
+
+def _names_as_pattern(root: Schema, node: Schema) -> Schema:
+    """Say with `patternProperties` that a dictionary's keys come from a list, as with Pydantic's `dict[Enum, ...]`."""
+    names = node.get("propertyNames")
+    if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
+        return node
+    if list(names) == ["$ref"] and isinstance(root.get("$defs"), dict):
+        names = root["$defs"].get(str(names["$ref"]).removeprefix("#/$defs/"))
+    match names:
+        case {"enum": [*keys], **rest} if keys and all(isinstance(key, str) for key in keys):
+            pattern = f"^({'|'.join(map(re.escape, keys))})$"
+        case {"pattern": str(pattern), **rest}:
+            pass
+        case _:
+            return node
+    if rest.keys() - {"type", "title", "description"} or len(pattern) > _MAX_KEY_PATTERN:
+        return node
+    values = {"patternProperties": {pattern: node.get("additionalProperties", True)}, "additionalProperties": False}
+    return _without(node, "propertyNames") | values
 
 
 def _without(node: Schema, *keywords: str) -> Schema:
@@ -144,6 +166,8 @@ def _without_unsupported(node: Schema) -> Schema:
 
 
 def _one_of_as_any_of(node: Schema) -> Schema:
+    if isinstance(node.get("$ref"), str):
+        node = node | {"$ref": node["$ref"].replace("/oneOf/", "/anyOf/")}
     if "oneOf" not in node:
         return node
     if "anyOf" in node:

@@ -1,12 +1,13 @@
 """POST /v1/chat/completions."""
 
+import reprlib
 import uuid
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from msgspec import UNSET, UnsetType, field
 
-from tercel.core.errors import RequestError
+from tercel.core.errors import ContextLengthExceeded, RequestError
 from tercel.core.output import TokenLogprob
 from tercel.core.request import LogprobOptions
 from tercel.protocol.events import Event, Output
@@ -14,16 +15,18 @@ from tercel.protocol.fields import Object, WireStruct, refuse
 from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.body import OpenAIBody, TopLogprobs
 from tercel.protocol.openai.reply import Choice, OpenAICall
+from tercel.protocol.openai.thinking import Thinking, ThinkingFields
 from tercel.protocol.request import Chat
-from tercel.protocol.sampling import schema_grammar
 from tercel.text.messages import plain_messages
 from tercel.text.parsers import ToolCall
+from tercel.text.schemas import schema_source
 from tercel.text.tokenizer import Tokenizer
 
 _RENDER_ARGUMENTS = ("messages", "tools", "continue_final_message")  # which `chat_template_kwargs` may not replace
 
 
 class Function(WireStruct):
+    name: object = None
     parameters: Object = field(default_factory=dict)
 
 
@@ -31,7 +34,14 @@ class Tool(WireStruct):
     function: Function = field(default_factory=Function)
 
 
+class AllowedTools(WireStruct):
+    tools: list[Tool]
+    mode: Literal["auto", "required"] = "auto"
+
+
 class ChatBody(OpenAIBody, kw_only=True):
+    """The body also has `ThinkingFields`."""
+
     unsupported: ClassVar[Mapping[str, object]] = {
         **OpenAIBody.unsupported,
         **dict.fromkeys(("functions", "function_call", "audio", "web_search_options", "moderation", "input_ids")),
@@ -39,6 +49,11 @@ class ChatBody(OpenAIBody, kw_only=True):
         "return_meta_info": False,
         "stream_reasoning": True,
         "echo": False,
+        "task": None,
+        "require_reasoning": False,
+        "chat_template": None,
+        "add_special_tokens": False,
+        "parse_tool_calls": True,
     }
 
     messages: list[Object]
@@ -47,26 +62,34 @@ class ChatBody(OpenAIBody, kw_only=True):
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    reasoning_effort: str | None = None
-    # SGLang's extensions:
-    separate_reasoning: bool = True
+    # SGLang's and vLLM's extensions:
+    documents: list[Object] = field(default_factory=list)
     chat_template_kwargs: Object = field(default_factory=dict)
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
-    def to_chat(self, context_length: int) -> Chat:
-        if len(self.messages) > context_length:
-            raise RequestError(f"there are more messages than the context length of {context_length} tokens")
+    @classmethod
+    def known_keys(cls) -> set[str]:
+        return super().known_keys() | ThinkingFields.known_keys()
+
+    def to_chat(self, model: ServedModel, thinking: Thinking) -> Chat:
+        if len(self.messages) > model.info.context_length:
+            note = "It has at least that many, since it has that many messages."
+            raise ContextLengthExceeded(len(self.messages), model.info.room, note=note)
         for index, tool in enumerate(self.tools):
             path = f"tools[{index}]"
-            schema_grammar(f"{path}.function.parameters", Tool.read(tool, path).function.parameters)  # for its limits
+            schema_source(Tool.read(tool, path).function.parameters, f"{path}.function.parameters")  # for its limits
+        tool_choice, allowed_tools = self._read_tool_choice()
         return Chat(
             plain_messages(self.messages),
             tools=self.tools,
-            tool_choice=self.tool_choice,
+            tool_choice=tool_choice,
+            allowed_tools=allowed_tools,
             parallel_tool_calls=self.parallel_tool_calls,
             answer_schema=self.answer_schema(),
-            separate_reasoning=self.separate_reasoning,
+            thinking=thinking.enabled,
+            reasoning_effort=thinking.effort,
+            separate_reasoning=thinking.is_separate,
             template_options=self._template_options(),
         )
 
@@ -77,13 +100,39 @@ class ChatBody(OpenAIBody, kw_only=True):
             raise RequestError("top_logprobs needs logprobs to be true")
         return None
 
+    def _read_tool_choice(self) -> tuple[str | Object | None, list[str] | None]:
+        """The choice in OpenAI's plain forms, and the names of the tools that may be called, if only some may."""
+        match self.tool_choice:
+            case "any" | {"type": "any"}:  # Mistral's and Anthropic's word
+                return "required", None
+            case {"type": "auto" | "none" | "required" as mode}:
+                return mode, None
+            case {"type": "function" | "tool", "name": name} if "function" not in self.tool_choice:
+                return {"type": "function", "function": {"name": name}}, None
+            case {"type": "allowed_tools", **rest}:
+                allowed = AllowedTools.read(rest.get("allowed_tools"), "tool_choice.allowed_tools")
+                return self._only_among(allowed)
+        return self.tool_choice, None
+
+    def _only_among(self, allowed: AllowedTools) -> tuple[str, list[str] | None]:
+        offered = [Tool.read(tool).function.name for tool in self.tools]
+        names = [tool.function.name for tool in allowed.tools]
+        for name in names:
+            if name not in offered:
+                raise RequestError(
+                    f"tool_choice.allowed_tools names {reprlib.repr(name)}, which is not among the tools"
+                )
+        if not names and allowed.mode == "required":
+            raise RequestError("tool_choice.allowed_tools requires a call, but allows no tool")
+        return (allowed.mode, list(map(str, names))) if names else ("none", None)
+
     def _template_options(self) -> Object:
         refuse(self.chat_template_kwargs, dict.fromkeys(_RENDER_ARGUMENTS), "chat_template_kwargs")
         options = {name: value for name, value in self.chat_template_kwargs.items() if name not in _RENDER_ARGUMENTS}
         named = {
             "continue_final_message": self.continue_final_message,
             "add_generation_prompt": self.add_generation_prompt,
-            "reasoning_effort": self.reasoning_effort,
+            "documents": self.documents or None,
         }
         return options | {name: value for name, value in named.items() if value is not None}
 
@@ -101,29 +150,33 @@ class ChatCall(OpenAICall):
     @classmethod
     def read(cls, model: ServedModel, values: Object) -> Self:
         body = ChatBody.read(values) if values.get("max_completion_tokens") is None else NewerChatBody.read(values)
-        chat = body.to_chat(model.info.context_length)
+        thinking = ThinkingFields.read(values).resolve()
+        chat = body.to_chat(model, thinking)
         sampling = body.to_params({**model.sampling_defaults, "max_new_tokens": None})
         reply_id = body.reply_id("chatcmpl-")
         generation = model.prepare(body.to_request(reply_id, [chat], sampling, body.logprob_options()))
         mark_drafts = body.return_spec_tokens_details
-        choices = [_ChatChoice(output, model.tokenizer, mark_drafts) for output in generation.outputs]
+        choices = [
+            _ChatChoice(output, model.tokenizer, mark_drafts, thinking.is_shown) for output in generation.outputs
+        ]
         return cls(generation, body, choices, reply_id, model.name)
 
 
 class _ChatChoice(Choice):
     no_text: ClassVar[Object] = {"delta": {}}
 
-    def __init__(self, output: Output, tokenizer: Tokenizer, mark_drafts: bool) -> None:
+    def __init__(self, output: Output, tokenizer: Tokenizer, mark_drafts: bool, show_reasoning: bool) -> None:
         super().__init__(output)
         self._tokenizer = tokenizer
         self._mark_drafts = mark_drafts
+        self._show_reasoning = show_reasoning
         self._begun = False
         self._call_prefix = f"call_{uuid.uuid4().hex[:24]}_"
 
     def new_text(self, event: Event) -> Object | None:
         added: Object = {} if self._begun else {"role": "assistant", "content": ""}
         self._begun = True
-        if event.reasoning:
+        if event.reasoning and self._show_reasoning:
             added["reasoning_content"] = event.reasoning
         if event.text:
             added["content"] = event.text
@@ -136,7 +189,7 @@ class _ChatChoice(Choice):
         message = {
             "role": "assistant",
             "content": None if reply.tool_calls and not reply.content else reply.content,
-            "reasoning_content": reply.reasoning or None,
+            "reasoning_content": reply.reasoning if reply.reasoning and self._show_reasoning else None,
             "tool_calls": [self._tool_call(call) for call in reply.tool_calls] or None,
         }
         return {"message": message}

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 from tercel.core.output import TokenLogprob
 from tercel.core.request import LogprobOptions, SamplingParams
 from tercel.protocol.events import Event, Output
-from tercel.protocol.fields import Object, refuse
+from tercel.protocol.fields import Object
 from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.body import OpenAIBody, TopLogprobs
 from tercel.protocol.openai.reply import Choice, OpenAICall
@@ -25,6 +25,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
     prompt: str | list[str] | list[int] | list[list[int]]
     echo: bool = False
     logprobs: TopLogprobs | None = None
+    add_special_tokens: bool = True  # vLLM's
 
     def logprob_options(self) -> LogprobOptions | None:
         if self.logprobs is None:
@@ -39,12 +40,12 @@ class CompletionCall(OpenAICall):
     @classmethod
     def read(cls, model: ServedModel, values: Object) -> Self:
         body = CompletionBody.read(values)
-        refuse(values, {"best_of": body.n})
         prompts, _ = split_prompts(body.prompt)
         model.check_count(len(prompts) * body.n)
         sampling = body.to_params({"max_new_tokens": _DEFAULT_MAX_TOKENS}, body.answer_schema())
         reply_id = body.reply_id("cmpl-")
-        generation = model.prepare(body.to_request(reply_id, prompts, sampling, body.logprob_options()))
+        contents = prompts if body.add_special_tokens else [_as_ids(prompt, model) for prompt in prompts]
+        generation = model.prepare(body.to_request(reply_id, contents, sampling, body.logprob_options()))
         echoes = [_as_text(prompt, model.tokenizer) if body.echo else "" for prompt in prompts]
         choices = [
             _CompletionChoice(output, model.tokenizer, echoes[output.index // body.n]) for output in generation.outputs
@@ -114,6 +115,10 @@ class _CompletionChoice(Choice):
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def _as_ids(prompt: str | list[int], model: ServedModel) -> str | list[int]:
+    return model.encode(prompt, add_special_tokens=False) if isinstance(prompt, str) else prompt
 
 
 def _as_text(prompt: str | list[int], tokenizer: Tokenizer) -> str:

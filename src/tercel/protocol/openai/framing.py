@@ -17,7 +17,7 @@ class OpenAIFraming:
     def error_body(self, failure: Failure) -> Object:
         """The error twice: SGLang's clients look for it at the top level, and OpenAI's under `error`."""
         error = _error(failure)
-        return {"object": "error", **error, "error": error}
+        return {"object": "error", **error, "code": failure.status, "error": error}
 
     def error_chunk(self, failure: Failure) -> Object:
         return {"error": _error(failure)}
@@ -32,6 +32,6 @@ def _error(failure: Failure) -> Object:
         "message": failure.message,
         "type": HTTPStatus(failure.status).phrase.replace(" ", "") + "Error",
         "param": None,
-        "code": failure.status,
+        "code": failure.code or failure.status,
         "retryable": failure.retryable,
     }

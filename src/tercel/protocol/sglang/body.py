@@ -1,5 +1,6 @@
 """The request fields of /generate and `Engine.generate`."""
 
+import dataclasses
 import uuid
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self
@@ -76,6 +77,7 @@ class GenerateBody(WireStruct):
     rid: str | list[str] = ""
     stream: bool = False
     return_text_in_logprobs: bool = False
+    require_reasoning: bool = False  # a grammar then waits for the end of the reasoning
 
     def to_request(self, model: ServedModel, values: Object) -> tuple[GenerationRequest, bool]:
         """The request, and whether its prompts came as a batch. `values` is what this struct was read from."""
@@ -84,7 +86,11 @@ class GenerateBody(WireStruct):
             raise RequestError(f"give exactly one of {self.text_field} and input_ids")
         contents, is_batch = split_prompts(given)
         model.check_count(len(contents))
-        return GenerationRequest(_read_prompts(contents, values), self.rid or uuid.uuid4().hex), is_batch
+        prompts = _read_prompts(contents, values)
+        if self.require_reasoning:
+            for prompt in prompts:
+                prompt.sampling = _after_reasoning(model, prompt.sampling)
+        return GenerationRequest(prompts, self.rid or uuid.uuid4().hex), is_batch
 
 
 class EngineArguments(GenerateBody):
@@ -107,6 +113,18 @@ def _read_prompts(contents: list[str | list[int]], values: Object) -> list[Promp
         sampling, choices = fields.read_sampling() if "sampling_params" in columns else shared_sampling
         prompts.append(fields.to_prompt(content, sampling, choices))
     return prompts
+
+
+def _after_reasoning(model: ServedModel, sampling: SamplingParams) -> SamplingParams:
+    reasoning_format = model.chat.format.reasoning_format
+    if reasoning_format is None:
+        raise RequestError("require_reasoning needs a model that reasons; name its format with --reasoning-parser")
+    if sampling.grammar is None:
+        return sampling
+    grammar = reasoning_format.after_reasoning(model.tokenizer, sampling.grammar, "already")
+    if grammar == sampling.grammar:
+        raise RequestError("require_reasoning is not supported with a grammar, since no one token ends the reasoning")
+    return dataclasses.replace(sampling, grammar=grammar)
 
 
 def _per_prompt_lists(values: Object, count: int) -> dict[str, list[object]]:

@@ -79,6 +79,9 @@ class _Reply:
         self._ids += delta.token_ids
         meta["completion_tokens"] = self._output.completion_tokens
         meta["cached_tokens"] = delta.cached_tokens
+        if delta.cached_tokens:
+            in_memory = delta.cached_tokens - delta.disk_tokens
+            meta["cached_tokens_details"] = {"device": in_memory, "host": 0, "storage": delta.disk_tokens}
         meta["transferred_tokens"] = delta.transferred_tokens
         meta["num_retractions"] = delta.retractions
         if delta.dp_rank is not None:

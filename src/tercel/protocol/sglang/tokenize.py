@@ -3,6 +3,8 @@
 from tercel.core.errors import RequestError
 from tercel.protocol.fields import Object, WireStruct
 from tercel.protocol.model import ServedModel
+from tercel.protocol.openai.chat import ChatBody
+from tercel.protocol.openai.thinking import ThinkingFields
 from tercel.protocol.request import split_prompts
 
 
@@ -17,11 +19,14 @@ class DetokenizeBody(WireStruct):
 
 
 def tokenize(model: ServedModel, values: Object) -> Object:
+    limit = {"max_model_len": model.info.room}
+    if values.get("prompt") is None and values.get("messages") is not None:
+        ids = _chat_tokens(model, values)
+        return {"tokens": ids, "count": len(ids), **limit}
     body = TokenizeBody.read(values)
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     model.check_count(len(texts))
     tokens = [model.encode(text, add_special_tokens=body.add_special_tokens) for text in texts]
-    limit = {"max_model_len": model.info.context_length}
     if isinstance(body.prompt, str):
         return {"tokens": tokens[0], "count": len(tokens[0]), **limit}
     return {"tokens": tokens, "count": [len(ids) for ids in tokens], **limit}
@@ -40,3 +45,8 @@ def detokenize(model: ServedModel, values: Object) -> Object:
             raise RequestError(f"tokens has an id outside the vocabulary of {model.info.vocab_size}")
         texts.append(model.tokenizer.decode(ids, body.skip_special_tokens))
     return {"text": texts if is_batch else texts[0]}
+
+
+def _chat_tokens(model: ServedModel, values: Object) -> list[int]:
+    body = ChatBody.read(values | {"add_special_tokens": None})  # the template has put them in
+    return model.chat_tokens(body.to_chat(model, ThinkingFields.read(values).resolve()))
