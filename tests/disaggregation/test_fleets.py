@@ -139,7 +139,7 @@ def test_the_limit_on_a_request_is_the_decode_workers(routed):
     router = routed[0]
     with listed(router, *routed[1]["NGRAM"]):
         response = router.http.post("/v1/completions", json={"prompt": [1] * 200, "max_tokens": 1})
-    assert (response.status_code, "context length of 200" in response.text) == (400, True)
+    assert (response.status_code, "context length (200 tokens)" in response.text) == (400, True)
 
 
 def test_a_client_cannot_pass_a_hand_off_through_the_router(routed):

@@ -120,7 +120,7 @@ def test_drafts_shrink_at_the_end_of_the_context(thinking):
         (CHAT, {"messages": [user(THOUGHT * 25 + " a")]}),
     ):
         response = thinking.http.post(path, json=body)
-        assert (response.status_code, "context length of 128" in response.text) == (400, True)
+        assert (response.status_code, "context length (128 tokens)" in response.text) == (400, True)
     assert thinking.http.get("/health_generate").status_code == 200
 
 

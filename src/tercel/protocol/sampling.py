@@ -24,7 +24,7 @@ Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 _PLAIN = [
     entry.name
     for entry in fields(SamplingParams)
-    if entry.name not in ("max_new_tokens", "stop", "logit_bias", "grammar")
+    if entry.name not in ("max_new_tokens", "stop", "stop_after", "logit_bias", "grammar")
 ]
 
 

@@ -125,7 +125,7 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits
 
         try:
-            definition = _definition(spec)
+            definition = grammar_definition(spec)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"the {spec.kind} is not valid: {str(error)[:_MAX_ERROR_CHARACTERS]}") from None
         limits = LLParserLimits(verbose_errors=False)
@@ -164,7 +164,8 @@ def _cause(matcher: "LLMatcher") -> str:
     return cause.replace("NoExtensionBias", "it allows no token")
 
 
-def _definition(spec: GrammarSpec) -> str:
+def grammar_definition(spec: GrammarSpec) -> str:
+    """Return the grammar as llguidance takes it. That is Lark, unless it is a JSON schema."""
     from llguidance import grammar_from, regex_to_lark
 
     if spec.kind == "json_schema":

@@ -18,6 +18,7 @@ def can_express(request: Request) -> bool:
 def generate_body(request: Request) -> Object:
     """The body for a request whose seed is set."""
     sampling = {entry.name: getattr(request.sampling, entry.name) for entry in fields(SamplingParams)}
+    sampling.pop("stop_after", None)  # /generate has no such field
     grammar = sampling.pop("grammar")
     if grammar is not None:
         sampling[grammar.kind] = grammar.source
