@@ -17,12 +17,15 @@ from tercel.core.output import Delta
 from tercel.core.request import Request as EngineRequest
 from tercel.core.request import SamplingParams
 from tercel.engine.tracker import EngineUnavailable
-from tercel.protocol.call import Failure, HttpCall
+from tercel.protocol.anthropic.messages import MessagesCall, count_tokens
+from tercel.protocol.call import Failure, Framing, HttpCall
 from tercel.protocol.fields import Object, WireStruct
 from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.chat import ChatCall
 from tercel.protocol.openai.completions import CompletionCall
+from tercel.protocol.openai.framing import OPENAI_FRAMING
 from tercel.protocol.relay import RelayCall
+from tercel.protocol.responses.call import ResponsesCall
 from tercel.protocol.sglang.generate import GenerateCall
 from tercel.protocol.sglang.tokenize import detokenize, tokenize
 from tercel.server import reports
@@ -54,14 +57,16 @@ def call_route(path: str, call_type: type[HttpCall], methods: Sequence[str] = PO
     return ApiRoute(path, methods, handler, call_type.framing)
 
 
-def _query_route(path: str, answer: Callable[[ServedModel, Object], Object]) -> ApiRoute:
+def _query_route(
+    path: str, answer: Callable[[ServedModel, Object], Object], framing: Framing = OPENAI_FRAMING
+) -> ApiRoute:
     """A route that answers a body without the engine."""
 
     async def handler(request: Request) -> Response:
         service = service_of(request)
         return await read_body(request, service.config, lambda values: json_response(answer(service.model, values)))
 
-    return ApiRoute(path, POST, handler)
+    return ApiRoute(path, POST, handler, framing)
 
 
 def _report_route(path: str, report: Callable[[Service], Object]) -> ApiRoute:
@@ -133,8 +138,11 @@ async def _model(request: Request) -> Response:
 ROUTES = [
     call_route("/v1/chat/completions", ChatCall),
     call_route("/v1/completions", CompletionCall),
+    call_route("/v1/responses", ResponsesCall),
+    call_route("/v1/messages", MessagesCall),
     call_route("/generate", GenerateCall, ("POST", "PUT")),
     call_route("/relay", RelayCall),
+    _query_route("/v1/messages/count_tokens", count_tokens, MessagesCall.framing),
     _query_route("/tokenize", tokenize),
     _query_route("/v1/tokenize", tokenize),
     _query_route("/detokenize", detokenize),

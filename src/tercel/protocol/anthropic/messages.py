@@ -1,0 +1,106 @@
+"""POST /v1/messages and /v1/messages/count_tokens."""
+
+import uuid
+from typing import Self
+
+import msgspec
+
+from tercel.protocol.anthropic.body import MessagesBody
+from tercel.protocol.anthropic.framing import ANTHROPIC_FRAMING
+from tercel.protocol.fields import Object
+from tercel.protocol.model import ServedModel
+from tercel.protocol.turn.blocks import Block, BlockCall, decoded_arguments
+
+_SIGNATURE = "unsigned"  # never checked, but clients drop earlier thinking whose signature is empty
+
+
+def count_tokens(model: ServedModel, values: Object) -> Object:
+    """The length of the prompt that a body would have, even if that does not fit the context."""
+    return {"input_tokens": len(model.chat_tokens(MessagesBody.read(values).to_chat()))}
+
+
+class MessagesCall(BlockCall):
+    """A call's arguments are held until it ends, unless its tool asks otherwise: the SDKs raise on malformed JSON."""
+
+    framing = ANTHROPIC_FRAMING
+
+    def __init__(self, model: ServedModel, body: MessagesBody) -> None:
+        reply_id = f"msg_{uuid.uuid4().hex}"
+        super().__init__(body.prepare(model, body.to_chat(), reply_id), body.stream)
+        self._head = {"id": reply_id, "type": "message", "role": "assistant", "model": model.name}
+        self._eager_tools = {tool.name for tool in body.tools if tool.eager_input_streaming}
+
+    @classmethod
+    def read(cls, model: ServedModel, values: Object) -> Self:
+        return cls(model, MessagesBody.read(values))
+
+    def opening_chunks(self) -> list[Object]:
+        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        return [{"type": "message_start", "message": message}]
+
+    def keep_alive_chunks(self) -> list[Object]:
+        return [*self.begin(), {"type": "ping"}]
+
+    def block_opened(self, block: Block) -> list[Object]:
+        return [{"type": "content_block_start", "index": block.index, "content_block": _content_block(block)}]
+
+    def block_grew(self, block: Block, text: str) -> list[Object]:
+        if block.kind == "reasoning":
+            return [_delta(block, "thinking_delta", thinking=text)]
+        if block.kind == "text":
+            return [_delta(block, "text_delta", text=text)]
+        return [_delta(block, "input_json_delta", partial_json=text)] if block.name in self._eager_tools else []
+
+    def block_closed(self, block: Block) -> list[Object]:
+        chunks = []
+        if block.kind == "reasoning":
+            chunks.append(_delta(block, "signature_delta", signature=_SIGNATURE))
+        elif block.kind == "call" and block.name not in self._eager_tools:
+            chunks.append(_delta(block, "input_json_delta", partial_json=msgspec.json.encode(_input(block)).decode()))
+        return [*chunks, {"type": "content_block_stop", "index": block.index}]
+
+    def last_chunks(self) -> list[Object]:
+        return [{"type": "message_delta", "delta": self._stop(), "usage": self._usage()}, {"type": "message_stop"}]
+
+    def result(self) -> Object:
+        return {**self._head, "content": list(map(_content_block, self.blocks)), **self._stop(), "usage": self._usage()}
+
+    def _stop(self) -> Object:
+        output = self.generation.outputs[0]
+        if self.is_cut_off:
+            return {"stop_reason": "max_tokens", "stop_sequence": None}
+        if output.reply.tool_calls:
+            return {"stop_reason": "tool_use", "stop_sequence": None}
+        if output.finish and isinstance(output.finish.matched, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": output.finish.matched}
+        return {"stop_reason": "end_turn", "stop_sequence": None}
+
+    def _usage(self) -> Object:
+        usage = self.generation.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+        }
+
+
+def _content_block(block: Block) -> Object:
+    is_open = block.state == "open"
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": "" if is_open else _SIGNATURE}
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block)}
+
+
+def _input(call: Block) -> Object:
+    """It must be an object, so anything else is wrapped in one. The client's tool can then answer with an error."""
+    if not call.text:
+        return {}
+    arguments = decoded_arguments(call)
+    return {"INVALID_JSON": call.text} if arguments is None else arguments
+
+
+def _delta(block: Block, kind: str, **fields: str) -> Object:
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, **fields}}
