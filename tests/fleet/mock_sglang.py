@@ -101,6 +101,7 @@ class MockWorker:
         self.requests = []
         self.fail_after = None  # tokens
         self.status = 200
+        self.refusal = "the mock refuses"
         self.reports_hits = True
         where = {"publisher": "zmq", "endpoint_host": "*", "endpoint_port_base": self.events.port, "topic": ""}
         where |= {"block_size": BLOCK, "dp_size": 1, "replay_endpoint_port_base": self.events.replay_port}
@@ -142,7 +143,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         worker.requests.append(body)
         if self.path != "/generate" or worker.status != 200:
-            self._reply(worker.status, json.dumps({"error": {"message": "the mock refuses"}}))
+            self._reply(worker.status, json.dumps({"error": {"message": worker.refusal}}))
         else:
             self._reply(200, "".join(f"data: {chunk}\n\n" for chunk in worker.chunks(body)))
 

@@ -126,7 +126,15 @@ def test_a_request_goes_only_where_it_fits_and_only_to_the_fleets_model(router, 
     assert {ask(router, [token] * 30).headers["x-tercel-worker"] for token in range(4)} == {large.url}
     assert router.http.request("DELETE", "/workers", json={"url": large.url}).is_success
     assert ask(router, [1]).headers["x-tercel-worker"] == small.url
-    assert "exceed the context length of 20" in ask(router).json()["message"]
+    error = ask(router).json()["error"]
+    assert (error["code"], "20 tokens" in error["message"]) == ("context_length_exceeded", True)
+
+
+def test_a_workers_own_refusal_of_a_long_prompt_keeps_its_code(router, join):
+    mock = join()
+    mock.status = 400
+    mock.refusal = "Input length (30 tokens) exceeds the maximum allowed length (20 tokens)."
+    assert ask(router).json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_the_model_changes_once_no_worker_of_the_old_one_is_left(router, join):

@@ -70,7 +70,7 @@ def observe_http(model):
 
 def events(response):
     """The data of each server-sent event."""
-    return [event.removeprefix("data: ") for event in response.text.removesuffix("\n\n").split("\n\n")]
+    return [event.removeprefix("data: ") for event in response.text.split("\n\n") if event]
 
 
 def _reply_facts(response):

@@ -38,7 +38,7 @@ def post(server, path, body):
         return strict_json(response.text)
     *events, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [strict_json(event.removeprefix("data: ")) for event in events]
+    return [strict_json(event.removeprefix("data: ")) for event in events if event]  # a keep-alive is empty
 
 
 def complete(server, prompt=LOOP, **fields):

@@ -11,7 +11,7 @@ from dataclasses import replace
 import httpx
 import msgspec
 
-from tercel.core.errors import RequestError, TercelError
+from tercel.core.errors import ContextLengthExceeded, RequestError, TercelError
 from tercel.core.output import Delta
 from tercel.core.request import Request
 from tercel.engine.tracker import EngineUnavailable
@@ -73,7 +73,7 @@ def _parse(event: bytes, read: Callable[[Object], Delta | Failure]) -> Delta:
 
 def _as_error(failure: Failure) -> TercelError:
     if failure.status in (400, 413):
-        return RequestError(failure.message)
+        return ContextLengthExceeded.from_message(failure.message) or RequestError(failure.message)
     return EngineUnavailable(f"it answered {failure.status}: {failure.message}")
 
 

@@ -40,7 +40,7 @@ class CallResponse:
     def __init__(self, call: HttpCall, service: Service) -> None:
         self._call = call
         self._service = service
-        self._observe = service.metrics.observer(call.requests)
+        self._observe = service.metrics.observer(call.requests, call.stream)
         self._unfinished = len(call.requests)
         self._pending: list[Delta] = []
         self._error: Exception | None = None

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dynamo.llm.exceptions import EngineShutdown, HttpError, InvalidArgument
 from dynamo.runtime import Context
 
-from tercel.core.errors import RequestError, TercelError
+from tercel.core.errors import ContextLengthExceeded, RequestError, TercelError
 from tercel.core.output import Delta
 from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet.dynamo.prefill import PrefillCall
@@ -46,7 +46,9 @@ class Handler:
                     yield chunk
         except RequestError as error:
             ending = "was refused"
-            raise InvalidArgument(str(error)) from None
+            # Dynamo passes on only the message, and some clients look for the code.
+            code = f" ({error.code})" if isinstance(error, ContextLengthExceeded) else ""
+            raise InvalidArgument(f"{error}{code}") from None
         except EngineUnavailable as error:
             ending = "was turned away"
             # Dynamo migrates after `EngineShutdown`, but also shuns the worker for seconds: too much for a full queue.
@@ -72,7 +74,7 @@ class Handler:
 
     async def _run(self, call: Call, context: Context) -> AsyncGenerator[Object, None]:
         engine_client = self._service.engine_client
-        observe = self._service.metrics.observer(call.requests)
+        observe = self._service.metrics.observer(call.requests, streaming=True)
         inbox: asyncio.Queue[Delta | TercelError | None] = asyncio.Queue()
 
         def listen(outcome: Delta | TercelError) -> None:

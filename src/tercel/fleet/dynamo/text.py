@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from msgspec import field
 
-from tercel.fleet.dynamo.guided import GuidedFields
 from tercel.protocol.call import Call
 from tercel.protocol.fields import Object, WireStruct
 from tercel.protocol.model import ServedModel
@@ -13,7 +12,7 @@ from tercel.protocol.openai.chat import ChatCall
 from tercel.protocol.openai.completions import CompletionCall
 
 # Dynamo's names for fields, and the server's.
-_RENAMED = {"chat_template_args": "chat_template_kwargs", "include_stop_str_in_output": "no_stop_trim"}
+_RENAMED = {"chat_template_args": "chat_template_kwargs"}
 
 
 class NvidiaExtensions(WireStruct):
@@ -36,7 +35,6 @@ class TextBody(WireStruct):
 def read_text_call(model: ServedModel, given: Object) -> Call:
     body = TextBody.read(given)
     values = {_RENAMED.get(name, name): value for name, value in given.items()}
-    values |= GuidedFields.read(given).grammar_fields()
     if body.nvext.cache_salt is not None:
         values["cache_salt"] = body.nvext.cache_salt
     if not body.stream:  # the frontend always takes chunks, and joins them itself
