@@ -19,6 +19,7 @@ from tercel.core.output import Load
 from tercel.core.request import Request
 from tercel.engine.process import EngineProcess, Started
 from tercel.engine.tracker import EngineUnavailable, Listener, RequestTracker
+from tercel.server.activity import ActivityLog
 from tercel.server.config import ServerConfig
 
 logger = logging.getLogger("tercel")
@@ -32,6 +33,7 @@ class EngineClient:
     def __init__(self, config: ServerConfig, tracker: RequestTracker, capacity: int) -> None:
         self.tracker = tracker
         self.capacity = capacity  # the most open requests
+        self.activity = ActivityLog(tracker)
         self._config = config
         self._draining = False
         self._silent_seconds = 0.0
@@ -48,6 +50,7 @@ class EngineClient:
     def submit(self, requests: list[Request], listener: Listener) -> None:
         self.check_room(len(requests))
         self.tracker.submit(requests, listener)
+        self.activity.new_requests += len(requests)
 
     def check_room(self, count: int) -> None:
         """Raise `EngineUnavailable` unless this many more requests would be admitted."""
@@ -69,6 +72,9 @@ class EngineClient:
         deadline = time.monotonic() + self._config.drain_timeout
         while len(self.tracker) and time.monotonic() < deadline and not give_up.is_set():
             await asyncio.sleep(0.05)
+        if len(self.tracker):
+            cause = "after a second signal" if give_up.is_set() else "at --drain-timeout"
+            logger.warning("Ending %d unfinished requests %s", len(self.tracker), cause)
 
 
 class ProcessClient(EngineClient):

@@ -4,6 +4,7 @@ import logging
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from tercel.core.errors import ContextLengthExceeded, RequestError
 from tercel.engine.tracker import EngineUnavailable
@@ -29,8 +30,8 @@ def failure_of(error: Exception) -> Failure:
     return Failure(500, "an internal error, which the server's log describes")
 
 
-def error_response(error: Exception, framing: Framing) -> Response:
-    failure = failure_of(error)
+def error_response(error: Exception, framing: Framing, scope: Scope) -> Response:
+    failure = scope[FAILURE] = failure_of(error)
     response = json_response(framing.error_body(failure), failure.status)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})

@@ -12,12 +12,15 @@ import uvicorn
 
 from tercel.core.errors import TercelError
 from tercel.engine.process import EngineProcess
+from tercel.server.activity import INTERVAL_SECONDS
 from tercel.server.app import App
 from tercel.server.config import ServerConfig
 from tercel.server.engine_client import ProcessClient
+from tercel.server.logs import LogGuard
 from tercel.server.middleware import with_middleware
 from tercel.server.routes import ROUTES
 from tercel.server.service import Service
+from tercel.server.startup_log import log_settings
 from tercel.text.parsers import named_parsers
 
 logger = logging.getLogger("tercel")
@@ -45,9 +48,10 @@ async def _serve(listener: socket.socket, process: EngineProcess, config: Server
 
 async def serve_app(listener: socket.socket, app: App, config: ServerConfig, work: Coroutine[None, None, None]) -> None:
     """Answer until a signal comes or `work` fails. `work` gives the app its service."""
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    signalled = _watch_signals()
+    log_guard = LogGuard()
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(log_guard)
     settings = uvicorn.Config(
         with_middleware(app, config),
         lifespan="off",
@@ -62,6 +66,7 @@ async def serve_app(listener: socket.socket, app: App, config: ServerConfig, wor
     http = _HttpServer(settings)
     serving = asyncio.create_task(http.serve([listener]))
     running = asyncio.create_task(work)
+    reporting = asyncio.create_task(_report_periodically(app, log_guard))
     try:
         await asyncio.wait([running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
         if running.done():
@@ -71,27 +76,43 @@ async def serve_app(listener: socket.socket, app: App, config: ServerConfig, wor
             await app.service.engine_client.drain(give_up=signalled)
     finally:
         running.cancel()
+        reporting.cancel()
         http.should_exit = True
         await serving
+        log_guard.summarise()
+    logger.info("Stopped")
+
+
+def _watch_signals() -> asyncio.Event:
+    """An event that SIGINT and SIGTERM set."""
+    signalled = asyncio.Event()
+
+    def on_signal(number: signal.Signals) -> None:
+        logger.info("Stopping on %s", number.name)
+        signalled.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    return signalled
+
+
+async def _report_periodically(app: App, log_guard: LogGuard) -> None:
+    while True:
+        await asyncio.sleep(INTERVAL_SECONDS)
+        log_guard.summarise()
+        if app.service is not None:
+            app.service.engine_client.activity.report()
 
 
 async def _run_engine(process: EngineProcess, app: App, config: ServerConfig, url: str) -> None:
     """Wait for the model to load, and then serve it until the engine fails."""
+    logger.info("Listening at %s while the model loads", url)
     engine_client = await ProcessClient.connect(process, config)
-    info = engine_client.info
-    service = Service(engine_client, info, config)
+    service = Service(engine_client, engine_client.info, config)
     app.service = service
     gc.freeze()  # later collections, which stall every stream, need not walk the imports
-    logger.info(
-        "Ready at %s: %s on %s, speculation %s, context %d, KV pool %d tokens%s",
-        url,
-        service.model.name,
-        info.instruction_set,
-        info.config.speculative_algorithm,
-        info.context_length,
-        info.max_total_tokens,
-        f" and {states} recurrent states" if (states := info.config.max_mamba_cache_size) else "",
-    )
+    log_settings(service)
+    logger.info("Ready at %s: %s", url, service.model.name)
     cause = await engine_client.run(service.metrics.observe_load)
     logger.error("%s; exiting in %d seconds", cause, _SECONDS_TO_REPORT_DEATH)
     await asyncio.sleep(_SECONDS_TO_REPORT_DEATH)

@@ -12,9 +12,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tercel.protocol.call import Failure
 from tercel.server.app import GET, MATCHED, POST, App
 from tercel.server.config import ServerConfig
-from tercel.server.errors import error_response
+from tercel.server.errors import FAILURE, error_response
+from tercel.server.failure_log import log_failure
 from tercel.server.origins import read_origins
 from tercel.server.routes import HEALTH_PATHS
 from tercel.server.static import is_page, page
@@ -46,7 +48,7 @@ def _with_cors(inner: ASGIApp, origins: list[str]) -> ASGIApp:
 
 @dataclass(frozen=True)
 class MetricsMiddleware:
-    """Counts each request, and logs it if asked to."""
+    """Counts each request, and logs it if it failed or if asked to."""
 
     inner: ASGIApp
     app: App
@@ -72,6 +74,8 @@ class MetricsMiddleware:
             if metrics:
                 metrics.http_active -= 1
                 metrics.observe_http(endpoint, method, status)
+            if status != _CLIENT_LEFT:
+                log_failure(scope, status)
             if self.log_requests:
                 logger.info("%s %s %d in %.3f s", method, endpoint, status, time.monotonic() - started)
 
@@ -89,7 +93,7 @@ class ErrorMiddleware:
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_response(error, self.app.framing_for(scope))(scope, receive, send)
+            await error_response(error, self.app.framing_for(scope), scope)(scope, receive, send)
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,6 +108,7 @@ class ApiKeyMiddleware:
             await self.inner(scope, receive, send)
         elif scope["path"] == "/":
             # A browser cannot send the key for the page. The page holds no data, so it is the refusal, and asks for it.
+            scope[FAILURE] = Failure(401, "the page asks for the API key")
             response = page(401)
             response.headers.update(_CHALLENGE)
             await response(scope, receive, send)

@@ -1,0 +1,45 @@
+"""The log's entry for a request that failed."""
+
+import logging
+import re
+
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from tercel.protocol.call import Failure
+from tercel.server.app import MATCHED
+from tercel.server.errors import FAILURE
+from tercel.server.logs import without_client_text
+from tercel.server.routes import HEALTH_PATHS
+from tercel.server.static import is_page
+
+logger = logging.getLogger("tercel")
+
+_PLAIN_NAME = re.compile(r"[\w/.:-]{1,80}", re.ASCII)
+
+
+def log_failure(scope: Scope, status: int) -> None:
+    """Log why the request was refused or broke off, if it did. A stream that failed has already sent status 200."""
+    failure: Failure | None = scope.get(FAILURE)
+    status = failure.status if failure else status
+    is_probe = scope["path"] in HEALTH_PATHS or is_page(scope["path"])
+    if status < 400 or (status == 503 and is_probe):
+        return
+    address, _ = scope.get("client") or ("an unknown address", None)
+    request = f"{_if_plain(scope['method'])} {_if_plain(scope['path'])}"
+    # The status is part of the format, so that a flood of one status does not hide the others.
+    logger.warning(f"{status} for %s from %s: %s", request, address, _reason(scope, status, failure))
+
+
+def _reason(scope: Scope, status: int, failure: Failure | None) -> str:
+    headers = Headers(scope=scope)
+    if scope["method"] == "OPTIONS" and "origin" in headers:
+        return f"a page at {_if_plain(headers['origin'])} may not make this call (--allowed-origins)"
+    if status == 404 and MATCHED not in scope:
+        return "there is no such route"
+    return without_client_text(failure.message) if failure else "see the reply"
+
+
+def _if_plain(name: str) -> str:
+    """A method, path or origin shows which client is set up wrongly, but only a short and plain one is repeated."""
+    return name if _PLAIN_NAME.fullmatch(name) else "..."
