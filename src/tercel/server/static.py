@@ -1,15 +1,24 @@
-"""The chat page, under a policy that runs its own inline script and style and nothing else."""
+"""The chat page and its files, under a policy that lets it load nothing from elsewhere and run nothing inline."""
 
-import base64
-import hashlib
-import re
 from functools import cache
 from importlib.resources import files
+from pathlib import PurePath
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 
 from tercel.server.app import GET, ApiRoute
+
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none';"
+        " form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # or a browser could mix the scripts of two releases
+}
 
 
 def is_page(path: str) -> bool:
@@ -17,25 +26,29 @@ def is_page(path: str) -> bool:
     return path == "/" or path.startswith("/page/")
 
 
+def page(status: int) -> Response:
+    """The page, which says by itself that the model is loading or that it needs the key."""
+    return _file("index.html", status)
+
+
+def _file(name: str, status: int = 200) -> Response:
+    if name not in _contents():
+        raise HTTPException(404, "the page has no such file")
+    return Response(_contents()[name], status, _HEADERS, _MEDIA_TYPES[PurePath(name).suffix])
+
+
 @cache
-def page(status: int = 200) -> HTMLResponse:
-    html = files("tercel.server").joinpath("page/index.html").read_text(encoding="utf-8")
-    policy = (
-        f"default-src 'none'; script-src {_hashes(html, 'script')}; style-src {_hashes(html, 'style')};"
-        " connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    )
-    return HTMLResponse(html, status, headers={"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff"})
+def _contents() -> dict[str, bytes]:
+    entries = files("tercel.server").joinpath("page").iterdir()
+    return {entry.name: entry.read_bytes() for entry in entries if PurePath(entry.name).suffix in _MEDIA_TYPES}
 
 
-def _hashes(html: str, tag: str) -> str:
-    """The policy's sources for the inline blocks with this tag."""
-    blocks = re.findall(rf"<{tag}\b[^>]*>(.*?)</{tag}>", html, re.DOTALL)
-    digests = [base64.b64encode(hashlib.sha256(block.encode()).digest()).decode() for block in blocks]
-    return " ".join(f"'sha256-{digest}'" for digest in digests) or "'none'"
+async def _index(request: Request) -> Response:
+    return page(503 if request.app.service is None else 200)
 
 
-async def _index(_: Request) -> Response:
-    return page()
+async def _page_file(request: Request) -> Response:
+    return _file(request.path_params["name"])
 
 
-PAGE_ROUTES = [ApiRoute("/", GET, _index)]
+PAGE_ROUTES = [ApiRoute("/", GET, _index), ApiRoute("/page/{name}", GET, _page_file)]
