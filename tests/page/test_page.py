@@ -1,118 +1,119 @@
-"""The chat page in Chromium, against a real server with an API key."""
+"""What the chat page shows of an answer, in Chromium, against a real server."""
 
 import math
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support.server import serve, wait_for
+from tests.page.steps import COUNT, KEY, ask, button, last_reply
+from tests.support.thinking_model import THOUGHT
 
-KEY = "page-key"
-REPEAT = "red green blue black white " * 4 + "red"
 MARKUP = '<img src="x" onerror="document.title=1"><b>é🦅</b>'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-
-expect.set_options(timeout=60_000)
 
 
-@pytest.fixture(scope="module")
-def server():
-    # Under this template the model continues the first message, so a test can make it write markup.
-    flags = ["--chat-template", "{% for message in messages %}{{ message.content }}{% endfor %}"]
-    with serve("--threads", 1, "--api-key", KEY, "--no-speculative-adaptive", *flags) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if path is None:
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
-
-
-@pytest.fixture
-def page(browser, server):
-    """An unlocked page. It may ask nothing of other hosts, raise nothing, and break none of its policy."""
-    page = browser.new_page()
-    faults = []
-    page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-    page.goto(server.url)
-    for key, outcome in (
-        ("wrong", page.get_by_text("That API key is wrong.")),
-        (KEY, page.get_by_text("SmolLM2-135M")),
-    ):
-        page.get_by_label("API key").fill(key)
-        page.get_by_role("button", name="Connect").click()
-        expect(outcome).to_be_visible()
-    yield page
-    page.close()
-    assert faults == []
-
-
-def ask(page, text, max_tokens=24):
-    page.get_by_label("Most tokens").fill(str(max_tokens))
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press("Enter")
-
-
-def last_reply(page):
-    expect(page.get_by_role("button", name="Answer again")).to_be_enabled()
-    return page.locator(".reply").last
+def chat(server, text, **fields):
+    body = {"messages": [{"role": "user", "content": text}], "temperature": 0} | fields
+    headers = {"x-api-key": KEY.encode()}
+    return server.http.post("/v1/chat/completions", json=body, headers=headers).json()["choices"][0]
 
 
 def test_tokens_show_their_origin_and_alternatives(page, server):
-    ask(page, REPEAT)
+    ask(page, COUNT, max_tokens=24)
     tokens = last_reply(page).locator("span")
-    expected = server.openai(KEY).chat.completions.create(
-        model="any",
-        messages=[{"role": "user", "content": REPEAT}],
-        max_tokens=24,
-        temperature=0,
-        logprobs=True,
-        top_logprobs=5,
-        extra_body={"return_spec_tokens_details": True},
-    )
-    entries = expected.choices[0].logprobs.content
-    assert tokens.all_text_contents() == [entry.token for entry in entries]
+    expected = chat(server, COUNT, max_tokens=24, logprobs=True, top_logprobs=5, return_spec_tokens_details=True)
+    entries = expected["logprobs"]["content"]
+    assert "".join(tokens.all_text_contents()) == expected["message"]["content"]
+    assert [text.strip() for text in tokens.all_text_contents()] == [entry["token"].strip() for entry in entries]
     origins = tokens.evaluate_all("spans => spans.map(span => span.className)")
-    assert origins == ["drafted" if entry.drafted else "target" for entry in entries]
+    assert origins == ["drafted" if entry["drafted"] else "target" for entry in entries]
     assert len(set(tokens.evaluate_all("spans => spans.map(span => getComputedStyle(span).backgroundColor)"))) == 2
 
     tokens.nth(5).hover()
-    shares = [f"{math.exp(other.logprob):.1%}" for other in entries[5].top_logprobs]
-    expect(page.get_by_role("tooltip").locator("div span:last-child")).to_have_text(shares)
-
+    shares = [f"{math.exp(other['logprob']):.1%}" for other in entries[5]["top_logprobs"]]
+    expect(page.get_by_role("tooltip").locator("div span")).to_have_text(shares)
     assert float(page.locator("#acceptance b").text_content()) > 1
-    for plot in ("speed", "acceptance", "cache"):
-        expect(page.locator(f"#{plot} b")).to_have_text(re.compile("^[1-9]|^0\\."))
-        expect(page.locator(f"#{plot} polyline")).to_have_attribute("points", re.compile(r"^[\d.,]+( [\d.,]+)+$"))
 
     page.get_by_label("Speculate").uncheck()
-    page.get_by_role("button", name="Answer again").click()
-    assert last_reply(page).text_content() == expected.choices[0].message.content
+    button(page, "Answer again").click()
+    assert last_reply(page).text_content() == expected["message"]["content"]
     assert (page.locator(".reply").count(), last_reply(page).locator(".drafted").count()) == (2, 0)
 
 
-def test_markup_stays_text(page):
-    ask(page, "\n".join([MARKUP] * 5), max_tokens=40)
+def test_plots_have_honest_scales_and_a_cut_answer_has_a_mark(page):
+    ask(page, COUNT, max_tokens=24)
+    last_reply(page)
+    expect(page.locator(".mark")).to_have_text("Cut off at the token limit")
+    expect(page.locator("#cache b")).to_have_text(re.compile("^[1-9]"))
+    expect(page.locator("#cache .top")).to_have_text("8,192")
+    for plot in ("speed", "acceptance"):
+        expect(page.locator(f"#{plot} .top")).to_have_text(re.compile("^[125][0,]*$"))
+    used, points = page.locator("#cache").evaluate(
+        "card => [card.querySelector('b').textContent, card.querySelector('polyline').getAttribute('points')]"
+    )
+    height = 1 - float(points.rpartition(",")[2]) / 100
+    assert height == pytest.approx(int(used.replace(",", "")) / 8192)
+
+
+def test_reasoning_stands_apart_from_the_answer(page, server):
+    prompt = f"{THOUGHT} think again " * 4 + "<think>"  # the answer's first word is also part of the tag before it
+    ask(page, prompt, max_tokens=6)
+    answer = last_reply(page)
+    message = chat(server, prompt, max_tokens=6)["message"]
+    reasoning = page.locator(".reasoning .tokens")
+    assert (reasoning.text_content(), answer.text_content()) == (message["reasoning_content"], message["content"])
+    assert [text.strip() for text in reasoning.locator("[tabindex]").all_text_contents()] == ["green", "blue", "black"]
+    answer.locator("span").first.hover()
+    expect(page.get_by_role("tooltip").locator(".chosen bdi")).to_have_text('" think"')
+    page.get_by_text("Reasoning", exact=True).click()
+    expect(reasoning).to_be_hidden()
+
+
+def test_markup_stays_text_and_part_of_a_character_shows_its_bytes(page):
+    ask(page, "\n".join([MARKUP] * 3), max_tokens=30)
     assert MARKUP in last_reply(page).text_content()
     assert (page.locator("#chat img, #chat b").count(), page.title()) == (0, "Tercel")
+    last_reply(page).get_by_text("🦅").first.hover()
+    tooltip = page.get_by_role("tooltip")
+    assert "".join(re.findall(r"\\x(\w\w)", tooltip.get_by_text("The last of").text_content())) == "F09FA685"
+    assert "�" not in tooltip.text_content()
 
 
-def test_a_refusal_is_shown_and_stop_frees_the_request(page, server):
-    ask(page, REPEAT, max_tokens=100_000)
-    expect(page.get_by_role("alert")).to_contain_text("exceed the context length")
+def test_alternatives_can_be_reached_by_keyboard(page):
+    ask(page, COUNT)
+    words = [text.strip() for text in last_reply(page).locator("span").all_text_contents()]
+    chosen = page.get_by_role("tooltip").locator(".chosen bdi")
+    button(page, "Answer again").focus()
+    for key, index in (("Shift+Tab", 0), ("ArrowRight", 1), ("End", -1), ("ArrowLeft", -2)):
+        page.keyboard.press(key)
+        expect(chosen).to_have_text(f'" {words[index]}"')
+    page.keyboard.press("Escape")
+    expect(chosen).to_be_hidden()
+    page.keyboard.press("Tab")
+    expect(button(page, "Answer again")).to_be_focused()
 
-    ask(page, REPEAT, max_tokens=8000)
-    expect(page.locator(".reply span").first).to_be_attached()
-    page.get_by_role("button", name="Stop").click()
-    assert last_reply(page).locator("span").count() < 8000
-    headers = {"Authorization": f"Bearer {KEY}"}
-    aborted = re.compile(r"num_aborted_requests_total\S* 1")
-    wait_for(lambda: aborted.search(server.http.get("/metrics", headers=headers).text), "the abort")
+
+def test_each_line_runs_in_the_direction_of_most_of_its_words(page):
+    lines = {"שלום Tercel עולם": "rtl", "Tercel مرحبا بك": "rtl", "שלום means peace": "ltr"}
+    ask(page, "\n".join(lines), max_tokens=1)
+    last_reply(page)
+    assert directions(page.locator(".user .line")) == list(lines.values())
+    ask(page, "אב x אב\n" * 4, max_tokens=8)
+    assert directions(last_reply(page).locator(".line"))[0] == "rtl"
+
+
+def directions(lines):
+    return lines.evaluate_all("lines => lines.map(line => getComputedStyle(line).direction)")
+
+
+@pytest.mark.parametrize(("width", "height"), [(844, 340), (390, 720)])
+def test_a_phone_keeps_the_box_and_the_answer_in_view(page, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    ask(page, COUNT)
+    last_reply(page)
+    page.get_by_label("Speculate").tap()
+    button(page, "Answer again").tap()
+    expect(last_reply(page)).to_be_in_viewport(ratio=1)
+    last_reply(page).locator("span").nth(2).tap()
+    expect(page.get_by_role("tooltip")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -1,6 +1,7 @@
 """Stopping, dying and hanging. Each test ends a server of its own."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def test_sigterm_lets_open_requests_finish():
         assert is_gone(engine)
         assert not sockets.exists()
         assert "Traceback" not in server.log()
+        assert re.search(r"Stopping on SIGTERM\n.*Finishing 1 open requests.*INFO Stopped\n$", server.log(), re.DOTALL)
 
 
 def test_draining_has_a_deadline():
@@ -77,6 +79,8 @@ def test_draining_has_a_deadline():
         server.process.send_signal(signal.SIGINT)
         assert final_error(events)["retryable"] is True
         assert server.process.wait(30) == 0
+        assert "Ending 1 unfinished requests at --drain-timeout" in server.log()
+        assert "503 for POST /v1/completions from 127.0.0.1: the server is shutting down" in server.log()
 
 
 def test_the_engine_does_not_outlive_a_killed_front_end():

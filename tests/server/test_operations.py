@@ -42,15 +42,14 @@ GOOD = {
 DEEP_SCHEMA = json.loads('{"items": ' * 70 + "{}" + "}" * 70)
 
 
-def test_the_key_guards_all_but_health(one_slot):
+def test_the_key_guards_all_but_health_and_the_pages_files(one_slot):
     for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
         with httpx.Client(base_url=one_slot.url, headers=headers, trust_env=False) as stranger:
             statuses = {
                 route.path: stranger.request(min(route.methods), route.path_format).status_code for route in ROUTES
             }
-        assert {path: status for path, status in statuses.items() if status != 401} == dict.fromkeys(
-            ("/health", "/ready", "/health_generate"), 200
-        )
+        unguarded = {"/health": 200, "/ready": 200, "/health_generate": 200, "/page/{name}": 404}
+        assert {path: status for path, status in statuses.items() if status != 401} == unguarded
     assert one_slot.openai("sesame").models.retrieve("org/name").max_model_len == 8192
     assert "sesame" not in one_slot.http.get("/server_info").text + one_slot.log()
 
@@ -233,5 +232,5 @@ def test_the_documented_metrics_and_routes_are_the_real_ones(lookup):
 
 def test_the_page_may_load_nothing_from_outside(plain):
     policy = plain.http.get("/").headers["content-security-policy"]
-    assert policy.startswith("default-src 'none'; script-src 'sha256-")
+    assert policy.startswith("default-src 'none'; script-src 'self';")
     assert "unsafe" not in policy

@@ -48,4 +48,7 @@ class ActivityLog:
         words = f"{load.running} running, {max(len(self._tracker) - load.running, 0)} waiting"
         if load.prefill_backlog:
             words += f", {load.prefill_backlog} tokens to prefill"
-        return f"{words}, KV pool {load.held_tokens / pool:.0%} held and {load.evictable_tokens / pool:.0%} cached"
+        words += f", KV pool {load.held_tokens / pool:.0%} held and {load.evictable_tokens / pool:.0%} cached"
+        if load.disk_bytes:
+            words += f", {load.disk_bytes / 1e9:.2f} GB on disk"
+        return words

@@ -25,6 +25,7 @@ from tercel.server.config import ServerConfig
 logger = logging.getLogger("tercel")
 
 UNHEALTHY_AFTER_SECONDS = 30.0
+_SECONDS_TO_SAVE = 10
 
 
 class EngineClient:
@@ -69,10 +70,7 @@ class EngineClient:
         self._draining = True
         if len(self.tracker):
             logger.info("Finishing %d open requests; signal again to stop at once", len(self.tracker))
-        deadline = time.monotonic() + self._config.drain_timeout
-        while len(self.tracker) and time.monotonic() < deadline and not give_up.is_set():
-            await asyncio.sleep(0.05)
-        if len(self.tracker):
+        if not await _wait_while(lambda: len(self.tracker) > 0, self._config.drain_timeout, give_up):
             cause = "after a second signal" if give_up.is_set() else "at --drain-timeout"
             logger.warning("Ending %d unfinished requests %s", len(self.tracker), cause)
 
@@ -114,6 +112,15 @@ class ProcessClient(EngineClient):
                 task.cancel()
             self._process.child.kill()
             self.tracker.fail(cause)
+
+    async def drain(self, give_up: asyncio.Event) -> None:
+        """Also let the engine write its last pages to --prompt-cache-dir, since it is killed afterwards."""
+        await super().drain(give_up)
+        if not self.tracker.still_saving():
+            return
+        logger.info("Saving the prompt cache")
+        if not await _wait_while(self.tracker.still_saving, _SECONDS_TO_SAVE, give_up):
+            logger.warning("Stopping before the last prompts were saved to --prompt-cache-dir")
 
     async def _deliver(self, observe: Callable[[Load], None]) -> str:
         decode = msgspec.msgpack.Decoder(Update).decode
@@ -160,3 +167,13 @@ class _ProcessWatcher:
         self.process.child.wait()
         with contextlib.suppress(RuntimeError):  # at a normal exit the event loop closes first
             event_loop.call_soon_threadsafe(self._exited.set)
+
+
+async def _wait_while(condition: Callable[[], bool], seconds: float, give_up: asyncio.Event) -> bool:
+    """Return whether the condition ended before the time did, and before `give_up` was set."""
+    deadline = time.monotonic() + seconds
+    while condition():
+        if time.monotonic() >= deadline or give_up.is_set():
+            return False
+        await asyncio.sleep(0.05)
+    return True
