@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.page.steps import COUNT, KEY, ask, button, last_reply
 from tests.support.thinking_model import THOUGHT
 
-MARKUP = '<img src="x" onerror="document.title=1"><b>é🦅</b>'
+MARKUP = '<img src="x" onerror="document.title=1"><b>é 🦅</b>'
 
 
 def chat(server, text, **fields):
@@ -72,6 +72,8 @@ def test_reasoning_stands_apart_from_the_answer(page, server):
 def test_markup_stays_text_and_part_of_a_character_shows_its_bytes(page):
     ask(page, "\n".join([MARKUP] * 3), max_tokens=30)
     assert MARKUP in last_reply(page).text_content()
+    page.locator(".user").select_text()
+    assert page.evaluate("getSelection().toString()").strip() == "\n".join([MARKUP] * 3)  # as it would be copied
     assert (page.locator("#chat img, #chat b").count(), page.title()) == (0, "Tercel")
     last_reply(page).get_by_text("🦅").first.hover()
     tooltip = page.get_by_role("tooltip")

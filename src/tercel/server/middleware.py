@@ -115,7 +115,7 @@ class ApiKeyMiddleware:
         elif is_page(scope["path"]):
             await self.inner(scope, receive, send)
         else:
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            message = "the API key is missing or wrong; send it as a bearer token in Authorization, or in x-api-key"
             raise HTTPException(401, message, _CHALLENGE)
 
     def _has_key(self, scope: Scope) -> bool:

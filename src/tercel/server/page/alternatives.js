@@ -16,7 +16,7 @@ export function offerAlternatives(span, tokens) {
 }
 
 export function watchTokens(chat) {
-  chat.addEventListener("mousemove", (event) => show(event.target));
+  chat.addEventListener("mouseover", ({ target }) => show(tokensOf.has(target) ? target : document.activeElement));
   chat.addEventListener("mouseleave", () => show(document.activeElement));
   chat.addEventListener("focusin", (event) => show(event.target));
   chat.addEventListener("focusout", () => show(null));
@@ -76,7 +76,7 @@ function fill(tokens) {
 function place() {
   const token = shown?.getBoundingClientRect();
   const chat = byId("chat").getBoundingClientRect();
-  box.hidden = !token || token.bottom <= chat.top || token.top >= chat.bottom;
+  box.hidden = !token || token.bottom <= Math.max(chat.top, 0) || token.top >= chat.bottom;
   if (box.hidden) return;
   const { offsetWidth: width, offsetHeight: height } = box;
   const lowest = innerHeight - height - GAP;

@@ -9,11 +9,12 @@ export class TokenQueue {
   #pieces = []; // each has some `text`, and the `tokens` that spell it
 
   push(token) {
-    const text = this.#decoder.decode(new Uint8Array(token.bytes), { stream: true });
+    const bytes = new Uint8Array(token.bytes);
+    const text = this.#decoder.decode(bytes, { stream: true });
     this.#partial.push(token);
     if (!text) return;
     this.#pieces.push({ text, tokens: this.#partial });
-    this.#partial = [];
+    this.#partial = beginsCharacter(bytes) ? [token] : [];
   }
 
   // Cuts `text` into pieces. The first text of a passage is sought from the end, since a tag before it may hold it too.
@@ -35,6 +36,13 @@ export class TokenQueue {
     }
     return taken;
   }
+}
+
+// Whether the bytes end in the first part of a character, as a space and half an emoji do.
+function beginsCharacter(bytes) {
+  const decoder = new TextDecoder();
+  decoder.decode(bytes, { stream: true });
+  return decoder.decode() !== "";
 }
 
 // A token in quotes. One that is only part of a character shows its bytes.
