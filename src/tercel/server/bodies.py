@@ -17,8 +17,9 @@ from tercel.server.config import ServerConfig
 T = TypeVar("T")
 
 _LARGE_BODY = 16 * 1024
-# Large bodies are read off the event loop, so that they delay no stream and no small request. They are read one at a
-# time, because the tokenizer needs about a hundred times a text's size in memory.
+# Bodies are read off the event loop, so that they delay no stream: even a small one may hold a slow schema. Large ones
+# are read apart and one at a time, because the tokenizer needs about a hundred times a text's size in memory.
+_SMALL_BODY_READERS = ThreadPoolExecutor(4, "tercel-small-reader")
 _LARGE_BODY_READER = ThreadPoolExecutor(1, "tercel-reader")
 
 
@@ -40,9 +41,8 @@ async def read_body(request: Request, config: ServerConfig, read: Callable[[Obje
                     raise too_large
     except TimeoutError:
         raise HTTPException(408, f"the body did not arrive in {config.client_timeout:g} seconds") from None
-    if len(body) < _LARGE_BODY:
-        return _parse(body, read)
-    return await asyncio.get_running_loop().run_in_executor(_LARGE_BODY_READER, _parse, body, read)
+    readers = _SMALL_BODY_READERS if len(body) < _LARGE_BODY else _LARGE_BODY_READER
+    return await asyncio.get_running_loop().run_in_executor(readers, _parse, body, read)
 
 
 def _parse(body: bytearray, read: Callable[[Object], T]) -> T:

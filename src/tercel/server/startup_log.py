@@ -17,9 +17,9 @@ def log_settings(service: Service) -> None:
     logger.info("Backend: %s", _backend(info))
     logger.info("Speculation: %s", _speculation(info.config))
     logger.info("Limits: %s", _limits(info))
-    logger.info("Chat: %s", _chat(service))
+    logger.info("Chat: %s", describe_chat(service))
     logger.info("Prompt cache: %s", _prompt_cache(info.config))
-    logger.info("Access: %s", _access(service.config))
+    logger.info("Access: %s", describe_access(service.config))
 
 
 def _model(info: EngineInfo) -> str:
@@ -53,7 +53,7 @@ def _limits(info: EngineInfo) -> str:
     return f"{words}, running requests {info.config.max_running_requests}"
 
 
-def _chat(service: Service) -> str:
+def describe_chat(service: Service) -> str:
     if service.config.chat_template is not None:
         template = "the template of --chat-template"
     elif service.model.chat.template.source is not None:
@@ -73,6 +73,6 @@ def _prompt_cache(config: EngineConfig) -> str:
     return f"in memory, and up to {config.prompt_cache_gb:g} GB in {config.prompt_cache_dir}"
 
 
-def _access(config: ServerConfig) -> str:
+def describe_access(config: ServerConfig) -> str:
     origins = ", ".join(read_origins(config.allowed_origins)) or "none"
     return f"{'no API key' if config.api_key is None else 'by API key'}, allowed origins {origins}"
