@@ -2,24 +2,21 @@
 
 from dataclasses import dataclass
 
-from tercel.core.config import check_flags, flag
+from tercel.core.config import flag
 from tercel.core.errors import LoadError
+from tercel.protocol.chat_config import ChatConfig
 from tercel.server.origins import read_origins
 
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
 @dataclass(slots=True)
-class ServerConfig:
+class ServerConfig(ChatConfig):
     host: str = flag("127.0.0.1", "The address to listen on.")
     port: int = flag(30000, "The port to listen on. 0: any free port.", least=0, most=65535)
     api_key: str | None = flag(None, "Require this key, except on the health routes.", env="TERCEL_API_KEY")
     allowed_origins: str = flag("", "Web origins whose pages may call the API, separated by commas. *: all.")
     served_model_name: str | None = flag(None, "The model's name in replies. Default: its path.")
-    chat_template: str | None = flag(None, "A Jinja file to use in place of the model's template.")
-    tool_call_parser: str | None = flag(None, "How the model writes tool calls. Default: from the template.")
-    reasoning_parser: str | None = flag(None, "How the model marks its reasoning. Default: from the template.")
-    sampling_defaults: str = flag("model", "Whose defaults chat requests get.", choices=("model", "openai"))
     incremental_streaming_output: bool = flag(False, "/generate streams only what is new.")
     max_queued_requests: int = flag(1024, "The most open requests beyond --max-running-requests.", least=0)
     max_request_bytes: int = flag(8 * 2**20, "The largest request body.", least=1)
@@ -31,7 +28,7 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         self.log_level = self.log_level.lower()
-        check_flags(self)
+        ChatConfig.__post_init__(self)
         if self.api_key == "":  # most likely an unset shell variable, and the user expects a guarded server
             raise LoadError("--api-key is empty")
         if self.api_key and not (self.api_key.isprintable() and self.api_key == self.api_key.strip()):

@@ -6,6 +6,7 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from tercel.core.errors import ContextLengthExceeded
 from tercel.protocol.call import Failure
 from tercel.server.app import MATCHED
 from tercel.server.errors import FAILURE
@@ -37,7 +38,11 @@ def _reason(scope: Scope, status: int, failure: Failure | None) -> str:
         return f"a page at {_if_plain(headers['origin'])} may not make this call (--allowed-origins)"
     if status == 404 and MATCHED not in scope:
         return "there is no such route"
-    return without_client_text(failure.message) if failure else "see the reply"
+    if failure is None:
+        return "see the reply"
+    if failure.code == ContextLengthExceeded.code:  # its words hold only counts
+        return failure.message
+    return without_client_text(failure.message)
 
 
 def _if_plain(name: str) -> str:

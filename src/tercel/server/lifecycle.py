@@ -21,7 +21,6 @@ from tercel.server.middleware import with_middleware
 from tercel.server.routes import ROUTES
 from tercel.server.service import Service
 from tercel.server.startup_log import log_settings
-from tercel.text.parsers import named_parsers
 
 logger = logging.getLogger("tercel")
 
@@ -37,7 +36,6 @@ class _HttpServer(uvicorn.Server):
 
 
 def serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
-    named_parsers(config.tool_call_parser, config.reasoning_parser)  # a wrong name should not wait for a download
     asyncio.run(_serve(listener, process, config))
 
 
