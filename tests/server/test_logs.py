@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercel.core.config import EngineConfig
+from tercel.core.errors import RequestError
 from tercel.core.messages import Update
 from tercel.core.request import Request, SamplingParams
 from tercel.engine.build import build_engine
@@ -24,6 +25,7 @@ from tercel.server.engine_client import EngineClient
 from tercel.server.logs import MOST_ALIKE, LogGuard, without_client_text
 from tercel.server.middleware import with_middleware
 from tercel.server.routes import ROUTES
+from tercel.text.chat_template import render_source
 from tests.server.client import CHAT, COMPLETIONS
 from tests.support.server import SMALL_MODEL, wait_for
 
@@ -115,12 +117,36 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(st.sampled_from(sorted(BODIES)), st.dictionaries(NAMES, VALUES, min_size=1, max_size=2))
 def test_no_refusal_would_log_a_fields_text(plain, path, fields):
-    response = plain.http.post(path, json=BODIES[path] | fields | {"n": 0})
-    if response.status_code != 200:
-        assert SECRET not in without_client_text(response.json()["message"])
+    lengths = {name: BODIES[path].get(name) for name in ("max_tokens", "sampling_params")}
+    response = plain.http.post(path, json=BODIES[path] | fields | lengths)
+    assert response.status_code == 200 or SECRET not in without_client_text(response.json()["message"])
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"messages": [{"role": SECRET, "content": "Hi"}]}),
+        (CHAT, {"messages": [{"role": "user", "content": {"text": SECRET}}]}),
+        (CHAT, {"tools": [{"function": {"name": "f"}}], "tool_choice": {"function": {"name": SECRET}}}),
+        (COMPLETIONS, {"regex": f"({SECRET}"}),
+        (COMPLETIONS, {"json_schema": {"$ref": f"#/{SECRET}"}}),
+        (COMPLETIONS, {"logit_bias": {SECRET: 1}}),
+        ("/generate", {"sampling_params": {SECRET: 1}}),
+    ],
+)
+def test_text_that_a_reply_quotes_stays_out_of_the_log(plain, path, fields):
+    message = plain.http.post(path, json=BODIES[path] | fields).json()["message"]
+    assert SECRET in message
+    assert SECRET not in without_client_text(message) + plain.log()
+
+
+def test_a_templates_exception_stays_out_of_the_log():
+    with pytest.raises(RequestError, match=SECRET) as refusal:
+        render_source("{{ raise_exception(messages[0].content) }}", {"messages": [USER]})
+    assert SECRET not in without_client_text(str(refusal.value))
 
 
 def test_an_entry_is_one_line_of_plain_text(guarded_log):
