@@ -22,6 +22,7 @@ import tercel
 
 
 class FirstToken(NamedTuple):
+    start_seconds: float
     seconds: float
     cached_tokens: int
     logprobs: Any
@@ -29,6 +30,7 @@ class FirstToken(NamedTuple):
 
 def first_token(model: str, tokens: int, folder: str | None) -> FirstToken:
     prompt = random.Random(0).choices(range(100, 20_000), k=tokens)
+    launched = time.perf_counter()
     with tercel.Engine(model, prompt_cache_dir=folder) as engine:
         started = time.perf_counter()
         reply = engine.generate(
@@ -38,7 +40,8 @@ def first_token(model: str, tokens: int, folder: str | None) -> FirstToken:
             top_logprobs_num=5,
         )
         seconds = time.perf_counter() - started
-    return FirstToken(seconds, reply["meta_info"]["cached_tokens"], reply["meta_info"]["output_top_logprobs"])
+    meta = reply["meta_info"]
+    return FirstToken(started - launched, seconds, meta["cached_tokens"], meta["output_top_logprobs"])
 
 
 def in_new_process(model: str, tokens: int, folder: str | None) -> FirstToken:
@@ -55,12 +58,13 @@ def drop_from_page_cache(files: list[Path]) -> None:
 
 def report(name: str, runs: list[FirstToken], baseline: FirstToken) -> None:
     if any(run.logprobs != baseline.logprobs for run in runs):
-        sys.exit(f"{name}: the logprobs differ from those without the cache")
+        sys.exit(f"{name}: the logprobs differ from those of the computed prompt")
     times = [run.seconds for run in runs]
     median = statistics.median(times)
     print(
         f"{name:<26} {median:7.3f} s ({min(times):.3f} to {max(times):.3f})  {baseline.seconds / median:5.1f}x  "
-        f"{min(run.cached_tokens for run in runs)} tokens cached",
+        f"{min(run.cached_tokens for run in runs)} tokens cached, "
+        f"after a start of {statistics.median(run.start_seconds for run in runs):.1f} s",
         flush=True,
     )
 
@@ -70,11 +74,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=4000)
     parser.add_argument("--restarts", type=int, default=3)
+    parser.add_argument("--without", action="store_true", help="also run with no prompt cache, for the cost of writing")
     args = parser.parse_args()
-    baseline = in_new_process(args.model, args.tokens, None)
-    report("no prompt cache", [baseline], baseline)
     with tempfile.TemporaryDirectory() as folder:
-        report("empty folder", [in_new_process(args.model, args.tokens, folder)], baseline)
+        baseline = in_new_process(args.model, args.tokens, folder)
+        report("empty folder", [baseline], baseline)
+        if args.without:
+            report("no prompt cache", [in_new_process(args.model, args.tokens, None)], baseline)
         files = list(Path(folder).rglob("*.kv"))
         for state in ("warm", "cold"):
             runs = []

@@ -53,8 +53,11 @@ class Pages:
         """The size of one of the group's pages."""
         return self._values[group] * KV_BYTES
 
+    def empty_page(self, group: int) -> Halves:
+        return np.empty(self._values[group], np.uint16)
+
     def export_page(self, group: int, number: int) -> Halves:
-        data = np.empty(self._values[group], np.uint16)
+        data = self.empty_page(group)
         self._stores[group].export_pages(group, [number], data)
         return data
 

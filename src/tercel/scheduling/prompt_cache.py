@@ -1,12 +1,14 @@
 """The prompt cache on disk, as the scheduler sees it: a sequence looks there for what follows its cache hit."""
 
+import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+
+import numpy as np
 
 from tercel.cache.allocator import Allocator
 from tercel.cache.disk.folder import CacheFolder
-from tercel.cache.disk.keeper import Keeper
+from tercel.cache.disk.keeper import Keeper, pages_of_latest_text
 from tercel.cache.disk.names import PageNames
 from tercel.cache.disk.privacy import locate_folder
 from tercel.cache.disk.reader import Part, Read, Reader
@@ -39,24 +41,21 @@ class _Restore:
         self._search = search
         self._found = reader.search(lambda: search.run(groups))
         self._ends: dict[int, int] = {}
-        self._read = Read()
-        self._reading: Future[None] | None = None
+        self._read: Read | None = None
 
     def advance(self) -> None:
-        if self._reading is None:
+        if self._read is None:
             if self._found.done():
                 self._start_read()
-        elif self._reading.done():
-            self._reading.result()
+        elif self._read.done:
             self.end()
 
     def end(self) -> None:
         seq = self.seq
         seq.fetch = None
-        if self._reading is None:
+        if self._read is None:
             self._found.cancel()
             return
-        self._reading.cancel()
         arrived = self._read.stop()
         for group in self._groups:
             seq.lease.tables[group.index].from_disk = self._indices(group, self._search.first + arrived)
@@ -75,7 +74,7 @@ class _Restore:
         elif self._pool.prepare_to_receive(seq.lease, end, self._ends):
             seq.lease.resume_pages.setdefault(end, Worth.TEXT_END)
             numbers = {group: group.numbers(seq.lease, end) for group in self._groups}
-            self._reading = self._reader.read(self._read, self._parts(numbers, end))
+            self._read = self._reader.read(self._parts(numbers, end))
         else:
             seq.fetch = None
             start_over(seq, self._pool)
@@ -86,7 +85,7 @@ class _Restore:
         return range(max(group.first_needed(end), self._search.first), min(end, limit))
 
     def _parts(self, numbers: dict[Allocator, list[int | None]], end: int) -> Iterator[list[Part]]:
-        """Each page's files. The reader's thread runs this."""
+        """Each page's files. The reader's threads run this."""
         for index in range(self._search.first, end):
             yield [
                 Part(self._search.file(index, group.index), group.index, number)
@@ -110,6 +109,8 @@ class PromptCache:
         self._reader = Reader(self.folder, pages)
         self._restores: list[_Restore] = []
         pool.watch(Keeper(pool, self._groups, self._names, self.writer))
+        with contextlib.suppress(OSError):  # the writer warns of a folder that fails
+            self._touch_pool(pages, pages_of_latest_text(self.folder.stamps(self._names.prefix)))
 
     @property
     def busy(self) -> bool:
@@ -152,3 +153,14 @@ class PromptCache:
                 restore.end()
         self._reader.close()
         self.writer.close(_SECONDS_TO_FINISH_WRITES)
+
+    def _touch_pool(self, pages: Pages, count: int) -> None:
+        """Write to the pool's first pages, which are free, so that the first read does not wait for their memory.
+
+        In a virtual machine that is given memory only on first use, the page faults take longer than the read.
+        """
+        for group in self._groups:
+            if not group.window and group not in self._pool.states:
+                zeros = np.zeros_like(pages.empty_page(group.index))
+                for number in range(min(count, group.size)):
+                    pages.import_page(group.index, number, zeros)

@@ -40,7 +40,7 @@ class DamagedFile(OSError):
 
 
 class CacheFolder:
-    """`has` and `read` may be called from any thread, and the rest from one. All raise `OSError`."""
+    """`has`, `read` and `stamps` may be called from any thread, and the rest from one. They raise `OSError`."""
 
     def __init__(self, path: Path, limit: int) -> None:
         self.path = path
@@ -61,6 +61,10 @@ class CacheFolder:
         if not (is_ours and is_whole and header == _header(name, out)):
             os.unlink(self._file(name))
             raise DamagedFile(f"{self._file(name)} was damaged, and has been deleted")
+
+    def stamps(self, prefix: str) -> set[int]:
+        """Of the files whose names start with this."""
+        return {_stamp_of(status) for name, status in self._files() if name.startswith(prefix)}
 
     def renew(self, name: str, stamp: int) -> bool:
         """Raise the file's stamp to this one. Returns False if there is no such file."""

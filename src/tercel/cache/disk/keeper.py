@@ -1,5 +1,6 @@
 """Chooses which of the pool's pages go to disk, and when."""
 
+import itertools
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,12 @@ from tercel.cache.resume_points import resume_points
 
 # Each page's stamp is this much older than that of the page before it, so a text is evicted from its end.
 _NANOSECONDS_PER_PAGE = 1000
+
+
+def pages_of_latest_text(stamps: set[int]) -> int:
+    """The length of the text that was used last, judged by the stamps of the folder's files."""
+    first = max(stamps, default=0)
+    return next(page for page in itertools.count() if first - page * _NANOSECONDS_PER_PAGE not in stamps)
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """Searches the folder and reads its files into the pool, on other threads than the engine's."""
 
+import itertools
 import logging
 import threading
 import time
@@ -8,15 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
-from tercel.backends.base import KV_BYTES
 from tercel.cache.disk.folder import CacheFolder
 from tercel.cache.page_bytes import Pages
 
 logger = logging.getLogger("tercel")
 
-_READ_THREADS = 4  # so that a short prompt does not wait behind a long one
+# Several threads share a read, since most of its time goes to waiting for the disk and to the pool's first page faults.
+_THREADS_PER_READ = 4
+_READS_AT_ONCE = 2  # so that a short prompt does not wait behind a long one
 _SILENT_SECONDS = 10.0  # after which the disk counts as stalled
 
 Result = TypeVar("Result")
@@ -31,18 +31,49 @@ class Part(NamedTuple):
 
 
 class Read:
-    """Pages on their way into the pool."""
+    """Pages on their way into the pool. Each is a list of parts, and threads take them in order."""
 
-    def __init__(self) -> None:
-        self.moved = 0
-        self.stopped = False
-        self.copying = threading.Lock()  # held for one file's copy, never while waiting for the disk
+    def __init__(self, pages: Iterable[list[Part]]) -> None:
+        self.threads: list[Future[None]] = []
+        self.arrived: set[int] = set()
+        self.failed = False
+        self._pages = enumerate(pages)
+        self._stopped = False
+        self._copying = 0
+        self._changed = threading.Condition()  # never held while waiting for the disk
+
+    @property
+    def done(self) -> bool:
+        if not all(thread.done() for thread in self.threads):
+            return False
+        for thread in self.threads:
+            thread.result()  # raises what the thread did not expect
+        return True
 
     def stop(self) -> int:
         """Return how many leading pages have arrived whole. No page is touched after this."""
-        with self.copying:
-            self.stopped = True
-            return self.moved
+        with self._changed:
+            self._stopped = True
+            self._changed.wait_for(lambda: not self._copying)
+        return next(index for index in itertools.count() if index not in self.arrived)
+
+    def take(self) -> tuple[int, list[Part]] | None:
+        with self._changed:
+            return None if self._stopped or self.failed else next(self._pages, None)
+
+    def copy(self, into_pool: Callable[[], None]) -> bool:
+        """Run the copy, unless the read has been stopped."""
+        with self._changed:
+            if self._stopped:
+                return False
+            self._copying += 1
+        try:
+            into_pool()
+        finally:
+            with self._changed:
+                self._copying -= 1
+                self._changed.notify()
+        return True
 
 
 class Reader:
@@ -50,7 +81,7 @@ class Reader:
         self._folder = folder
         self._pages = pages
         self._searches = ThreadPoolExecutor(1, "tercel-disk-search")
-        self._reads = ThreadPoolExecutor(_READ_THREADS, "tercel-disk-reader")
+        self._reads = ThreadPoolExecutor(_THREADS_PER_READ * _READS_AT_ONCE, "tercel-disk-reader")
         self._ended = threading.Event()
         self._waiting_since: dict[int, float] = {}  # by thread, while it is in a call to the disk
 
@@ -66,9 +97,11 @@ class Reader:
     def search(self, work: Callable[[], Result]) -> Future[Result]:
         return self._announced(self._searches.submit(work))
 
-    def read(self, read: Read, pages: Iterable[list[Part]]) -> Future[None]:
-        """Read each page's files, in order, up to the first that fails."""
-        return self._announced(self._reads.submit(self._read, read, pages))
+    def read(self, pages: Iterable[list[Part]]) -> Read:
+        """Read each page's files, up to the first that fails."""
+        read = Read(pages)
+        read.threads += [self._announced(self._reads.submit(self._read, read)) for _ in range(_THREADS_PER_READ)]
+        return read
 
     def wait(self, seconds: float) -> None:
         """Return early if a search or a read has ended since the last call."""
@@ -83,22 +116,19 @@ class Reader:
         future.add_done_callback(lambda _: self._ended.set())
         return future
 
-    def _read(self, read: Read, pages: Iterable[list[Part]]) -> None:
-        buffer_of = cache(lambda group: np.empty(self._pages.bytes_of(group) // KV_BYTES, np.uint16))
+    def _read(self, read: Read) -> None:
+        buffer_of = cache(self._pages.empty_page)
         try:
-            for parts in pages:
+            for index, parts in iter(read.take, None):
                 for name, group, number in parts:
-                    data = buffer_of(group)
-                    self._timed(partial(self._folder.read, name, data))
-                    with read.copying:
-                        if read.stopped:
-                            return
-                        self._pages.import_page(group, number, data)
-                read.moved += 1
-        except FileNotFoundError:
-            pass  # it was evicted after the search
+                    self._timed(partial(self._folder.read, name, buffer_of(group)))
+                    if not read.copy(partial(self._pages.import_page, group, number, buffer_of(group))):
+                        return
+                read.arrived.add(index)
         except OSError as error:
-            logger.warning("Part of a prompt is computed again, because the prompt cache failed: %s", error)
+            read.failed = True
+            if not isinstance(error, FileNotFoundError):  # which only means that it was evicted after the search
+                logger.warning("Part of a prompt is computed again, because the prompt cache failed: %s", error)
 
     def _timed(self, call: Callable[[], Result]) -> Result:
         thread = threading.get_ident()
