@@ -152,14 +152,18 @@ def test_other_requests_run_and_read_while_one_waits_and_an_abort_frees_its_page
 def test_prompts_are_computed_while_the_disk_does_not_answer(tmp_path, hang, monkeypatch, caplog, method):
     for salt in "abc":
         serve_once(tmp_path, ask(salt=salt))
-    monkeypatch.setattr(reader, "_SILENT_SECONDS", 0.05)
-    release = hang(method)
+
+    def run_out_of_patience(_):
+        monkeypatch.setattr(reader, "_SILENT_SECONDS", 0)
+        return True
+
+    release = hang(method, run_out_of_patience)
     with fake_life(tmp_path) as loop:
         assert [served_from_disk(loop, ask(salt=salt)) for salt in "ab"] == [0, 0]
         assert caplog.text.count("does not answer") == 1
         release.set()
         wait_for(lambda: not loop.prompt_cache._reader.stalled, "the disk")
-        monkeypatch.setattr(reader, "_SILENT_SECONDS", 60)
+        monkeypatch.undo()
         assert served_from_disk(loop, ask(salt="c")) == 40
 
 

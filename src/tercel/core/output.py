@@ -83,6 +83,7 @@ class Load:
     verify_count: int
     proposed_drafts: int
     accepted_drafts: int
+    waiting_tokens: int = 0  # of the requests that wait
     prefilled_tokens: int = 0  # prompt tokens that were computed; cache hits do not count
     prefill_backlog: int = 0  # prompt tokens that the running requests have yet to compute
     disk_bytes: int = 0  # in --prompt-cache-dir, when this engine last looked
@@ -93,4 +94,6 @@ class Load:
     @classmethod
     def total(cls, parts: Sequence[Mapping[str, Any]]) -> "Load":
         names = [entry.name for entry in fields(cls) if entry.name != "ranks"]
-        return cls(**{name: sum(part.get(name, 0) for part in parts) for name in names}, ranks=[])
+        total = cls(**{name: sum(part.get(name, 0) for part in parts) for name in names}, ranks=[])
+        total.disk_bytes = max((part.get("disk_bytes", 0) for part in parts), default=0)  # replicas share one folder
+        return total

@@ -144,6 +144,7 @@ class EngineLoop(Generic[AnyLaunch]):
             verify_count=totals.verify_count,
             proposed_drafts=totals.proposed,
             accepted_drafts=totals.accepted,
+            waiting_tokens=sum(len(seq.tokens) for seq in (*scheduler.waiting, *self._compiling)),
             prefilled_tokens=self._prefilled,
             prefill_backlog=sum(seq.pending for seq in scheduler.running if not seq.decoding),
         )

@@ -71,6 +71,7 @@ class Models:
             key_lookahead=config.algorithm.key_lookahead,
             draft_fingerprint=self.draft_fingerprint,
             suppressed_tokens=target.suppressed_tokens,
+            weight_format=target.weight_format,
         )
 
 
