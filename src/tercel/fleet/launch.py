@@ -18,6 +18,8 @@ from tercel.fleet.replicas import Replicas
 from tercel.fleet.service import load_service, set_limits
 from tercel.server.launch import listen
 from tercel.server.lifecycle import serve_app, url_of
+from tercel.server.service import Service
+from tercel.server.startup_log import describe_access, describe_chat
 
 logger = logging.getLogger("tercel")
 
@@ -45,7 +47,7 @@ async def _route(listener: socket.socket, config: RouterConfig, replicas: Replic
         fleet.add(worker)
 
     async def work() -> None:
-        tasks = [asyncio.create_task(_follow(fleet, app, url, replicas.count if replicas else 1))]
+        tasks = [asyncio.create_task(follow_fleet(fleet, app, url, replicas.count if replicas else 1))]
         if replicas:
             tasks.append(asyncio.create_task(replicas.supervise(fleet)))
         try:
@@ -57,7 +59,7 @@ async def _route(listener: socket.socket, config: RouterConfig, replicas: Replic
     await serve_app(listener, app, config, work())
 
 
-async def _follow(fleet: Fleet, app: FleetApp, url: str, quorum: int) -> None:
+async def follow_fleet(fleet: Fleet, app: FleetApp, url: str, quorum: int) -> None:
     """Serve once `quorum` workers are ready, and from then on keep the model, the limits and the load up to date."""
     config = fleet.config
     engine_client = None
@@ -76,15 +78,31 @@ async def _follow(fleet: Fleet, app: FleetApp, url: str, quorum: int) -> None:
                     hint = "--tokenizer-path, --chat-template and the parser flags override a worker's"
                     raise LoadError(f"cannot serve the model of {worker.url}: {error} ({hint})") from None
                 gc.freeze()
-                logger.info("Ready at %s: %r; workers: %d", url, service.model.name, len(ready))
             set_limits(service, [card for _, card in ready])
             engine_client.tracker.load = fleet.load()
             service.metrics.observe_load(engine_client.tracker.load)
-            app.service = service
+            if app.service is not service:
+                app.service = service
+                _log_settings(service, config)
+                logger.info("Ready at %s: %r; workers: %d", url, service.model.name, len(ready))
         elif engine_client is None and config.urls() and time.monotonic() > deadline:
             raise LoadError(f"{fleet.why_none()} after {config.worker_startup_timeout_secs:g} seconds")
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(fleet.changed.wait(), config.health_check_interval_secs)
+
+
+def _log_settings(service: Service, config: RouterConfig) -> None:
+    info = service.info
+    logger.info("Model: %s, with the tokenizer in %s", info.config.model_path, info.model_folder)
+    logger.info(
+        "Routing: %s, checks every %g s, a worker is hung after %g s",
+        config.policy,
+        config.health_check_interval_secs,
+        config.watchdog_timeout,
+    )
+    logger.info("Limits: context length %d, open requests %d", info.context_length, service.engine_client.capacity)
+    logger.info("Chat: %s", describe_chat(service))
+    logger.info("Access: %s", describe_access(config))
 
 
 def _set_log_level(config: RouterConfig) -> None:

@@ -31,6 +31,7 @@ class Fleet:
 
     def add(self, url: str) -> None:
         if url not in self.workers:
+            logger.info("%s joins the fleet", url)
             self.workers[url] = Worker(url, self.config, self._review)
             watcher = asyncio.create_task(self.workers[url].watch())
             self._watchers.add(watcher)
@@ -38,6 +39,7 @@ class Fleet:
 
     def remove(self, url: str) -> None:
         """Send a worker no more requests. Its open requests run to their end."""
+        logger.info("%s leaves the fleet", url)
         self.workers.pop(url).retire()
         self._review()
 

@@ -9,6 +9,7 @@ from tercel.core.request import Request
 from tercel.fleet import upstream
 from tercel.fleet.card import Card
 from tercel.fleet.members import Fleet
+from tercel.server.logs import without_client_text
 
 logger = logging.getLogger("tercel")
 
@@ -41,7 +42,8 @@ async def prefill(fleet: Fleet, decoder: Card, request: Request, held: int) -> H
                 if hand_off:
                     reservation.cache.indexer.check(reservation.overlap, delta.cached_tokens - delta.disk_tokens)
     except TercelError as error:
-        logger.warning("%s did not prefill a request, so its decode worker will: %s", worker.url, error)
+        reason = without_client_text(str(error))
+        logger.warning("%s did not prefill a request, so its decode worker will: %s", worker.url, reason)
     finally:
         reservation.release()
     return hand_off

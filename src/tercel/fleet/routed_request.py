@@ -18,6 +18,7 @@ from tercel.fleet.policy import Reservation, WorkerCache
 from tercel.fleet.prefill import prefill
 from tercel.fleet.worker import Worker
 from tercel.protocol.sglang.client import can_express
+from tercel.server.logs import without_client_text
 
 logger = logging.getLogger("tercel")
 
@@ -56,10 +57,10 @@ class RoutedRequest:
             caches = self._candidates(failures)
             if not caches:
                 break
-            if failures:
-                self._fleet.retries["continued" if self._origin else "retried"] += 1
             reservation = self._fleet.policy.reserve(self.request, caches)
             self.reservation = reservation
+            if failures:
+                self._note_failover("continued" if self._origin else "retried", failures, reservation.cache.url)
             try:
                 await self._attempt(self._fleet.workers[reservation.cache.url], reservation, deliver)
             except EngineUnavailable as error:
@@ -68,6 +69,8 @@ class RoutedRequest:
                 reservation.release()
             if self._finished:
                 return
+        if failures:
+            self._note_failover("failed", failures, "no other worker")
         raise EngineUnavailable(self._explain(failures))
 
     def aborted(self) -> Delta:
@@ -157,10 +160,15 @@ class RoutedRequest:
             del column[:count]
         delta.prompt_logprobs = []
 
+    def _note_failover(self, outcome: str, failures: dict[str, str], destination: str) -> None:
+        self._fleet.retries[outcome] += 1
+        url = next(reversed(failures))
+        reason = without_client_text(failures[url])  # a worker's error may quote the request
+        logger.warning("Failover from %s to %s after %d tokens: %s", url, destination, len(self._delivered), reason)
+
     def _explain(self, failures: dict[str, str]) -> str:
         if not failures:
             return "no worker that can take this request is ready"
-        self._fleet.retries["failed"] += 1
         causes = "; ".join(f"{url}: {cause}" for url, cause in failures.items())
         if self._origin is None:
             return f"no worker took the request ({causes})"
