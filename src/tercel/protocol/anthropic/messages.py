@@ -10,12 +10,14 @@ from tercel.protocol.anthropic.framing import ANTHROPIC_FRAMING
 from tercel.protocol.fields import Object
 from tercel.protocol.model import ServedModel
 from tercel.protocol.turn.blocks import Block, BlockCall, decoded_arguments
+from tercel.protocol.turn.body import check_history_length
 
 _SIGNATURE = "unsigned"  # never checked, but clients drop earlier thinking whose signature is empty
 
 
 def count_tokens(model: ServedModel, values: Object) -> Object:
     """The length of the prompt that a body would have, even if that does not fit the context."""
+    check_history_length(model, values.get("messages"))
     return {"input_tokens": len(model.chat_tokens(MessagesBody.read(values).to_chat()))}
 
 
@@ -32,6 +34,7 @@ class MessagesCall(BlockCall):
 
     @classmethod
     def read(cls, model: ServedModel, values: Object) -> Self:
+        check_history_length(model, values.get("messages"))
         return cls(model, MessagesBody.read(values))
 
     def opening_chunks(self) -> list[Object]:

@@ -12,6 +12,7 @@ from tercel.protocol.responses.framing import RESPONSES_FRAMING, response_error
 from tercel.protocol.responses.items import OutputItem, output_item
 from tercel.protocol.responses.tools import Toolbox
 from tercel.protocol.turn.blocks import Block, BlockCall
+from tercel.protocol.turn.body import check_history_length
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 
@@ -40,6 +41,7 @@ class ResponsesCall(BlockCall):
 
     @classmethod
     def read(cls, model: ServedModel, values: Object) -> Self:
+        check_history_length(model, values.get("input"))
         return cls(model, values)
 
     def opening_chunks(self) -> list[Object]:

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from msgspec import field
 
+from tercel.core.errors import ContextLengthExceeded
 from tercel.protocol.events import Generation
 from tercel.protocol.extensions import UNSUPPORTED_FIELDS, joined_salt
 from tercel.protocol.fields import Object, refuse
@@ -44,3 +45,9 @@ class TurnBody(DialectSampling, kw_only=True):
             fit_to_context=True,  # agents ask for the 32,000 tokens or more that a hosted model may write
         )
         return model.prepare(GenerationRequest([prompt], reply_id))
+
+
+def check_history_length(model: ServedModel, history: object) -> None:
+    """Refuse a list with more entries than the context has tokens, without the time that reading it would take."""
+    if isinstance(history, list) and len(history) > model.info.context_length:
+        raise ContextLengthExceeded(len(history), model.info.room, note="That counts one token for each message.")
