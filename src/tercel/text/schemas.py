@@ -197,6 +197,11 @@ def _without_outside_reference(node: Schema) -> Schema:
     return _without(node, "$ref") if isinstance(reference, str) and not reference.startswith("#") else node
 
 
+def _reference_alone(node: Schema) -> Schema:
+    """A reference within a cycle cannot be combined with other keywords."""
+    return _without(node, "type", "properties", "required", "additionalProperties") if "$ref" in node else node
+
+
 _RELAXATIONS: list[Rewrite] = [
     _without_unsupported,
     _one_of_as_any_of,
@@ -204,6 +209,7 @@ _RELAXATIONS: list[Rewrite] = [
     _without_property_counts,
     _without_outside_reference,
     _without_pattern_properties,
+    _reference_alone,
 ]
 
 
