@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from tercel.core.config import EngineConfig
@@ -35,7 +36,7 @@ def model(tmp_path_factory):
     return model
 
 
-def chat(model, **fields):
+def chat(model, /, **fields):
     return ChatCall.read(model, {"messages": MESSAGES} | fields)
 
 
@@ -267,3 +268,44 @@ def test_a_workers_other_refusals_are_told_apart():
     )
     assert (error.prompt_tokens, error.limit) == (30, 20)
     assert ContextLengthExceeded.from_message("the prediction exceeds the context length of 20 tokens") is None
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    2**70,
+    0.5,
+    "",
+    "\ud800",
+    [],
+    [None],
+    ["\ud800"],
+    [{}],
+    {},
+    {"type": []},
+    {"type": "text"},
+]
+
+
+def test_an_odd_value_in_any_field_is_taken_or_refused(model):
+    bodies = [{name: value} for name in ChatBody.known_keys() for value in ODD_VALUES]
+    for value in ODD_VALUES:
+        bodies += [
+            {"tool_choice": {"type": kind, "name": value, "allowed_tools": value}} for kind in ("tool", "allowed_tools")
+        ]
+        bodies += [{"response_format": {"type": "json_schema", key: value}} for key in ("schema", "json_schema")]
+        bodies += [
+            {"json_schema": {"uniqueItems": True, key: value}}
+            for key in ("$ref", "$defs", "propertyNames", "oneOf", "pattern", "format")
+        ]
+        for role in ("assistant", "tool"):
+            keys = ("content", "refusal", "reasoning", "function_call", "tool_calls")
+            bodies += [{"messages": [*MESSAGES, {"role": role, key: value}]} for key in keys]
+    refused = 0
+    for fields in bodies:
+        try:
+            msgspec.msgpack.encode(chat(model, **fields).requests)  # it must reach the engine's process
+        except RequestError:
+            refused += 1
+    assert 0 < refused < len(bodies)

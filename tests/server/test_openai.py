@@ -101,9 +101,9 @@ def test_extensions_appear_only_when_asked_for(lookup):
 
 
 def test_text_parts_and_the_developer_role(lookup):
-    parts = [{"type": "text", "text": "What is the capital"}, {"type": "text", "text": " of France?"}]
+    parts = [{"type": "text", "text": "12"}, {"type": "text", "text": "34"}]
     spelled = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
-    usual = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    usual = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "12\n34"}]
     first, second = (chat(lookup, messages, max_tokens=3, logprobs=True) for messages in (spelled, usual))
     assert first["choices"] == second["choices"]
 

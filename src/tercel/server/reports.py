@@ -43,6 +43,7 @@ def _rank_load(service: Service, dp_rank: int, rates: Rates) -> Object:
     return {name: value for name, (value, _) in service.metrics.gauges(rates).items()} | {
         "dp_rank": dp_rank,
         "num_waiting_reqs": load.waiting,
+        "num_total_tokens": load.held_tokens + load.waiting_tokens,
         "max_running_requests": service.info.config.max_running_requests,
         "speculative": {"accept_length": rates.accept_length, "accept_rate": rates.accept_rate},
     }
