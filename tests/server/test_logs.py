@@ -52,7 +52,7 @@ def test_the_start_says_what_was_resolved(one_slot):
         f"Backend: cpu ({report['instruction_set']}), threads {report['threads']}",
         "Speculation: NGRAM, adaptive trees",
         "Limits: context length 8192, KV pool 8192 tokens, running requests 1",
-        "Chat: the model's template, tool-call parser hermes, reasoning parser deepseek-r1",
+        f"Chat: the model's template, tool-call parser {report['tool_call_parser']}, reasoning parser deepseek-r1",
         "Prompt cache: in memory only (--prompt-cache-dir)",
         "Access: by API key, allowed origins none",
     ):

@@ -49,7 +49,7 @@ export function showCache(ranks, interval) {
   const used = total("num_used_tokens") + total("kv_evictable_tokens");
   const pool = total("max_total_num_tokens");
   cache.add(used);
-  cache.draw(pool);
+  cache.draw(Math.max(pool, ...cache.values)); // a fleet's pool shrinks when a worker leaves
   cache.label({
     b: used.toLocaleString(),
     ".unit": `of ${pool.toLocaleString()} tokens`,
