@@ -4,6 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tercel.cli.app import app
+from tests.release.model import write_model
 
 
 @pytest.fixture
@@ -17,3 +18,9 @@ def parse(monkeypatch):
         return launched
 
     return run
+
+
+@pytest.fixture(scope="package")
+def byte_model(tmp_path_factory):
+    """A model of random weights that starts at once. Its tokens are the bytes, `<think>`, `</think>` and an end."""
+    return write_model(tmp_path_factory.mktemp("bytes") / "model")

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from tercel.cli.app import app
 from tercel.core.errors import TercelError
+from tercel.protocol.model import ServedModel
 from tests.support.server import SMALL_MODEL
 
 QUESTION = "What is the capital of France?"
@@ -47,3 +48,35 @@ def test_a_bad_record_is_named_before_anything_is_written(tmp_path):
     assert not (tmp_path / "out.jsonl").exists()
     with pytest.raises(TercelError, match="overwrite"):
         generate("--input", tmp_path / "in.txt", "--output", tmp_path / "in.txt")
+
+
+@pytest.mark.parametrize("flags", [["--raw"], ["--system", "Be brief."]], ids=["raw", "chat"])
+def test_a_prompt_on_standard_input_equals_an_argument(byte_model, monkeypatch, flags):
+    prompts = []
+    prepare = ServedModel.prepare
+
+    def watch(model, request):
+        generation = prepare(model, request)
+        prompts.append(model.tokenizer.decode(generation.requests[0].prompt, skip_special_tokens=False))
+        return generation
+
+    monkeypatch.setattr(ServedModel, "prepare", watch)
+    line = ["generate", str(byte_model), "--max-tokens", "1", "--no-speculative-adaptive", *flags]
+    for arguments, piped in ((["Hé\nyou"], "unread"), ([], "\ufeffHé\r\nyou\r\n"), (["-"], "Hé\nyou")):
+        assert CliRunner().invoke(app, line + arguments, piped, catch_exceptions=False).exit_code == 0
+    assert prompts == ["Hé\nyou" if "--raw" in flags else "s:Be brief.<|end|>u:Hé\nyou<|end|>a:"] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "piped", "cause"),
+    [
+        ([], b" \n", "standard input is empty"),
+        ([], "Hé".encode("cp1252"), "standard input is not UTF-8"),
+        (["Hi", "--raw", "--system", "Be brief."], b"", "--system needs the chat template"),
+        (["Hi", "--record-settings"], b"", "--record-settings needs --input"),
+        (["Hi", "--input", "-"], b"Hi", "either a prompt or --input"),
+    ],
+)
+def test_a_bad_prompt_is_named_before_the_model_loads(tmp_path, arguments, piped, cause):
+    with pytest.raises(TercelError, match=cause):
+        CliRunner().invoke(app, ["generate", str(tmp_path), *arguments], piped, catch_exceptions=False)

@@ -1,6 +1,8 @@
-"""`tercel.Engine`, which shares its arguments and replies with /generate."""
+"""`tercel.Engine`, which shares its arguments and replies with /generate and the chat route."""
 
 import asyncio
+import json
+import re
 import subprocess
 import sys
 
@@ -9,10 +11,18 @@ import pytest
 import tercel
 from tests.server.client import LOOP, generate, together
 from tests.support.server import SMALL_MODEL, wait_for
-from tests.support.thinking_model import small_model_folder
+from tests.support.thinking_model import THOUGHT, small_model_folder
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12}
 ENDLESS = {"temperature": 0, "max_new_tokens": 4000, "ignore_eos": True}
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "report", "parameters": SCHEMA}}]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +55,63 @@ def test_batches_streams_threads_and_tasks_agree(engine):
         return [reply["text"] for reply in [*replies, [chunk async for chunk in stream][-1]]]
 
     assert asyncio.run(run()) == [text] * 3
+
+
+def without_ids(reply):
+    """A chat reply's choices, but for the random ids of their calls."""
+    return re.sub(r'"id": "\w+"', "", json.dumps(reply["choices"]))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n": 2, "seed": 1, "logprobs": True, "top_logprobs": 2, "max_completion_tokens": 4, "user": "ada"},
+        {"temperature": 0, "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+        {"temperature": 0, "tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
+    ],
+    ids=["sampling", "schema", "tools"],
+)
+def test_chat_gives_the_routes_reply(engine, plain, fields):
+    ours = engine.chat(FRANCE, **fields)
+    theirs = plain.http.post("/v1/chat/completions", json={"messages": FRANCE, **fields}).raise_for_status().json()
+    assert ours.keys() == theirs.keys()
+    assert without_ids(ours) == without_ids(theirs)
+
+
+def test_chat_streams_and_tasks_agree(engine):
+    fields = {"temperature": 0, "stop": " Paris"}
+    streamed = fields | {"stream": True, "stream_options": {"include_usage": True}}
+
+    async def run():
+        stream = await engine.async_chat(FRANCE, **streamed)
+        return await engine.async_chat(FRANCE, **fields), [chunk async for chunk in stream]
+
+    whole, asynchronous = asyncio.run(run())
+    assert whole["choices"][0]["message"]["content"] == "The capital of France is"
+    for *chunks, last in (asynchronous, engine.chat(FRANCE, **streamed)):
+        assert (
+            "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == "The capital of France is"
+        )
+        assert last["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "fields", "named"),
+    [("Hi", {}, "messages must be a list"), (FRANCE, {"sampling_params": GREEDY}, "no argument sampling_params")],
+)
+def test_bad_chats_raise(engine, messages, fields, named):
+    with pytest.raises(tercel.RequestError, match=named):
+        engine.chat(messages, **fields)
+
+
+def test_it_takes_the_chat_flags(thinking_model, tmp_path):
+    (tmp_path / "plain.jinja").write_text("{{ messages[0].content }}{{ messages[0].content }}<think>")
+    flags = {"chat_template": tmp_path / "plain.jinja", "reasoning_parser": "deepseek-r1", "max_model_len": 64}
+    with tercel.Engine(thinking_model, speculative_adaptive=False, **flags) as engine:
+        reply = engine.chat([{"role": "user", "content": THOUGHT * 2}], max_tokens=4)
+        assert engine.get_server_info()["context_length"] == 64
+    assert reply["usage"]["prompt_tokens"] == 4 * 5 + 1
+    assert reply["choices"][0]["message"]["reasoning_content"].strip() == "green blue black"
 
 
 def test_dropping_a_stream_or_cancelling_a_task_aborts(engine):
@@ -80,6 +147,8 @@ def test_bad_requests_raise_and_harm_nothing(engine, arguments, named):
         ({"pp_size": 2}, "--pp-size is not supported"),
         ({"page_size": "16"}, "page_size must be an integer"),
         ({"page_sise": 16}, "did you mean page_size"),
+        ({"pp_size": 2, "page_size": 0, "reasoning_parser": "none-such", "what": 1}, "4 flags are wrong"),
+        ({"config": "flags.yaml"}, "only the `tercel` command"),
         ({"model_path": None}, "no model"),
     ],
 )

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tercel.core.errors import TercelError
-from tercel.text.prompt_file import PromptRecord, read_prompts
+from tercel.text.prompt_file import PromptRecord, read_entries, read_prompts
 
 HELLO = [{"role": "user", "content": "Héllo\u2028there"}]
 RECORDS = [
@@ -13,6 +13,9 @@ RECORDS = [
     {"text": " upon", "category": 3},
 ]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+BATCH_LINE = json.dumps(
+    {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": HELLO}}
+)
 
 
 def read(tmp_path, data, name="prompts.jsonl"):
@@ -45,6 +48,16 @@ def test_messages_are_read_as_the_server_reads_them(tmp_path):
     assert prompt.messages == [{"role": "system", "content": "Be brief.\nBe kind."}]
 
 
+def test_an_openai_batch_gives_the_prompts_of_its_bodies(tmp_path):
+    assert read(tmp_path, "\n" + BATCH_LINE) == [PromptRecord(HELLO, line=2)]
+
+
+def test_a_record_that_has_a_body_is_still_a_record(tmp_path):
+    (tmp_path / "mail.jsonl").write_text(json.dumps(json.loads(BATCH_LINE) | {"prompt": "Once"}))
+    records, lines = read_entries(tmp_path / "mail.jsonl")
+    assert (records, lines) == ([PromptRecord(prompt="Once", fields=json.loads(BATCH_LINE), line=1)], [])
+
+
 def test_a_table_is_not_taken_for_plain_lines(tmp_path):
     with pytest.raises(TercelError, match="is a table"):
         read(tmp_path, 'id,prompt\n1,"Hi, you"\n', "prompts.CSV")
@@ -64,6 +77,10 @@ def test_plain_lines_are_user_messages(tmp_path):
         (LINES[2] + '\n\n{"prompt": "cut', "line 3, column 12 is not valid JSON"),
         (LINES[2] + '\n{"question": "Why?"}', "line 2 must be an object with one of the keys"),
         ('[{"prompt": "a"}, {"prompt": 5}]', "item 2: `prompt` must be a string"),
+        (f"{BATCH_LINE}\n{BATCH_LINE}", "line 2 has the custom_id of line 1, 'a'"),
+        (f"{BATCH_LINE}\n{LINES[0]}", "line 2: one file cannot have both"),
+        (BATCH_LINE.replace("custom_id", "id"), "line 1 must have .* `custom_id`"),
+        (BATCH_LINE.replace("POST", "GET"), "`method` must be POST"),
         ('{"messages": ["hi"]}', "each with a role"),
         ('{"messages": [{"role": "human", "content": "Hi"}]}', r"line 1: messages\[0\].role must be one of"),
         ('{"messages": [{"role": "user", "text": "Hi"}]}', r"messages\[0\].content is required"),
