@@ -5,6 +5,7 @@ import json
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 from typer.testing import CliRunner
 
 from tercel.cli.app import app
@@ -91,7 +92,7 @@ def test_a_bad_setting_stops_the_run_before_it_starts(run, tmp_path, record, cau
 
 
 def test_a_grammar_that_fails_in_the_engine_harms_no_other_record(run, answers):
-    with pytest.raises(TercelError, match="1 of 2 answers are errors. The first is for standard input, line 1"):
+    with pytest.raises(TercelError, match=r"1 of 2 answers are errors\. The first is for standard input, line 1"):
         run([{"prompt": "a", "regex": "("}, {"prompt": "a", "regex": "yes"}], "--record-settings")
     failed, answered = answers()
     assert (failed["finish_reason"], "regex" in failed["error"], answered["text"]) == ("error", True, "yes")
@@ -102,15 +103,18 @@ def test_an_openai_batch_is_answered_in_openais_format(run):
         batch_line("long", messages=FRANCE, ignore_eos=True, stream=True),
         batch_line("two", messages=FRANCE, n=2, max_completion_tokens=3),
         batch_line("raw", "/v1/completions", prompt="a", ignore_eos=True),
+        batch_line("new", "/v1/responses", input="Hi", max_output_tokens=2),
     ]
     answers = run(lines, "--context-length", 600, "--seed", 1)
-    assert [answer["custom_id"] for answer in answers] == ["long", "two", "raw"]
+    assert [answer["custom_id"] for answer in answers] == ["long", "two", "raw", "new"]
     assert {(answer["response"]["status_code"], answer["error"]) for answer in answers} == {(200, None)}
-    long, two, raw = (answer["response"]["body"] for answer in answers)
+    long, two, raw, new = (answer["response"]["body"] for answer in answers)
     assert ChatCompletion.model_validate(long).usage.total_tokens == 600  # not the 512 of --max-tokens
     assert len(ChatCompletion.model_validate(two).choices) == 2
     assert Completion.model_validate(raw).usage.completion_tokens == 16
-    limited = run(lines, "--max-tokens", 5, "--seed", 1)
+    assert Response.model_validate(new).usage.output_tokens == 2
+    *limited, new = run([*lines[:3], batch_line("new", "/v1/responses", input="Hi")], "--max-tokens", 5, "--seed", 1)
+    assert new["response"]["body"]["usage"]["output_tokens"] == 5
     assert [answer["response"]["body"]["usage"]["completion_tokens"] for answer in limited] == [5, 6, 5]
 
 

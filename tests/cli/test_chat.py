@@ -69,7 +69,7 @@ def on_terminal(*arguments):
 
 
 def test_a_conversation_on_a_terminal():
-    with on_terminal("chat", SMALL_MODEL, "--temperature", 0, "--context-length", 700) as terminal:
+    with on_terminal("chat", SMALL_MODEL, "--temperature", 0, "--context-length", 160) as terminal:
 
         def say(keys, pattern):
             terminal.read_until("> ")
@@ -78,14 +78,12 @@ def test_a_conversation_on_a_terminal():
 
         paste = "\x1b[200~My name is Ada.\nWhat is the capital of France?\x1b[201~\r"
         first = say(paste, f"Paris.*?{FIGURES}")
-        say("Write a very long story about a dragon.\r", r"dragon\.\r\n.*?\w+ \w+ \w+ ")
+        say("Write a very long story about a dragon.\r", r"dragon\.\r\n.*?(\w+ ){3}")
         terminal.type("\x03")
         stopped = terminal.read_until(f"Stopped.*?{FIGURES}")
         assert int(stopped[1]) > int(first[2]) - 16
-        say("word " * 700 + "\r", "error: .*?/clear starts anew")
-        say("Answer in one word: what is my name?\r", r"name\?\r\n.*?\w")
-        terminal.type("\x03")
-        after = terminal.read_until(FIGURES)
+        say("word " * 160 + "\r", "error: .*?/clear starts anew")
+        after = say("Yes or no: is Paris in France?\r", FIGURES)
         assert int(after[1]) > int(stopped[2]) - 16
         terminal.read_until("> ")
         terminal.type("\x04")

@@ -132,6 +132,8 @@ def test_all_bad_flags_are_reported_at_once(parse):
         "-c 1": "--context-length must be at least 2, not 1 (as -c)",
         "--chunked-prefill-size 0": "--chunked-prefill-size must be positive",
         "--tp-size 0 --ep-size 2": "--tp-size must be at least 1",  # and no word of --ep-size, which may be right
+        "--tool-call-parser llama3_json": "--tool-call-parser llama3_json is not supported; choose from auto, ",
+        "--allowed-origins 'a b'": "--allowed-origins",
         "--api-key=": "--api-key is empty",
         "--threads": "--threads needs a value",
     }

@@ -63,6 +63,11 @@ def test_a_table_is_not_taken_for_plain_lines(tmp_path):
         read(tmp_path, 'id,prompt\n1,"Hi, you"\n', "prompts.CSV")
 
 
+def test_json_after_a_first_line_of_text_gets_a_warning(tmp_path, caplog):
+    assert len(read(tmp_path, "# My prompts\n" + LINES[2], "prompts.txt")) == 2
+    assert "is read as plain lines" in caplog.text
+
+
 def test_plain_lines_are_user_messages(tmp_path):
     prompts = read(tmp_path, "\ufeff[1] Why?\r\n\r\nHéllo\u2028there \r\n", "prompts.txt")
     assert prompts == [PromptRecord([{"role": "user", "content": "[1] Why?"}], line=1), PromptRecord(HELLO, line=3)]

@@ -105,8 +105,10 @@ class _Display:
         finish = generation.outputs[0].finish
         ending = _ENDINGS.get(finish.reason if finish else "", "Stopped. ")
         usage = generation.usage
-        prompt = f"{usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached"
-        _note(f"[{ending}{self._stopwatch.summary()}; {prompt}]\n")
+        figures = self._stopwatch.summary()
+        if usage.completion_tokens:  # the count of cached tokens comes with the first one
+            figures += f"; {usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached"
+        _note(f"[{ending}{figures}]\n")
 
     def _end_reasoning(self) -> None:
         if self._thinking:

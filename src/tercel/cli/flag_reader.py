@@ -52,7 +52,7 @@ class FlagReader:
 
     def read(self, arguments: list[str]) -> None:
         typed = self._split(arguments)
-        overridden = {self._identity(given.name) for given in typed}
+        overridden = {self._identity(given.name) for given in typed if given.name != "config"}
         from_file = [given for given in self._read_files(typed) if self._identity(given.name) not in overridden]
         for given in from_file + typed:
             try:

@@ -18,8 +18,9 @@ from tercel.text.prompt_file import PromptRecord
 FORMAT_VERSION = 1  # of the answers
 
 _OPENAI_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
-_LENGTH_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_NOT_SETTINGS = {"messages", "prompt", "model", "rid", "stream", "stream_options"}
+_LENGTH_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+# `task` is a common column of data sets, and the chat route would refuse it.
+_NOT_SETTINGS = {"messages", "prompt", "model", "rid", "stream", "stream_options", "task"}
 _COMPLETION_KEYS = (CompletionBody.known_keys() | SAMPLING_KEYS | {"sampling_params"}) - _NOT_SETTINGS
 _CHAT_KEYS = (ChatBody.known_keys() | _COMPLETION_KEYS | {"max_completion_tokens", "system"}) - _NOT_SETTINGS
 

@@ -11,9 +11,14 @@ from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.chat import ChatCall
 from tercel.protocol.openai.completions import CompletionCall
 from tercel.protocol.openai.framing import OPENAI_FRAMING
+from tercel.protocol.responses.call import ResponsesCall
 from tercel.text.prompt_file import BatchLine
 
-_ROUTES: dict[str, type[HttpCall]] = {"/v1/chat/completions": ChatCall, "/v1/completions": CompletionCall}
+_ROUTES: dict[str, type[HttpCall]] = {
+    "/v1/chat/completions": ChatCall,
+    "/v1/completions": CompletionCall,
+    "/v1/responses": ResponsesCall,
+}
 
 
 def route_of(line: BatchLine) -> type[HttpCall]:

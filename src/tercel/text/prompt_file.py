@@ -1,6 +1,7 @@
 """Reads users' prompt files, for every command that takes one."""
 
 import json
+import logging
 import re
 import reprlib
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from typing import Any
 from tercel.core.errors import TercelError
 from tercel.text.messages import plain_messages
 from tercel.text.user_file import display_name, read_user_text
+
+logger = logging.getLogger("tercel")
 
 DEFAULT_CATEGORY = "default"
 _PROMPT_KEYS = ("messages", "turns", "prompt", "text")
@@ -67,6 +70,8 @@ def read_entries(path: str | Path) -> tuple[list[PromptRecord], list[BatchLine]]
         records, lines = _from_json(text) if is_json else (_from_lines(text), [])
     except (ValueError, RecursionError) as error:
         raise TercelError(f"{display_name(path)}: {error}") from None
+    if not is_json and any(map(_JSON_START.match, text.split("\n"))):
+        logger.warning("%s has lines of JSON, but is read as plain lines: its first is not JSON", display_name(path))
     if not records and not lines:
         raise TercelError(f"{display_name(path)} has no prompts")
     return records, lines

@@ -24,5 +24,5 @@ def read_user_text(path: str | Path) -> str:
     except UnicodeError:
         raise TercelError(f"{name} is not UTF-8 text; save it as UTF-8") from None
     if "\0" in text:
-        raise TercelError(f"{name} is not UTF-8 text; save it as UTF-8")
+        raise TercelError(f"{name} has a NUL character, as UTF-16 and binary files do; save it as UTF-8 text")
     return text
