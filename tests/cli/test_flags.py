@@ -211,7 +211,7 @@ def test_bad_flags_are_named(parse, line, named):
 def test_failed_launches_end_with_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         busy = tercel("serve", tmp_path, "--port", taken.getsockname()[1])
-    empty = tercel("serve", tmp_path, "--port", 0)
+    empty = tercel("serve", tmp_path, "--port", 0, "--log-level", "warning")
     parser = tercel("serve", tmp_path, "--port", 0, "--tool-call-parser", "pythonic")  # before the model is looked at
     for run, named in ((busy, "cannot listen"), (empty, "config.json"), (parser, "--tool-call-parser pythonic")):
         (line,) = run.stderr.strip().splitlines()

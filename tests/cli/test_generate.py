@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from tercel.cli.app import app
 from tercel.core.errors import TercelError
 from tercel.protocol.model import ServedModel
+from tercel.text.user_file import read_user_text
 from tests.support.server import SMALL_MODEL
 
 QUESTION = "What is the capital of France?"
@@ -80,3 +81,9 @@ def test_a_prompt_on_standard_input_equals_an_argument(byte_model, monkeypatch, 
 def test_a_bad_prompt_is_named_before_the_model_loads(tmp_path, arguments, piped, cause):
     with pytest.raises(TercelError, match=cause):
         CliRunner().invoke(app, ["generate", str(tmp_path), *arguments], piped, catch_exceptions=False)
+
+
+def test_a_closed_standard_input_is_named(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(TercelError, match="standard input is closed"):
+        read_user_text("-")

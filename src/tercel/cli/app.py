@@ -1,6 +1,5 @@
 """The table of commands. Each module imports its heavy parts inside its command, so that all of them start fast."""
 
-import logging
 import sys
 from typing import Annotated
 
@@ -12,6 +11,7 @@ from tercel.cli.chat import chat
 from tercel.cli.command import FlagsCommand
 from tercel.cli.dynamo import dynamo
 from tercel.cli.generate import generate
+from tercel.cli.logs import configure_logging
 from tercel.cli.route import route
 from tercel.cli.serve import serve
 from tercel.cli.train import train
@@ -45,7 +45,7 @@ def _options(
 
 
 def run() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    configure_logging()
     try:
         apply_from_environment()
         app(prog_name="tercel")

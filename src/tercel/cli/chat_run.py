@@ -16,7 +16,7 @@ from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.events import Event, Generation
 from tercel.protocol.fields import Object
 from tercel.protocol.openai.chat import ChatCall
-from tercel.text.user_file import STANDARD_INPUT, read_user_text
+from tercel.text.user_file import STANDARD_INPUT, read_user_text, standard_input
 
 _CLEAR = "/clear"
 _ENDINGS = {"stop": "", "length": "Cut off at the length limit. "}
@@ -26,7 +26,7 @@ def talk(
     config: EngineConfig, chat: ChatConfig, answers: AnswerFlags, max_tokens: int | None, reasoning_effort: str | None
 ) -> None:
     """Answer each line of standard input as the next turn of one conversation."""
-    interactive = sys.stdin.isatty()
+    interactive = standard_input().isatty()
     lines = _typed_lines() if interactive else read_user_text(STANDARD_INPUT).split("\n")
     with open_session(config, chat) as session:
         conversation = _Conversation(session, answers, max_tokens, reasoning_effort)

@@ -13,7 +13,7 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import TercelError
 from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.flags import make_config
-from tercel.text.user_file import STANDARD_INPUT, read_user_text
+from tercel.text.user_file import STANDARD_INPUT, read_user_text, standard_input
 
 
 @with_flags(EngineConfig, ChatConfig, AnswerFlags, hidden=SERVING_FLAGS)
@@ -68,7 +68,7 @@ def generate(
 
 def _read_prompt(raw: bool) -> str:
     """The prompt on standard input, without the line break that `echo` and editors add."""
-    if sys.stdin.isatty():
+    if standard_input().isatty():
         print("Type the prompt, and end it with Ctrl-D.", file=sys.stderr)
     text = read_user_text(STANDARD_INPUT)
     if not text.strip():

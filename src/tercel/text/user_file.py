@@ -3,10 +3,17 @@
 import io
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from tercel.core.errors import TercelError
 
 STANDARD_INPUT = "-"
+
+
+def standard_input() -> TextIO:
+    if sys.stdin is None:
+        raise TercelError("standard input is closed")
+    return sys.stdin
 
 
 def display_name(path: str | Path) -> str:
@@ -17,7 +24,7 @@ def read_user_text(path: str | Path) -> str:
     """The UTF-8 text of a file, without a byte order mark, and with its lines ending in a line feed."""
     name = display_name(path)
     try:
-        data = sys.stdin.buffer.read() if str(path) == STANDARD_INPUT else Path(path).read_bytes()
+        data = standard_input().buffer.read() if str(path) == STANDARD_INPUT else Path(path).read_bytes()
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except OSError as error:
         raise TercelError(f"cannot read {name}: {error.strerror}") from None

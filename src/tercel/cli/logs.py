@@ -1,0 +1,7 @@
+"""The form of the log's lines, for each process that a command starts."""
+
+import logging
+
+
+def configure_logging(prefix: str = "") -> None:
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {prefix}%(message)s", datefmt="%H:%M:%S")
