@@ -21,7 +21,7 @@ from tercel.loader.gguf.vocabulary.pre_tokenizers import PRE_TOKENIZERS
 from tercel.loader.hub import find_text_files
 from tercel.sampling.grammar import GrammarCompiler
 from tercel.text.chat_template import ChatTemplate
-from tercel.text.parsers.chat_format import ChatFormat
+from tercel.text.parsers import ChatFormat, ToolUse
 from tercel.text.stream import TextStream
 from tercel.text.tokenizer import Tokenizer
 from tests.support import llama_cpp
@@ -210,9 +210,10 @@ def test_a_converted_model_reads_and_writes_as_its_own_files_do(write, tmp_path,
     def chat(folder, tokenizer):
         template = ChatTemplate(folder)
         form = ChatFormat.detect(template.source, tokenizer)
+        use = ToolUse.read(TOOLS)
         messages = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "user")]
         prompts = [template.render(messages, tools=tools, strftime_now=str) for tools in (None, TOOLS)]
-        return prompts, form.tool_call_parser, form.reasoning_parser, form.needs_special_tokens
+        return prompts, form.tool_call_parser, form.reasoning_parser, form.for_parsing(SamplingParams(), use, "never")
 
     assert chat(folder, ours) == chat(original, theirs)
 

@@ -6,6 +6,7 @@ from tokenizers import decoders, models, normalizers, processors
 
 from tercel.loader.hub import find_text_files
 from tercel.text.tokenizer import Tokenizer
+from tests.text.chats import Vocabulary
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +46,18 @@ def tagged(smol_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tagged")
     native.save(str(folder / "tokenizer.json"))
     return Tokenizer(folder)
+
+
+@pytest.fixture(scope="session")
+def vocabularies(tmp_path_factory):
+    return {tags: Vocabulary(tmp_path_factory.mktemp(tags), tags) for tags in ("special", "added", "spelled")}
+
+
+@pytest.fixture(params=["special", "added", "spelled"])
+def any_vocabulary(request, vocabularies):
+    return vocabularies[request.param]
+
+
+@pytest.fixture
+def vocabulary(vocabularies):
+    return vocabularies["special"]

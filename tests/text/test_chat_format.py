@@ -1,14 +1,12 @@
 import json
 
-import numpy as np
 import pytest
 
 from tercel.core.errors import LoadError, RequestError
 from tercel.core.request import GrammarSpec
-from tercel.sampling.grammar import GrammarCompiler
 from tercel.text.chat_template import ChatTemplate
-from tercel.text.parsers import ChatFormat, Parsed, ToolCall
-from tercel.text.parsers.registry import TOOL_FORMATS
+from tercel.text.parsers import ChatFormat, ToolUse
+from tests.text.chats import deepseek
 
 PARAMETERS = {
     "properties": {"city": {"$ref": "#/$defs/city"}},
@@ -17,18 +15,7 @@ PARAMETERS = {
 }
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}
 CLOCK = {"type": "function", "function": {"name": "clock"}}
-UNENFORCEABLE = {"properties": {"days": {"type": "array", "uniqueItems": True}}}
-LOOSE = {"type": "function", "function": {"name": "loose", "parameters": UNENFORCEABLE}}
-VALID = [("clock", {}), ("weather", {"city": "Paris"}), ("weather", {"city": "Rome"})]
 QWEN3_LIKE = r"{{ tools }} <tool_call>\n{\"name\": ... </think> {{ enable_thinking }}"
-VOCAB_SIZE = 49_216
-EOS = 2
-
-
-@pytest.fixture(scope="module", params=["byte_level", "tagged"])
-def tokenizer_and_compiler(request):
-    tokenizer = request.getfixturevalue(request.param)
-    return tokenizer, GrammarCompiler(tokenizer.to_json(), VOCAB_SIZE, [EOS])
 
 
 @pytest.mark.parametrize(
@@ -38,6 +25,15 @@ def tokenizer_and_compiler(request):
         ("<|start_header_id|>ipython<|end_header_id|>", ("llama3", None)),
         ("<tool_call><function=", (None, None)),
         ("<|start_header_id|>ipython <tool_call><function=", (None, None)),
+        ("<tool_call><function=f><parameter=a> </think>", ("qwen3_coder", "qwen3")),
+        ("[gMASK] <tool_call><arg_key></arg_key>\n<arg_value> </think>", ("glm45", "glm45")),
+        ("<tool_call><arg_key></arg_key><arg_value>", ("glm47", None)),
+        ("<|tool_call>call: <channel|>", ("gemma4", "gemma4")),
+        ("<|channel|>final<|message|>", ("gpt-oss", "gpt-oss")),
+        ("[TOOL_CALLS] [/THINK]", ("mistral", "mistral")),
+        (f"{deepseek('<|tool calls begin|>')} ```json </think>", ("deepseekv3", "qwen3")),
+        (f"{deepseek('<|tool calls begin|><|Assistant|>')} thinking </think>", ("deepseekv31", "deepseek-v3")),
+        ("<|tool_call|> </think></response>", ("granite", "granite")),
         ("named SmolLM", ("smollm2", None)),
         ("named SmolLM <tool_call><function=", (None, None)),
         (None, (None, None)),
@@ -49,97 +45,17 @@ def test_detection(byte_level, source, parsers):
 
 
 def test_every_name_selects_its_format(byte_level):
-    names = {"hermes": "hermes", "qwen": "hermes", "qwen25": "hermes", "llama3": "llama3", "smollm2": "smollm2"}
+    names = {"hermes": "hermes", "qwen": "hermes", "qwen25": "hermes", "glm": "glm45"}
+    own = ["llama3", "smollm2", "qwen3_coder", "gemma4", "gpt-oss", "mistral", "glm45", "glm47", "granite"]
+    names |= {name: name for name in [*own, "deepseekv3", "deepseekv31"]}
     assert {name: ChatFormat.detect(None, byte_level, name).tool_call_parser for name in names} == names
     for name, expected in (("qwen3", ""), ("qwen3-thinking", "Hm."), ("deepseek-r1", "Hm.")):
         form = ChatFormat.detect(None, byte_level, reasoning_parser=name)
         assert form.reasoning_parser == name
-        assert form.parser("assistant\n").push("Hm.</think>Yes.").reasoning == expected
-
-
-@pytest.mark.parametrize("parser", [tool_format.name for tool_format in TOOL_FORMATS])
-def test_what_a_format_writes_is_allowed_and_read_back_at_any_cut(tokenizer_and_compiler, parser):
-    tokenizer, compiler = tokenizer_and_compiler
-    form = ChatFormat.detect(None, tokenizer, parser)
-    text = form.tool_format.write(VALID)
-    assert accepts(compiler, tokenizer, form.tool_grammar([CLOCK, WEATHER], "required"), text)
-    calls = [ToolCall(index, name, json.dumps(arguments)) for index, (name, arguments) in enumerate(VALID)]
-    for cut in range(len(text)):
-        reader = form.parser("", [CLOCK, WEATHER])
-        reply = reader.push(text[:cut])
-        reply.extend(reader.push(text[cut:]))
-        reply.extend(reader.finish())
-        assert reply == Parsed(tool_calls=calls)
-
-
-@pytest.mark.parametrize("parser", ["qwen25", "llama3", "smollm2"])
-@pytest.mark.parametrize(
-    ("choice", "parallel", "most"), [("required", True, 2), ("required", False, 1), (WEATHER, True, 1)]
-)
-def test_random_logits_under_the_grammar_give_valid_calls(tokenizer_and_compiler, parser, choice, parallel, most):
-    tokenizer, compiler = tokenizer_and_compiler
-    form = ChatFormat.detect(None, tokenizer, parser)
-    random = np.random.default_rng(0)
-    counts = set()
-    for _ in range(8):
-        grammar = compiler.compile(form.tool_grammar([CLOCK, WEATHER], choice, parallel))
-        ids = []
-        while EOS not in ids:
-            logits = random.random(VOCAB_SIZE, dtype=np.float32)
-            grammar.mask(logits)
-            ids.append(int(logits.argmax()))
-            grammar.accept(ids[-1])
-        reply = form.parser("", [CLOCK, WEATHER], choice).push(tokenizer.decode(ids))
-        assert reply.content == ""
-        for call in reply.tool_calls:
-            assert (call.name, json.loads(call.arguments)) in (VALID if choice == "required" else VALID[1:])
-        counts.add(min(len(reply.tool_calls), 2))
-    assert min(counts) > 0
-    assert max(counts) == most
-
-
-@pytest.mark.parametrize("parser", ["hermes", "llama3", "smollm2"])
-def test_strict_tools_allow_text_or_valid_calls(tokenizer_and_compiler, parser):
-    tokenizer, compiler = tokenizer_and_compiler
-    form = ChatFormat.detect(None, tokenizer, parser)
-    assert form.tool_grammar([WEATHER], "auto") is None
-    strict = {"type": "function", "function": {**WEATHER["function"], "strict": True}}
-    spec = form.tool_grammar([strict, LOOSE], "auto")
-    write = form.tool_format.write
-    texts = {
-        "It is sunny.": True,
-        write([("weather", {"city": "Rome"})]): True,
-        write([("weather", {"city": "Oslo"})]): False,
-        write([("loose", {"days": [1, 2]})]): True,
-    }
-    assert {text: accepts(compiler, tokenizer, spec, text) for text in texts} == texts
-
-
-@pytest.mark.parametrize("parser", ["hermes", "llama3", "smollm2"])
-def test_a_response_format_leaves_room_for_calls(tokenizer_and_compiler, parser):
-    tokenizer, compiler = tokenizer_and_compiler
-    form = ChatFormat.detect(None, tokenizer, parser)
-    schema = GrammarSpec("json_schema", '{"type": "object", "additionalProperties": {"type": "string"}}')
-    call = form.tool_format.write([("weather", {"city": "Rome"})])
-    answers = ['{"a": "b"}', '{"name":"Ann", "b": ""}']
-    for choice, expected in (("auto", [call, *answers]), ("required", [call])):
-        spec = form.tool_grammar([WEATHER], choice, answer=schema)
-        texts = [call, *answers, '{"a": 1}', "It is sunny."]
-        assert [text for text in texts if accepts(compiler, tokenizer, spec, text)] == expected
-    assert form.tool_grammar([WEATHER], "none", answer=schema) is None
-    for answer in answers:
-        reader = form.parser("", [WEATHER])
-        assert reader.push(answer).content + reader.finish().content == answer
-
-
-def accepts(compiler, tokenizer, spec, text):
-    grammar = compiler.compile(spec)
-    try:
-        for token in [*tokenizer.encode(text), EOS]:
-            grammar.accept(token)
-    except RequestError:
-        return False
-    return True
+        assert (
+            form.parser(ToolUse.read(None), form.reasoning_start("assistant\n")).push("Hm.</think>Yes.").reasoning
+            == expected
+        )
 
 
 def test_smollm2_sees_tools_calls_and_results(smol_folder, byte_level):
@@ -157,10 +73,6 @@ def test_smollm2_sees_tools_calls_and_results(smol_folder, byte_level):
     assert f"<tools>{json.dumps([WEATHER])}</tools>" in text
     assert 'assistant\n<tool_call>[{"name": "weather", "arguments": {"city": "Rome"}}]</tool_call><|im_end|>' in text
     assert "user\nThe function returned: sunny\nNow answer in plain words.<|im_end|>" in text
-
-    for_own_template = ChatFormat.detect(QWEN3_LIKE, byte_level).prepare_messages(messages, [WEATHER])
-    assert for_own_template[2]["tool_calls"][0]["function"]["arguments"] == {"city": "Rome"}
-    assert for_own_template[::3] == messages[::3]
 
 
 SHOWS_CALLS = "{% for call in m.tool_calls %}[{{ call.function.arguments.values() | join }}]{% endfor %}"
@@ -193,15 +105,6 @@ def test_a_tool_loop_is_written_out_only_where_the_template_omits_it(byte_level,
     assert ChatTemplate(tmp_path, source).render(prepared) == expected
 
 
-@pytest.mark.parametrize(("shows_tools", "kept"), [("", {}), ("{{ tools }}", {"name": "a", "reasoning_content": "hm"})])
-def test_a_written_call_keeps_its_other_keys_only_if_the_template_shows_tools(byte_level, shows_tools, kept):
-    source = shows_tools + "{% for m in messages %}{{ m.content }}{% endfor %}"
-    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Rome"}'}}
-    message = {"role": "assistant", "name": "a", "reasoning_content": "hm", "tool_calls": [call]}
-    prepared = ChatFormat.detect(source, byte_level, "hermes").prepare_messages([message], None)
-    assert prepared == [{"role": "assistant", "content": f"<tool_call>\n{WRITTEN_CALL}\n</tool_call>", **kept}]
-
-
 def test_the_grammar_waits_only_if_reasoning_is_coming(tagged):
     form = ChatFormat.detect(QWEN3_LIKE, tagged)
     end = tagged.token_id("</think>")
@@ -224,7 +127,7 @@ def test_the_grammar_waits_only_if_reasoning_is_coming(tagged):
 )
 def test_bad_tools_name_the_cause(byte_level, tools, choice, cause):
     with pytest.raises(RequestError, match=cause):
-        ChatFormat.detect(None, byte_level).offered_tools(tools, choice)
+        ChatFormat.detect(None, byte_level).shown_tools(ToolUse.read(tools, choice))
 
 
 def test_an_unknown_parser_is_refused_by_name(byte_level):

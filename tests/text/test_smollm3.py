@@ -13,7 +13,7 @@ from tercel.protocol.chat import ChatRenderer
 from tercel.protocol.request import Chat
 from tercel.sampling.grammar import GrammarCompiler
 from tercel.text.chat_template import ChatTemplate
-from tercel.text.parsers import ChatFormat, Parsed, ToolCall
+from tercel.text.parsers import ChatFormat, Parsed, ToolCall, ToolUse
 from tercel.text.stream import TextStream
 from tercel.text.tokenizer import Tokenizer
 
@@ -70,8 +70,10 @@ def compiler(form):
 
 def stream(form, prompt, text):
     """Parse a reply token by token, as the server does. Return the parts, and the whole."""
-    pieces = TextStream(form.tokenizer, SamplingParams(skip_special_tokens=not form.needs_special_tokens), [])
-    parser = form.parser(prompt, TOOLS)
+    use = ToolUse.read(TOOLS)
+    start = form.reasoning_start(prompt)
+    pieces = TextStream(form.tokenizer, form.for_parsing(SamplingParams(), use, start), [])
+    parser = form.parser(use, start)
     parts = [parser.push(pieces.push(token)) for token in form.tokenizer.encode(text + "<|im_end|>")]
     whole = Parsed()
     for part in [*parts, parser.finish()]:
@@ -128,7 +130,7 @@ def test_a_grammar_leaves_room_for_reasoning_only_if_thinking_is_on(template, fo
     messages, variables, thinks = MODES[mode]
     prompt = template.render(messages, tools=TOOLS, **variables)
     answers = ['{"city": "Rome"}', f"{ROME}\n{PARIS}", '{"city": "Oslo"}', ROME.replace("Rome", "Oslo"), "Sunny."]
-    for spec, expected in ((SCHEMA, answers[:1]), (form.tool_grammar(TOOLS, "required"), answers[1:2])):
+    for spec, expected in ((SCHEMA, answers[:1]), (form.tool_grammar(ToolUse.read(TOOLS, "required")), answers[1:2])):
         is_allowed = partial(allows, compiler, form.tokenizer, form.after_reasoning(spec, prompt))
         assert [text for text in answers if is_allowed(THOUGHT + text)] == (expected if thinks else [])
         # After an earlier answer without reasoning, the model mostly skips it, even with thinking on.

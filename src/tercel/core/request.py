@@ -42,6 +42,14 @@ class GrammarSpec:
 
 
 @dataclass(slots=True)
+class ReasoningMarks:
+    """Where a reply's reasoning ends."""
+
+    ends: list[str]  # the answer starts after all of these have come, in this order
+    opening: str = ""  # if set, a reply that does not start with this has no reasoning
+
+
+@dataclass(slots=True)
 class SamplingParams:
     """How to pick tokens and when to stop, under SGLang's names. Building one checks it."""
 
@@ -62,6 +70,7 @@ class SamplingParams:
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
     grammar: GrammarSpec | None = None
+    stop_after: ReasoningMarks | None = None  # `stop` applies only to the answer
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -89,6 +98,8 @@ class SamplingParams:
             raise RequestError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})")
 
     def _check_lists(self) -> None:
+        if self.stop_after and not all(0 < len(end) <= MAX_STOP_LENGTH for end in self.stop_after.ends):
+            raise RequestError(f"a mark of reasoning must have from 1 to {MAX_STOP_LENGTH} characters")
         if len(self.stop) > MAX_STOP_STRINGS:
             raise RequestError(f"at most {MAX_STOP_STRINGS} stop strings are allowed, not {len(self.stop)}")
         if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):

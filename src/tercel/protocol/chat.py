@@ -8,7 +8,7 @@ from tercel.core.request import SamplingParams
 from tercel.protocol.request import Chat
 from tercel.protocol.sampling import only_grammar
 from tercel.text.chat_template import ChatTemplate
-from tercel.text.parsers import ChatFormat, ReplyParser
+from tercel.text.parsers import ChatFormat, ReplyParser, ToolUse
 from tercel.text.tokenizer import Tokenizer
 
 
@@ -41,20 +41,27 @@ class ChatRenderer:
         if chat.verbatim:
             return RenderedChat(self.template.render(chat.messages, **chat.template_options), sampling, None)
         form = self.format
-        offered = form.offered_tools(chat.tools, chat.tool_choice)
-        messages = form.prepare_messages(chat.messages, offered)
-        text = self.template.render(messages, tools=offered, **chat.template_options)
+        use = ToolUse.read(chat.tools, chat.tool_choice, chat.parallel_tool_calls, chat.allowed_tools)
+        tools = form.shown_tools(use)
+        options = form.with_thinking(chat.template_options, chat.thinking, chat.reasoning_effort)
+        text = self.template.render(form.prepare_messages(chat.messages, tools), tools=tools, **options)
+        start = form.reasoning_start(text)
 
-        tool_grammar = form.tool_grammar(chat.tools, chat.tool_choice, chat.parallel_tool_calls, chat.answer_schema)
+        tool_grammar = form.tool_grammar(use, chat.answer_schema)
         grammar = only_grammar(tool_grammar or chat.answer_schema, sampling.grammar)
-        separate_reasoning = chat.separate_reasoning
-        if grammar is not None:
-            grammar = form.after_reasoning(grammar, text)
-            if grammar.after_token is None:  # the grammar covers the whole reply, so none of it is reasoning
-                separate_reasoning = False
-        skip_special_tokens = sampling.skip_special_tokens and not form.needs_special_tokens
-        return RenderedChat(
-            text,
-            replace(sampling, grammar=grammar, skip_special_tokens=skip_special_tokens),
-            partial(form.parser, text, chat.tools, chat.tool_choice, chat.parallel_tool_calls, separate_reasoning),
-        )
+        if tool_grammar and form.tool_format and form.tool_format.covers_reasoning:
+            sampling = replace(sampling, grammar=grammar)
+        elif grammar is not None:
+            sampling = replace(sampling, grammar=form.after_reasoning(grammar, text))
+            allows_any_text = tool_grammar and not (use.required or chat.answer_schema)
+            if sampling.grammar is grammar and not allows_any_text:
+                start = "never"  # the grammar covers the whole reply, so none of it is reasoning
+        elif tools and not use.functions:
+            sampling = form.without_calls(sampling, text)
+        if form.reasoning_format and sampling.grammar and sampling.grammar.reasoning_token is not None:
+            text += form.reasoning_format.before_open  # the grammar allows the opening tag only as the first token
+
+        if not chat.separate_reasoning:
+            start = "never"
+        new_parser = partial(form.parser, use, start, sampling.skip_special_tokens)
+        return RenderedChat(text, form.for_parsing(sampling, use, start), new_parser)

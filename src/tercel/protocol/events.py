@@ -53,7 +53,7 @@ class Output:
                 self.reasoning_tokens = number
             new.extend(part)
         if delta.finish is not None:
-            new.extend(parser.finish())
+            new.extend(parser.finish(cut_off=delta.finish.reason != "stop"))
         return new
 
 

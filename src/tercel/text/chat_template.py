@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tercel.core.errors import LoadError, RequestError
 from tercel.text.tokenizer_config import named_tokens, read_object, read_text, read_tokenizer_config
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CUT = "TERCEL_CONTINUES_HERE"  # marks the end of a final message that the model should continue
 
 
@@ -106,11 +106,11 @@ def _read_override(override: str) -> str:
 
 
 def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop null fields, because templates test for keys, and give earlier reasoning both names that templates use."""
+    """Drop null fields, because templates test for keys, and give earlier reasoning every name that they use."""
     given = {key: value for key, value in message.items() if value is not None}
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if key in given:
-            return {"thinking": given[key], **given, "reasoning_content": given[key]}
+            return {**dict.fromkeys(REASONING_KEYS, given[key]), **given, "reasoning_content": given[key]}
     return given
 
 

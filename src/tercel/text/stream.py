@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from tercel.core.request import SamplingParams
+from tercel.core.request import ReasoningMarks, SamplingParams
 from tercel.text.tokenizer import Tokenizer
 
 _MAX_UNDECODED_TOKENS = 32  # the decoder rereads these at each step, and broken bytes would pile up for ever
@@ -13,7 +13,7 @@ _MAX_UNDECODED_TOKENS = 32  # the decoder rereads these at each step, and broken
 class TextStream:
     """Streams one request's text. The pieces from `push`, then `flush`, join to the text before the first stop string.
 
-    A stop string that ends within the first `min_new_tokens` tokens is ordinary text.
+    A stop string that ends within the first `min_new_tokens` tokens is ordinary text, and so is one in reasoning.
     """
 
     def __init__(self, tokenizer: Tokenizer, sampling: SamplingParams, prompt: Sequence[int]) -> None:
@@ -22,15 +22,18 @@ class TextStream:
         self._decoder = _Decoder(tokenizer, sampling.skip_special_tokens, prompt)
         self._held = ""  # may be the start of a stop string
         self._token_count = 0
+        self._reasoning = _Reasoning(sampling.stop_after or ReasoningMarks([]))
 
     def push(self, token: int) -> str:
         """Add a token, and return the text that has become final."""
         self._token_count += 1
-        return self._release(self._decoder.push(token))
+        reasoning, answer = self._reasoning.split(self._decoder.push(token))
+        return reasoning + self._release(answer)
 
     def flush(self) -> str:
         """Return the text that was held back, once the request has ended."""
-        released = self._release(self._decoder.flush())
+        reasoning, answer = self._reasoning.split(self._decoder.flush(), ended=True)
+        released = reasoning + self._release(answer)
         held = self._held
         self._held = ""
         return released + held
@@ -61,6 +64,38 @@ def _partial_match_start(text: str, markers: Sequence[str]) -> int:
         if any(marker.startswith(tail) for marker in markers):
             return start
     return len(text)
+
+
+class _Reasoning:
+    """Follows a reply to the start of its answer. The whitespace after the last mark counts as reasoning."""
+
+    def __init__(self, marks: ReasoningMarks) -> None:
+        self._opening = marks.opening  # until it is known whether the reply starts with it
+        self._ends = list(marks.ends)  # those still to come
+        self._is_over = not marks.ends
+        self._held = ""  # may be the start of a mark
+
+    def split(self, new: str, ended: bool = False) -> tuple[str, str]:
+        """Return the reasoning and the answer that have become final with this text."""
+        if self._is_over:
+            return "", new
+        text = self._held + new
+        self._held = ""
+        if self._opening and not text.lstrip().startswith(self._opening):
+            self._is_over = ended or not self._opening.startswith(text.lstrip())
+            self._held = "" if self._is_over else text
+            return "", text.removesuffix(self._held)
+        self._opening = ""
+        at = 0
+        while self._ends and (found := text.find(self._ends[0], at)) >= 0:
+            at = found + len(self._ends.pop(0))
+        if self._ends:
+            end = len(text) if ended else at + _partial_match_start(text[at:], self._ends[:1])
+            self._held = text[end:]
+            return text[:end], ""
+        answer = text[at:].lstrip()
+        self._is_over = bool(answer)
+        return text.removesuffix(answer), answer
 
 
 class _Decoder:

@@ -1,32 +1,34 @@
-"""One model's tool-call and reasoning formats, applied to a request's prompt, grammar and reply."""
+"""One model's tool-call and reasoning formats, applied to a request's prompt, sampling and reply."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 from tercel.core.errors import RequestError
-from tercel.core.request import GrammarSpec
+from tercel.core.request import GrammarSpec, SamplingParams
+from tercel.text.parsers.history import fit_history
 from tercel.text.parsers.reasoning_format import ReasoningFormat, ReasoningStart
 from tercel.text.parsers.registry import find_reasoning_format, find_tool_format, named_parsers
 from tercel.text.parsers.reply_parser import ReplyParser
+from tercel.text.parsers.template_probes import find_limits
 from tercel.text.parsers.tool_format import CallConstraint, ToolFormat
-from tercel.text.parsers.tool_messages import (
-    Message,
-    find_omissions,
-    with_decoded_calls,
-    with_written_calls,
-    with_written_results,
-    with_written_tools,
-)
-from tercel.text.parsers.tools import Functions, JsonObject, ToolChoice, Tools, arguments_schema, chosen_tools
+from tercel.text.parsers.tool_messages import Message
+from tercel.text.parsers.tools import JsonObject, Tools, ToolUse, arguments_schema
+from tercel.text.schemas import enforceable
 from tercel.text.tokenizer import Tokenizer
 
+logger = logging.getLogger("tercel")
 
-@dataclass(frozen=True, slots=True)
+_BANNED = -1e6  # as a logit bias
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # a template reads one or the other
+
+
+@dataclass(frozen=True)
 class ChatFormat:
-    """What one model does about tools and reasoning. Messages, tools and `tool_choice` have OpenAI's shapes."""
+    """What one model does about tools and reasoning. Messages and tools have OpenAI's shapes."""
 
     tokenizer: Tokenizer
     template_source: str
@@ -63,91 +65,133 @@ class ChatFormat:
     def reasoning_parser(self) -> str | None:
         return self.reasoning_format.name if self.reasoning_format else None
 
-    @property
-    def needs_special_tokens(self) -> bool:
-        """Whether replies must be decoded with `skip_special_tokens=False`, because a tag is a special token."""
-        tags = [tag for form in (self.reasoning_format, self.tool_format) if form for tag in form.tags]
-        return any(self.tokenizer.token_id(tag) in self.tokenizer.special_ids for tag in tags)
-
-    def offered_tools(self, tools: Tools, tool_choice: ToolChoice = None) -> Tools:
-        """Return the tools that the model should see: None for "none", and just the one for a named choice."""
-        offered = chosen_tools(tools, tool_choice)
-        if offered:
-            self._require_tool_format()
-        return offered
+    def shown_tools(self, use: ToolUse) -> Tools:
+        """Return the tools for the prompt, or None."""
+        if not use.tools or (self.tool_format is None and not use.functions):
+            return None
+        return list(map(self._require_tool_format().shown_tool, use.tools))
 
     def prepare_messages(self, messages: Sequence[JsonObject], tools: Tools) -> list[Message]:
-        """Return the messages to give the chat template, along with the offered `tools`.
+        """Return the messages to give the chat template, along with the shown `tools`."""
+        if self.reasoning_format is not None:
+            messages = [self._with_plain_answer(self.reasoning_format, message) for message in messages]
+        return fit_history(messages, tools, find_limits(self.template_source), self.tool_format)
 
-        What the template would leave out is written into the messages: the tools, earlier calls, or their results.
-        """
-        chat = [with_decoded_calls(message) for message in messages]
-        has_history = any("tool_calls" in message or message.get("role") == "tool" for message in chat)
-        if not tools and not has_history:
-            return chat
-        if not re.search(r"\btools\b", self.template_source):
-            tool_format = self._require_tool_format()
-            chat = list(with_written_results(chat))
-            chat = [with_written_calls(message, tool_format, keep_other_keys=False) for message in chat]
-            return with_written_tools(chat, tools, tool_format) if tools else chat
-        omitted = find_omissions(self.template_source)
-        if omitted.calls:
-            chat = [with_written_calls(message, self.tool_format, keep_other_keys=True) for message in chat]
-        return list(with_written_results(chat)) if omitted.results else chat
+    def with_thinking(self, options: JsonObject, thinking: bool | None, effort: str | None) -> dict[str, Any]:
+        """Add a request's wishes to a template's options, unless those have their own. An effort implies `thinking`."""
+        if thinking is None and effort is not None:
+            thinking = effort != "none"
+        efforts = self.reasoning_format.efforts if self.reasoning_format else {}
+        if thinking is False and effort is None:
+            effort = efforts.get("none")
+        added: dict[str, Any] = {} if effort is None else {"reasoning_effort": efforts.get(effort, effort)}
+        if thinking is not None and options.keys().isdisjoint(_THINKING_SWITCHES):
+            added |= dict.fromkeys(_THINKING_SWITCHES, thinking)
+        return {**added, **options}
 
-    def tool_grammar(
-        self, tools: Tools, tool_choice: ToolChoice = None, parallel: bool = True, answer: GrammarSpec | None = None
-    ) -> GrammarSpec | None:
-        """Return the constraint for a required or named choice, or for `strict` tools. A named choice is one call.
+    def tool_grammar(self, use: ToolUse, answer: GrammarSpec | None = None) -> GrammarSpec | None:
+        """Return the constraint for a required call, for `strict` tools, or for a subset of the tools.
 
         `answer` is the JSON schema of a reply without calls. On its own, that schema would rule out every call.
         Unless a call is required, only `strict` tools are held to their parameters.
         """
-        functions = self._offered_functions(tools, tool_choice)
-        required = tool_choice not in (None, "auto", "none")
-        enforced = {name for name, function in functions.items() if required or function.get("strict")}
-        if not functions or not (enforced or answer):
+        enforced = {name for name, function in use.functions.items() if use.required or function.get("strict")}
+        if not use.functions or not (enforced or answer or use.is_narrowed):
             return None
-        constraint = CallConstraint(
-            schemas={
-                name: arguments_schema(function) if name in enforced else {"type": "object"}
-                for name, function in functions.items()
-            },
-            required=required,
-            parallel=parallel and not isinstance(tool_choice, Mapping),
-            answer_schema=json.loads(answer.source) if answer else None,
+        tool_format = self._require_tool_format()
+        schemas = {
+            name: _enforced_schema(tool_format, function) if name in enforced else {"type": "object"}
+            for name, function in use.functions.items()
+        }
+        constraint = CallConstraint(schemas, use.required, use.parallel, json.loads(answer.source) if answer else None)
+        try:
+            return GrammarSpec("lark", tool_format.grammar(self.tokenizer, constraint))
+        except RecursionError:
+            raise RequestError("a tool's parameters have too long a chain of references") from None
+
+    def without_calls(self, sampling: SamplingParams, prompt_text: str) -> SamplingParams:
+        """Keep a model that sees tools from calling one. A banned token is cheaper than a grammar."""
+        tool_format = self._require_tool_format()
+        if tool_format.covers_reasoning:
+            no_calls = CallConstraint({}, required=False, parallel=False)
+            return replace(sampling, grammar=GrammarSpec("lark", tool_format.grammar(self.tokenizer, no_calls)))
+        if (token := self.tokenizer.token_id(tool_format.open_tag)) is not None:
+            return replace(sampling, logit_bias=sampling.logit_bias | {token: _BANNED})
+        return replace(
+            sampling, grammar=self.after_reasoning(GrammarSpec("regex", tool_format.no_call_pattern()), prompt_text)
         )
-        return GrammarSpec("lark", self._require_tool_format().grammar(self.tokenizer, constraint))
+
+    def reasoning_start(self, prompt_text: str) -> ReasoningStart:
+        return self.reasoning_format.start(prompt_text) if self.reasoning_format else "never"
 
     def after_reasoning(self, grammar: GrammarSpec, prompt_text: str) -> GrammarSpec:
         """Make a grammar leave room for reasoning, if the reply to this prompt may start with some."""
         if self.reasoning_format is None:
             return grammar
         start = self.reasoning_format.start(prompt_text)
-        at_turn_start = prompt_text.endswith(("\n", ">"))  # otherwise the prompt holds the start of the answer
+        at_turn_start = prompt_text.endswith(("\n", ">", "]"))  # otherwise the prompt holds the start of the answer
         if start == "already" or (start == "if tagged" and self.expects_reasoning and at_turn_start):
             return self.reasoning_format.after_reasoning(self.tokenizer, grammar, start)
         return grammar
 
-    def parser(
-        self,
-        prompt_text: str,
-        tools: Tools = None,
-        tool_choice: ToolChoice = None,
-        parallel: bool = True,
-        separate_reasoning: bool = True,
-    ) -> ReplyParser:
-        """Make the parser of one reply. Without `parallel`, the parser drops every call after the first."""
-        functions = self._offered_functions(tools, tool_choice)
-        start: ReasoningStart = "never"
-        if self.reasoning_format and separate_reasoning:
-            start = self.reasoning_format.start(prompt_text)
-        return ReplyParser(self.reasoning_format, start, self.tool_format if functions else None, functions, parallel)
+    def for_parsing(self, sampling: SamplingParams, use: ToolUse, start: ReasoningStart) -> SamplingParams:
+        """Make the engine show the tags, end the reply at a call's end token, and ignore stop strings in reasoning."""
+        changes: dict[str, Any] = {}
+        if self._special_tags(use):
+            changes["skip_special_tokens"] = False
+        end_token = self.tokenizer.token_id(self.tool_format.end_token) if self.tool_format else None
+        if end_token is not None and (sampling.grammar or not sampling.ignore_eos):
+            changes["stop_token_ids"] = [*sampling.stop_token_ids, end_token]
+        if self.reasoning_format and start != "never" and sampling.stop:
+            changes["stop_after"] = self.reasoning_format.marks(start)
+        return replace(sampling, **changes)
 
-    def _offered_functions(self, tools: Tools, tool_choice: ToolChoice) -> Functions:
-        return {tool["function"]["name"]: tool["function"] for tool in self.offered_tools(tools, tool_choice) or []}
+    def parser(self, use: ToolUse, start: ReasoningStart, skip_special_tokens: bool = True) -> ReplyParser:
+        """Make the parser of one reply."""
+        tags = self._special_tags(use)
+        skipped = self._special_tokens - tags if tags and skip_special_tokens else frozenset()
+        tool_format = self.tool_format if use.functions else None
+        return ReplyParser(self.reasoning_format, start, tool_format, use.functions, use.parallel, skipped)
+
+    @cached_property
+    def _special_tokens(self) -> frozenset[str]:
+        return frozenset(map(self.tokenizer.token_text, self.tokenizer.special_ids))
+
+    def _special_tags(self, use: ToolUse) -> frozenset[str]:
+        """The special tokens that the parser must see."""
+        forms = (self.reasoning_format, self.tool_format if use.functions else None)
+        return self._special_tokens.intersection(tag for form in forms if form for tag in form.tags)
+
+    @staticmethod
+    def _with_plain_answer(reasoning_format: ReasoningFormat, message: JsonObject) -> JsonObject:
+        match message:
+            case {"role": "assistant", "content": str(content)}:
+                return {**message, "content": reasoning_format.earlier_answer(content)}
+        return message
 
     def _require_tool_format(self) -> ToolFormat:
-        if self.tool_format is None:
-            raise RequestError("this model's format for tool calls is unknown; name it with --tool-call-parser")
-        return self.tool_format
+        if self.tool_format is not None:
+            return self.tool_format
+        if find_limits(self.template_source).omits_tools:
+            raise RequestError(
+                "this model's chat template has no place for tools. Start the server with --tool-call-parser hermes,"
+                " and Tercel describes them in the system message"
+            )
+        raise RequestError(
+            "this model's chat template shows no format for tool calls that Tercel knows."
+            " If the model writes one of those, name it with --tool-call-parser"
+        )
+
+
+def _enforced_schema(tool_format: ToolFormat, function: JsonObject) -> JsonObject:
+    """Return the schema to which a call of this function is held. What cannot be enforced is an error with `strict`."""
+    name = f"the tool {function['name']!r}"
+    strict = bool(function.get("strict"))
+    schema = enforceable(arguments_schema(function), strict, name)
+    if keywords := ", ".join(tool_format.unenforced(schema)):
+        if strict:
+            raise RequestError(
+                f"{name} has {keywords} at its top level, which {tool_format.name} calls cannot be held to"
+            )
+        logger.warning("A tool without strict was relaxed. These are not enforced at its top level: %s", keywords)
+    return schema

@@ -1,9 +1,10 @@
 """The base class of the ways in which models set their reasoning apart."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
-from tercel.core.request import GrammarSpec
+from tercel.core.request import GrammarSpec, ReasoningMarks
 from tercel.text.parsers.reply import ReplyBuilder
 from tercel.text.parsers.scanner import Reading, Scanner
 from tercel.text.tokenizer import Tokenizer
@@ -18,9 +19,12 @@ class ReasoningFormat:
     """Reasoning that starts a reply, between two tags. A format of another shape overrides the methods."""
 
     name: str  # for --reasoning-parser, as in SGLang
+    before_open = ""  # whitespace that the model writes first
     open_tag: str
+    label = ""  # follows the opening tag, and is no part of the reasoning
     close_tag: str  # a grammar waits for this token
     open_tag_is_optional = False
+    efforts: ClassVar[Mapping[str, str]] = {}  # the model's nearest word for each effort that it does not know
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -40,7 +44,16 @@ class ReasoningFormat:
         ending = prompt[-_PROMPT_TAIL:].rstrip()
         if ending.endswith(self.close_tag):
             return "never"
-        return "already" if self.open_tag_is_optional or ending.endswith(self.open_tag) else "if tagged"
+        is_open = ending.endswith(self.open_tag + self.label)
+        return "already" if self.open_tag_is_optional or is_open else "if tagged"
+
+    def marks(self, start: ReasoningStart) -> ReasoningMarks:
+        """Tell the engine where the answer starts."""
+        return ReasoningMarks([self.close_tag], opening=self.open_tag if start == "if tagged" else "")
+
+    def earlier_answer(self, content: str) -> str:
+        """Return the content of an earlier reply, which may be unparsed, as the chat template can take it."""
+        return content
 
     def after_reasoning(self, tokenizer: Tokenizer, grammar: GrammarSpec, start: ReasoningStart) -> GrammarSpec:
         """Make a grammar apply to the answer only. A model that must open its reasoning itself may also skip it."""
@@ -50,15 +63,24 @@ class ReasoningFormat:
         reasoning_token = tokenizer.token_id(self.open_tag) if start == "if tagged" else None
         return replace(grammar, after_token=end_token, reasoning_token=reasoning_token)
 
-    def read(self, scanner: Scanner, reply: ReplyBuilder, start: ReasoningStart) -> Reading[None]:
-        """Read the reasoning, if there is any, and leave the scanner at the start of the answer."""
-        if start == "never":
-            return
+    def read(self, scanner: Scanner, reply: ReplyBuilder, start: ReasoningStart, call_tag: str) -> Reading[None]:
+        """Read the reasoning, if there is any, and leave the scanner at the start of the answer.
+
+        Models sometimes go from reasoning to a call without the closing tag. So what follows `call_tag` waits, and is
+        the answer if the model ends its reply before it closes its reasoning.
+        """
         space = yield from scanner.space()
         tagged = yield from scanner.accept(self.open_tag)
         if not tagged and start == "if tagged":
             scanner.unread(space)
             return
+        yield from scanner.accept(self.label)
         yield from scanner.space()
-        yield from scanner.text_until(self.close_tag, reply.add_reasoning)
+        space_before = yield from scanner.text_before([self.close_tag, call_tag], reply.add_reasoning)
+        if space_before is not None and not (yield from scanner.accept(self.close_tag)):
+            waiting = [space_before]
+            if (yield from scanner.text_until(self.close_tag, waiting.append)) is None and not scanner.cut_off:
+                scanner.unread("".join(waiting))
+            else:
+                reply.add_reasoning("".join(waiting))
         yield from scanner.space()

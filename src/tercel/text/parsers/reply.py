@@ -1,5 +1,6 @@
 """The parts of a chat reply: reasoning, content and tool calls."""
 
+import json
 from dataclasses import dataclass, field
 
 from tercel.text.parsers.tools import Functions
@@ -36,7 +37,7 @@ class ReplyBuilder:
     """Collects what the formats read from one reply. Without `parallel`, it drops every call after the first."""
 
     def __init__(self, functions: Functions, parallel: bool) -> None:
-        self.functions = functions  # those that the model was offered
+        self.functions = functions  # those that may be called; with none, the reply is not searched for calls
         self.call_count = 0
         self._parallel = parallel
         self._new = Parsed()
@@ -53,7 +54,12 @@ class ReplyBuilder:
 
     def add_arguments(self, text: str) -> None:
         """Add JSON text to the arguments of the latest call."""
-        self._add_call_part(None, text)
+        if text:
+            self._add_call_part(None, text)
+
+    def add_to_string(self, text: str) -> None:
+        """Add raw text to a JSON string that is open in the arguments."""
+        self.add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
 
     def take_new(self) -> Parsed:
         """Return what was added since this method was last called."""

@@ -4,7 +4,7 @@ Each reading method is a generator that yields while it needs more text. A parse
 where the pieces were cut.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
 
@@ -12,9 +12,14 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 
 
+def ignore(text: str) -> None:
+    """The `emit` for text that is not wanted."""
+
+
 class Scanner:
     def __init__(self) -> None:
         self.ended = False  # no more pieces will come
+        self.cut_off = False  # a limit ended the text, so it may end inside a tag
         self._record: list[str] | None = None
         self._text = ""
         self._at = 0
@@ -35,6 +40,11 @@ class Scanner:
         yield self._record
         self._record = None
 
+    def forget(self) -> None:
+        """Empty the list of `recording`."""
+        if self._record is not None:
+            self._record.clear()
+
     def peek(self) -> Reading[str]:
         """Return the next character without reading it, or "" at the end."""
         while self._at == len(self._text) and not self.ended:
@@ -46,16 +56,37 @@ class Scanner:
         yield from self.peek()
         return self._advance(1)
 
-    def accept(self, literal: str) -> Reading[bool]:
-        """Read `literal` if it comes next."""
-        while True:
-            ahead = self._text[self._at : self._at + len(literal)]
+    def at_cut(self) -> Reading[bool]:
+        """Tell whether a limit ended the text here."""
+        return not (yield from self.peek()) and self.cut_off
+
+    def at(self, *literals: str) -> Reading[str]:
+        """Return the first of `literals` that comes next, or "", without reading it.
+
+        If a limit ended the text inside one of them, that piece is dropped.
+        """
+        for literal in filter(None, literals):
+            while (ahead := self._text[self._at : self._at + len(literal)]) != literal and literal.startswith(ahead):
+                if self.ended:
+                    self._at += len(ahead) if self.cut_off else 0
+                    break
+                yield
             if ahead == literal:
-                self._advance(len(literal))
-                return True
-            if self.ended or not literal.startswith(ahead):
+                return literal
+        return ""
+
+    def accept(self, *literals: str) -> Reading[str]:
+        """Read and return the first of `literals` that comes next, or else return ""."""
+        found = yield from self.at(*literals)
+        return self._advance(len(found))
+
+    def accept_words(self, text: str) -> Reading[bool]:
+        """Read `text`, with any whitespace in place of its own and before it. A mismatch leaves a part read."""
+        for word in text.split():
+            yield from self.space()
+            if not (yield from self.accept(word)):
                 return False
-            yield
+        return True
 
     def space(self, also: str = "") -> Reading[str]:
         """Read a run of whitespace, and of the characters in `also`."""
@@ -66,19 +97,25 @@ class Scanner:
             run.append(self._advance(1))
         return "".join(run)
 
-    def text_until(self, tag: str, emit: Callable[[str], None]) -> Reading[str | None]:
-        """Pass on the text up to `tag`, and read the tag.
+    def text_before(self, tags: Sequence[str], emit: Callable[[str], None]) -> Reading[str | None]:
+        """Pass on the text up to one of `tags`, and leave that unread.
 
-        The whitespace before the tag is returned, not passed on. If the tag never comes, the result is None.
+        The whitespace before the tag is returned, not passed on. If no tag comes, the result is None.
         """
         while True:
             space = yield from self.space()
-            if (yield from self.accept(tag)):
+            if (yield from self.at(*tags)):
                 return space
             character = yield from self.take()
             emit(space + character)
             if not character:
                 return None
+
+    def text_until(self, tag: str, emit: Callable[[str], None]) -> Reading[str | None]:
+        """Do as `text_before`, and read the tag."""
+        space = yield from self.text_before([tag], emit)
+        yield from self.accept(tag)
+        return space
 
     def rest(self, emit: Callable[[str], None]) -> Reading[None]:
         """Pass on all the remaining text."""

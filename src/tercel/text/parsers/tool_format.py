@@ -1,14 +1,14 @@
 """The base class of the ways in which models write tool calls."""
 
-import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tercel.sampling.grammar import prepare_schema
+from tercel.text.parsers.lark import ANY_TEXT, Lark, without
 from tercel.text.parsers.reply import ReplyBuilder
 from tercel.text.parsers.scanner import Reading, Scanner
-from tercel.text.parsers.tools import Schemas
+from tercel.text.parsers.tools import JsonObject, Schemas
 from tercel.text.tokenizer import Tokenizer
 
 
@@ -25,64 +25,108 @@ class CallConstraint:
 class ToolFormat(ABC):
     """Writes, parses and enforces one spelling of tool calls.
 
-    `read` and `grammar` handle the text around the calls, which start at `open_tag`. A format whose calls start in
-    another way overrides those two methods.
+    Calls stand in blocks: `open_tag`, `after_open`, the calls with separators, `before_close` and `close_tag`. A
+    subclass says how one call is spelled. A format without such blocks overrides `read` and `start_rule` too.
     """
 
     name: str  # for --tool-call-parser, as in SGLang
     aliases: tuple[str, ...] = ()
     open_tag = ""
+    after_open = ""
+    separator: str | None = None  # None: each call has a block of its own
+    before_close = ""
     close_tag = ""
-    instructions: str  # the system prompt, for a template that ignores tools; TOOLS stands for their JSON
+    between_blocks = "\n"
+    stray_openings: tuple[str, ...] = ()  # with which models start a block by mistake; parsed, but never enforced
+    inner_tags: tuple[str, ...] = ()
+    end_token = ""  # ends a reply that has calls, in place of the usual end token
+    covers_reasoning = False  # `grammar` describes the reasoning too
 
     @property
     def tags(self) -> tuple[str, ...]:
         """The markers that a vocabulary may hold as added tokens, special or not."""
-        return (self.open_tag, self.close_tag)
+        return (self.open_tag, self.close_tag, *self.stray_openings, *self.inner_tags, self.end_token)
+
+    @property
+    def instructions(self) -> str:
+        """The system prompt for a template that ignores tools. TOOLS stands for their JSON."""
+        example = self.write([("function_name", {"argument": "value"})])
+        return f"You can call these functions:\n<tools>TOOLS</tools>\n\nWrite each call like this:\n{example}"
 
     @abstractmethod
     def matches(self, template: str) -> bool:
         """Tell whether a chat template with this source asks for this format."""
 
     @abstractmethod
-    def write(self, calls: Sequence[tuple[str, object]]) -> str:
+    def write_call(self, name: str, arguments: JsonObject) -> str:
+        """Spell one call as the model would."""
+
+    @abstractmethod
+    def read_block(self, scanner: Scanner, reply: ReplyBuilder) -> Reading[None]:
+        """Read a block after its opening tag. Call `scanner.forget` after each part that is not content."""
+
+    @abstractmethod
+    def call_rule(self, lark: Lark, name: str, schema: JsonObject) -> str:
+        """Return the expression for one call of this function."""
+
+    def unenforced(self, schema: JsonObject) -> list[str]:
+        """Return the keywords of a function's parameters that `call_rule` has to ignore."""
+        return []
+
+    def shown_tool(self, tool: JsonObject) -> JsonObject:
+        """Return a tool as this format's chat templates need it."""
+        return tool
+
+    def write(self, calls: Sequence[tuple[str, JsonObject]]) -> str:
         """Spell calls, each a name and its arguments, as the model would."""
-
-    @abstractmethod
-    def read_calls(self, scanner: Scanner, reply: ReplyBuilder, opening: str) -> Reading[None]:
-        """Read the calls after an opening tag. If there are none, `opening` and what was read are content."""
-
-    @abstractmethod
-    def call_rules(self, tokenizer: Tokenizer, schemas: Schemas, parallel: bool) -> list[str]:
-        """Return the Lark rules that define `calls`: all that follows the first opening tag."""
+        written = [self.write_call(name, arguments) for name, arguments in calls]
+        blocks = written if self.separator is None else [self.separator.join(written)]
+        opening = self.open_tag + self.after_open
+        closing = self.before_close + self.close_tag
+        return self.between_blocks.join(opening + block + closing for block in blocks)
 
     def read(self, scanner: Scanner, reply: ReplyBuilder) -> Reading[None]:
-        """Read the answer, which follows any reasoning, to its end."""
-        while True:
-            space = yield from scanner.text_until(self.open_tag, reply.add_content)
-            if space is None:
-                return
-            yield from self.read_calls(scanner, reply, space + self.open_tag)
+        """Read the answer, which follows any reasoning, to its end. What only looks like a call stays content."""
+        openings = (self.open_tag, *self.stray_openings)
+        while (space := (yield from scanner.text_before(openings, reply.add_content))) is not None:
+            with scanner.recording() as unused:
+                unused.append(space)
+                yield from self.read_opening(scanner)
+                yield from self.read_block(scanner, reply)
+            if not (yield from scanner.at_cut()):
+                reply.add_content("".join(unused))
+
+    def read_opening(self, scanner: Scanner) -> Reading[None]:
+        yield from scanner.accept(self.open_tag, *self.stray_openings)
 
     def grammar(self, tokenizer: Tokenizer, constraint: CallConstraint) -> str:
         """Return the Lark grammar of a whole answer."""
-        opening = self.literal(tokenizer, self.open_tag)
+        lark = Lark(tokenizer, self.tags)
+        return lark.source(self.start_rule(lark, constraint))
+
+    def start_rule(self, lark: Lark, constraint: CallConstraint) -> str:
+        calls = self._calls_rule(lark, constraint)
         if constraint.required:
-            start = [f"start: {opening} calls"]
-        elif constraint.answer_schema is not None:
-            start = [f"start: {opening} calls | answer", f"answer: %json {prepare_schema(constraint.answer_schema)}"]
-        else:
-            start = self.text_or_calls_rules(tokenizer)
-        return "\n".join(start + self.call_rules(tokenizer, constraint.schemas, constraint.parallel))
+            return f"{lark.literal(self.open_tag)} {calls}"
+        if constraint.answer_schema is not None:
+            return f"{lark.literal(self.open_tag)} {calls} | {lark.json(constraint.answer_schema)}"
+        return self.text_or_calls_rule(lark, calls)
 
-    def text_or_calls_rules(self, tokenizer: Tokenizer) -> list[str]:
-        """Return the Lark rules that define `start` as any text, which calls may follow."""
-        opening = self.literal(tokenizer, self.open_tag)
-        if tokenizer.token_id(self.open_tag) is None:  # then TEXT would swallow the tag, unless the match is lazy
-            return ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opening}", "TEXT: /(?s:.*)/"]
-        return [f"start: TEXT ({opening} calls)?", "TEXT: /(?s:.*)/"]
+    def text_or_calls_rule(self, lark: Lark, calls: str) -> str:
+        """Return the expression for any text, which a first opening tag and `calls` may follow."""
+        text = without(ANY_TEXT, self.stray_openings)
+        return f"{lark.lexeme(text)} | {lark.text_until(self.open_tag, text)} {calls}"
 
-    def literal(self, tokenizer: Tokenizer, text: str) -> str:
-        """Spell fixed text in Lark. llguidance matches an added token by its id alone, never by its text."""
-        token = tokenizer.token_id(text) if text in self.tags else None
-        return json.dumps(text, ensure_ascii=False) if token is None else f"<[{token}]>"
+    def no_call_pattern(self) -> str:
+        """Return the regex of an answer that does not start as a call does."""
+        return rf"[^{re.escape(self.open_tag[0])}\s][\s\S]*"
+
+    def _calls_rule(self, lark: Lark, constraint: CallConstraint) -> str:
+        """Return the expression for all that follows the first opening tag."""
+        calls = call = lark.either(self.call_rule(lark, name, schema) for name, schema in constraint.schemas.items())
+        if constraint.parallel and self.separator is not None:
+            calls = f"{call} ({lark.literal(self.separator)} {call})*"
+        blocks = block = f"{lark.literal(self.after_open)} {calls} {lark.literal(self.before_close + self.close_tag)}"
+        if constraint.parallel and self.separator is None:
+            blocks = f"{block} ({lark.literal(self.between_blocks + self.open_tag)} {block})*"
+        return lark.rule(f"{blocks} {lark.optional_token(self.end_token)}")

@@ -1,11 +1,12 @@
 """A request's `tools` and `tool_choice`, which have OpenAI's shapes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
 
 from tercel.core.errors import RequestError
 
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 JsonObject: TypeAlias = Mapping[str, Any]
@@ -15,26 +16,49 @@ Functions: TypeAlias = Mapping[str, JsonObject]  # each tool's `function`, by na
 Schemas: TypeAlias = Mapping[str, JsonObject]  # the JSON schema of each function's arguments, by name
 
 
-def chosen_tools(tools: Tools, tool_choice: ToolChoice) -> Tools:
-    """Check the tools, and return those that `tool_choice` leaves, or None if it leaves none."""
-    tools = tools or []
-    names = [function_of(tool, "a tool")["name"] for tool in tools]
-    if len(names) > MAX_TOOLS or len(set(names)) < len(names):
-        raise RequestError(f"there may be at most {MAX_TOOLS} tools, each with its own name")
-    if isinstance(tool_choice, Mapping):
-        name = function_of(tool_choice, "tool_choice")["name"]
-        if name not in names:
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    """What a request lets the reply do. The prompt shows every tool whatever the choice, so that the cache hits."""
+
+    tools: Sequence[JsonObject]
+    functions: Functions  # of those tools that may be called
+    required: bool  # the reply must call a function
+    parallel: bool  # the reply may have several calls
+
+    @classmethod
+    def read(
+        cls, tools: Tools, choice: ToolChoice = None, parallel: bool = True, allowed: Sequence[str] | None = None
+    ) -> Self:
+        """Check a request's fields. `allowed` narrows the tools by name, and a named choice is one call."""
+        tools = tools or []
+        functions = {function["name"]: function for function in (function_of(tool, "a tool") for tool in tools)}
+        if len(tools) > MAX_TOOLS or len(functions) < len(tools):
+            raise RequestError(f"there may be at most {MAX_TOOLS} tools, each with its own name")
+        if isinstance(choice, Mapping):
+            named = _narrowed(functions, [function_of(choice, "tool_choice")["name"]])
+            return cls(tools, named, required=True, parallel=False)
+        if choice not in (None, "auto", "none", "required"):
+            raise RequestError(f"tool_choice must be auto, none, required or a function, not {choice!r}")
+        if allowed is not None:
+            functions = _narrowed(functions, allowed)
+        if choice == "required" and not functions:
+            raise RequestError("tool_choice is required, but there are no tools to call")
+        return cls(tools, {} if choice == "none" else functions, choice == "required", parallel)
+
+    @property
+    def is_narrowed(self) -> bool:
+        return len(self.functions) < len(self.tools)
+
+
+def _narrowed(functions: Functions, names: Sequence[str]) -> dict[str, JsonObject]:
+    for name in names:
+        if name not in functions:
             raise RequestError(f"tool_choice names {name!r}, which is not among the tools")
-        return [tools[names.index(name)]]
-    if tool_choice not in (None, "auto", "none", "required"):
-        raise RequestError(f"tool_choice must be auto, none, required or a function, not {tool_choice!r}")
-    if tool_choice == "required" and not tools:
-        raise RequestError("tool_choice is required, but there are no tools")
-    return tools if tools and tool_choice != "none" else None
+    return {name: functions[name] for name in names}
 
 
 def function_of(entry: object, what: str) -> JsonObject:
-    """Return the `function` of a tool, a choice or a call. An error calls the entry `what`."""
+    """Return the `function` of a tool or a choice. An error calls the entry `what`."""
     match entry:
         case {"function": dict({"name": str(name)}) as function, **others} if name:
             if others.get("type", "function") == "function":

@@ -12,10 +12,6 @@ class Hermes(JsonToolFormat):
     close_tag = "</tool_call>"
     after_open = "\n"
     before_close = "\n"
-    instructions = (
-        "You can call these functions:\n<tools>TOOLS</tools>\n\nWrite each call like this:\n"
-        '<tool_call>\n{"name": "function_name", "arguments": {"argument": "value"}}\n</tool_call>'
-    )
 
     def matches(self, template: str) -> bool:
         # Other formats put XML, not JSON, between the same tags.

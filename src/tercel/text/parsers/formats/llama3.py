@@ -1,14 +1,16 @@
 """Llama 3's tool calls: JSON objects without tags, which can only start a reply."""
 
 from tercel.text.parsers.json_tool_format import JsonToolFormat
+from tercel.text.parsers.lark import Lark
 from tercel.text.parsers.reply import ReplyBuilder
 from tercel.text.parsers.scanner import Reading, Scanner
-from tercel.text.tokenizer import Tokenizer
 
 
 class Llama3(JsonToolFormat):
     name = "llama3"
     separator = "; "
+    stray_openings = ("<|python_tag|>",)
+    end_token = "<|eom_id|>"
     arguments_key = "parameters"
     instructions = (
         "You can call these functions:\nTOOLS\n\nTo call one, reply with nothing but:\n"
@@ -21,9 +23,16 @@ class Llama3(JsonToolFormat):
 
     def read(self, scanner: Scanner, reply: ReplyBuilder) -> Reading[None]:
         space = yield from scanner.space()
-        yield from scanner.accept("<|python_tag|>")
-        yield from self.read_calls(scanner, reply, space)
+        yield from self.read_opening(scanner)
+        with scanner.recording() as unused:
+            unused.append(space)
+            yield from self.read_block(scanner, reply)
+        if not (reply.call_count and (yield from scanner.at_cut())):
+            reply.add_content("".join(unused))
         yield from scanner.rest(reply.add_content)
 
-    def text_or_calls_rules(self, tokenizer: Tokenizer) -> list[str]:
-        return [r"start: calls | /[^{\[\s](?s:.*)/"]
+    def text_or_calls_rule(self, lark: Lark, calls: str) -> str:
+        return rf"{calls} | /[^{{\[\s](?s:.*)/"
+
+    def no_call_pattern(self) -> str:
+        return r"[^{\s][\s\S]*"
