@@ -107,7 +107,7 @@ class ChatBody(OpenAIBody, kw_only=True):
                 return "required", None
             case {"type": "auto" | "none" | "required" as mode}:
                 return mode, None
-            case {"type": "function" | "tool", "name": name} if "function" not in self.tool_choice:
+            case {"type": "function" | "tool", "name": name, **rest} if "function" not in rest:
                 return {"type": "function", "function": {"name": name}}, None
             case {"type": "allowed_tools", **rest}:
                 allowed = AllowedTools.read(rest.get("allowed_tools"), "tool_choice.allowed_tools")
