@@ -8,6 +8,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import asdict, replace
 
 import msgspec
@@ -29,6 +30,7 @@ logger = logging.getLogger("tercel")
 
 _ANY_PORT = '{"publisher": "zmq", "endpoint": "tcp://127.0.0.1:0"}'
 _POLL_SECONDS = 0.2
+_SECONDS_TO_WRITE = 10
 
 
 class Replicas:
@@ -62,9 +64,20 @@ class Replicas:
         raise TercelError("every replica has exited, and none could start again")
 
     def close(self) -> None:
+        if self._engines[0].prompt_cache_dir:
+            self._let_finish_writing()
         for child in self._children.values():
             child.kill()  # its engine process ends with it
             child.communicate()
+
+    def _let_finish_writing(self) -> None:
+        """Stop the replicas gently, so that their last pages reach --prompt-cache-dir."""
+        for child in self._children.values():
+            child.terminate()
+        deadline = time.monotonic() + _SECONDS_TO_WRITE
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for child in self._children.values():
+                child.wait(deadline - time.monotonic())
 
     async def _keep_alive(self, dp_rank: int, fleet: Fleet) -> None:
         while True:

@@ -19,6 +19,7 @@ from tercel.protocol.fields import Object
 logger = logging.getLogger("tercel")
 
 _KEEP_ALIVE_SECONDS = 3  # SGLang closes an idle connection after 5
+_LOGGED_SETTINGS = ("version", "device", "instruction_set", "threads", "quantization", "speculative_algorithm")
 _tls_context = cache(httpx.create_ssl_context)  # slow to make
 
 
@@ -112,7 +113,8 @@ class Worker:
             if source:
                 subscriber = KvSubscriber(source, indexer, self._config.health_check_interval_secs)
                 self._subscribers.append(asyncio.create_task(subscriber.run()))
-        logger.info("%s serves %r with %s", self.url, card.model, card.layout)
+        settings = ", ".join(f"{key} {server_info[key]}" for key in _LOGGED_SETTINGS if server_info.get(key))
+        logger.info("%s serves %r with %s; %s", self.url, card.model, card.layout, settings)
         if not self._subscribers and self._config.policy != "round_robin":
             logger.warning("%s publishes no KV events (--kv-events-config), so it is picked by load alone", self.url)
         self.card = card

@@ -25,8 +25,19 @@ from tercel.server.service import Service
 logger = logging.getLogger("tercel")
 
 # Tercel's names for the parsers, and those of the frontend, which parses the replies in token mode.
-_TOOL_CALL_PARSERS = {"hermes": "hermes", "llama3": "llama3_json"}
-_REASONING_PARSERS = {"qwen3": "qwen3", "qwen3-thinking": "deepseek_r1", "deepseek-r1": "deepseek_r1"}
+_TOOL_CALL_PARSERS = {
+    **{name: name for name in ("hermes", "qwen3_coder", "gemma4", "mistral", "glm45", "glm47")},
+    "llama3": "llama3_json",
+    "gpt-oss": "harmony",
+    "deepseekv3": "deepseek_v3",
+    "deepseekv31": "deepseek_v3_1",
+}
+_REASONING_PARSERS = {
+    **{name: name for name in ("gemma4", "mistral", "glm45")},
+    **dict.fromkeys(("qwen3", "deepseek-v3", "granite"), "qwen3"),
+    **dict.fromkeys(("qwen3-thinking", "deepseek-r1"), "deepseek_r1"),
+    "gpt-oss": "gpt_oss",
+}
 _FINGERPRINT = "tercel_numerics_fingerprint"
 _SECONDS_TO_APPEAR = 60
 # By --disaggregation-mode: the worker's type, and the types without which the frontend sends it nothing.

@@ -21,7 +21,7 @@ logger = logging.getLogger("tercel")
 
 _DEFAULTS = ServerConfig()
 _HIGHEST_PORT = 2**15 - 1  # Dynamo reads it as a signed 16-bit number
-_FRONTEND_FLAGS = ("api_key", "incremental_streaming_output", "max_request_bytes", "client_timeout")
+_FRONTEND_FLAGS = ("api_key", "allowed_origins", "incremental_streaming_output", "max_request_bytes", "client_timeout")
 _ADDRESS_VARIABLES = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST")
 _DYNAMO_LOG_LEVELS = {"debug": "info", "info": "warn", "warning": "warn"}  # its "info" has several lines a request
 
