@@ -1,0 +1,1 @@
+"""The Messages and Responses APIs, and keep-alives, through the vendors' own SDKs."""
