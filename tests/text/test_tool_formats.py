@@ -13,6 +13,7 @@ from tercel.core.errors import RequestError
 from tercel.core.request import GrammarSpec, SamplingParams
 from tercel.text.parsers import Parsed, ReplyParser, ToolCall
 from tercel.text.parsers.registry import REASONING_FORMATS, TOOL_FORMATS
+from tercel.text.parsers.tools import MAX_TOOLS
 from tests.text.chats import SHOWS_TOOLS, TAGS, deepseek, tool
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "array", "items": {"type": "integer"}}}
@@ -302,6 +303,34 @@ def test_each_choice_allows_its_own_replies_to_one_prompt(any_vocabulary, name):
     for turn, (fields, expected) in zip(turns, cases, strict=True):
         assert {kind for kind, text in replies.items() if turn.allows(text)} == expected, fields
     assert turns[-1].read(replies["json"]) == Parsed('{"name":"Ann"}')
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "other"), [("granite", "<|tool_call|>", "<tool_call>"), ("qwen3_coder", "<tool_call>\n", "")]
+)
+def test_a_familys_other_opening_is_enforced_too(any_vocabulary, name, usual, other):
+    renderer = renderer_for(any_vocabulary, name)
+    tools = [tool("weather", WEATHER["function"]["parameters"], strict=True), CLOCK]
+    text = SPELLINGS[name].replace(usual, other, 1)
+    turn = any_vocabulary.turn(renderer, tools=tools)
+    assert [turn.allows(f"Wait.\n{reply}") for reply in (text, text.replace("city", "town"))] == [True, False]
+    assert not any_vocabulary.turn(renderer, tools=tools, tool_choice="none").allows(text)
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm47", "gemma4", "gpt-oss"])
+def test_the_most_tools_can_be_enforced(vocabulary, name):
+    renderer = renderer_for(vocabulary, name)
+    tools = [tool(f"mcp__server__tool_{index}", WEATHER["function"]["parameters"]) for index in range(MAX_TOOLS)]
+    turn = vocabulary.turn(renderer, tools=tools, tool_choice="required")
+    assert turn.allows(renderer.format.tool_format.write([("mcp__server__tool_1000", {"city": "Rome"})]))
+
+
+def test_references_cannot_multiply_the_work_of_a_grammar(vocabulary):
+    wide = {"type": "object", "properties": {"a": {"const": "x" * 50_000}}}
+    properties = {f"p{index}": {"$ref": "#/$defs/wide"} for index in range(500)}
+    tools = [tool("f", {"properties": properties, "$defs": {"wide": wide}})]
+    with pytest.raises(RequestError, match="too large to be enforced"):
+        vocabulary.turn(renderer_for(vocabulary, "glm47"), tools=tools, tool_choice="required")
 
 
 def test_a_grammar_allows_the_token_that_ends_a_call(vocabulary):

@@ -14,7 +14,7 @@ MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, `logit_bias` and `token_ids_log
 MAX_TOP_LOGPROBS = 128
 GREEDY_BELOW = 1e-6
 # A regex may take quadratic time to compile, and GBNF is converted in Python, under the GIL.
-MAX_GRAMMAR_CHARACTERS = {"json_schema": 128 << 10, "lark": 256 << 10, "ebnf": 32 << 10, "regex": 16 << 10}
+MAX_GRAMMAR_CHARACTERS = {"json_schema": 128 << 10, "lark": 1 << 20, "ebnf": 32 << 10, "regex": 16 << 10}
 
 _RANGES = {
     "temperature": (0.0, 1e6),

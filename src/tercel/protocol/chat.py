@@ -59,7 +59,7 @@ class ChatRenderer:
         elif tools and not use.functions:
             sampling = form.without_calls(sampling, text)
         if form.reasoning_format and sampling.grammar and sampling.grammar.reasoning_token is not None:
-            text += form.reasoning_format.before_open  # the grammar allows the opening tag only as the first token
+            text += form.reasoning_format.before_open(text)  # a grammar allows that tag only as the first token
 
         if not chat.separate_reasoning:
             start = "never"

@@ -110,16 +110,17 @@ class ChatFormat:
             raise RequestError("a tool's parameters have too long a chain of references") from None
 
     def without_calls(self, sampling: SamplingParams, prompt_text: str) -> SamplingParams:
-        """Keep a model that sees tools from calling one. A banned token is cheaper than a grammar."""
+        """Keep a model that sees tools from calling one."""
         tool_format = self._require_tool_format()
         if tool_format.covers_reasoning:
             no_calls = CallConstraint({}, required=False, parallel=False)
             return replace(sampling, grammar=GrammarSpec("lark", tool_format.grammar(self.tokenizer, no_calls)))
-        if (token := self.tokenizer.token_id(tool_format.open_tag)) is not None:
-            return replace(sampling, logit_bias=sampling.logit_bias | {token: _BANNED})
-        return replace(
-            sampling, grammar=self.after_reasoning(GrammarSpec("regex", tool_format.no_call_pattern()), prompt_text)
-        )
+        token = self.tokenizer.token_id(tool_format.open_tag)
+        grammar = self.after_reasoning(GrammarSpec("regex", tool_format.no_call_pattern()), prompt_text)
+        # A grammar stops the other opening too, but one that waits for reasoning cannot go to every worker.
+        if token is None or (tool_format.other_opening and grammar.after_token is None):
+            return replace(sampling, grammar=grammar)
+        return replace(sampling, logit_bias=sampling.logit_bias | {token: _BANNED})
 
     def reasoning_start(self, prompt_text: str) -> ReasoningStart:
         return self.reasoning_format.start(prompt_text) if self.reasoning_format else "never"

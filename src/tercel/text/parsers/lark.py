@@ -4,10 +4,15 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from tercel.core.errors import RequestError
+from tercel.core.request import MAX_GRAMMAR_CHARACTERS
 from tercel.sampling.grammar import prepare_schema
 from tercel.text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
+
+# References let a small schema ask for the same rules again and again, which the size of the result would not show.
+_MAX_WORK = 8 * MAX_GRAMMAR_CHARACTERS["lark"]
 
 
 class Lark:
@@ -22,6 +27,7 @@ class Lark:
         self._tokens = {tag: token for tag in self._tags if (token := control_token(tokenizer, tag)) is not None}
         self._names: dict[str, str] = {}
         self._rules: list[str] = []
+        self._work = 0  # characters
 
     def source(self, start: str) -> str:
         """Return the whole grammar."""
@@ -32,6 +38,9 @@ class Lark:
 
     def recursive_rule(self, key: str, make_body: Callable[[], str], options: str = "") -> str:
         """Define one rule for each `key`. `make_body` may ask for the same key again."""
+        self._work += len(key)
+        if self._work > _MAX_WORK:
+            raise RequestError("the tools' parameters are too large to be enforced")
         if key not in self._names:
             self._names[key] = name = f"r{len(self._names)}"
             body = make_body() or '""'
@@ -90,8 +99,3 @@ def control_token(tokenizer: Tokenizer, tag: str) -> int | None:
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def without(text: str, tags: Sequence[str]) -> str:
-    """Narrow an expression of regexes and strings to the texts that hold none of `tags`."""
-    return f"(({text}) & ~({ANY_TEXT} ({' | '.join(map(quoted, tags))}) {ANY_TEXT}))" if tags else text

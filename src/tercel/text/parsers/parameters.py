@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from tercel.text.parsers.lark import ANY_TEXT, without
+from tercel.text.parsers.lark import ANY_TEXT, quoted
 from tercel.text.parsers.tools import JsonObject
 
 # The keywords that constrain values, by the type that they apply to.
@@ -19,7 +19,7 @@ _CONSTRAINTS = {
 _COMBINATIONS = {"$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
 _KEYWORDS = {"type"}.union(_COMBINATIONS, *_CONSTRAINTS.values())
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_MAX_VARIANTS = 10_000
+_MAX_VARIANTS = 256  # a larger union stays whole
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +43,8 @@ class Schema:
             schema = waiting.pop()
             if schema.key not in seen:
                 seen.add(schema.key)
-                parts = schema._split() if len(seen) < _MAX_VARIANTS else None
-                if parts is None:
+                parts = schema._split()
+                if parts is None or len(seen) + len(waiting) + len(parts) > _MAX_VARIANTS:
                     found.append(schema)
                 else:
                     waiting += reversed(parts)
@@ -52,13 +52,14 @@ class Schema:
 
     @property
     def key(self) -> str:
-        """Equal for equal parts of one tool's parameters."""
-        return json.dumps(self.keywords, default=str)
+        """Identifies this part while its tool's parameters exist, without a walk through it."""
+        return str((id(self.root), *((keyword, id(value)) for keyword, value in self.keywords.items())))
 
     def allows(self, kind: str) -> bool:
         """Tell whether a variant's type admits values of this JSON type."""
         own = type_of(self.keywords["const"]) if "const" in self.keywords else self.keywords.get("type", kind)
-        return own == kind or (own, kind) == ("number", "integer")
+        kinds = own if isinstance(own, list) else [own]
+        return kind in kinds or (kind == "integer" and "number" in kinds)
 
     def beyond(self, kind: str, *handled: str) -> list[str]:
         """Return the keywords, other than `handled`, that constrain a variant's values of this type."""
@@ -75,7 +76,7 @@ class Schema:
         most = int(self.keywords["maxLength"]) if "maxLength" in self.keywords else ""
         if (least, most) == (0, ""):
             return ANY_TEXT
-        return f"{without(f'/(?s:.{{{least},{most}}})/', [end_tag])} {json.dumps(ending)}"
+        return f"(/(?s:.{{{least},{most}}})/ & ~({ANY_TEXT} {quoted(end_tag)} {ANY_TEXT})) {quoted(ending)}"
 
     def child(self, keyword: str) -> "Schema":
         return Schema.of(self.keywords.get(keyword), self.root)
@@ -117,10 +118,8 @@ class Schema:
         match self.keywords:
             case {"const": _}:
                 return None
-            case {"enum": list(values)}:
-                types = Schema({key: value for key, value in self.keywords.items() if key == "type"}, self.root)
-                kinds = {kind for part in types.variants() for kind in map(type_of, values) if part.allows(kind)}
-                return [Schema({"const": value}, self.root) for value in values if type_of(value) in kinds]
+            case {"enum": list(values)} if len(values) < _MAX_VARIANTS:
+                return [Schema({"const": value}, self.root) for value in values if self.allows(type_of(value))]
             case {"$ref": str(reference)} if (target := self._target(reference)) is not None:
                 return self._replacing("$ref", [target])
             case {"anyOf": list(branches)}:
@@ -135,6 +134,8 @@ class Schema:
 
     def _replacing(self, keyword: str, branches: list[Any]) -> list["Schema"] | None:
         """Put each branch in the place of `keyword`, unless one would overwrite a keyword beside that."""
+        if len(branches) > _MAX_VARIANTS:
+            return None
         others = {key: value for key, value in self.keywords.items() if key != keyword}
         parts = [Schema.of(branch, self.root).keywords for branch in branches if branch is not False]
         if any(others.get(key, value) != value for part in parts for key, value in part.items()):

@@ -19,7 +19,6 @@ class ReasoningFormat:
     """Reasoning that starts a reply, between two tags. A format of another shape overrides the methods."""
 
     name: str  # for --reasoning-parser, as in SGLang
-    before_open = ""  # whitespace that the model writes first
     open_tag: str
     label = ""  # follows the opening tag, and is no part of the reasoning
     close_tag: str  # a grammar waits for this token
@@ -46,6 +45,10 @@ class ReasoningFormat:
             return "never"
         is_open = ending.endswith(self.open_tag + self.label)
         return "already" if self.open_tag_is_optional or is_open else "if tagged"
+
+    def before_open(self, prompt: str) -> str:
+        """Return the whitespace that the model would write between this prompt and its opening tag."""
+        return ""
 
     def marks(self, start: ReasoningStart) -> ReasoningMarks:
         """Tell the engine where the answer starts."""

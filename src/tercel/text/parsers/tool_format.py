@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tercel.text.parsers.lark import ANY_TEXT, Lark, without
+from tercel.text.parsers.lark import ANY_TEXT, Lark
 from tercel.text.parsers.reply import ReplyBuilder
 from tercel.text.parsers.scanner import Reading, Scanner
 from tercel.text.parsers.tools import JsonObject, Schemas
@@ -37,7 +37,7 @@ class ToolFormat(ABC):
     before_close = ""
     close_tag = ""
     between_blocks = "\n"
-    stray_openings: tuple[str, ...] = ()  # with which models start a block by mistake; parsed, but never enforced
+    other_opening = ""  # some of the family's models write this in place of `open_tag`
     inner_tags: tuple[str, ...] = ()
     end_token = ""  # ends a reply that has calls, in place of the usual end token
     covers_reasoning = False  # `grammar` describes the reasoning too
@@ -45,7 +45,7 @@ class ToolFormat(ABC):
     @property
     def tags(self) -> tuple[str, ...]:
         """The markers that a vocabulary may hold as added tokens, special or not."""
-        return (self.open_tag, self.close_tag, *self.stray_openings, *self.inner_tags, self.end_token)
+        return (self.open_tag, self.close_tag, self.other_opening, *self.inner_tags, self.end_token)
 
     @property
     def instructions(self) -> str:
@@ -87,7 +87,7 @@ class ToolFormat(ABC):
 
     def read(self, scanner: Scanner, reply: ReplyBuilder) -> Reading[None]:
         """Read the answer, which follows any reasoning, to its end. What only looks like a call stays content."""
-        openings = (self.open_tag, *self.stray_openings)
+        openings = (self.open_tag, self.other_opening)
         while (space := (yield from scanner.text_before(openings, reply.add_content))) is not None:
             with scanner.recording() as unused:
                 unused.append(space)
@@ -97,7 +97,7 @@ class ToolFormat(ABC):
                 reply.add_content("".join(unused))
 
     def read_opening(self, scanner: Scanner) -> Reading[None]:
-        yield from scanner.accept(self.open_tag, *self.stray_openings)
+        yield from scanner.accept(self.open_tag, self.other_opening)
 
     def grammar(self, tokenizer: Tokenizer, constraint: CallConstraint) -> str:
         """Return the Lark grammar of a whole answer."""
@@ -106,27 +106,31 @@ class ToolFormat(ABC):
 
     def start_rule(self, lark: Lark, constraint: CallConstraint) -> str:
         calls = self._calls_rule(lark, constraint)
+        only_calls = f"{lark.literal(self.open_tag + self.after_open)} {calls}"
         if constraint.required:
-            return f"{lark.literal(self.open_tag)} {calls}"
+            return only_calls
         if constraint.answer_schema is not None:
-            return f"{lark.literal(self.open_tag)} {calls} | {lark.json(constraint.answer_schema)}"
+            return f"{only_calls} | {lark.json(constraint.answer_schema)}"
         return self.text_or_calls_rule(lark, calls)
 
     def text_or_calls_rule(self, lark: Lark, calls: str) -> str:
-        """Return the expression for any text, which a first opening tag and `calls` may follow."""
-        text = without(ANY_TEXT, self.stray_openings)
-        return f"{lark.lexeme(text)} | {lark.text_until(self.open_tag, text)} {calls}"
+        """Return the expression for any text, which an opening and `calls` may follow."""
+        openings = [f"{lark.text_until(self.open_tag)} {lark.literal(self.after_open)}"]
+        if self.other_opening:
+            rest = "" if self.after_open.endswith(self.other_opening) else self.after_open
+            openings.append(f"{lark.text_until(self.other_opening)} {lark.literal(rest)}")
+        return f"{lark.lexeme(ANY_TEXT)} | {lark.either(openings)} {calls}"
 
     def no_call_pattern(self) -> str:
         """Return the regex of an answer that does not start as a call does."""
         return rf"[^{re.escape(self.open_tag[0])}\s][\s\S]*"
 
     def _calls_rule(self, lark: Lark, constraint: CallConstraint) -> str:
-        """Return the expression for all that follows the first opening tag."""
+        """Return the expression for all that follows the first `after_open`."""
         calls = call = lark.either(self.call_rule(lark, name, schema) for name, schema in constraint.schemas.items())
         if constraint.parallel and self.separator is not None:
             calls = f"{call} ({lark.literal(self.separator)} {call})*"
-        blocks = block = f"{lark.literal(self.after_open)} {calls} {lark.literal(self.before_close + self.close_tag)}"
+        blocks = block = f"{calls} {lark.literal(self.before_close + self.close_tag)}"
         if constraint.parallel and self.separator is None:
-            blocks = f"{block} ({lark.literal(self.between_blocks + self.open_tag)} {block})*"
+            blocks = f"{block} ({lark.literal(self.between_blocks + self.open_tag + self.after_open)} {block})*"
         return lark.rule(f"{blocks} {lark.optional_token(self.end_token)}")

@@ -121,8 +121,7 @@ def _in_order(members: JsonObject) -> list[str]:
 
 def _value_rule(lark: Lark, schema: Schema) -> str:
     variants = (schema if schema.keywords else Schema({"type": _TYPES}, schema.root)).variants
-    key = f"{id(schema.root)} {schema.key}"  # a reference means something else in each tool
-    return lark.recursive_rule(key, lambda: " | ".join(_variant_rule(lark, variant) for variant in variants()))
+    return lark.recursive_rule(schema.key, lambda: " | ".join(_variant_rule(lark, variant) for variant in variants()))
 
 
 def _variant_rule(lark: Lark, variant: Schema) -> str:

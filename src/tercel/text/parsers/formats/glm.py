@@ -34,7 +34,9 @@ class Glm45(Glm47):
 
 class GlmReasoning(Qwen3):
     name = "glm45"
-    before_open = "\n"
 
     def matches(self, template: str) -> bool:
         return super().matches(template) and "[gMASK]" in template
+
+    def before_open(self, prompt: str) -> str:
+        return "\n" if prompt.endswith("<|assistant|>") else ""

@@ -13,7 +13,7 @@ class Granite(JsonToolFormat):
     after_open = "["
     separator = ", "
     before_close = "]"
-    stray_openings = ("<tool_call>",)
+    other_opening = "<tool_call>"  # 3.1's, whatever its template says
 
     def matches(self, template: str) -> bool:
         return self.open_tag in template

@@ -9,7 +9,7 @@ from tercel.text.parsers.scanner import Reading, Scanner
 class Llama3(JsonToolFormat):
     name = "llama3"
     separator = "; "
-    stray_openings = ("<|python_tag|>",)
+    other_opening = "<|python_tag|>"
     end_token = "<|eom_id|>"
     arguments_key = "parameters"
     instructions = (

@@ -10,8 +10,8 @@ from tercel.text.parsers.tagged_tool_format import TaggedToolFormat
 class Qwen3Coder(TaggedToolFormat):
     name = "qwen3_coder"
     open_tag = "<tool_call>"
-    after_open = "\n"
-    before_name = "<function="
+    after_open = "\n<function="
+    other_opening = "<function="
     after_name = ">\n"
     before_key = "<parameter="
     after_key = ">"
@@ -21,12 +21,12 @@ class Qwen3Coder(TaggedToolFormat):
     after_arguments = "</function>"
     before_close = "\n"
     close_tag = "</tool_call>"
-    stray_openings = (before_name,)
     inner_tags = (before_key, after_value, after_arguments)
     spellings: ClassVar[Mapping[str, str]] = {"true": "True", "false": "False", "null": "None"}
 
     def matches(self, template: str) -> bool:
-        return all(tag in template for tag in (self.open_tag, self.before_name, self.before_key))
+        return all(tag in template for tag in (self.open_tag, self.other_opening, self.before_key))
 
     def read_opening(self, scanner: Scanner) -> Reading[None]:
-        yield from scanner.accept(self.open_tag)  # the stray opening belongs to the call
+        yield from scanner.accept(self.open_tag)
+        yield from scanner.accept_words(self.after_open)
