@@ -10,6 +10,7 @@ import pytest
 
 from tercel.cache.disk import folder, reader, writer
 from tercel.cache.disk.folder import CacheFolder
+from tercel.cache.page_bytes import Pages
 from tests.prompt_cache.lives import (
     FILE_BYTES,
     PROMPT,
@@ -123,6 +124,28 @@ def test_a_silent_disk_stops_no_request_and_takes_bounded_memory(tmp_path, hang,
         assert bool(loop.load().dropped_disk_writes) == (not kept)
         release.set()
     assert serve_once(tmp_path, ask()) in ({kept} if kept else {0, 4})  # the first page may have been on its way
+
+
+@pytest.mark.parametrize(("copies", "kept"), [(100, 40), (0, 0)])
+def test_a_page_that_is_reused_while_the_writer_copies_it_is_not_saved_wrong(tmp_path, monkeypatch, copies, kept):
+    copying = threading.Event()
+    reused = threading.Event()
+    export_page = Pages.export_page
+
+    def late(self, group, number):
+        if threading.current_thread() is not threading.main_thread():
+            copying.set()
+            assert reused.wait(60)
+        return export_page(self, group, number)
+
+    monkeypatch.setattr(Pages, "export_page", late)
+    monkeypatch.setattr(writer, "_MOST_COPIED_BYTES", copies * 64)
+    with fake_life(tmp_path, tokens=44) as loop:
+        served_from_disk(loop, ask())
+        assert copying.wait(60)
+        served_from_disk(loop, ask(OTHER))
+        reused.set()
+    assert serve_once(tmp_path, ask()) == kept
 
 
 def test_other_requests_run_and_read_while_one_waits_and_an_abort_frees_its_pages(tmp_path, hang):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tercel.cache.page_bytes import Pages
 from tests.engine.test_schedules import check_draft
 from tests.prompt_cache.lives import PROMPT, ask, fake_life, files, serve_once, served_from_disk, wait_for_writes
 from tests.support.fake import RECURRENT
@@ -96,6 +97,15 @@ def test_a_retracted_request_resumes_from_disk_and_counts_no_more_cached_tokens(
         last = answers["second"].last
         assert (last.retractions, last.cached_tokens, last.disk_tokens) == (1, 0, 0)
         assert loop.load().prefilled_tokens <= 1 + len(PROMPT) + 4
+
+
+def test_an_engine_starts_with_the_memory_for_the_latest_text_touched(tmp_path, monkeypatch):
+    for prompt in (PROMPT, OTHER[:26]):
+        serve_once(tmp_path, ask(prompt))
+    touched = []
+    monkeypatch.setattr(Pages, "import_page", lambda _, group, number, data: touched.append(number))
+    with fake_life(tmp_path):
+        assert touched == list(range(6))
 
 
 def test_a_salt_has_its_own_files(tmp_path):

@@ -97,7 +97,6 @@ def test_any_schedule_gives_the_answer_of_plain_decoding_alone_and_cold(algorith
     assert all(seen[event] for event in ("aborts", "retractions", "after a hit in memory", "snapshots", "windows")), (
         seen
     )
-    print(seen)
     assert seen["from_disk"] > SEEDS[algorithm], seen
     assert "was damaged" in caplog.text
     assert "cannot write" not in caplog.text
@@ -135,5 +134,4 @@ def test_a_prefill_and_a_decode_worker_share_a_folder(algorithm, tmp_path, caplo
             seen["transfers"] += sum(bool(answer.last.transferred_tokens) for answer in answers.values())
     assert seen["prefills from disk"] > 1, seen
     assert seen["transfers"] > 8, seen
-    print(seen)
     assert not caplog.text

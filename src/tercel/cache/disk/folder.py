@@ -195,7 +195,7 @@ def _header(name: str, data: Halves) -> bytes:
 
 
 def _stamp_of(status: os.stat_result) -> int:
-    """A file from the future, after the clock was set back, counts as the oldest. It could never be evicted else."""
+    """A file from the future, after the clock was set back, counts as the oldest."""
     return status.st_mtime_ns if status.st_mtime_ns <= time.time_ns() else 0
 
 
