@@ -148,6 +148,24 @@ def test_a_page_that_is_reused_while_the_writer_copies_it_is_not_saved_wrong(tmp
     assert serve_once(tmp_path, ask()) == kept
 
 
+def test_the_end_of_a_text_that_waits_for_the_disk_never_evicts_its_start(tmp_path, hang, monkeypatch):
+    deleted = []
+    delete = CacheFolder._delete
+    monkeypatch.setattr(CacheFolder, "_delete", lambda *arguments: deleted.append(delete(*arguments)))
+    release = hang("write", lambda _: len(files(tmp_path)) == 3)
+    with fake_life(tmp_path, prompt_cache_gb=6 * FILE_BYTES / 1e9) as loop:
+        loop.add(ask(max_new_tokens=2))
+        answers = {}
+        while not answers:
+            step(loop, answers)
+        wait_for(lambda: loop.load().pending_disk_writes == 7, "three writes")
+        step(loop, answers)
+        assert answers["r"].finish
+        release.set()
+    assert not deleted
+    assert serve_once(tmp_path, ask()) == 24
+
+
 def test_other_requests_run_and_read_while_one_waits_and_an_abort_frees_its_pages(tmp_path, hang):
     serve_once(tmp_path, ask())
     slow = files(tmp_path)[2].stem

@@ -40,7 +40,7 @@ class Writer:
         self._names = names
         self._pages = pages
         self._changed = threading.Condition()  # never held during disk I/O
-        self._queue: OrderedDict[CachedPage, Write] = OrderedDict()  # the first may be in progress
+        self._queue: OrderedDict[CachedPage, Write] = OrderedDict()  # a write stays here until it is done
         self._copied_bytes = 0
         self._clears = 0  # asked for, and not finished
         self._closed = False
@@ -60,6 +60,7 @@ class Writer:
         with self._changed:
             for write in writes:
                 self._queue.setdefault(write.page, write).stamp = write.stamp
+                self._queue.move_to_end(write.page)  # behind its text's earlier pages, which it could evict otherwise
             self._changed.notify()
 
     def rescue(self, page: CachedPage) -> None:
