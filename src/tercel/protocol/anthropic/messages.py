@@ -38,8 +38,8 @@ class MessagesCall(BlockCall):
         return cls(model, MessagesBody.read(values))
 
     def opening_chunks(self) -> list[Object]:
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
-        return [{"type": "message_start", "message": message}]
+        unknown = dict.fromkeys(("stop_reason", "stop_sequence"))
+        return [{"type": "message_start", "message": {**self._head, "content": [], **unknown, "usage": self._usage()}}]
 
     def keep_alive_chunks(self) -> list[Object]:
         return [*self.begin(), {"type": "ping"}]
