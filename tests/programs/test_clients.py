@@ -59,9 +59,10 @@ def test_an_sdks_example_prints_the_answer(scripted, run_example, heading):
 def test_the_frameworks_examples_run_their_tool_loops(scripted, run_program, tmp_path):
     """One process runs both, because most of the time goes on imports."""
     headings = ["OpenAI Agents SDK", "pydantic-ai"]
-    turn = "<think>I need the tool.</think>" + written_call("weather", city="Paris")
+    call = written_call("weather", city="Paris")
+    turns = [call, f"<think>I need the tool.</think>{call}"]  # the Agents SDK turns reasoning off by default
     scripted.engine.reset()
-    for heading in headings:
+    for heading, turn in zip(headings, turns, strict=True):
         scripted.engine.say(turn)
         scripted.engine.say(f"Mild, says {heading}.")
     (tmp_path / "examples.py").write_text("\n".join(map(example, headings)))
@@ -69,7 +70,7 @@ def test_the_frameworks_examples_run_their_tool_loops(scripted, run_program, tmp
 
     assert printed.splitlines() == [f"Mild, says {heading}." for heading in headings]
     prompts = scripted.engine.prompts
-    for first, second in (prompts[:2], prompts[2:]):
+    for turn, first, second in zip(turns, prompts[::2], prompts[1::2], strict=True):
         assert second.startswith(first + turn)
         assert "It is 19 degrees in Paris." in second
 
