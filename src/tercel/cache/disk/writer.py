@@ -59,7 +59,8 @@ class Writer:
     def add(self, writes: Iterable[Write]) -> None:
         with self._changed:
             for write in writes:
-                self._queue.setdefault(write.page, write).stamp = write.stamp
+                waiting = self._queue.setdefault(write.page, write)
+                waiting.stamp = max(waiting.stamp, write.stamp)
                 self._queue.move_to_end(write.page)  # behind its text's earlier pages, which it could evict otherwise
             self._changed.notify()
 
