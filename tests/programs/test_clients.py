@@ -71,7 +71,7 @@ def test_the_frameworks_examples_run_their_tool_loops(scripted, run_program, tmp
     assert printed.splitlines() == [f"Mild, says {heading}." for heading in headings]
     prompts = scripted.engine.prompts
     for turn, first, second in zip(turns, prompts[::2], prompts[1::2], strict=True):
-        assert second.startswith(first + turn)
+        assert second.startswith(first.removesuffix("<think></think>") + turn)  # only the open turn has that block
         assert "It is 19 degrees in Paris." in second
 
 
