@@ -12,6 +12,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from tercel.cli import main
 from tercel.cli.app import app
 from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError, TercelError
@@ -157,6 +158,33 @@ def test_all_bad_flags_are_reported_at_once(parse):
 def test_every_command_reports_them_at_once(line, named):
     with pytest.raises(LoadError, match=named):
         CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("serve m --what", 2),
+        ("serve m --port", 2),
+        ("serve m --port http", 2),
+        ("serve m --log-requests=maybe", 2),
+        ("serve m --speculative-config {}", 2),
+        ("serve m --dtype int3 --what", 2),
+        ("route --enable-lora", 2),
+        ("bench --concurrency 0", 2),
+        ("serve m --port 70000", 1),
+        ("serve m --enable-lora", 1),
+        ("serve m --enable-lora --what", 1),
+        ("serve m --config none.yaml", 1),
+        ("dynamo m --dp-size 2", 1),
+        ("serve --what --help", 2),
+        ("serve --port http --dtype int3 --trust-remote-code=maybe --help", 0),
+    ],
+)
+def test_exit_statuses_are_those_of_the_first_release(monkeypatch, capsys, line, status):
+    monkeypatch.setattr(sys, "argv", ["tercel", *line.split()])
+    with pytest.raises(SystemExit) as raised:
+        main()
+    assert (raised.value.code, "error: " in capsys.readouterr().err) == (status, status > 0)
 
 
 def test_an_sglang_command_line_works(parse, caplog):

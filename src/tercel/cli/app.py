@@ -10,6 +10,7 @@ from tercel.cli.bench import bench
 from tercel.cli.chat import chat
 from tercel.cli.command import FlagsCommand
 from tercel.cli.dynamo import dynamo
+from tercel.cli.flag_reader import UsageError
 from tercel.cli.generate import generate
 from tercel.cli.logs import configure_logging
 from tercel.cli.route import route
@@ -50,4 +51,5 @@ def run() -> None:
         apply_from_environment()
         app(prog_name="tercel")
     except TercelError as error:
-        sys.exit(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

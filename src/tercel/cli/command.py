@@ -7,7 +7,6 @@ from typer.core import TyperCommand
 
 from tercel.cli import groups
 from tercel.cli.flag_reader import FlagReader
-from tercel.protocol.flags import raise_together
 
 
 class FlagsCommand(TyperCommand):
@@ -16,7 +15,7 @@ class FlagsCommand(TyperCommand):
         reader.read(args)
         if reader.wants_help:
             typer.echo(ctx.get_help())
-        raise_together(reader.problems)
+        reader.raise_problems()
         if reader.wants_help:
             raise typer.Exit
         ctx.default_map = reader.file_values()

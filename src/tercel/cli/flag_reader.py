@@ -12,14 +12,19 @@ from typer.core import TyperOption
 
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
-from tercel.protocol.flags import as_typed, config_problems, is_automatic, screen_foreign_flag
-from tercel.protocol.foreign_flags import ALIASES, FOREIGN_FLAGS, llama_cpp
+from tercel.protocol.flags import as_typed, config_problems, is_automatic, raise_together, screen_foreign_flag
+from tercel.protocol.foreign_flags import ALIASES, FOREIGN_FLAGS, llama_cpp, sglang
 
 logger = logging.getLogger("tercel")
 
 _FLAG = re.compile(r"-[^\d.]")  # not a negative number, nor the "-" of standard input
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _LIST_FLAGS = ("worker_urls", "allowed_origins")
+_REFUSED_OF_SGLANG = {name for flags in sglang.REFUSED.values() for name in flags}
+
+
+class UsageError(LoadError):
+    """A command line that cannot be parsed. The exit status is 2, as for Typer's own errors."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +46,9 @@ class _Setting:
 
 class FlagReader:
     def __init__(self, context: Any) -> None:
-        self.problems: list[str] = []
         self.wants_help = False
+        self._problems: list[str] = []
+        self._rejected: set[str] = set()  # the typed flags that could not be taken
         self._context = context
         self._options = _options_by_name(context.command)
         self._configs = getattr(context.command.callback, "configs", ())
@@ -58,8 +64,15 @@ class FlagReader:
             try:
                 self._take(given)
             except LoadError as error:
-                self.problems.append(f"{given.place}{error}")
+                self._problems.append(f"{given.place}{error}")
+                if not given.place:
+                    self._rejected.add(ALIASES.get(given.name, given.name))
         self._check_configs()
+
+    def raise_problems(self) -> None:
+        """Scripts rely on the exit status, which is 1 whenever one of SGLang's flags is refused."""
+        refused = self._rejected & self._foreign.keys() & _REFUSED_OF_SGLANG
+        raise_together(self._problems, UsageError if self._rejected and not refused else LoadError)
 
     def own_arguments(self) -> list[str]:
         """The command line in the command's own words."""
@@ -113,13 +126,13 @@ class FlagReader:
         if not paths or "config" not in self._options:
             return []
         if len(paths) > 1:
-            self.problems.append("--config takes one file")
+            self._problems.append("--config takes one file")
         from tercel.cli.config_file import read_config_file  # spares other command lines the import of YAML
 
         try:
             entries = read_config_file(paths[0])
         except TercelError as error:
-            self.problems.append(f"--config: {error}")
+            self._problems.append(f"--config: {error}")
             return []
         return [_Given(entry.name, entry.value, f"{paths[0]}, line {entry.line}: ", entry.is_list) for entry in entries]
 
@@ -128,7 +141,7 @@ class FlagReader:
         if given.place and name == "config":
             raise LoadError("a config file cannot name another")
         if option := self._own_option(given.name):
-            if not is_automatic(given.name, given.value):
+            if not (self.wants_help or is_automatic(given.name, given.value)):
                 self._settings[option.name] = _Setting(option, self._convert(option, given), given)
         elif name in self._foreign:
             self._screen(given, self._foreign[name].takes_value)
@@ -152,7 +165,7 @@ class FlagReader:
     def _screen(self, given: _Given, takes_value: bool) -> None:
         if takes_value or given.name in llama_cpp.FLASH_ATTENTION:
             screen_foreign_flag(given.name, given.value or "")
-        elif _truth(given):
+        elif _TRUTH.get((given.value or "").lower(), True):
             screen_foreign_flag(given.name, True)
         elif (opposite := f"no_{given.name}") in (*ALIASES, *self._foreign):  # vLLM's `enable-prefix-caching: false`
             self._take(_Given(opposite, None, given.place))
@@ -164,7 +177,7 @@ class FlagReader:
                 if name in self._settings:
                     given = self._settings[name].given
                     problem = given.place + problem + ("" if given.name == name else f" (as {as_typed(given.name)})")
-                self.problems.append(problem)
+                self._problems.append(problem)
 
     def _own_option(self, name: str) -> TyperOption | None:
         return self._options.get(name) or self._options.get(ALIASES.get(name, name))

@@ -70,11 +70,11 @@ def config_problems(kind: type, flags: Mapping[str, Any]) -> list[tuple[str, str
         return problems
 
 
-def raise_together(problems: list[str]) -> None:
+def raise_together(problems: list[str], kind: type[LoadError] = LoadError) -> None:
     if len(problems) > 1:
-        raise LoadError("\n  ".join([f"{len(problems)} flags are wrong:", *problems]))
+        raise kind("\n  ".join([f"{len(problems)} flags are wrong:", *problems]))
     if problems:
-        raise LoadError(problems[0])
+        raise kind(problems[0])
 
 
 def engine_config(flags: Mapping[str, Any]) -> EngineConfig:
