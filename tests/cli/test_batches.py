@@ -113,7 +113,8 @@ def test_an_openai_batch_is_answered_in_openais_format(run):
     assert len(ChatCompletion.model_validate(two).choices) == 2
     assert Completion.model_validate(raw).usage.completion_tokens == 16
     assert Response.model_validate(new).usage.output_tokens == 2
-    *limited, new = run([*lines[:3], batch_line("new", "/v1/responses", input="Hi")], "--max-tokens", 5, "--seed", 1)
+    unlimited = batch_line("new", "/v1/responses", input="Hi", max_tokens=9)  # no field of that route
+    *limited, new = run([*lines[:3], unlimited], "--max-tokens", 5, "--seed", 1)
     assert new["response"]["body"]["usage"]["output_tokens"] == 5
     assert [answer["response"]["body"]["usage"]["completion_tokens"] for answer in limited] == [5, 6, 5]
 

@@ -39,7 +39,22 @@ def test_a_file_is_answered_in_order(tmp_path, caplog):
     assert (first["fields"], first["finish_reason"], second["finish_reason"]) == ({"id": 7}, "stop", "length")
     assert second["text"].startswith(" 4, 5")
     assert (run.stdout, "3/3" in run.stderr) == ("", True)
-    assert "not applied: max_tokens" in caplog.text
+    assert caplog.text.count("not applied: max_tokens. --record-settings applies them") == 2  # before and after
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ignored"),
+    [
+        (["Hi", "--raw", "--chat-template", "own.jinja"], ["--chat-template", "--reasoning-parser"]),
+        (["--input", "-"], ["--reasoning-parser"]),
+        (["--input", "-", "--record-settings"], []),
+    ],
+)
+def test_a_flag_that_would_do_nothing_gets_a_warning(tmp_path, caplog, arguments, ignored):
+    line = ["generate", str(tmp_path), "--reasoning-parser", "qwen3", *arguments]
+    with pytest.raises(TercelError, match=r"config\.json"):
+        CliRunner().invoke(app, line, "Hi", catch_exceptions=False)
+    assert [message.partition(" is ignored")[0] for message in caplog.messages] == ignored
 
 
 def test_a_bad_record_is_named_before_anything_is_written(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -22,10 +23,14 @@ from tercel.engine.thread import EngineThread
 from tercel.protocol.chat_config import ChatConfig
 from tercel.server.errors import failure_of
 
+logger = logging.getLogger("tercel")
+
 
 def answer_file(config: EngineConfig, chat: ChatConfig, batch: Batch, output: Path | None) -> None:
     if output is not None and output.exists() and batch.path.exists() and output.samefile(batch.path):
         raise TercelError("--output would overwrite --input")
+    if batch.warning:
+        logger.warning(batch.warning)
     with open_session(config, chat) as session:
         jobs = batch.jobs(session.model)
         started = time.perf_counter()
@@ -36,6 +41,8 @@ def answer_file(config: EngineConfig, chat: ChatConfig, batch: Batch, output: Pa
         seconds = time.perf_counter() - started
         speed = f"{tokens} tokens in {seconds:.1f} s; {tokens / seconds:.1f} tokens/s"
         print(f"{len(jobs)} prompts, {speed}; {session.acceptance()}", file=sys.stderr)
+    if batch.warning:  # again, since the answers may have pushed it off the screen
+        logger.warning(batch.warning)
     if failures := [(job.line, job.failure.message) for job in jobs if job.failure]:
         first = batch.error_at(*failures[0])
         raise TercelError(f"{len(failures)} of {len(jobs)} answers are errors. The first is for {first}")

@@ -1,6 +1,5 @@
 """The two kinds of file that `tercel generate --input` takes, and how the flags apply to each."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,8 +15,6 @@ from tercel.protocol.model import ServedModel
 from tercel.server.errors import failure_of
 from tercel.text.prompt_file import BatchLine, PromptRecord, read_entries
 from tercel.text.user_file import display_name
-
-logger = logging.getLogger("tercel")
 
 
 @dataclass(slots=True)
@@ -39,6 +36,8 @@ class Batch(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.verbatim = False  # the replies are not parsed
+        self.warning: str | None = None
 
     @abstractmethod
     def jobs(self, model: ServedModel) -> list[Job]:
@@ -59,11 +58,11 @@ class RecordBatch(Batch):
         self._defaults = batch.Defaults(answers.sampling(), max_tokens)
         self._record_settings = record_settings
         self._records = [self._with_system(record) for record in records]
+        self.verbatim = not record_settings
         if not record_settings and (keys := batch.setting_keys(records)):
-            logger.warning(
-                "%s has keys that are copied to the answers, but not applied: %s. --record-settings applies them",
-                display_name(path),
-                ", ".join(keys),
+            self.warning = (
+                f"{display_name(path)} has keys that are copied to the answers, but not applied: {', '.join(keys)}. "
+                "--record-settings applies them"
             )
 
     def jobs(self, model: ServedModel) -> list[Job]:

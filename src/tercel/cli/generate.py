@@ -1,5 +1,6 @@
 """`tercel generate`: its options. The work is in `generate_run` and `batch_run`, which are slow to import."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,11 +10,13 @@ from typer import Argument, Option
 
 from tercel.cli.answer_flags import AnswerFlags
 from tercel.cli.options import SERVING_FLAGS, ConfigFile, Model, engine_config_for, with_flags
-from tercel.core.config import EngineConfig
+from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import TercelError
 from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.flags import make_config
 from tercel.text.user_file import STANDARD_INPUT, read_user_text, standard_input
+
+logger = logging.getLogger("tercel")
 
 
 @with_flags(EngineConfig, ChatConfig, AnswerFlags, hidden=SERVING_FLAGS)
@@ -47,6 +50,9 @@ def generate(
             raise TercelError(f"{'--record-settings' if record_settings else '--output'} needs --input")
         if raw and answers.system is not None:
             raise TercelError("--system needs the chat template, which --raw leaves out")
+        if raw and chat.chat_template is not None:
+            logger.warning("--chat-template is ignored: --raw leaves the template out")
+        _warn_of_parsers(chat)
         text = _read_prompt(raw) if prompt in (None, STANDARD_INPUT) else prompt
 
         from tercel.cli.generate_run import answer_prompt
@@ -63,7 +69,16 @@ def generate(
     source = context.get_parameter_source("max_tokens")
     limit_was_given = source is not None and source.name != "DEFAULT"
     batch = open_batch(input_file, answers, max_tokens, limit_was_given, record_settings)
+    if batch.verbatim:
+        _warn_of_parsers(chat)
     answer_file(engine, chat, batch, output)
+
+
+def _warn_of_parsers(chat: ChatConfig) -> None:
+    """These are not refused, since a config file may also be a server's."""
+    for name in ("tool_call_parser", "reasoning_parser"):
+        if getattr(chat, name) is not None:
+            logger.warning("%s is ignored: only --record-settings and OpenAI's batches parse replies", as_option(name))
 
 
 def _read_prompt(raw: bool) -> str:

@@ -12,13 +12,18 @@ from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.chat import ChatBody, ChatCall
 from tercel.protocol.openai.completions import CompletionBody, CompletionCall
 from tercel.protocol.request import Chat, GenerationRequest, Prompt
+from tercel.protocol.responses.call import ResponsesCall
 from tercel.protocol.sglang.body import SAMPLING_KEYS
 from tercel.text.prompt_file import PromptRecord
 
 FORMAT_VERSION = 1  # of the answers
 
 _OPENAI_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
-_LENGTH_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+_LENGTH_KEYS: dict[type[HttpCall], set[str]] = {
+    ChatCall: {"max_tokens", "max_completion_tokens", "n_predict"},
+    CompletionCall: {"max_tokens", "n_predict"},
+    ResponsesCall: {"max_output_tokens"},
+}
 # `task` is a common column of data sets, and the chat route would refuse it.
 _NOT_SETTINGS = {"messages", "prompt", "model", "rid", "stream", "stream_options", "task"}
 _COMPLETION_KEYS = (CompletionBody.known_keys() | SAMPLING_KEYS | {"sampling_params"}) - _NOT_SETTINGS
@@ -50,7 +55,7 @@ def read_body(route: type[HttpCall], model: ServedModel, body: Object, defaults:
     """The call that a route makes of a body, with the flags for what the body leaves open."""
     given = {key: value for key, value in body.items() if value is not None and key not in ("rid", "stream")}
     values = _in_openai_names(defaults.sampling) | given
-    if defaults.max_tokens is None or any(key in given for key in _LENGTH_KEYS):
+    if defaults.max_tokens is None or given.keys() & _LENGTH_KEYS[route]:
         return route.read(model, values)
     call = route.read(model, values | {"max_tokens": None})
     for request in call.requests:
