@@ -50,10 +50,11 @@ def request(prompt, rid="r", *, prompt_start=None, top=2, temperature=0.0, **sam
 
 
 def step(loop, answers):
-    """Run one step, add its deltas to `answers`, and audit the pages."""
+    """Run one step, add its deltas to `answers`, and audit the pages and the queue's total."""
     for delta in loop.step():
         answers.setdefault(delta.rid, Answer()).extend(delta)
     loop.scheduler.pool.audit(loop.scheduler.leases)
+    assert loop.scheduler.waiting_tokens == sum(len(seq.tokens) for seq in loop.scheduler.waiting)
 
 
 def run(loop, requests):

@@ -76,7 +76,7 @@ class EngineLoop(Generic[AnyLaunch]):
         if params.grammar:
             self._compiling[seq] = self._grammar_thread.submit(self._compile, params.grammar)
         else:
-            self.scheduler.waiting.append(seq)
+            self.scheduler.add(seq)
 
     def abort(self, rid: str) -> None:
         if seq := self._seqs.get(rid):
@@ -144,7 +144,7 @@ class EngineLoop(Generic[AnyLaunch]):
             verify_count=totals.verify_count,
             proposed_drafts=totals.proposed,
             accepted_drafts=totals.accepted,
-            waiting_tokens=sum(len(seq.tokens) for seq in (*scheduler.waiting, *self._compiling)),
+            waiting_tokens=scheduler.waiting_tokens + sum(len(seq.tokens) for seq in self._compiling),
             prefilled_tokens=self._prefilled,
             prefill_backlog=sum(seq.pending for seq in scheduler.running if not seq.decoding),
         )
@@ -195,7 +195,7 @@ class EngineLoop(Generic[AnyLaunch]):
                 self._report(seq)
             else:
                 del self._compiling[seq]
-                self.scheduler.waiting.append(seq)
+                self.scheduler.add(seq)
 
     def _compile(self, spec: GrammarSpec) -> Grammar:
         return self._compiler.compile(spec)

@@ -22,6 +22,7 @@ class Scheduler:
     ) -> None:
         self.pool = pool
         self.waiting: deque[SequenceState] = deque()
+        self.waiting_tokens = 0  # kept as a total, since every step reports it and a batch file's queue is long
         self.running: list[SequenceState] = []
         self.retractions = 0
         self.connectors = connectors  # a sequence fetches from the first that takes it
@@ -60,12 +61,17 @@ class Scheduler:
             self._plan_snapshots(plan)
         return plan
 
+    def add(self, seq: SequenceState) -> None:
+        self.waiting.append(seq)
+        self.waiting_tokens += len(seq.tokens)
+
     def remove(self, seq: SequenceState) -> None:
         if seq in self.running:
             self.running.remove(seq)
             self._release(seq)
         else:
             self.waiting.remove(seq)
+            self.waiting_tokens -= len(seq.tokens)
 
     def _release(self, seq: SequenceState) -> None:
         if seq.fetch:
@@ -105,6 +111,7 @@ class Scheduler:
         seq.retractions += 1
         self.retractions += 1
         self.waiting.appendleft(seq)
+        self.waiting_tokens += len(seq.tokens)
         return seq
 
     def _admit_next(self) -> SequenceState | None:
@@ -119,6 +126,7 @@ class Scheduler:
         for connector in self.connectors:
             seq.fetch = seq.fetch or connector.fetch(seq)
         self.running.append(self.waiting.popleft())
+        self.waiting_tokens -= len(seq.tokens)
         return seq
 
     def _has_room_for(self, candidate: SequenceState) -> bool:
