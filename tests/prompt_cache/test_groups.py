@@ -99,13 +99,14 @@ def test_a_retracted_request_resumes_from_disk_and_counts_no_more_cached_tokens(
         assert loop.load().prefilled_tokens <= 1 + len(PROMPT) + 4
 
 
-def test_an_engine_starts_with_the_memory_for_the_latest_text_touched(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("pool_tokens", "pages"), [(256, 6), (16, 4)])
+def test_an_engine_touches_the_memory_for_the_latest_text_within_its_pool(tmp_path, monkeypatch, pool_tokens, pages):
     for prompt in (PROMPT, OTHER[:26]):
         serve_once(tmp_path, ask(prompt))
     touched = []
     monkeypatch.setattr(Pages, "import_page", lambda _, group, number, data: touched.append(number))
-    with fake_life(tmp_path):
-        assert touched == list(range(6))
+    with fake_life(tmp_path, tokens=pool_tokens):
+        assert touched == list(range(pages))
 
 
 def test_a_salt_has_its_own_files(tmp_path):
