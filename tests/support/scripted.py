@@ -139,7 +139,8 @@ class Served:
 @contextlib.contextmanager
 def serve_scripted(context_length=2048, app_type=App, **flags):
     folder = str(small_model_folder())
-    config = ServerConfig(chat_template=TEMPLATE, tool_call_parser="hermes", reasoning_parser="qwen3", **flags)
+    usual = {"chat_template": TEMPLATE, "tool_call_parser": "hermes", "reasoning_parser": "qwen3"}
+    config = ServerConfig(**usual | flags)
     engine_config = EngineConfig(folder, speculative_algorithm="NONE")
     info = EngineInfo(
         engine_config, folder, "Llama", "llama", 49152, [2], {}, context_length, 1 << 20, "none", "script"

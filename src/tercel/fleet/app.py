@@ -19,6 +19,7 @@ from tercel.fleet.routed_request import RoutedRequest
 from tercel.protocol.fields import WireStruct
 from tercel.server.app import GET, ApiRoute, App
 from tercel.server.bodies import json_response, read_body
+from tercel.server.reports import parser_report
 from tercel.server.routes import HEALTH_PATHS, ROUTES
 from tercel.server.static import is_page
 
@@ -93,8 +94,7 @@ class FleetApp(App):
         report |= asdict(self.service.config)
         report |= {key: report[key] and "<redacted>" for key in ("api_key", "worker_api_key")}
         info = self.service.info
-        chat_format = self.service.chat_format
-        report |= {"tool_call_parser": chat_format.tool_call_parser, "reasoning_parser": chat_format.reasoning_parser}
+        report |= parser_report(self.service)
         report |= {"max_req_len": info.room, "max_req_input_len": info.room - 1, "dp_size": len(reports)}
         report |= {"max_total_num_tokens": info.max_total_tokens, "version": __version__}
         report["internal_states"] = [state for each in reports for state in each.get("internal_states") or ()]

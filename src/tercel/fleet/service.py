@@ -11,7 +11,7 @@ from tercel.fleet.config import RouterConfig
 from tercel.loader.generation import read_generation_defaults
 from tercel.loader.hub import find_text_files, is_cached, read_json
 from tercel.loader.source import metadata_folder
-from tercel.protocol.fields import Object, WireStruct
+from tercel.protocol.fields import Object, WireStruct, read_object
 from tercel.server.service import MAX_SEQUENCES_PER_CALL, Service
 
 
@@ -36,7 +36,8 @@ def load_service(engine_client: FleetClient, config: RouterConfig, server_info: 
 
     The name, the template and the parsers are the worker's, unless the router has its own.
     """
-    worker = WorkerFlags.read(server_info)
+    parsers = read_object("parsers", server_info.get("parsers", {}))  # SGLang and 0.1.0 have only the flags
+    worker = WorkerFlags.read(server_info | parsers)
     name = config.tokenizer_path or worker.tokenizer_path or worker.model_path
     if name is None:
         raise LoadError("model_path is required")
@@ -65,14 +66,14 @@ def load_service(engine_client: FleetClient, config: RouterConfig, server_info: 
         served_model_name=config.served_model_name or engine_client.model,
         chat_template=config.chat_template or worker.chat_template,
     )
-    service = Service(engine_client, info, config)
+    service = Service(engine_client, info, config, is_router=True)
     # A worker reports a parser whether it was named or detected, and naming one says more than detecting it.
     named = {}
     for flag in ("tool_call_parser", "reasoning_parser"):
         parser = getattr(config, flag) or getattr(worker, flag)
         if parser not in (None, getattr(service.chat_format, flag)):
             named[flag] = parser
-    return Service(engine_client, info, replace(config, **named)) if named else service
+    return Service(engine_client, info, replace(config, **named), is_router=True) if named else service
 
 
 def set_limits(service: Service, cards: list[Card]) -> None:

@@ -21,7 +21,7 @@ M = TypeVar("M", Counter, Histogram)
 
 
 class Metrics:
-    def __init__(self, info: EngineInfo, load: Load, model_name: str) -> None:
+    def __init__(self, info: EngineInfo, load: Load, model_name: str, is_router: bool = False) -> None:
         self.http_active = 0
         self._info = info
         role = info.config.disaggregation_mode
@@ -32,13 +32,13 @@ class Metrics:
         self._cached_total = 0
         self._transferred_total = 0
         self._registry = CollectorRegistry()
-        self._registry.register(self)
         self._http_requests = self._counter("http_requests", "HTTP requests.", "endpoint", "method")
         self._http_responses = self._counter("http_responses", "HTTP responses.", "endpoint", "method", "status_code")
         self._finished = self._total("num_requests", "Requests that ended.")
         self._aborted = self._series("num_aborted_requests", "Requests that were aborted.")
         self._prompt_tokens = self._total("prompt_tokens", "Prompt tokens of requests that ended.")
-        self._output_tokens = self._total("generation_tokens", "Output tokens.")
+        # A router reports the sum of its workers' output tokens, which a load does not split by `is_streaming`.
+        self._output_tokens = None if is_router else self._total("generation_tokens", "Output tokens.")
         cached = self._counter("cached_tokens", "Prompt tokens that were cached.", *self._labels, "cache_source")
         self._cached_in_memory = cached.labels(**self._labels, cache_source="device")
         self._cached_on_disk = cached.labels(**self._labels, cache_source=_DISK_SOURCE)
@@ -49,6 +49,7 @@ class Metrics:
         self._queue_time = self._histogram("queue_time_seconds", "Waiting for admission.")
         self._prompt_length = self._histogram("prompt_tokens_histogram", "Prompt lengths.", _TOKENS)
         self._output_length = self._histogram("generation_tokens_histogram", "Output lengths.", _TOKENS)
+        self._registry.register(self)
 
     @property
     def ranks(self) -> list[Rates]:
@@ -84,8 +85,9 @@ class Metrics:
                 self._first_token[streaming].observe(now - arrived)
                 self._queue_time.observe(delta.queue_seconds)
             if new:
-                self._output_tokens[streaming].inc(new)
                 progress[delta.rid] = (count + new, first, now)
+            if self._output_tokens is not None:
+                self._output_tokens[streaming].inc(new)
             if delta.finish is not None:
                 self._observe_finish(delta, prompt_lengths[delta.rid], count + new, streaming)
                 self._latency[streaming].observe(now - arrived)
@@ -134,10 +136,12 @@ class Metrics:
             "spec_accepted_drafts": (load.accepted_drafts, "Draft tokens accepted."),
             "prompt_cache_dropped_writes": (load.dropped_disk_writes, "Files that a full or slow disk did not take."),
         }
+        if self._output_tokens is None:
+            totals["generation_tokens"] = (load.generated_tokens, "Output tokens.")
         scheduler_labels = self._labels | {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
         for family, values in ((GaugeMetricFamily, self.gauges(self._whole)), (CounterMetricFamily, totals)):
             for name, (value, description) in values.items():
-                labels = self._labels if name == "spec_verify_calls" else scheduler_labels
+                labels = self._labels if name in ("generation_tokens", "spec_verify_calls") else scheduler_labels
                 metric = family(f"sglang:{name}", description, labels=list(labels))
                 metric.add_metric(list(labels.values()), value)
                 yield metric

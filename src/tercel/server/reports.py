@@ -10,6 +10,8 @@ from tercel.protocol.sglang import status
 from tercel.server.rates import Rates
 from tercel.server.service import Service
 
+_FIRST_TOOL_PARSERS = ("hermes", "llama3", "smollm2")  # all that 0.1.0 detects
+
 
 def model_card(service: Service) -> Object:
     name = service.model.name
@@ -22,7 +24,7 @@ def models(service: Service) -> Object:
 
 
 def model_info(service: Service) -> Object:
-    return status.model_info(service.info) | _resolved_flags(service)
+    return status.model_info(service.info) | {"served_model_name": service.model.name} | _parsers(service)
 
 
 def server_info(service: Service) -> Object:
@@ -30,7 +32,24 @@ def server_info(service: Service) -> Object:
     for state, rates in zip(report["internal_states"], service.metrics.ranks, strict=True):
         state["last_gen_throughput"] = rates.throughput
     secret = {"api_key": service.config.api_key and "<redacted>"}
-    return report | asdict(service.config) | _resolved_flags(service) | secret | {"relay_version": RELAY_VERSION}
+    report |= asdict(service.config) | secret | {"served_model_name": service.model.name}
+    return report | parser_report(service) | {"relay_version": RELAY_VERSION}
+
+
+def parser_report(service: Service) -> Object:
+    """The parsers, for /server_info. Those in use are under `parsers`.
+
+    A router of 0.1.0 adopts the two other keys, and exits on a name that it lacks. So unless a flag named the parser,
+    they hold what that release detects.
+    """
+    form = service.chat_format
+    detected = {
+        "tool_call_parser": form.tool_call_parser if form.tool_call_parser in _FIRST_TOOL_PARSERS else None,
+        "reasoning_parser": "qwen3" if "</think>" in form.template_source else None,
+    }
+    parsers = _parsers(service)
+    named = {flag: name for flag, name in parsers.items() if getattr(service.config, flag) not in (None, "auto")}
+    return detected | named | {"parsers": parsers}
 
 
 def loads(service: Service) -> Object:
@@ -49,9 +68,8 @@ def _rank_load(service: Service, dp_rank: int, rates: Rates) -> Object:
     }
 
 
-def _resolved_flags(service: Service) -> Object:
+def _parsers(service: Service) -> Object:
     return {
-        "served_model_name": service.model.name,
         "tool_call_parser": service.chat_format.tool_call_parser,
         "reasoning_parser": service.chat_format.reasoning_parser,
     }

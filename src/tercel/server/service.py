@@ -14,7 +14,9 @@ MAX_SEQUENCES_PER_CALL = 1024
 
 
 class Service:
-    def __init__(self, engine_client: EngineClient, info: EngineInfo, config: ServerConfig) -> None:
+    def __init__(
+        self, engine_client: EngineClient, info: EngineInfo, config: ServerConfig, is_router: bool = False
+    ) -> None:
         self.engine_client = engine_client
         self.info = info
         self.config = config
@@ -33,4 +35,4 @@ class Service:
             max_sequences=min(MAX_SEQUENCES_PER_CALL, engine_client.capacity),
             incremental_streaming=config.incremental_streaming_output,
         )
-        self.metrics = Metrics(info, engine_client.tracker.load, self.model.name)
+        self.metrics = Metrics(info, engine_client.tracker.load, self.model.name, is_router)
