@@ -91,7 +91,7 @@ class OpenAIBody(OpenAISampling, kw_only=True):
 
     @classmethod
     def known_keys(cls) -> set[str]:
-        return super().known_keys() | {*ALIASES, "best_of", "repeat_last_n"}
+        return super().known_keys() | {*ALIASES, "best_of", "repeat_last_n", "samplers"}
 
     def reply_id(self, prefix: str) -> str:
         """The caller's name for the reply, or else a new one."""

@@ -27,17 +27,26 @@ VLLM_FIELDS: dict[str, object] = {
     "thinking_token_budget": -1,
 }
 LLAMA_CPP_FIELDS: dict[str, object] = {
-    **dict.fromkeys(("lora", "samplers")),
+    "lora": None,
     **dict.fromkeys(("mirostat", "dry_multiplier", "dynatemp_range", "xtc_probability", "n_indent"), 0),
     **dict.fromkeys(("typical_p", "tfs_z"), 1),
-    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (-1, 0)),
-    **dict.fromkeys(("adaptive_target", "reasoning_budget_tokens", "thinking_budget_tokens"), -1),
+    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), 0),
+    **dict.fromkeys(("adaptive_target", "reasoning_budget_tokens", "thinking_budget_tokens")),
     **dict.fromkeys(("grammar_lazy", "post_sampling_probs"), False),
     "min_keep": (0, 1),
 }
 
+_OFF_IF_NEGATIVE = (
+    "top_n_sigma",
+    "t_max_predict_ms",
+    "adaptive_target",
+    "reasoning_budget_tokens",
+    "thinking_budget_tokens",
+)
 _RANDOM_SEED = -1
-_WHOLE_TEXT = -1
+_USUAL_WINDOWS = (None, -1, 64)  # of llama.cpp's penalties: all of the text, or its default
+# The samplers of llama.cpp that Tercel always runs, in their default order there, by the letters that also name them.
+_SAMPLERS = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 
 
 class StructuredOutputs(WireStruct):
@@ -77,7 +86,8 @@ class DialectSampling(SamplingFields, kw_only=True):
     grammar: str = ""  # llama.cpp's
 
     def grammars(self, path: str) -> list[GrammarSpec]:
-        guided = StructuredOutputs(self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
+        schema = self.guided_json or ""  # SillyTavern sends {} for none
+        guided = StructuredOutputs(schema, self.guided_regex, self.guided_choice, self.guided_grammar)
         return [
             *super().grammars(path),
             *self.structured_outputs.grammars(field_path(path, "structured_outputs.json")),
@@ -88,13 +98,16 @@ class DialectSampling(SamplingFields, kw_only=True):
 
 def in_own_names(given: Object) -> Object:
     """A copy of a body, in which the other servers' fields and values have become Tercel's."""
-    values = dict(given)
+    values = {name: value for name, value in given.items() if not (name in _OFF_IF_NEGATIVE and _is_negative(value))}
+    if values.get("repeat_last_n") == 0:  # llama.cpp's way to turn its penalty off
+        values |= {"repeat_last_n": None, "repeat_penalty": None}
     for alias, name in ALIASES.items():
         if values.get(name) is None and values.get(alias) is not None:
             values[name] = values[alias]
     if values.get("seed") == _RANDOM_SEED:
         del values["seed"]
     _check_penalty_window(values)
+    _check_samplers(values.get("samplers"))
     return values
 
 
@@ -107,9 +120,25 @@ def _literal(text: str) -> str:
     return "".join(f"\\x{ord(char):02x}" if char.isascii() and not char.isalnum() else char for char in text)
 
 
+def _is_negative(value: object) -> bool:
+    return isinstance(value, int | float) and value < 0
+
+
 def _check_penalty_window(values: Object) -> None:
-    """llama.cpp's penalties look at the last `repeat_last_n` tokens. Without a penalty, that changes nothing."""
+    """llama.cpp's penalties look at the last `repeat_last_n` tokens, and Tercel's at all of the output."""
     has_penalty = values.get("repetition_penalty") not in (None, 1)
     has_penalty |= any(values.get(name) for name in ("frequency_penalty", "presence_penalty"))
-    if has_penalty and values.get("repeat_last_n") not in (None, _WHOLE_TEXT):
+    window = values.get("repeat_last_n")
+    limit = values.get("max_completion_tokens") or values.get("max_tokens")
+    covers_output = isinstance(window, int) and isinstance(limit, int) and 0 <= limit <= window
+    if has_penalty and window not in _USUAL_WINDOWS and not covers_output:
         raise RequestError("repeat_last_n is not supported, because penalties have no window here")
+
+
+def _check_samplers(samplers: object) -> None:
+    """Clients send the default order with every request. The other samplers in it are off, or refused by name."""
+    if isinstance(samplers, str):
+        samplers = [_SAMPLERS.get(letter, letter) for letter in samplers]
+    usual = list(_SAMPLERS.values())
+    if samplers and not (isinstance(samplers, list) and [name for name in samplers if name in usual] == usual):
+        raise RequestError(f"samplers is not supported, unless it has {', '.join(usual)} in that order")
