@@ -27,12 +27,12 @@ def test_a_call_that_a_limit_cuts_leaks_no_tag_and_can_be_sent_back(lookup):
     assert ask([*QUESTION, replies[2], result], tool_choice="none", max_tokens=2)["content"]
 
 
-def test_the_cache_hits_whatever_the_tool_choice(lookup):
+def test_the_cache_hits_when_a_call_is_forced(lookup):
     def usage(choice):
         return chat(lookup, QUESTION, tools=TOOLS, tool_choice=choice, max_tokens=1)["usage"]
 
     first = usage("auto")
-    for choice in ("none", "required", NOTE):
+    for choice in ("required", NOTE):
         later = usage(choice)
         assert later["prompt_tokens"] == first["prompt_tokens"]
         assert later["prompt_tokens_details"]["cached_tokens"] >= first["prompt_tokens"] - 16

@@ -99,6 +99,20 @@ def test_foreign_ids_become_nine_letters_or_digits_and_stay_paired(vocabulary):
     assert len(shown[0]) == 9
 
 
+def test_text_that_would_follow_its_results_becomes_reasoning_only_in_the_open_turn(vocabulary):
+    body = "{{ m.thinking }}" + CALLS + "{{ m.content if not m.tool_calls }}"
+    body += "{{ loop.previtem.content if m.role == 'tool' }}"
+    chat = messages("U", calling("1", content="A"), "T1", "U", calling("2", content="B"), "T2")
+    assert vocabulary.turn(vocabulary.renderer(template(body=body)), chat).prompt == "u:U|a:(1)|t:T1A|u:U|a:B(2)|t:T2|"
+
+
+@pytest.mark.parametrize(("shows_tools", "kept"), [("", ""), ("{{ tools or '' }}", "Ann Hm ")])
+def test_a_written_call_keeps_its_other_keys_only_if_the_template_shows_tools(vocabulary, shows_tools, kept):
+    source = shows_tools + "{% for m in messages %}{{ m.name }}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    chat = messages("U", calling("1", name="Ann ", reasoning_content="Hm "))
+    assert vocabulary.turn(vocabulary.renderer(source, "hermes"), chat).prompt.startswith(f"U{kept}<tool_call>")
+
+
 def test_tools_are_described_for_a_template_that_reads_them_only_from_messages(vocabulary):
     renderer = vocabulary.renderer("{% for m in messages %}{{ m.tools }}{{ m.content }}{% endfor %}", "hermes")
     assert '"name": "clock"' in vocabulary.turn(renderer, tools=[tool("clock")]).prompt

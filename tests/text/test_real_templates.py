@@ -130,13 +130,20 @@ def test_the_prompts_of_a_tool_loop_are_prefixes_of_one_another(vocabulary, name
     renderer = renderer_for(vocabulary, name)
     chat = [{"role": "system", "content": "Be brief."}, QUESTION]
     prompts = []
-    for step, choice in enumerate(["auto", "required", tool("clock"), "none"]):
+    last_choice = "auto" if renderer.format.tool_format.other_opening else "none"  # which would hide those tools
+    for step, choice in enumerate(["auto", "required", tool("clock"), last_choice]):
         prompts.append(vocabulary.turn(renderer, chat, tools=TOOLS, tool_choice=choice, thinking=True).prompt)
         calls = [call(f"call_{step}_{index}", "clock", "{}") for index in range(2)]
         chat.append({"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": calls})
         chat += [*(result(entry["id"], "noon") for entry in calls), {"role": "system", "content": "Hurry."}]
     for earlier, later in pairwise(prompts):
         assert later.startswith(earlier.removesuffix("<think>\n"))  # R1's template drops all earlier reasoning
+
+
+def test_gemma_keeps_the_text_beside_an_earlier_turns_calls(vocabulary):
+    called = {"role": "assistant", "content": "I will ask.", "tool_calls": [call("1", "clock", "{}")]}
+    chat = [QUESTION, called, result("1", "noon"), {"role": "assistant", "content": "Noon."}, QUESTION]
+    assert "I will ask." in vocabulary.turn(renderer_for(vocabulary, "google-gemma-4-31B-it"), chat).prompt
 
 
 def test_a_template_without_a_known_format_says_what_to_do(vocabulary):

@@ -109,7 +109,10 @@ def test_earlier_calls_stay_in_the_prompt_as_the_model_wrote_them(template, form
     calls = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in BOTH]
     results = [{"role": "tool", "content": "sunny"}, {"role": "tool", "content": "rain"}]
     sent = [QUESTION, {"role": "assistant", "content": "Let me look.", "tool_calls": calls}, *results]
-    written = [QUESTION, {"role": "assistant", "content": f"Let me look.\n{ROME}\n{PARIS}"}, *results]
+    # The template shows a result as the user's words. Without these tags, the model repeats its call.
+    marked = [result | {"content": f"<tool_response>\n{result['content']}\n</tool_response>"} for result in results]
+    written = [QUESTION, {"role": "assistant", "content": f"Let me look.\n{ROME}\n{PARIS}"}, *marked]
+    assert form.prepare_messages(marked, tools) == marked
     options = {"tools": tools, "add_generation_prompt": True, "enable_thinking": thinks}
     text = template.render(form.prepare_messages(sent, tools), **options)
     assert text == reference.apply_chat_template(written, tokenize=False, **options)

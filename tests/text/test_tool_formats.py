@@ -166,7 +166,11 @@ def test_gemmas_values_may_also_be_json_or_bare(vocabulary):
         ({"type": "string"}, '\n  "indented" \\n\n', '\n  "indented" \\n\n'),
         ({"type": "string"}, "", ""),
         ({"$ref": "#/$defs/zip"}, "12345", "12345"),
-        ({"$ref": "#/$defs/zip"}, '"12345"', "12345"),
+        ({"type": "string", "pattern": ".+"}, '"exact words"', '"exact words"'),
+        ({"enum": ["a"]}, '"a"', "a"),
+        ({"type": "object"}, "{'a': [True, None]}", {"a": [True, None]}),
+        ({"type": "array"}, "{1, 2}", "{1, 2}"),
+        ({"type": ["array", "string"]}, "['a']", "['a']"),
         ({"type": "integer"}, " 12 ", 12),
         ({"type": "integer"}, "many", "many"),
         ({"type": "number"}, "NaN", "NaN"),
@@ -188,6 +192,21 @@ def test_an_untyped_value_takes_its_type_from_the_schema(vocabulary, name, schem
     turn = vocabulary.turn(renderer, tools=[tool("f", {"properties": {"a": schema}, "$defs": definitions})])
     [(_, arguments)] = decoded(turn.read(renderer.format.tool_format.write([("f", {"a": text})])))
     assert (arguments, type(arguments["a"])) == ({"a": value}, type(value))
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("Rome\n<parameter=days>\n[1]\n", {"city": "Rome", "days": [1]}),
+        ("Rome\n", {"city": "Rome"}),
+        ("a <parameter=days>\n</parameter>\n", {"city": "a <parameter=days>"}),
+        ("a\n<parameter=city>\n</function>\nb\n</parameter>\n", {"city": "a\n<parameter=city>\n</function>\nb"}),
+    ],
+)
+def test_a_value_that_qwen_leaves_open_ends_at_the_next_key_or_with_its_call(vocabulary, written, arguments):
+    text = f"<tool_call>\n<function=weather>\n<parameter=city>\n{written}</function>\n</tool_call>"
+    new_parser = vocabulary.turn(renderer_for(vocabulary, "qwen3_coder"), tools=[WEATHER]).rendered.new_parser
+    assert decoded(parse(new_parser(), [text])) == decoded(parse(new_parser(), text)) == [("weather", arguments)]
 
 
 class Closed(BaseModel):
@@ -293,7 +312,6 @@ def test_each_choice_allows_its_own_replies_to_one_prompt(any_vocabulary, name):
         ({"parallel_tool_calls": False}, {"weather", "loose", *free_text}),
         ({"tool_choice": "required"}, {"weather", "loose", *two}),
         ({"tool_choice": tool("weather")}, {"weather"}),
-        ({"tool_choice": "none"}, free_text),
         ({"allowed_tools": ["loose"]}, {"loose", *free_text}),
         ({"allowed_tools": ["loose"], "tool_choice": "required"}, {"loose"}),
         ({"answer_schema": answer}, {"weather", "loose", "json", *two}),
@@ -314,7 +332,19 @@ def test_a_familys_other_opening_is_enforced_too(any_vocabulary, name, usual, ot
     text = SPELLINGS[name].replace(usual, other, 1)
     turn = any_vocabulary.turn(renderer, tools=tools)
     assert [turn.allows(f"Wait.\n{reply}") for reply in (text, text.replace("city", "town"))] == [True, False]
-    assert not any_vocabulary.turn(renderer, tools=tools, tool_choice="none").allows(text)
+
+
+@every_format
+def test_without_calls_any_answer_is_allowed_and_tools_are_shown_only_if_calls_can_be_barred(any_vocabulary, name):
+    renderer = renderer_for(any_vocabulary, name)
+    tools = [WEATHER, CLOCK]
+    turn = any_vocabulary.turn(renderer, tools=tools, tool_choice="none")
+    for answer in ("<html></html>", "<tools/>", '{"name": "Ann"}', "[1, 2]", " and so on"):
+        assert turn.allows(as_answer(name, answer))
+    has_tokens = any_vocabulary.tokenizer.token_id("<tool_call>") is not None
+    can_bar = name == "gpt-oss" or (has_tokens and name not in ("llama3", "granite", "qwen3_coder"))
+    assert turn.allows(SPELLINGS[name]) != can_bar
+    assert turn.prompt == any_vocabulary.turn(renderer, tools=tools if can_bar else []).prompt
 
 
 @pytest.mark.parametrize("name", ["hermes", "glm47", "gemma4", "gpt-oss"])

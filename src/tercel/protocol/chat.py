@@ -57,7 +57,7 @@ class ChatRenderer:
             if sampling.grammar is grammar and not allows_any_text:
                 start = "never"  # the grammar covers the whole reply, so none of it is reasoning
         elif tools and not use.functions:
-            sampling = form.without_calls(sampling, text)
+            sampling = form.without_calls(sampling)
         if form.reasoning_format and sampling.grammar and sampling.grammar.reasoning_token is not None:
             text += form.reasoning_format.before_open(text)  # a grammar allows that tag only as the first token
 

@@ -66,8 +66,8 @@ class ChatFormat:
         return self.reasoning_format.name if self.reasoning_format else None
 
     def shown_tools(self, use: ToolUse) -> Tools:
-        """Return the tools for the prompt, or None."""
-        if not use.tools or (self.tool_format is None and not use.functions):
+        """Return the tools for the prompt, or None. So that the cache hits, even those that may not be called."""
+        if not use.tools or not (use.functions or self._can_bar_calls):
             return None
         return list(map(self._require_tool_format().shown_tool, use.tools))
 
@@ -95,7 +95,7 @@ class ChatFormat:
         `answer` is the JSON schema of a reply without calls. On its own, that schema would rule out every call.
         Unless a call is required, only `strict` tools are held to their parameters.
         """
-        enforced = {name for name, function in use.functions.items() if use.required or function.get("strict")}
+        enforced = use.enforced
         if not use.functions or not (enforced or answer or use.is_narrowed):
             return None
         tool_format = self._require_tool_format()
@@ -109,18 +109,13 @@ class ChatFormat:
         except RecursionError:
             raise RequestError("a tool's parameters have too long a chain of references") from None
 
-    def without_calls(self, sampling: SamplingParams, prompt_text: str) -> SamplingParams:
+    def without_calls(self, sampling: SamplingParams) -> SamplingParams:
         """Keep a model that sees tools from calling one."""
         tool_format = self._require_tool_format()
-        if tool_format.covers_reasoning:
-            no_calls = CallConstraint({}, required=False, parallel=False)
-            return replace(sampling, grammar=GrammarSpec("lark", tool_format.grammar(self.tokenizer, no_calls)))
-        token = self.tokenizer.token_id(tool_format.open_tag)
-        grammar = self.after_reasoning(GrammarSpec("regex", tool_format.no_call_pattern()), prompt_text)
-        # A grammar stops the other opening too, but one that waits for reasoning cannot go to every worker.
-        if token is None or (tool_format.other_opening and grammar.after_token is None):
-            return replace(sampling, grammar=grammar)
-        return replace(sampling, logit_bias=sampling.logit_bias | {token: _BANNED})
+        if (token := tool_format.opening_token(self.tokenizer)) is not None:
+            return replace(sampling, logit_bias=sampling.logit_bias | {token: _BANNED})
+        no_calls = CallConstraint({}, required=False, parallel=False)
+        return replace(sampling, grammar=GrammarSpec("lark", tool_format.grammar(self.tokenizer, no_calls)))
 
     def reasoning_start(self, prompt_text: str) -> ReasoningStart:
         return self.reasoning_format.start(prompt_text) if self.reasoning_format else "never"
@@ -152,7 +147,19 @@ class ChatFormat:
         tags = self._special_tags(use)
         skipped = self._special_tokens - tags if tags and skip_special_tokens else frozenset()
         tool_format = self.tool_format if use.functions else None
-        return ReplyParser(self.reasoning_format, start, tool_format, use.functions, use.parallel, skipped)
+        return ReplyParser(
+            self.reasoning_format, start, tool_format, use.functions, use.parallel, skipped, use.enforced
+        )
+
+    @property
+    def _can_bar_calls(self) -> bool:
+        """Whether a call starts as no answer does.
+
+        If it starts with ordinary text, a bar on its first character spoils HTML or JSON, and a bar on more makes the
+        model misspell the call.
+        """
+        form = self.tool_format
+        return form is not None and (form.covers_reasoning or form.opening_token(self.tokenizer) is not None)
 
     @cached_property
     def _special_tokens(self) -> frozenset[str]:

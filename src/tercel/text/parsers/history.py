@@ -51,10 +51,17 @@ def _fit_tool_loops(chat: list[Message], limits: TemplateLimits, tool_format: To
     chat = list(tool_messages.with_paired_results(chat, limits.one_call_per_message))
     if limits.omits_results or limits.omits_lone_results:
         chat = list(tool_messages.with_written_results(chat, only_lone=not limits.omits_results))
+    if limits.unmarked_results and tool_format:
+        chat = [tool_messages.with_marked_result(message, tool_format) for message in chat]
     if limits.omits_calls:
-        chat = [tool_messages.with_written_calls(message, tool_format) for message in chat]
+        keep_other_keys = not limits.omits_tools  # as in 0.1.0's prompts
+        chat = [tool_messages.with_written_calls(message, tool_format, keep_other_keys) for message in chat]
     if limits.no_text_beside_calls:
         chat = list(map(tool_messages.with_text_as_reasoning, chat))
+    elif limits.text_after_results:
+        # Such text would end the open turn. In earlier turns it stays, because their reasoning is not shown.
+        start = max((index for index, message in enumerate(chat) if message["role"] == "user"), default=0)
+        chat[start:] = map(tool_messages.with_text_as_reasoning, chat[start:])
     return list(map(tool_messages.with_short_ids, chat)) if limits.short_call_ids else chat
 
 

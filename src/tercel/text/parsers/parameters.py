@@ -1,5 +1,6 @@
 """Looks into a tool's JSON schema, for the formats that do not write their arguments as JSON."""
 
+import ast
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -81,16 +82,20 @@ class Schema:
     def child(self, keyword: str) -> "Schema":
         return Schema.of(self.keywords.get(keyword), self.root)
 
+    @property
+    def properties(self) -> JsonObject:
+        listed = self.keywords.get("properties")
+        return listed if isinstance(listed, Mapping) else {}
+
     def member(self, name: str) -> "Schema":
         """Return the schema of an object's member."""
-        listed = self.keywords.get("properties")
-        if isinstance(listed, Mapping) and name in listed:
-            return Schema.of(listed[name], self.root)
+        if name in self.properties:
+            return Schema.of(self.properties[name], self.root)
         return self.child("additionalProperties")
 
     def member_names(self) -> dict[str, bool]:
         """Return the names that a checked object schema lists, each with whether it is required."""
-        listed = {name: False for name, node in self.keywords.get("properties", {}).items() if node is not False}
+        listed = {name: False for name, node in self.properties.items() if node is not False}
         return listed | dict.fromkeys(self.keywords.get("required", []), True)
 
     def standalone(self) -> JsonObject:
@@ -156,6 +161,16 @@ class Schema:
 def type_of(value: object) -> str:
     """Return a value's JSON type."""
     return _TYPES.get(type(value), "null")
+
+
+def python_as_json(text: str) -> str | None:
+    """Rewrite a Python literal as JSON, or return None. Some templates taught their models that spelling."""
+    try:
+        source = json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
+        source.encode()  # raises for a lone surrogate, which no response could carry
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None
+    return source
 
 
 def is_json(text: str) -> bool:

@@ -1,6 +1,7 @@
 """The parts of a chat reply: reasoning, content and tool calls."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tercel.text.parsers.tools import Functions
@@ -36,8 +37,9 @@ class Parsed:
 class ReplyBuilder:
     """Collects what the formats read from one reply. Without `parallel`, it drops every call after the first."""
 
-    def __init__(self, functions: Functions, parallel: bool) -> None:
+    def __init__(self, functions: Functions, parallel: bool, enforced: Collection[str]) -> None:
         self.functions = functions  # those that may be called; with none, the reply is not searched for calls
+        self.enforced = enforced  # those of them whose arguments a grammar has shaped
         self.call_count = 0
         self._parallel = parallel
         self._new = Parsed()

@@ -24,9 +24,10 @@ class ReplyParser:
         functions: Functions,
         parallel: bool = True,
         skipped: Collection[str] = (),
+        enforced: Collection[str] = (),
     ) -> None:
         self._scanner = Scanner()
-        self._reply = ReplyBuilder(functions, parallel)
+        self._reply = ReplyBuilder(functions, parallel, enforced)
         self._skipped = skipped
         self._reading = self._read(reasoning_format, reasoning_start, tool_format)
 

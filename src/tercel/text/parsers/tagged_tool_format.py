@@ -1,12 +1,12 @@
 """The base class of the tool formats that put each argument's key and value between tags."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import ClassVar
 
 from tercel.text.parsers.lark import Lark, quoted
 from tercel.text.parsers.named_tool_format import NamedToolFormat
-from tercel.text.parsers.parameters import Schema, is_json, type_of
+from tercel.text.parsers.parameters import Schema, is_json, python_as_json, type_of
 from tercel.text.parsers.reply import ReplyBuilder
 from tercel.text.parsers.scanner import Reading, Scanner
 from tercel.text.parsers.tools import JsonObject
@@ -23,6 +23,7 @@ class TaggedToolFormat(NamedToolFormat):
     after_value: str
     padding = ""  # on each side of a value
     after_argument = ""
+    forgets_to_close = False  # the model sometimes leaves out `after_value`
     spellings: ClassVar[Mapping[str, str]] = {}  # the model's own, by the JSON that they stand for
 
     @property
@@ -39,6 +40,7 @@ class TaggedToolFormat(NamedToolFormat):
 
     def read_arguments(self, scanner: Scanner, reply: ReplyBuilder, name: str) -> Reading[None]:
         objects = Schema.of(reply.functions.get(name, {}).get("parameters")).variants()
+        unread = {key for schema in objects for key in schema.properties}
         comma = ""
         reply.add_arguments("{")
         while (yield from scanner.accept(self.before_key)):
@@ -49,7 +51,9 @@ class TaggedToolFormat(NamedToolFormat):
             key = "".join(parts).strip()
             reply.add_arguments(f"{comma}{quoted(key)}: ")
             comma = ", "
-            if not (yield from self._read_value(scanner, reply, _variants_of_member(objects, key))):
+            unread.discard(key)
+            variants = _variants_of_member(objects, key)
+            if not (yield from self._read_value(scanner, reply, variants, unread, name in reply.enforced)):
                 return
             yield from scanner.space()
         # Arguments that were cut off stay broken JSON, so that no client runs half a call.
@@ -68,31 +72,45 @@ class TaggedToolFormat(NamedToolFormat):
         text = json.dumps(value, ensure_ascii=False)
         return self.spellings.get(text, text)
 
-    def _read_value(self, scanner: Scanner, reply: ReplyBuilder, variants: Sequence[Schema]) -> Reading[bool]:
+    def _read_value(
+        self, scanner: Scanner, reply: ReplyBuilder, variants: Sequence[Schema], unread: Set[str], is_enforced: bool
+    ) -> Reading[bool]:
         """Tell whether the value was whole. One that can only be a string streams, and others wait for their end."""
         yield from scanner.accept(self.padding)
         streams = all(variant.is_text and variant.keywords.get("type") == "string" for variant in variants)
         parts: list[str] = []
         emit = reply.add_to_string if streams else parts.append
         reply.add_arguments('"' if streams else "")
-        space = yield from scanner.text_until(self.after_value, emit)
-        if space is None:
-            return False
-        emit(space.removesuffix(self.padding))
-        reply.add_arguments('"' if streams else self._as_json("".join(parts), variants))
-        return True
+        may_be_unclosed = self.forgets_to_close and not is_enforced
+        tags = [self.after_value, *([self.before_key, self.after_arguments] if may_be_unclosed else [])]
+        while (space := (yield from scanner.text_before(tags, emit))) is not None:
+            is_closed = yield from scanner.accept(self.after_value)
+            if is_closed or (space.endswith(self.padding) and (yield from self._at_next_part(scanner, unread))):
+                emit(space.removesuffix(self.padding))
+                reply.add_arguments('"' if streams else self._as_json("".join(parts), variants, is_enforced))
+                return True
+            emit(space + (yield from scanner.take()))
+        return False
 
-    def _as_json(self, text: str, variants: Sequence[Schema]) -> str:
+    def _at_next_part(self, scanner: Scanner, unread: Set[str]) -> Reading[str]:
+        """Look for one of the tool's `unread` keys, or the end of the call. Any other tag is a value's own text."""
+        keys = (self.before_key + key + self.after_key for key in unread)
+        return (yield from scanner.at(*keys, self.after_arguments + self.before_close + self.close_tag))
+
+    def _as_json(self, text: str, variants: Sequence[Schema], is_enforced: bool) -> str:
         """Give a value the type that its schema asks for. If the schema allows both, 1 is a number."""
         source = text.strip()
         source = next((usual for usual, own in self.spellings.items() if own == source), source)
-        if not is_json(source) or any(variant.keywords.get("const") == text for variant in variants):
+        strings = [variant for variant in variants if variant.allows("string")]
+        if any(variant.keywords.get("const") == text for variant in strings):
             return quoted(text)
+        if not is_json(source):
+            return quoted(text) if strings else python_as_json(source) or quoted(text)
         kind = type_of(json.loads(source))
-        if kind == "string":
-            return quoted(text) if any(variant.is_text for variant in variants) else source
-        is_allowed = any(variant.allows(kind) for variant in variants)
-        return source if is_allowed or not any(variant.allows("string") for variant in variants) else quoted(text)
+        if kind == "string":  # the quotes are the value's own, unless a grammar put them there or a choice has none
+            is_raw = any(one.is_text or not (is_enforced or one.keywords.keys() & {"const", "enum"}) for one in strings)
+            return quoted(text) if is_raw else source
+        return source if not strings or any(variant.allows(kind) for variant in variants) else quoted(text)
 
     def _object_rule(self, lark: Lark, schema: Schema) -> str:
         names = schema.member_names()

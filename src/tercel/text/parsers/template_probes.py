@@ -30,9 +30,11 @@ class TemplateLimits:
     omits_calls: bool = False
     omits_results: bool = False
     omits_lone_results: bool = False  # those that follow no call
+    unmarked_results: bool = False  # it shows them just as it shows a user's words
     one_call_per_message: bool = False
     short_call_ids: bool = False  # of nine letters or digits
-    no_text_beside_calls: bool = False
+    no_text_beside_calls: bool = False  # if the message has reasoning too
+    text_after_results: bool = False  # that is where it puts the text beside calls
     reasoning_in_content: bool = False  # it reads reasoning only as a part of type `thinking`
     omits_first_system: bool = False
     system_only_before_user: bool = False  # it drops the system message unless a user's message is the last
@@ -53,14 +55,17 @@ def find_limits(source: str) -> TemplateLimits:
     before_result = _ANSWER if omits_calls else call
     thought = _ANSWER | {"reasoning_content": _THOUGHT, "thinking": _THOUGHT, "reasoning": _THOUGHT}
     parts = _ANSWER | {"content": [{"type": "thinking", "thinking": _THOUGHT}]}
+    wordy_call = call | thought
     return TemplateLimits(
         omits_tools=omits_tools,
         omits_calls=omits_calls,
         omits_results=not (knows_results and probe.shows([_RESULT], _QUESTION, before_result, result)),
         omits_lone_results=not probe.shows([_RESULT], _QUESTION, _ANSWER, result),
+        unmarked_results=omits_calls and _shows_result_as_users_words(probe, result),
         one_call_per_message=not omits_calls and not _shows_two_calls(probe),
         short_call_ids=not omits_calls and probe.render(_QUESTION, *_tool_loop("call_" + "0" * 24), tools=True) is None,
-        no_text_beside_calls=not omits_calls and _misplaces_text_beside_calls(probe),
+        no_text_beside_calls=not omits_calls and probe.render(_QUESTION, wordy_call, result, tools=True) is None,
+        text_after_results=probe.shows([_RESULT, _ANSWER["content"]], _QUESTION, wordy_call, result),
         reasoning_in_content=not probe.shows([_THOUGHT], _QUESTION, thought) and _shows_thinking_part(probe, parts),
         omits_first_system=not probe.keeps(_SYSTEM, _QUESTION),
         system_only_before_user=not probe.keeps(_SYSTEM, _QUESTION, _ANSWER),
@@ -104,12 +109,11 @@ def _shows_two_calls(probe: _Probe) -> bool:
     return probe.shows([_ARGUMENT, _ARGUMENT], _QUESTION, both, first_result, second_result)
 
 
-def _misplaces_text_beside_calls(probe: _Probe) -> bool:
-    """Tell whether such text is refused along with reasoning, or put after the results."""
-    call, result = _tool_loop("call00001")
-    call |= _ANSWER | {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}
-    is_refused = probe.render(_QUESTION, call, result, tools=True) is None
-    return is_refused or probe.shows([_RESULT, _ANSWER["content"]], _QUESTION, call, result)
+def _shows_result_as_users_words(probe: _Probe, result: dict[str, Any]) -> bool:
+    as_tool, as_user, as_assistant = (
+        probe.render(_QUESTION, _ANSWER, result | {"role": role}) for role in ("tool", "user", "assistant")
+    )
+    return as_tool == as_user != as_assistant
 
 
 def _shows_thinking_part(probe: _Probe, message: dict[str, Any]) -> bool:

@@ -1,6 +1,5 @@
 """The base class of the ways in which models write tool calls."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,6 +39,7 @@ class ToolFormat(ABC):
     other_opening = ""  # some of the family's models write this in place of `open_tag`
     inner_tags: tuple[str, ...] = ()
     end_token = ""  # ends a reply that has calls, in place of the usual end token
+    result_tags = ("", "")  # around a result, for a template that would show it as the user's words
     covers_reasoning = False  # `grammar` describes the reasoning too
 
     @property
@@ -68,6 +68,10 @@ class ToolFormat(ABC):
     @abstractmethod
     def call_rule(self, lark: Lark, name: str, schema: JsonObject) -> str:
         """Return the expression for one call of this function."""
+
+    def opening_token(self, tokenizer: Tokenizer) -> int | None:
+        """Return the token that the model opens its calls with, unless it may start one with ordinary text."""
+        return None if self.other_opening else tokenizer.token_id(self.open_tag)
 
     def unenforced(self, schema: JsonObject) -> list[str]:
         """Return the keywords of a function's parameters that `call_rule` has to ignore."""
@@ -120,10 +124,6 @@ class ToolFormat(ABC):
             rest = "" if self.after_open.endswith(self.other_opening) else self.after_open
             openings.append(f"{lark.text_until(self.other_opening)} {lark.literal(rest)}")
         return f"{lark.lexeme(ANY_TEXT)} | {lark.either(openings)} {calls}"
-
-    def no_call_pattern(self) -> str:
-        """Return the regex of an answer that does not start as a call does."""
-        return rf"[^{re.escape(self.open_tag[0])}\s][\s\S]*"
 
     def _calls_rule(self, lark: Lark, constraint: CallConstraint) -> str:
         """Return the expression for all that follows the first `after_open`."""

@@ -60,8 +60,11 @@ def with_text_as_reasoning(message: Message) -> Message:
     return {**message, "content": "", "reasoning_content": reasoning}
 
 
-def with_written_calls(message: Message, tool_format: ToolFormat | None) -> Message:
-    """Move a message's decoded calls to the end of its content. With no known format, they become a JSON list."""
+def with_written_calls(message: Message, tool_format: ToolFormat | None, keep_other_keys: bool) -> Message:
+    """Move a message's decoded calls to the end of its content. With no known format, they become a JSON list.
+
+    Without `keep_other_keys`, a message that had calls is left with only its role and content.
+    """
     if "tool_calls" not in message:
         return message
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
@@ -69,7 +72,16 @@ def with_written_calls(message: Message, tool_format: ToolFormat | None) -> Mess
         text = json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls], ensure_ascii=False)
     else:
         text = tool_format.write(calls)
-    return _without_calls(message) | {"content": f"{message['content']}\n{text}".lstrip()}
+    kept = _without_calls(message) if keep_other_keys else {}
+    return kept | {"role": "assistant", "content": f"{message['content']}\n{text}".lstrip()}
+
+
+def with_marked_result(message: Message, tool_format: ToolFormat) -> Message:
+    """Put a result between the format's tags, unless the client has."""
+    before, after = tool_format.result_tags
+    if not _is_result(message) or message["content"].startswith(before.strip()):
+        return message
+    return {**message, "content": before + message["content"] + after}
 
 
 def with_written_results(messages: Sequence[Message], only_lone: bool = False) -> Iterator[Message]:

@@ -18,7 +18,7 @@ Schemas: TypeAlias = Mapping[str, JsonObject]  # the JSON schema of each functio
 
 @dataclass(frozen=True, slots=True)
 class ToolUse:
-    """What a request lets the reply do. The prompt shows every tool whatever the choice, so that the cache hits."""
+    """What a request lets the reply do."""
 
     tools: Sequence[JsonObject]
     functions: Functions  # of those tools that may be called
@@ -44,6 +44,11 @@ class ToolUse:
         if choice == "required" and not functions:
             raise RequestError("tool_choice is required, but there are no tools to call")
         return cls(tools, {} if choice == "none" else functions, choice == "required", parallel)
+
+    @property
+    def enforced(self) -> set[str]:
+        """The names of the functions whose calls are held to their parameters."""
+        return {name for name, function in self.functions.items() if self.required or function.get("strict")}
 
     @property
     def is_narrowed(self) -> bool:

@@ -12,6 +12,7 @@ class Hermes(JsonToolFormat):
     close_tag = "</tool_call>"
     after_open = "\n"
     before_close = "\n"
+    result_tags = ("<tool_response>\n", "\n</tool_response>")
 
     def matches(self, template: str) -> bool:
         # Other formats put XML, not JSON, between the same tags.

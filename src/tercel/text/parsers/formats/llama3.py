@@ -33,6 +33,3 @@ class Llama3(JsonToolFormat):
 
     def text_or_calls_rule(self, lark: Lark, calls: str) -> str:
         return rf"{calls} | /[^{{\[\s](?s:.*)/"
-
-    def no_call_pattern(self) -> str:
-        return r"[^{\s][\s\S]*"

@@ -22,6 +22,7 @@ class Qwen3Coder(TaggedToolFormat):
     before_close = "\n"
     close_tag = "</tool_call>"
     inner_tags = (before_key, after_value, after_arguments)
+    forgets_to_close = True
     spellings: ClassVar[Mapping[str, str]] = {"true": "True", "false": "False", "null": "None"}
 
     def matches(self, template: str) -> bool:
