@@ -113,6 +113,12 @@ def test_a_written_call_keeps_its_other_keys_only_if_the_template_shows_tools(vo
     assert vocabulary.turn(vocabulary.renderer(source, "hermes"), chat).prompt.startswith(f"U{kept}<tool_call>")
 
 
+def test_an_earlier_calls_endless_name_is_cut(vocabulary):
+    renderer = vocabulary.renderer(template(body="{{ m.content }}{{ m.tool_calls or '' }}"))
+    chat = messages("U", {"role": "assistant", "tool_calls": [call("1", "x" * 10_000, "{}")]})
+    assert vocabulary.turn(renderer, chat).prompt.count("x") == 256
+
+
 def test_tools_are_described_for_a_template_that_reads_them_only_from_messages(vocabulary):
     renderer = vocabulary.renderer("{% for m in messages %}{{ m.tools }}{{ m.content }}{% endfor %}", "hermes")
     assert '"name": "clock"' in vocabulary.turn(renderer, tools=[tool("clock")]).prompt

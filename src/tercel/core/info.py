@@ -25,7 +25,7 @@ class EngineInfo:
     numerics_fingerprint: str  # engines with equal fingerprints give the same bits
     key_lookahead: int = 0  # of the cache's key scheme: 1 for bigram keys
     kv_events: dict[str, Any] | None = None  # where the KV events are published, in the form of /server_info
-    draft_fingerprint: str = "none"  # of the draft model; worked out only for a prefill or decode worker
+    draft_fingerprint: str = "none"  # of the draft model; worked out only where KV leaves the process
     suppressed_tokens: list[int] = field(default_factory=list)  # never sampled, by generation_config.json
     weight_format: str = ""  # of the target's matrices, in words, such as "bf16" or "Q4_K + Q6_K"
 

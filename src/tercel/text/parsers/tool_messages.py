@@ -13,6 +13,8 @@ from tercel.text.parsers.tools import JsonObject
 
 Message: TypeAlias = dict[str, Any]
 
+_MAX_NAME = 256  # characters of an earlier call's name, which some templates repeat for each result
+
 
 def with_decoded_calls(message: Message) -> Message:
     """Turn each call's arguments from OpenAI's JSON text into the object that templates expect."""
@@ -113,7 +115,7 @@ def with_written_tools(
 def _decoded(call: object) -> Message:
     match call:
         case dict({"function": dict({"name": str(name)}) as function}):
-            decoded = {"name": name, "arguments": arguments_object(function.get("arguments"))}
+            decoded = {"name": name[:_MAX_NAME], "arguments": arguments_object(function.get("arguments"))}
             return {**call, "type": "function", "function": decoded}
     raise RequestError('an earlier tool call must look like {"type": "function", "function": {"name": ...}}')
 
