@@ -78,9 +78,11 @@ def test_the_card_describes_the_engine(fleet):
     assert [{name: card["runtime_config"][name] for name in expected} for card in cards] == [expected, expected]
 
 
-def test_a_request_that_cannot_fit_is_refused_with_its_code(fleet):
-    reply = fleet.http.post("/v1/completions", json={"model": MODEL_NAME, "prompt": [1, 2], "max_tokens": 2047})
-    assert (reply.status_code, "context_length_exceeded" in reply.json()["message"]) == (400, True)
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_frontend_holds_requests_to_the_token_budget(fleet, stream):
+    body = {"model": MODEL_NAME, "prompt": [1, 2], "max_tokens": 2047, "stream": stream}
+    reply = fleet.http.post("/v1/completions", json=body)
+    assert (reply.status_code, reply.json()["details"]["limit"]) == (400, 2048)
 
 
 def test_a_worker_that_disagrees_with_its_peers_refuses_to_start(fleet, small_flags, eagle_flags):

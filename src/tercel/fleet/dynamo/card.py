@@ -121,7 +121,9 @@ class ModelCard:
         card.data_parallel_size = flags.attn_dp_size
         card.kv_event_publishing_enabled = publishes_events
         card.enable_local_indexer = publishes_events
-        # No `token_budget`: the frontend would then refuse an overlong prompt itself, in words that no agent knows.
+        # The frontend only displays `context_length`; this is what makes it refuse a request before its stream begins.
+        budget = {"combined_limit": info.room, "reject_prompt_overflow": True, "reject_total_overflow": True}
+        card.set_engine_specific("token_budget", json.dumps(budget))
         card.set_engine_specific(_FINGERPRINT, json.dumps(info.numerics_fingerprint))
         if self._partners:
             card.set_engine_specific(PAIRING, json.dumps(info.pairing))
