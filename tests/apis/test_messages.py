@@ -110,7 +110,7 @@ def test_blocks_that_hold_only_text_reach_the_model(server, engine):
     document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "The lease."}}
     found = {"type": "search_result", "source": "wiki", "title": "Tea", "content": [text("Tea is a drink.")]}
     sdk(server).create(**ASK | {"messages": [{"role": "user", "content": [document, found]}, *QUESTION]})
-    assert "[user]The lease.\nTea is a drink.\nWhat is in a.txt?[end]" in engine.prompts[0]
+    assert "[user]The lease.\ntitle: Tea\nsource: wiki\nTea is a drink.\nWhat is in a.txt?[end]" in engine.prompts[0]
 
 
 @pytest.mark.parametrize(

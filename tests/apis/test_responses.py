@@ -1,5 +1,6 @@
 """/v1/responses, read by OpenAI's SDK."""
 
+import json
 import threading
 
 import openai
@@ -187,6 +188,9 @@ def test_formats_and_effort_reach_the_engine(server, engine):
         ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type must be"),
         ({"input": [{"type": "function_call", "name": "read"}]}, "input[0].call_id is required"),
         ({"tools": [{"type": "function", "function": {"name": "read"}}]}, "tools[0].name is required"),
+        ({"instructions": "Hi", "input": [{"type": "input_text", "text": "Go."}]}, "input[0] has the type input_text"),
+        ({"tools": [DOCS | {"name": "n" * 257}]}, "tools[0].name may have at most 256"),
+        ({"metadata": json.loads("[" * 300 + "]" * 300)}, "nested too deeply"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice.type must be"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema is required"),
         (

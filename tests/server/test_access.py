@@ -54,6 +54,10 @@ def test_the_key_may_be_in_either_header(headers, status):
     assert ask("POST", "/stream", headers, ServerConfig(api_key="sesame")).status_code == status
 
 
+def test_a_key_may_end_in_a_byte_that_is_a_space_in_latin_1():
+    assert ask("POST", "/stream", {"x-api-key": "voilà".encode()}, ServerConfig(api_key="voilà")).status_code == 200
+
+
 @pytest.mark.parametrize(
     ("text", "origins"),
     [

@@ -123,4 +123,4 @@ class ApiKeyMiddleware:
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        return any(hmac.compare_digest(key.strip().encode("latin-1"), os.fsencode(self.key)) for key in offered)
+        return any(hmac.compare_digest(key.encode("latin-1").strip(), os.fsencode(self.key)) for key in offered)

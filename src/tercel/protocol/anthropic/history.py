@@ -103,9 +103,15 @@ def _as_text(block: Object) -> Object:
     """A text block in place of another kind that holds only text. Any other block stays as it is."""
     match block:
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return {"type": "text", "text": text}
+            return _with_heading(block, text)
         case {"type": "search_result", "content": parts} | {"type": "document", "source": {"content": parts}}:
-            return {"type": "text", "text": tool_result_text(parts)}
+            return _with_heading(block, tool_result_text(parts))
         case {"type": "tool_reference", "tool_name": str(name)}:
             return {"type": "text", "text": f"The tool {name} is available."}
     return block
+
+
+def _with_heading(block: Object, text: str) -> Object:
+    """A model can cite a document or a search result only by what it is shown."""
+    heading = [f"{key}: {block[key]}" for key in ("title", "source", "context") if isinstance(block.get(key), str)]
+    return {"type": "text", "text": "\n".join([*heading, text])}

@@ -4,6 +4,7 @@ import time
 import uuid
 from typing import Self
 
+from tercel.core.errors import RequestError
 from tercel.protocol.call import Failure
 from tercel.protocol.fields import Object
 from tercel.protocol.model import ServedModel
@@ -15,6 +16,7 @@ from tercel.protocol.turn.blocks import Block, BlockCall
 from tercel.protocol.turn.body import check_history_length
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
+_MAX_ECHOED_DEPTH = 256  # a value that could only just be decoded would overflow the stack of the reply's encoder
 
 
 class ResponsesCall(BlockCall):
@@ -38,6 +40,7 @@ class ResponsesCall(BlockCall):
             "parallel_tool_calls": body.parallel_tool_calls,
             **{name: values.get(name) for name in _ECHOED},
         }
+        _check_depth(self._head)
 
     @classmethod
     def read(cls, model: ServedModel, values: Object) -> Self:
@@ -99,6 +102,15 @@ class ResponsesCall(BlockCall):
         numbered = [event | {"sequence_number": number} for number, event in enumerate(events, self._event_count)]
         self._event_count += len(events)
         return numbered
+
+
+def _check_depth(echoed: Object) -> None:
+    level: list[object] = [echoed]
+    for _ in range(_MAX_ECHOED_DEPTH):
+        lists = (list(node.values()) if isinstance(node, dict) else node for node in level)
+        level = [child for node in lists if isinstance(node, list) for child in node]
+    if level:
+        raise RequestError("the body is nested too deeply")
 
 
 def _item_event(step: str, item: OutputItem) -> Object:

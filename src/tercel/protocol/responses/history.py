@@ -81,6 +81,8 @@ def _add_item(transcript: Transcript, toolbox: Toolbox, item: Object, path: str)
             transcript.add_result(result.call_id, tool_result_text(result.output))
         case "additional_tools":
             toolbox.add(AddedTools.read(item, path).tools, f"{path}.tools")
+        case "text" | "input_text" | "output_text" | "input_image" | "input_file" | "input_audio" as kind:
+            raise RequestError(f"{path} has the type {kind}, which belongs in the content of a message")
         case "item_reference" | "compaction" as kind:
             raise RequestError(f"{path} has the type {kind}, but this server keeps no state; send the items themselves")
 

@@ -6,6 +6,7 @@ from msgspec import field
 
 from tercel.core.errors import RequestError
 from tercel.protocol.fields import Object, WireStruct
+from tercel.protocol.model import check_label
 from tercel.protocol.turn.transcript import function_tool, named_choice
 
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
@@ -70,6 +71,7 @@ class Toolbox:
             kind = Typed.read(given, name).type
             if kind == "namespace" and namespace is None:
                 group = Tool.read(given, name)
+                check_label(f"{name}.name", group.name)  # each of its tools gets a copy
                 self.add(group.tools, f"{name}.tools", group)
             elif kind in ("function", "custom"):
                 preface = namespace.description if namespace and index == 0 else ""  # once is enough
