@@ -9,6 +9,11 @@ import psutil
 import pytest
 import xxhash
 
+from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
+from tercel.fleet.dynamo.config import DynamoConfig
+from tercel.fleet.dynamo.launch import launch
+from tercel.server.config import ServerConfig
 from tests.support.dynamo import MODEL_NAME, dynamo_fleet
 
 pytestmark = [pytest.mark.dynamo, pytest.mark.filterwarnings("ignore:deprecated")]  # openai, of completions
@@ -74,7 +79,8 @@ def test_sigterm_lets_a_stream_finish_and_takes_the_card_away(pair):
     before = pair.metric(MIGRATIONS)
     chunks, worker = interrupted(pair, lambda worker: worker.process.terminate())
     assert (len(story(chunks)[1]), pair.metric(MIGRATIONS), worker.process.returncode) == (60, before, 0)
-    assert "Finishing 1 open requests" in worker.log()
+    for words in ("Backend: cpu", "Stopping on SIGTERM", "Finishing 1 open requests", "INFO Stopped"):
+        assert words in worker.log()
     assert worker.url not in str(pair.cards())
 
 
@@ -141,6 +147,16 @@ def test_probes_generate_and_keep_a_worker_healthy(fleet, text_worker):
     text_worker.wait_until(lambda: fleet.metric("sglang:generation_tokens_total", text_worker) > before, "a probe")
     text_worker.wait_until(lambda: fleet.http.get(f"{text_worker.url}/health").status_code == 200, "health")
     text_worker.wait_until(lambda: " ended after " in text_worker.log(), "--log-requests")
+
+
+def test_text_mode_refuses_an_overlong_prompt_with_its_code(fleet, text_worker):
+    reply = fleet.http.post("/v1/completions", json={"model": "text", "prompt": "word " * 3000})
+    assert (reply.status_code, "context_length_exceeded" in reply.json()["message"]) == (400, True)
+
+
+def test_allowed_origins_is_refused_since_no_browser_talks_to_a_worker():
+    with pytest.raises(LoadError, match="--allowed-origins is not supported under Dynamo"):
+        launch(EngineConfig("unread"), ServerConfig(allowed_origins="*", log_level="warning"), DynamoConfig(), "unused")
 
 
 def test_what_cannot_work_is_refused_by_name(fleet):

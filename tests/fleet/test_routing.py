@@ -1,6 +1,7 @@
 """A real router before real workers, one for each kind of speculation, on a tiny random model."""
 
 import random
+import re
 import signal
 
 import httpx
@@ -228,6 +229,7 @@ def test_replicas_serve_as_one_are_replaced_and_end_with_their_router(tiny):
     with serve("--dp-size", 2, "--max-total-tokens", 4096, model=tiny) as server:
         urls = {placed(server, prompt(seed))[0] for seed in range(2)}
         assert len(urls) == 2
+        assert len(re.findall(r"device cpu, instruction_set \w+, threads \d+, weight_format \w+", server.log())) == 2
         assert {httpx.get(f"{url}/server_info", trust_env=False).status_code for url in urls} == {401}
         wait_for(lambda: router_metric(server, "indexed_blocks") == 40, "the events")
         assert placed(server, prompt(0))[1:] == (320, 320)

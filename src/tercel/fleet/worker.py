@@ -19,7 +19,10 @@ from tercel.protocol.fields import Object
 logger = logging.getLogger("tercel")
 
 _KEEP_ALIVE_SECONDS = 3  # SGLang closes an idle connection after 5
-_LOGGED_SETTINGS = ("version", "device", "instruction_set", "threads", "quantization", "speculative_algorithm")
+_LOGGED_SETTINGS = (  # of /server_info. The replicas of --dp-size do not log their own.
+    *("version", "device", "instruction_set", "threads", "weight_format", "quantization"),
+    *("speculative_algorithm", "speculative_draft_model_path", "max_total_num_tokens", "prompt_cache_dir"),
+)
 _tls_context = cache(httpx.create_ssl_context)  # slow to make
 
 

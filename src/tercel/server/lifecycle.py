@@ -6,7 +6,7 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 
 import uvicorn
 
@@ -15,8 +15,8 @@ from tercel.engine.process import EngineProcess
 from tercel.server.activity import INTERVAL_SECONDS
 from tercel.server.app import App
 from tercel.server.config import ServerConfig
-from tercel.server.engine_client import ProcessClient
-from tercel.server.logs import LogGuard
+from tercel.server.engine_client import EngineClient, ProcessClient
+from tercel.server.logs import LogGuard, guard_log
 from tercel.server.middleware import with_middleware
 from tercel.server.routes import ROUTES
 from tercel.server.service import Service
@@ -46,10 +46,8 @@ async def _serve(listener: socket.socket, process: EngineProcess, config: Server
 
 async def serve_app(listener: socket.socket, app: App, config: ServerConfig, work: Coroutine[None, None, None]) -> None:
     """Answer until a signal comes or `work` fails. `work` gives the app its service."""
-    signalled = _watch_signals()
-    log_guard = LogGuard()
-    for handler in logging.getLogger().handlers:
-        handler.addFilter(log_guard)
+    signalled = watch_signals()
+    log_guard = guard_log()
     settings = uvicorn.Config(
         with_middleware(app, config),
         lifespan="off",
@@ -64,7 +62,9 @@ async def serve_app(listener: socket.socket, app: App, config: ServerConfig, wor
     http = _HttpServer(settings)
     serving = asyncio.create_task(http.serve([listener]))
     running = asyncio.create_task(work)
-    reporting = asyncio.create_task(_report_periodically(app, log_guard))
+    reporting = asyncio.create_task(
+        report_periodically(log_guard, lambda: app.service.engine_client if app.service else None)
+    )
     try:
         await asyncio.wait([running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
         if running.done():
@@ -81,7 +81,7 @@ async def serve_app(listener: socket.socket, app: App, config: ServerConfig, wor
     logger.info("Stopped")
 
 
-def _watch_signals() -> asyncio.Event:
+def watch_signals() -> asyncio.Event:
     """An event that SIGINT and SIGTERM set."""
     signalled = asyncio.Event()
 
@@ -94,12 +94,12 @@ def _watch_signals() -> asyncio.Event:
     return signalled
 
 
-async def _report_periodically(app: App, log_guard: LogGuard) -> None:
+async def report_periodically(log_guard: LogGuard, loaded_client: Callable[[], EngineClient | None]) -> None:
     while True:
         await asyncio.sleep(INTERVAL_SECONDS)
         log_guard.summarise()
-        if app.service is not None:
-            app.service.engine_client.activity.report()
+        if (engine_client := loaded_client()) is not None:
+            engine_client.activity.report()
 
 
 async def _run_engine(process: EngineProcess, app: App, config: ServerConfig, url: str) -> None:

@@ -49,6 +49,14 @@ class LogGuard(logging.Filter):
                 logger.warning("Left out %d more like this: %s", count - MOST_ALIKE, line, extra={"is_summary": True})
 
 
+def guard_log() -> LogGuard:
+    """Put a new guard on this process's log."""
+    log_guard = LogGuard()
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(log_guard)
+    return log_guard
+
+
 def _one_line(record: logging.LogRecord) -> str:
     text = record.getMessage().strip()
     if record.exc_info and (error := record.exc_info[1]):

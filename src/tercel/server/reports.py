@@ -33,6 +33,7 @@ def server_info(service: Service) -> Object:
         state["last_gen_throughput"] = rates.throughput
     secret = {"api_key": service.config.api_key and "<redacted>"}
     report |= asdict(service.config) | secret | {"served_model_name": service.model.name}
+    report["weight_format"] = service.info.weight_format
     return report | parser_report(service) | {"relay_version": RELAY_VERSION}
 
 

@@ -12,14 +12,17 @@ logger = logging.getLogger("tercel")
 
 
 def log_settings(service: Service) -> None:
-    info = service.info
+    log_engine_settings(service.info)
+    logger.info("Chat: %s", describe_chat(service))
+    logger.info("Access: %s", describe_access(service.config))
+
+
+def log_engine_settings(info: EngineInfo) -> None:
     logger.info("Model: %s", _model(info))
     logger.info("Backend: %s", _backend(info))
     logger.info("Speculation: %s", _speculation(info.config))
     logger.info("Limits: %s", _limits(info))
-    logger.info("Chat: %s", describe_chat(service))
     logger.info("Prompt cache: %s", _prompt_cache(info.config))
-    logger.info("Access: %s", describe_access(service.config))
 
 
 def _model(info: EngineInfo) -> str:

@@ -9,7 +9,6 @@ import contextlib
 import gc
 import logging
 import os
-import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,7 +25,10 @@ from tercel.fleet.dynamo.handler import PROBE, Handler
 from tercel.fleet.dynamo.reports import forward_events, load_reporter
 from tercel.server.config import ServerConfig
 from tercel.server.engine_client import ProcessClient
+from tercel.server.lifecycle import report_periodically, watch_signals
+from tercel.server.logs import guard_log
 from tercel.server.service import Service
+from tercel.server.startup_log import log_engine_settings
 
 logger = logging.getLogger("tercel")
 
@@ -35,13 +37,13 @@ _SECONDS_TO_LEAVE = 5
 
 async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConfig, role: str, folder: Path) -> None:
     event_loop = asyncio.get_running_loop()
-    signalled = asyncio.Event()
     with _explained(f"cannot start Dynamo's runtime with {config.discovery_backend} discovery"):
         runtime = DistributedRuntime(event_loop, config.discovery_backend, config.request_plane)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        event_loop.add_signal_handler(number, signalled.set)
+    signalled = watch_signals()
+    log_guard = guard_log()
     worker = _Worker(runtime, server, config, role)
     running = asyncio.create_task(worker.run(process, folder))
+    reporting = asyncio.create_task(report_periodically(log_guard, lambda: worker.engine_client))
     try:
         await asyncio.wait([running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
         if running.done():
@@ -50,7 +52,10 @@ async def serve(process: EngineProcess, server: ServerConfig, config: DynamoConf
         await worker.drain(give_up=signalled)
     finally:
         running.cancel()  # fails the open requests in the way that makes the frontend migrate them
+        reporting.cancel()
         await worker.leave()
+        log_guard.summarise()
+    logger.info("Stopped")
 
 
 class _Worker:
@@ -62,7 +67,7 @@ class _Worker:
         role: str,
     ) -> None:
         self._runtime = runtime
-        self._engine_client: ProcessClient | None = None  # once the model has loaded
+        self.engine_client: ProcessClient | None = None  # once the model has loaded
         self._server = server
         self._config = config
         self._name = config.endpoint(role)
@@ -78,9 +83,10 @@ class _Worker:
         text_mode = self._config.use_engine_tokenizer
         url = _status_url()
         engine_client = await ProcessClient.connect(process, self._server)
-        self._engine_client = engine_client
+        self.engine_client = engine_client
         info = engine_client.info
         service = Service(engine_client, info, self._server)
+        log_engine_settings(info)
         with _explained("cannot register with Dynamo"):
             self._event_publishers = [] if text_mode else forward_events(endpoint, info)
             report = await load_reporter(endpoint, service)
@@ -112,9 +118,9 @@ class _Worker:
             engine.cancel()
 
     async def drain(self, give_up: asyncio.Event) -> None:
-        if self._serving is not None and self._engine_client is not None:
+        if self._serving is not None and self.engine_client is not None:
             await self._endpoint.unregister_endpoint_instance()
-            await self._engine_client.drain(give_up)
+            await self.engine_client.drain(give_up)
 
     async def leave(self) -> None:
         """Withdraw the card and stop. A card that lingered would hand its `enable_eagle` on to the next workers."""
