@@ -119,7 +119,8 @@ def test_the_router_finds_the_tokenizer_in_a_workers_download_folder(tmp_path):
     (repository / "refs").mkdir(parents=True)
     (repository / "refs/main").write_text(commit)
     folder = write_tokenizer(repository / "snapshots" / commit, 4)
-    (folder / "config.json").write_text("{}")
+    for name in ("config.json", "generation_config.json"):
+        (folder / name).write_text("{}")
     assert find_text_files("nobody/nothing", None, str(tmp_path)) == folder
 
 

@@ -12,6 +12,7 @@ from tercel.fleet.config import RouterConfig
 from tercel.fleet.policy import Policy
 from tercel.fleet.worker import Worker
 from tercel.protocol.fields import Object
+from tercel.server.logs import NEVER_HELD_BACK
 
 logger = logging.getLogger("tercel")
 
@@ -107,6 +108,6 @@ class Fleet:
         unused += [worker.url for worker, card in self.ready(self.model) if self._unpaired(card)]
         problems = {(url, self.problem(self.workers[url])) for url in unused}
         for url, problem in problems - self._warned:
-            logger.warning("%s gets no requests: %s", url, problem)
+            logger.warning("%s gets no requests: %s", url, problem, extra=NEVER_HELD_BACK)
         self._warned = problems
         self.changed.set()

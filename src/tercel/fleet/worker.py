@@ -15,6 +15,7 @@ from tercel.fleet.indexer import KvIndexer
 from tercel.fleet.policy import WorkerCache
 from tercel.fleet.subscriber import KvSubscriber
 from tercel.protocol.fields import Object
+from tercel.server.logs import NEVER_HELD_BACK
 
 logger = logging.getLogger("tercel")
 
@@ -128,7 +129,7 @@ class Worker:
         if problem != self.problem:
             level = logging.WARNING if problem and self.card else logging.INFO
             news = f"gets no requests: {problem}" if problem else "is ready again"
-            logger.log(level, "%s %s", self.url, news)
+            logger.log(level, "%s %s", self.url, news, extra=NEVER_HELD_BACK)
             self.problem = problem
             self._on_change()
 

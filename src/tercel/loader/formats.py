@@ -1,14 +1,14 @@
 """Lists the tensors in a file of weights: safetensors, or what torch saved."""
 
+import json
 import math
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import EllipsisType
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, NamedTuple
 
 import ml_dtypes
-import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 HEADER_ALLOWANCE = 8 << 20  # bytes, which is room for some 60,000 tensors
 _HEADER_SHARE = 0.01  # of the file, on top of the allowance
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_DIMENSIONS = 8
 _LFS_POINTER = b"version https://git-lfs"
 
 # By their names in safetensors. NumPy and torch call them alike.
@@ -46,13 +47,10 @@ _NUMPY_DTYPES = {
 _TORCH_DTYPES = {f"torch.{np.dtype(kind)}": name for name, kind in _NUMPY_DTYPES.items() if "F8" not in name}
 
 
-class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+class _Entry(NamedTuple):
     dtype: str
-    shape: Annotated[tuple[int, ...], msgspec.Meta(max_length=8)]
+    shape: tuple[int, ...]
     data_offsets: tuple[int, int]
-
-
-_ENTRY = msgspec.json.Decoder(_Entry)
 
 
 def list_tensors(file: Path) -> Tensors:
@@ -103,10 +101,22 @@ def _read_header(file: Path) -> tuple[int, dict[str, _Entry]]:
         length = int.from_bytes(stream.read(8), "little")
         if length > limit:
             raise ValueError(f"its header claims {length} bytes, and the limit for a file of its size is {limit}")
-        header = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
-    if metadata := header.pop("__metadata__", None):
-        msgspec.json.decode(metadata, type=dict[str, str] | None)  # the library would build a whole tree first
-    return 8 + length, {name: _ENTRY.decode(entry) for name, entry in header.items()}
+        header = json.loads(stream.read(length).decode())
+    if not isinstance(header, dict):
+        raise ValueError("its header is not an object")
+    # The library checks this too, but first builds a tree that is many times larger.
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise ValueError("its metadata is not text")
+    return 8 + length, {name: _read_entry(name, entry) for name, entry in header.items()}
+
+
+def _read_entry(name: str, entry: object) -> _Entry:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(end)], **others}:
+            if not others and len(shape) <= _MAX_DIMENSIONS and all(isinstance(size, int) for size in shape):
+                return _Entry(dtype, tuple(shape), (start, end))
+    raise ValueError(f"the entry of {name} is malformed")
 
 
 def _read(file: Path, name: str, entry: _Entry, start: int, where: StackIndex | None = None) -> StoredArray:

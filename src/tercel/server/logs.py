@@ -7,6 +7,7 @@ import traceback
 logger = logging.getLogger("tercel")
 
 MOST_ALIKE = 5  # warnings of one kind between two summaries
+NEVER_HELD_BACK = {"never_held_back": True}  # the `extra` of a warning that no client can cause at will
 _MOST_CHARACTERS = 2000
 
 # Error messages have a client's text only in these places: after a colon, as the wrong value, or in quotes.
@@ -34,7 +35,7 @@ class LogGuard(logging.Filter):
         line = _one_line(record)
         record.msg = line
         record.args = record.exc_info = record.exc_text = None
-        if record.levelno < logging.WARNING or hasattr(record, "is_summary"):
+        if record.levelno < logging.WARNING or hasattr(record, "never_held_back"):
             return True
         count, _ = self._seen.get(kind, (0, ""))
         self._seen[kind] = (count + 1, line)
@@ -46,7 +47,7 @@ class LogGuard(logging.Filter):
         self._seen = {}
         for count, line in seen.values():
             if count > MOST_ALIKE:
-                logger.warning("Left out %d more like this: %s", count - MOST_ALIKE, line, extra={"is_summary": True})
+                logger.warning("Left out %d more like this: %s", count - MOST_ALIKE, line, extra=NEVER_HELD_BACK)
 
 
 def guard_log() -> LogGuard:

@@ -3,32 +3,18 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeAlias
-
-import msgspec
+from typing import TYPE_CHECKING
 
 from tercel.core.errors import LoadError
 from tercel.loader.hub import read_json
-from tercel.loader.quantised.awq import Awq
-from tercel.loader.quantised.compressed_tensors import CompressedTensors
-from tercel.loader.quantised.fp8 import FP8, Fp8
-from tercel.loader.quantised.gptq import Gptq
-from tercel.loader.quantised.mxfp4 import Mxfp4
 from tercel.models.settings import Settings
 from tercel.models.tensors import Tensors
 
-Method: TypeAlias = Awq | CompressedTensors | Fp8 | Gptq | Mxfp4
+if TYPE_CHECKING:
+    from tercel.loader.quantised.readers import Method
 
-_METHODS: dict[str, type[Method]] = {
-    "awq": Awq,
-    "compressed-tensors": CompressedTensors,
-    "fp8": Fp8,
-    "gptq": Gptq,
-    "mxfp4": Mxfp4,
-}
 # Files in which older tools keep their settings, and the method that each implies.
 _FILES_BESIDE = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-_OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 _ADVICE = "use AWQ, GPTQ, compressed-tensors, FP8, MXFP4 or GGUF, or the original with --quantization"
 
 # These say how to round activations and KV. Tercel does that in its own way, or not at all.
@@ -61,17 +47,19 @@ _UNDESCRIBED = {
 }
 
 
-def read_method(config: Settings, path: Path) -> Method | None:
+def read_method(config: Settings, path: Path) -> "Method | None":
     """How the config at `path` says that the weights are quantised. Refuses what cannot be read."""
     settings, origin = _find_settings(config, path)
     if not settings:
         return None
+    from tercel.loader.quantised import readers  # they need msgspec, which scripts/check-gpu runs without
+
     name = _method_name(settings, config)
-    if name not in _METHODS:
+    if name not in readers.METHODS:
         raise LoadError(f"{origin}: checkpoints that are quantised with {name[:80]!r} are not supported; {_ADVICE}")
     try:
-        return msgspec.convert({_OLD_KEYS.get(key, key): value for key, value in settings.items()}, _METHODS[name])
-    except (LoadError, msgspec.ValidationError) as error:
+        return readers.configure(name, settings)
+    except LoadError as error:
         raise LoadError(f"{origin}: in its {name} quantization_config: {error}") from error
 
 
@@ -85,7 +73,7 @@ def join_quantised(tensors: Tensors, config: Settings, path: Path) -> Tensors:
             method.join(tensors)
         except LoadError as error:
             raise LoadError(f"{path.parent}: {error}") from error
-    unscaled = (name for name, tensor in tensors.items() if tensor.dtype == FP8 and not tensor.quantised)
+    unscaled = (name for name, tensor in tensors.items() if tensor.dtype == "F8_E4M3" and not tensor.quantised)
     if found := _find_mark(tensors, _UNDESCRIBED) or next((f"the tensor {name} (FP8)" for name in unscaled), None):
         raise LoadError(f"{path.parent} has {found}, which no quantization_config in {path.name} describes")
     return tensors
