@@ -34,6 +34,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   add_path(avx2 avx2.cpp ${AVX2})
   add_path(avx512 avx512.cpp ${AVX512})
+  add_path(avx512_zen5 avx512_zen5.cpp ${AVX512} -mavx512bf16)
   # These two call only some of the functions that they include.
   add_path(avx512_bf16 avx512_bf16.cpp ${AVX512} -mavx512bf16 -Wno-unused-function)
   add_path(amx amx.cpp ${AVX512} -mamx-tile -mamx-int8 -Wno-unused-function)

@@ -257,7 +257,7 @@ struct Products {
     void (*multiply)(const LinearJob&, int panel, int first_row, int rows);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kNeon;
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Zen5, kNeon;
 extern const Products kAvx512Bf16, kAmx;
 
 }  // namespace tercel

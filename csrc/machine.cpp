@@ -41,6 +41,15 @@ bool may_use_amx() {
     return false;
 #endif
 }
+
+bool is_zen5_or_later() {
+    constexpr unsigned kZen5Family = 0x1a;
+    unsigned ebx, ecx, edx;
+    unsigned eax = 0;
+    __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+    const unsigned family = (eax >> 8 & 0xf) + (eax >> 20 & 0xff);
+    return __builtin_cpu_is("amd") && family >= kZen5Family;
+}
 #endif
 
 std::vector<const Kernels*> usable_paths() {
@@ -57,7 +66,8 @@ std::vector<const Kernels*> usable_paths() {
     static const Kernels with_amx = avx512_with(kAmx);
     static const Kernels with_bf16 = avx512_with(kAvx512Bf16);
     if (bf16 && may_use_amx()) paths.push_back(&with_amx);
-    if (bf16) paths.push_back(&with_bf16);
+    if (bf16 && is_zen5_or_later()) paths.insert(paths.end(), {&kAvx512Zen5, &with_bf16});
+    else if (bf16) paths.insert(paths.end(), {&with_bf16, &kAvx512Zen5});
     if (avx512) paths.push_back(&kAvx512);
     if (avx2) paths.push_back(&kAvx2);
 #elif defined(__aarch64__) && defined(__linux__)

@@ -1,13 +1,20 @@
-// The primitives of AVX-512 with VNNI. Three paths include this, each inside an unnamed namespace.
+// The primitives of AVX-512 with VNNI. Four paths include this, each inside an unnamed namespace.
 
 constexpr int kLanes = 16;
 #include "../kernels/types.h"
 
+#ifdef TUNED_FOR_ZEN5
+// Zen 5 reads one stream faster than several, and has the miss slots to prefetch it into L1.
+constexpr int kStreams = 1;
+constexpr int kStreamAhead = 6144;
+constexpr int kStreamLocality = 3;
+#else
 // On Zen 4, prefetching into L1 ties up its few miss slots, and makes a verifying pass a third slower.
 constexpr int kStreams = 4;
 constexpr int kStreamAhead = 2048;
-constexpr int kSlabBytes = 16384;
 constexpr int kStreamLocality = 2;
+#endif
+constexpr int kSlabBytes = 16384;
 
 // Register tiles, as rows by vectors.
 constexpr int kTileVectors = 2;

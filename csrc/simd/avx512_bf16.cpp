@@ -6,15 +6,9 @@
 namespace tercel {
 namespace {
 
-#include "avx512.h"
-
-#define HAS_BF16_DOT
-INLINE Floats dot_bf16(Floats sum, Words weights, Ints pair) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(pair));
-    return sum;
-}
-
 // clang-format off: each builds on those before it
+#include "avx512.h"
+#include "avx512_bf16.h"
 #include "../kernels/vector.h"
 #include "../kernels/layout.h"
 #include "../kernels/tile.h"

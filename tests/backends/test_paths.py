@@ -135,3 +135,23 @@ def test_callers_share_a_backend_whose_workers_fall_asleep(normal):
 
     with ThreadPoolExecutor(4) as callers:
         assert list(callers.map(distinct_results, inputs)) == [1] * 4
+
+
+@pytest.mark.skipif("avx512_zen5" not in instruction_sets(), reason="needs AVX-512 BF16")
+def test_the_zen5_path_is_preferred_on_zen5_alone():
+    cpu = dict(re.findall(r"^(vendor_id|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    zen5 = cpu["vendor_id"] == "AuthenticAMD" and int(cpu["cpu family"]) >= 26
+    assert (instruction_sets().index("avx512_zen5") < instruction_sets().index("avx512_bf16")) == zen5
+
+
+@pytest.mark.skipif("avx512_zen5" not in instruction_sets(), reason="needs AVX-512 BF16")
+@pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
+def test_the_zen5_path_has_the_bits_of_avx512_bf16(normal, weights):
+    x = normal(20, 800)
+    part = normal(70, 800)
+    results = []
+    for path in ("avx512_zen5", "avx512_bf16"):
+        backend = CpuBackend(2, path)
+        product = backend.linear(backend.from_numpy(x), backend.make_matrix([part], weights))
+        results.append(backend.to_numpy(product).tobytes())
+    assert results[0] == results[1]
