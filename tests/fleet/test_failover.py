@@ -1,9 +1,11 @@
 """Workers on real weights are killed under open requests."""
 
+import contextlib
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.server.client import CHAT, COMPLETIONS, post
@@ -36,6 +38,17 @@ def stream(server, body, chunks):
             if line.startswith("data: {"):
                 chunks.append(json.loads(line[6:]))
         return reply.headers["x-tercel-worker"]
+
+
+@contextlib.contextmanager
+def engine_paused(worker):
+    """The worker takes requests but makes no tokens, so none ends while the test is busy elsewhere."""
+    [engine] = psutil.Process(worker.process.pid).children()
+    engine.suspend()
+    try:
+        yield
+    finally:
+        engine.resume()
 
 
 def whole(chunks):
@@ -76,11 +89,13 @@ def test_twenty_open_requests_outlive_a_worker_which_then_rejoins(model):
             if body["max_tokens"] > 2:
                 wait_for(lambda: router_metric(router, "open_requests") == len(bodies), "the request to be placed")
 
-        for kind in KINDS:  # in pairs, so that each worker runs one of each kind
-            send(kind)
-            send(kind)
-        wait_for(lambda: all(len(chunks) >= 3 for chunks in received), "ten streams to start")
-        victim.process.send_signal(signal.SIGSTOP)  # so that the next ones are sure not to start there
+        with engine_paused(survivor):
+            with engine_paused(victim):
+                for kind in KINDS:  # in pairs, so that each worker runs one of each kind
+                    send(kind)
+                    send(kind)
+            wait_for(lambda: sum(len(chunks) >= 3 for chunks in received) == 5, "the victim's streams to start")
+            victim.process.send_signal(signal.SIGSTOP)  # so that the next ones are sure not to start there
         for _ in range(10):
             send(KINDS[1] | {"max_tokens": 2})
         wait_for(lambda: router_metric(router, "open_requests", worker=victim.url) == 10, "the rest to be placed")
@@ -104,7 +119,9 @@ def test_twenty_open_requests_outlive_a_worker_which_then_rejoins(model):
         with serve(*FLAGS, "--port", victim.url.rpartition(":")[2], "--quantization", "int8", model=model) as reborn:
             wait_until_followed(router, reborn.url)
             received = [[], []]
-            futures = [pool.submit(stream, router, KINDS[1], chunks) for chunks in received]
+            with engine_paused(survivor):
+                futures = [pool.submit(stream, router, KINDS[1], chunks) for chunks in received]
+                wait_for(lambda: any(received), "the new worker's stream to start")
             wait_for(lambda: all(received), "both streams to start")
             survivor.process.kill()
             last = {future.result(): chunks[-1] for future, chunks in zip(futures, received, strict=True)}
