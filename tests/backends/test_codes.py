@@ -9,6 +9,7 @@ import pytest
 from tercel.backends.coded import CodedMatrix, Coding
 from tercel.backends.cpu import CpuBackend, instruction_sets
 from tercel.core.errors import InvariantError
+from tests.backends.test_linear import product
 
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 127)
 CODINGS = [
@@ -55,11 +56,6 @@ def coded(coding, outputs, inputs, seed=0, ordered=False):
         multipliers[1] if coding.offsets == "minimums" else None,
         rng.permutation(inputs).astype(np.int32) if ordered else None,
     )
-
-
-def product(backend, x, matrix, norm=None, residual=None):
-    residual = None if residual is None else backend.from_numpy(residual)
-    return backend.to_numpy(backend.linear(backend.from_numpy(x), matrix, norm, residual))
 
 
 def error(actual, expected):

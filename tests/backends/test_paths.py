@@ -15,6 +15,7 @@ import pytest
 from tercel.backends import threads
 from tercel.backends.cpu import CpuBackend, instruction_sets
 from tercel.core.errors import LoadError
+from tests.backends.test_linear import product
 
 ARM_TOOLS = ["cmake", "aarch64-linux-gnu-g++", "qemu-aarch64"]
 
@@ -152,6 +153,5 @@ def test_the_zen5_path_has_the_bits_of_avx512_bf16(normal, weights):
     results = []
     for path in ("avx512_zen5", "avx512_bf16"):
         backend = CpuBackend(2, path)
-        product = backend.linear(backend.from_numpy(x), backend.make_matrix([part], weights))
-        results.append(backend.to_numpy(product).tobytes())
+        results.append(product(backend, x, backend.make_matrix([part], weights)).tobytes())
     assert results[0] == results[1]

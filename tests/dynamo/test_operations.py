@@ -5,7 +5,6 @@ import socket
 import time
 
 import openai
-import psutil
 import pytest
 import xxhash
 
@@ -15,6 +14,7 @@ from tercel.fleet.dynamo.config import DynamoConfig
 from tercel.fleet.dynamo.launch import launch
 from tercel.server.config import ServerConfig
 from tests.support.dynamo import MODEL_NAME, dynamo_fleet
+from tests.support.server import engine_of
 
 pytestmark = [pytest.mark.dynamo, pytest.mark.filterwarnings("ignore:deprecated")]  # openai, of completions
 
@@ -56,8 +56,7 @@ def interrupted(fleet, interrupt, **options):
 
 
 def kill_engine(worker):
-    [engine] = psutil.Process(worker.process.pid).children()
-    engine.kill()
+    engine_of(worker).kill()
 
 
 def story(chunks):

@@ -5,12 +5,11 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tests.server.client import CHAT, COMPLETIONS, post
 from tests.support.fleet import EVENTS, route, router_metric, serve_all, wait_until_followed
-from tests.support.server import serve, wait_for
+from tests.support.server import engine_of, serve, wait_for
 from tests.support.thinking_model import BOS, write_thinking_model
 
 FLAGS = (*EVENTS, "--threads", 1, "--max-total-tokens", 4096)
@@ -43,7 +42,7 @@ def stream(server, body, chunks):
 @contextlib.contextmanager
 def engine_paused(worker):
     """The worker takes requests but makes no tokens, so none ends while the test is busy elsewhere."""
-    [engine] = psutil.Process(worker.process.pid).children()
+    engine = engine_of(worker)
     engine.suspend()
     try:
         yield

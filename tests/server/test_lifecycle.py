@@ -9,12 +9,7 @@ import psutil
 import pytest
 
 from tests.server.client import COMPLETIONS, ENDLESS, open_stream, together, wait_until_open
-from tests.support.server import serve, wait_for
-
-
-def engine_of(server):
-    (child,) = psutil.Process(server.process.pid).children()
-    return child
+from tests.support.server import engine_of, serve, wait_for
 
 
 def is_gone(process):
