@@ -134,17 +134,17 @@ struct AmxProduct {
             constexpr int kFirst = kTurn / 2 * kRows;
             Floats some[kRows][1];
             load_tile(some, unit.totals + kFirst * kPanel, kPanel);
-            Product::add_block(some, weights.encoding, unit.side, unit.column, unit.x + kFirst, unit.first,
-                               [&](int r, int) INLINED {
-                                   return sums[0][kFirst + r] + Ints(Words(sums[1][kFirst + r]) << kLowPlaneBits);
-                               });
+            Product::template add_block<kRows, 1>(
+                some, weights.encoding, unit.side, unit.column, unit.x + kFirst, unit.first, [&](int r, int) INLINED {
+                    return sums[0][kFirst + r] + Ints(Words(sums[1][kFirst + r]) << kLowPlaneBits);
+                });
             store_tile(unit.totals + kFirst * kPanel, kPanel, some);
         } else if constexpr (!kGrouped) {
             if constexpr (kTurn == 0) load_tile(totals, unit.totals, kPanel);
             if (kTurn * kDepth < unit.inputs) {
-                Product::add_block(totals, weights.encoding, unit.side + kTurn * weights.side_bytes, unit.column,
-                                   unit.x, unit.first + kTurn * kDepth,
-                                   [&](int r, int) INLINED { return sums[kTurn][r]; });
+                Product::template add_block<kTileRows, 1>(
+                    totals, weights.encoding, unit.side + kTurn * weights.side_bytes, unit.column, unit.x,
+                    unit.first + kTurn * kDepth, [&](int r, int) INLINED { return sums[kTurn][r]; });
             }
             if constexpr (kTurn == kTurns - 1) store_tile(unit.totals, kPanel, totals);
         }

@@ -27,6 +27,7 @@ struct FloatProduct {
     static constexpr int kBlockInputs = kBlock;
     static constexpr int kStepInputs = 4 / float_bytes(kFormat);
     static constexpr int kSlab = kSlabBytes / kStepBytes * kStepInputs;
+    static constexpr int kRowsToUnpack = 0;
     static constexpr int kColumnBytes = kFormat == Format::f16 ? 2 : 4;  // from one output to the next, in a step
     using Value = typename Activation<kFormat == Format::bf16 && kHasBf16Dot>::Type;
 

@@ -1,9 +1,10 @@
 // Products with coded weights, and activations that are rounded to bytes in the same blocks.
 //
 // Each block has an exact integer sum, which is then scaled and added to a float total. A run is the inputs whose
-// codes are summed as they are: a group if there are multipliers, and else the whole block.
+// codes are summed as they are: a group if there are multipliers, kBoundedRun inputs with kBounded (see layout.h), and
+// else the whole block.
 
-template <int kLayout>
+template <int kLayout, bool kBounded = false>
 struct IntegerProduct {
     using Code = Codes<kLayout>;
     static constexpr bool kInteger = true;
@@ -12,11 +13,15 @@ struct IntegerProduct {
     static constexpr int kSlab = kSlabBytes / kPanel;
     static constexpr int kColumnBytes = 4;
     static constexpr bool kGrouped = Code::kGroups > 0;
-    static constexpr int kRun = kGrouped ? Code::kGroupInputs : kBlockInputs;
+    static constexpr int kRun = kGrouped ? Code::kGroupInputs : kBounded ? kBoundedRun : kBlockInputs;
+    static constexpr bool kSeveralRuns = kRun < kBlockInputs;
     static constexpr int kSpan = 4 * kStepInputs;                  // the inputs of four steps
     static constexpr int kTurn = kGrouped ? kSpan : kBlockInputs;  // the inputs of one turn of the inner loop
     static constexpr bool kSmall = Code::kBits < 8 && !Code::kTable;
-    using Dot = IntegerDot<Code::kZero, kSmall>;
+    using Dot = IntegerDot<Code::kZero, kSmall || kBounded>;
+
+    // From this many rows on, a slab is unpacked once for all tiles. With 0 that never pays.
+    static constexpr int kRowsToUnpack = !kUnpacksOnce ? 0 : Code::kHighBits ? 8 : kGrouped ? 48 : 0;
 
     struct alignas(64) Staged {
         typename Dot::Quant values[kSlab];
@@ -24,6 +29,20 @@ struct IntegerProduct {
         int32_t starts[kSlab / kRun];
         float sums[kSlab / kRun];  // of each run's values
     };
+
+    // The largest norm of the activations in one 16-bit sum. They are divided by their peak, so squares stay in range.
+    static INLINE float largest_norm(const Floats (&x)[kBlockInputs / kLanes], float peak) {
+        const float inverse = peak > 1e-30f ? 1 / peak : 0;
+        float largest = 0;
+        for (int run = 0; run < kBlockInputs; run += kRun) {
+            Floats squares{};
+            UNROLL
+            for (int v = run / kLanes; v < (run + kRun) / kLanes; v++)
+                squares = fma(x[v] * inverse, x[v] * inverse, squares);
+            largest = max(largest, Dot::in_16_bits(squares, false));
+        }
+        return peak * __builtin_sqrtf(largest);
+    }
 
     // The activation that becomes 127. It is more than the largest one if a path's narrow sums would overflow. That
     // happens only where activations are about equal, and so have bits to spare.
@@ -38,12 +57,15 @@ struct IntegerProduct {
             for (int v = run / kLanes; v < (run + kRun) / kLanes; v++) {
                 sizes += abs(x[v]);
                 peaks = max(peaks, Ints(abs(x[v])));
-                if constexpr (Dot::kBoundsPairs) peaks = max(peaks, Ints(abs(x[v] + shuffle<partner<1>>(x[v], x[v]))));
+                if constexpr (kNarrowSums && !kSmall)
+                    peaks = max(peaks, Ints(abs(x[v] + shuffle<partner<1>>(x[v], x[v]))));
             }
             if constexpr (kSmall) widest = max(widest, Dot::in_16_bits(sizes, kGrouped));
         }
         const float peak = __builtin_bit_cast(float, max_lanes(peaks));
-        return peak < kInfinity ? max(peak, widest * (127 / kRoom)) : __builtin_nanf("");
+        if (!(peak < kInfinity)) return __builtin_nanf("");
+        if constexpr (kBounded) return max(peak, largest_norm(x, peak) * (127 / (kActivationNorm - kRoundingNorm)));
+        else return max(peak, widest * (127 / kRoom));
     }
 
     static INLINE void stage(const Floats (&x)[kBlockInputs / kLanes], Staged& out, int first) {
@@ -70,10 +92,26 @@ struct IntegerProduct {
         else return codes;
     }
 
+    // Writes a slab as read_bytes() gives it: quad after quad, each with a word for every output of the panel.
+    static void unpack(const Weights& weights, Block slab, int inputs, std::byte* bytes) {
+        for (size_t span = 0; span < size_t(inputs); span += kSpan) {
+            const std::byte* steps = slab.first + span / kStepInputs / kStreams * kStepBytes;
+            const std::byte* side = slab.side + span / kBlockInputs * weights.side_bytes;
+            const std::byte* high = side + span % kBlockInputs * Code::kHighBytes;
+            for_each_sum<kSpan / 4, kPanel / kLanes>([&](int quad, int v) INLINED {
+                const int step = quad / Code::kStepQuads;
+                const size_t at = step % kStreams * slab.stream_bytes + step / kStreams * kStepBytes;
+                const int column = v * sizeof(Words);
+                store(bytes + (span + 4 * quad) * kPanel + column,
+                      read_bytes(weights, steps + at + column, high + column, quad));
+            });
+        }
+    }
+
     // Adds one block to the totals. sum(row, vector) is its integer sum, and `first` its first input in the slab.
-    template <int kRows, int kVectors, class Sum>
-    static INLINE void add_block(Floats (&totals)[kRows][kVectors], const Encoding& encoding, const std::byte* side,
-                                 int column, const Staged* x, unsigned first, Sum sum) {
+    template <int kRows, int kVectors, class Totals, class Sum>
+    static INLINE void add_block(Totals& totals, const Encoding& encoding, const std::byte* side, int column,
+                                 const Staged* x, unsigned first, Sum sum) {
         auto x_scale = [&](int r) INLINED { return splat(x[r].scales[first / kBlockInputs]); };
         auto number = [&](int index, int v) INLINED {
             return load_as(encoding.scale_format, side + Code::kScalesAt, index + column + v * kLanes);
@@ -85,6 +123,8 @@ struct IntegerProduct {
             totals[r][v] = fma(to_floats(sum(r, v)), scales[v] * x_scale(r), totals[r][v]);
         });
         if (Code::kTable || (kGrouped && !Code::kMinimums) || encoding.offsets == Offsets::none) return;
+
+        if constexpr (kTotalsInMemory) forget_memory();  // or the totals and scales stay in registers, and spill
 
         // An offset is the same for a whole run, so it meets only the sum of the run's activations.
         Floats offsets[kVectors];
@@ -114,7 +154,7 @@ struct IntegerProduct {
             [&](int r, int v) INLINED { totals[r][v] = fma(sums[r][v], offsets[v] * x_scale(r), totals[r][v]); });
     }
 
-    // These three are not lambdas, because GCC keeps sums in memory if nested lambdas capture them. That halves the
+    // These are not lambdas, because GCC keeps sums in memory if nested lambdas capture them. That halves the
     // speed.
 
     template <int kRows, int kVectors>
@@ -126,13 +166,16 @@ struct IntegerProduct {
         }
     }
 
-    template <int kRows, int kVectors>
+    template <bool kUnpacked, int kRows, int kVectors>
     static INLINE void add_quad(Ints (&sums)[kRows][kVectors], const Weights& weights, const std::byte* step,
                                 const std::byte* high, int quad, const Staged* x, size_t input) {
         typename Dot::Operand w[kVectors];
         UNROLL
-        for (int v = 0; v < kVectors; v++)
-            w[v] = Dot::prepare(read_bytes(weights, step + v * sizeof(Words), high + v * sizeof(Words), quad));
+        for (int v = 0; v < kVectors; v++) {
+            const std::byte* from = step + v * sizeof(Words);
+            w[v] =
+                Dot::prepare(kUnpacked ? load<Words>(from) : read_bytes(weights, from, high + v * sizeof(Words), quad));
+        }
         UNROLL
         for (int r = 0; r < kRows; r++) {
             UNROLL
@@ -141,33 +184,34 @@ struct IntegerProduct {
     }
 
     template <int kRows, int kVectors>
-    static INLINE void add_group(Ints (&block_sums)[kRows][kVectors], const Ints (&sums)[kRows][kVectors],
-                                 const std::byte* multipliers) {
+    static INLINE void end_run(Ints (&block_sums)[kRows][kVectors], const Ints (&sums)[kRows][kVectors],
+                               const std::byte* multipliers) {
         UNROLL
         for (int v = 0; v < kVectors; v++) {
-            const Ints multiplier = widen_bytes(multipliers + v * kLanes);
+            const Ints multiplier = kGrouped ? widen_bytes(multipliers + v * kLanes) : Ints{};
             UNROLL
-            for (int r = 0; r < kRows; r++)
-                block_sums[r][v] = Dot::add_multiple(block_sums[r][v], sums[r][v], multiplier);
+            for (int r = 0; r < kRows; r++) {
+                if constexpr (kGrouped) block_sums[r][v] = Dot::add_multiple(block_sums[r][v], sums[r][v], multiplier);
+                else block_sums[r][v] += Dot::finish(sums[r][v]);
+            }
         }
     }
 
-    template <int kRows, int kVectors>
-    __attribute__((noinline)) static void multiply(const Tile<Staged>& tile) {
+    template <int kRows, int kVectors, bool kUnpacked, class Totals>
+    static INLINE void add_slab(Totals& totals, const Tile<Staged>& tile) {
         const Weights& weights = *tile.weights;
         const Staged* x = tile.x;
         const int column = tile.column;
+        const std::byte* unpacked = kUnpacked ? tile.unpacked + 4 * column : nullptr;
         const int side_bytes = weights.side_bytes;
         const std::byte* side = tile.block.side;
         const std::byte* next_side = side + kSlab / kBlockInputs * side_bytes;
         Cursor<IntegerProduct, kRows, kVectors> cursor(tile);
-        Floats totals[kRows][kVectors];
-        load_tile(totals, tile.earlier, kPanel);
 
         for (size_t block = 0, end = tile.inputs; block < end; block += kBlockInputs, side += side_bytes) {
             Ints sums[kRows][kVectors];
             Ints block_sums[kRows][kVectors] = {};
-            if constexpr (!kGrouped) start_run(sums, x, block / kRun);
+            if constexpr (!kSeveralRuns) start_run(sums, x, block / kRun);
             NO_UNROLL
             for (size_t turn = 0; turn < kBlockInputs; turn += kTurn) {
                 constexpr int kTurns = kBlockInputs / kTurn;
@@ -181,16 +225,33 @@ struct IntegerProduct {
                 for (int quad = 0; quad < kTurn / 4; quad++) {
                     const size_t run = turn / kRun + 4 * quad / kRun;
                     if (quad % Code::kStepQuads == 0) step = cursor.next(quad / Code::kStepQuads % kStreams);
-                    if (kGrouped && 4 * quad % kRun == 0) start_run(sums, x, block / kRun + run);
-                    add_quad(sums, weights, step, high, quad, x, block + turn + 4 * quad);
-                    if (kGrouped && 4 * (quad + 1) % kRun == 0)
-                        add_group(block_sums, sums, side + Code::kMultipliersAt + run * kPanel + column);
+                    if (kSeveralRuns && 4 * quad % kRun == 0) start_run(sums, x, block / kRun + run);
+                    const size_t input = block + turn + 4 * quad;
+                    add_quad<kUnpacked>(sums, weights, kUnpacked ? unpacked + input * kPanel : step, high, quad, x,
+                                        input);
+                    if (kSeveralRuns && 4 * (quad + 1) % kRun == 0)
+                        end_run(block_sums, sums, side + Code::kMultipliersAt + run * kPanel + column);
                     forget_memory();  // or the unrolled steps' loads move up, and take the registers
                 }
             }
-            add_block(totals, weights.encoding, side, column, x, block,
-                      [&](int r, int v) INLINED { return kGrouped ? block_sums[r][v] : Dot::finish(sums[r][v]); });
+            add_block<kRows, kVectors>(totals, weights.encoding, side, column, x, block, [&](int r, int v) INLINED {
+                return kSeveralRuns ? block_sums[r][v] : Dot::finish(sums[r][v]);
+            });
         }
-        store_tile(tile.sums, kPanel, totals);
+    }
+
+    template <int kRows, int kVectors, bool kUnpacked = false>
+    __attribute__((noinline)) static void multiply(const Tile<Staged>& tile) {
+        if constexpr (kTotalsInMemory) {
+            const auto totals = reinterpret_cast<Floats(*)[kPanel / kLanes]>(tile.sums);
+            if (tile.earlier != tile.sums)
+                for_each_sum<kRows, kVectors>([&](int r, int v) INLINED { totals[r][v] = Floats{}; });
+            add_slab<kRows, kVectors, kUnpacked>(totals, tile);
+        } else {
+            Floats totals[kRows][kVectors];
+            load_tile(totals, tile.earlier, kPanel);
+            add_slab<kRows, kVectors, kUnpacked>(totals, tile);
+            store_tile(tile.sums, kPanel, totals);
+        }
     }
 };

@@ -14,6 +14,14 @@
 constexpr int kStepBytes = 4 * kPanel;
 constexpr int float_bytes(Format format) { return format == Format::f32 ? 4 : 2; }
 
+// With kNarrowSums, Tercel's own int8 is summed in 16 bits, in runs of kBoundedRun inputs. Each sum takes every other
+// pair of a run. It cannot exceed the Euclidean norm of its weights times that of its activations, so both are bounded.
+constexpr int kBoundedRun = 32;
+constexpr float kWeightNorm = 200;
+constexpr float kActivationNorm = 163;
+constexpr float kRoundingNorm = 2;  // 16 numbers move by at most a half each
+static_assert(kWeightNorm * (1 + 0x1p-8f) * kActivationNorm < 32767, "a bf16 scale may be that much too small");
+
 // One block of one panel.
 struct Block {
     std::byte *first, *side;

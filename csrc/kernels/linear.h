@@ -128,11 +128,12 @@ void prefetch_results(const LinearJob& job, int panel, int first_row, int rows) 
     }
 }
 
-template <class Product, int kMostRows, int kVectors>
+template <class Product, int kMostRows, int kVectors, bool kUnpacked = false>
 void accumulate(const LinearJob& job, int panel, int first_row, int rows) {
     alignas(64) static constexpr float kZeros[kMostRows * kPanel] = {};
     alignas(64) float sums[kRowBlock * kPanel];
     constexpr int kSlab = Product::kSlab;
+    alignas(64) std::byte unpacked[kUnpacked ? kSlab * kPanel : 1];
     constexpr int kColumns = kVectors * kLanes;
     constexpr int kInputBytes = kStepBytes / Product::kStepInputs / kStreams;  // of an input in each stream
     const int inputs = job.weights.blocks * Product::kBlockInputs;
@@ -142,6 +143,7 @@ void accumulate(const LinearJob& job, int panel, int first_row, int rows) {
     const int longer_tiles = rows % tiles;
     Tile<typename Product::Staged> tile;
     tile.weights = &job.weights;
+    tile.unpacked = unpacked;
     tile.prefetch_stride = ceil_div(kStepBytes, passes);
     for (int first = 0; first < inputs; first += kSlab) {
         tile.block =
@@ -149,6 +151,7 @@ void accumulate(const LinearJob& job, int panel, int first_row, int rows) {
         tile.inputs = min(kSlab, inputs - first);
         tile.next_weights = tile.block.first + (passes == 1 ? kStreamAhead : kSlab * kInputBytes);
         const int share = tile.inputs * kInputBytes / passes;
+        if constexpr (kUnpacked) Product::unpack(job.weights, tile.block, tile.inputs, unpacked);
         const bool last = first + kSlab >= inputs;
         for (int t = 0, row = 0; t < tiles; t++) {
             int count = tile_rows + (t < longer_tiles);
@@ -159,8 +162,13 @@ void accumulate(const LinearJob& job, int panel, int first_row, int rows) {
             for (tile.column = 0; tile.column < kPanel; tile.column += kColumns, tile.next_weights += share) {
                 tile.sums = sums + row * kPanel + tile.column;
                 tile.earlier = first == 0 ? kZeros : tile.sums;
-                with_constant<kMostRows>(
-                    count, [&](auto n) { Product::template multiply<decltype(n)::value, kVectors>(tile); });
+                with_constant<kMostRows>(count, [&](auto n) {
+                    constexpr int kRows = decltype(n)::value;
+                    // Rows that fill several tiles fill more than half of each.
+                    if constexpr (kUnpacked && 2 * kRows > kMostRows)
+                        Product::template multiply<kRows, kVectors, true>(tile);
+                    else Product::template multiply<kRows, kVectors>(tile);
+                });
             }
             if (last) finish(job, panel, first_row + row, count, sums + row * kPanel);
             row += count;
@@ -175,6 +183,10 @@ void multiply_for(const LinearJob& job, int panel, int first_row, int rows) {
     constexpr int kWideRows = kRows * kTileVectors * kLanes / kPanel - Product::kInteger;
     if constexpr (kTileVectors * kLanes < kPanel && kWideRows > 0) {
         if (rows <= kWideRows) return accumulate<Product, kWideRows, kPanel / kLanes>(job, panel, first_row, rows);
+    }
+    if constexpr (Product::kRowsToUnpack > 0) {
+        if (rows >= Product::kRowsToUnpack)
+            return accumulate<Product, kRows, kTileVectors, true>(job, panel, first_row, rows);
     }
     accumulate<Product, kRows, kTileVectors>(job, panel, first_row, rows);
 }

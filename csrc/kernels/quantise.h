@@ -45,6 +45,47 @@ void add_column_energy(SourceRow row, const Weights& weights, float* energy) {
 
 INLINE Floats reciprocal_or_zero(Floats x) { return abs(x) > 1e-30f ? 1 / x : Floats{}; }
 
+// The largest norm of the weights in one 16-bit sum, as a multiple of `extreme`.
+INLINE Floats largest_norm(const Floats (&w)[kBlock], Floats extreme) {
+    const Floats inverse = reciprocal_or_zero(extreme);
+    Floats squares[kBlock / kBoundedRun][2] = {};
+    UNROLL
+    for (int i = 0; i < kBlock; i++) {
+        Floats& sum = squares[i / kBoundedRun][i / 2 % 2];
+        sum = fma(w[i] * inverse, w[i] * inverse, sum);
+    }
+    Floats largest{};
+    for (const auto& run : squares) largest = max(largest, max(run[0], run[1]));
+    for (int lane = 0; lane < kLanes; lane++) largest[lane] = __builtin_sqrtf(largest[lane]);
+    return largest;
+}
+
+// Of `smallest` and the next few bf16 numbers, the scale that rounds with the least squared error. That wins back a
+// part of what the bound on the norm costs.
+INLINE Floats best_scale_from(const Floats (&w)[kBlock], Floats smallest) {
+    constexpr uint32_t kTries = 8;
+    const Floats first = from_bf16(to_bf16(smallest));
+    const Floats unit = reciprocal_or_zero(first);
+    Floats best = first;
+    Floats least_error = splat(kInfinity);
+    for (uint32_t step = 0; step < kTries; step++) {
+        const Floats scale = Floats(Words(first) + (step << 16));
+        const Floats factor = reciprocal_or_zero(scale);
+        Floats squares[4] = {};
+        for (int i = 0; i < kBlock; i += 4) {
+            UNROLL
+            for (int j = 0; j < 4; j++) {
+                const Floats miss = w[i + j] * factor - round(w[i + j] * factor);
+                squares[j] = fma(miss, miss, squares[j]);
+            }
+        }
+        const Floats error = (squares[0] + squares[1] + squares[2] + squares[3]) * (scale * unit) * (scale * unit);
+        best = error < least_error ? scale : best;
+        least_error = min(error, least_error);
+    }
+    return best;
+}
+
 // A signed scale for each lane's block. Below 8 bits, the least-squares fit of the best of a few clipping points.
 template <int kBits>
 INLINE Floats choose_scale(const Floats (&w)[kBlock]) {
@@ -56,6 +97,10 @@ INLINE Floats choose_scale(const Floats (&w)[kBlock]) {
         high = max(high, x);
     }
     Floats extreme = -low > high ? low : high;
+    if constexpr (kBits == 8 && kNarrowSums) {
+        const Floats share = max(splat(1.f / kZero), largest_norm(w, extreme) * (1 / (kWeightNorm - kRoundingNorm)));
+        return best_scale_from(w, -extreme * share);
+    }
     if constexpr (kBits == 8) return extreme * (-1.f / kZero);
 
     Floats best = extreme * (-1.f / kZero);

@@ -18,6 +18,10 @@
 
 template <class Body>
 INLINE void with_product(const Encoding& encoding, Body body) {
+    if constexpr (kNarrowSums) {
+        static_assert(kLayouts[0].bits == 8 && kLayouts[0].block == kBlock);
+        if (encoding.rotated && encoding.layout == 0) return body.template operator()<IntegerProduct<0, true>>();
+    }
     if (encoding.format == Format::integer)
         with_layout(encoding.layout, [&]<int kLayout>() { body.template operator()<IntegerProduct<kLayout>>(); });
     else with_format(encoding.format, [&]<Format kFormat>() { body.template operator()<FloatProduct<kFormat>>(); });

@@ -7,8 +7,9 @@ struct Tile {
     Block block;  // the slab's first
     int inputs;   // in whole blocks
     int column;
+    const std::byte* unpacked;  // the slab, if it was unpacked for all tiles
     const Staged* x;
-    const float* earlier;  // the sums over earlier slabs, as [row][kPanel] from `column` on
+    const float* earlier;  // the sums over earlier slabs, which are `sums` or zeros, as [row][kPanel] from `column` on
     float* sums;
     const std::byte *next_weights, *next_x;
     int prefetch_stride;  // bytes of next_weights per step

@@ -22,6 +22,11 @@ constexpr int kIntRows = 6;
 constexpr int kValueVectors = 2;
 constexpr int kValueRows = 6;
 
+// Integer products.
+constexpr bool kNarrowSums = true;
+constexpr bool kTotalsInMemory = true;
+constexpr bool kUnpacksOnce = true;
+
 // Assembly, because GCC 12 picks forms that overwrite an operand, and then spills the accumulators of a full tile.
 INLINE Floats fma(Floats a, Floats b, Floats c) {
     asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
@@ -61,9 +66,8 @@ struct ByteProduct {
 };
 
 // The byte product adds two neighbours in 16 bits, and saturates unless their quants sum to at most 128.
-template <int kZero, bool kSmall>
+template <int kZero, bool kFits16Bits>
 struct IntegerDot : ByteProduct {
-    static constexpr bool kBoundsPairs = true;
     static INLINE int32_t start(Ints quant_sums) { return -kZero * sum_lanes(quant_sums); }
     static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
         return pinned(sum + add_halves(pairs(weights, x)));
@@ -72,10 +76,10 @@ struct IntegerDot : ByteProduct {
     static INLINE Ints add_multiple(Ints total, Ints sum, Ints multiplier) { return total + sum * multiplier; }
 };
 
-// A run of small codes is summed in two 16-bit halves of each lane. They may wrap on the way, but not at the end.
+// A run of small or bounded codes is summed in two 16-bit halves of each lane. They may wrap on the way, but not at the
+// end.
 template <int kZero>
 struct IntegerDot<kZero, true> : ByteProduct {
-    static constexpr bool kBoundsPairs = false;
     static INLINE float in_16_bits(Floats sizes, bool) {
         const float low = sizes[0] + sizes[1] + sizes[4] + sizes[5];
         const float high = sizes[2] + sizes[3] + sizes[6] + sizes[7];

@@ -23,6 +23,11 @@ constexpr int kIntRows = 7;
 constexpr int kValueVectors = 4;
 constexpr int kValueRows = 6;
 
+// Integer products.
+constexpr bool kNarrowSums = false;
+constexpr bool kTotalsInMemory = false;
+constexpr bool kUnpacksOnce = false;
+
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 INLINE Words widen(Halves x) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))); }
@@ -36,7 +41,6 @@ INLINE Halves to_f16(Floats x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, 
 // The dot products are assembly because GCC 12 copies and spills the accumulators around their intrinsics.
 template <int kZero, bool kSmall>
 struct IntegerDot {
-    static constexpr bool kBoundsPairs = false;
     using Quant = int8_t;
     using Operand = Words;
     static INLINE void store_quants(Quant* to, Ints x) { _mm512_mask_cvtepi32_storeu_epi8(to, 0xffff, __m512i(x)); }

@@ -21,6 +21,11 @@ constexpr int kIntRows = 4;
 constexpr int kValueVectors = 4;
 constexpr int kValueRows = 5;
 
+// Integer products.
+constexpr bool kNarrowSums = false;
+constexpr bool kTotalsInMemory = false;
+constexpr bool kUnpacksOnce = false;
+
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)); }
 INLINE Words widen(Halves x) { return vmovl_u16(x); }
@@ -34,7 +39,6 @@ INLINE Halves to_f16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 // The instruction takes signed bytes. Small codes are such already; flipping a byte's top bit subtracts its zero point.
 template <int kZero, bool kSmall>
 struct IntegerDot {
-    static constexpr bool kBoundsPairs = false;
     using Quant = int8_t;
     using Operand = int8x16_t;
     static INLINE void store_quants(Quant* to, Ints x) {

@@ -19,6 +19,11 @@ constexpr int kIntRows = 2;
 constexpr int kValueVectors = 4;
 constexpr int kValueRows = 2;
 
+// Integer products.
+constexpr bool kNarrowSums = false;      // neighbouring products are added in 16 bits, and short runs may be
+constexpr bool kTotalsInMemory = false;  // a tile leaves no registers for its float totals
+constexpr bool kUnpacksOnce = false;     // unpacking competes with the products, so many rows share it
+
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }  // a fused one might be a library call
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
@@ -56,11 +61,10 @@ INLINE Halves to_f16(Floats x) {
 }
 
 // Sums (weight - kZero) * quant over a run of inputs. Each lane of `weights` holds four unsigned bytes of one output,
-// which with kSmall are below 64. start() turns the lane-wise sums of the run's quants into the value at which every
-// lane's sum starts. finish() or add_multiple() then takes the sum.
+// which with kSmall are below 64, or else bounded for kNarrowSums. start() turns the lane-wise sums of the run's quants
+// into the value at which every lane's sum starts. finish() or add_multiple() then takes the sum.
 template <int kZero, bool kSmall>
 struct IntegerDot {
-    static constexpr bool kBoundsPairs = false;  // whether the sum of two neighbouring quants must fit a byte too
     typedef int16_t Shorts __attribute__((vector_size(16)));
     using Quant = int16_t;
     struct Operand {

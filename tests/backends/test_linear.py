@@ -72,6 +72,15 @@ def test_integer_sums_survive_extreme_levels(cpu, fmt):
         np.testing.assert_allclose(product(cpu, x, cpu.make_matrix([weight], fmt))[:, 0], [3, -3], rtol=tolerance)
 
 
+@pytest.mark.parametrize("size", [1e-25, 1, 1e25])
+def test_int8_sums_survive_activations_that_are_parallel_to_the_weights(cpu, normal, size):
+    """That is the worst case for a bound on the two norms. Equal sizes keep the columns from being rescaled."""
+    signs = np.sign(normal(500, 64))
+    for weight_size, x_size in ((size, 1), (1, -size)):
+        y = product(cpu, signs * np.float32(x_size), cpu.make_matrix([signs * np.float32(weight_size)], "int8"))
+        np.testing.assert_allclose(y.diagonal(), 64 * weight_size * x_size, rtol=0.01)
+
+
 @pytest.mark.parametrize("fmt", ["int8", "int6", "int5", "int4"])
 def test_outliers_uneven_columns_and_a_common_row_cost_no_accuracy(cpu, normal, fmt):
     spread = np.exp(normal(128) / 2)
