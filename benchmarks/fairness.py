@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 
 from benchmarks.comparison.results import TOLERATED_LOAD, Figure
-from benchmarks.comparison.servers import Server, all_running, foreign_cpu_seconds
+from benchmarks.comparison.servers import Server, all_running, foreign_cpu_seconds, run_benchmark
 from tercel.bench.client import Endpoint, Query, Timing
 from tercel.bench.load import as_query, evenly_spaced, run_load
 from tercel.bench.machine import cpu_name
@@ -189,4 +189,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

@@ -44,8 +44,7 @@ struct IntegerProduct {
         return peak * __builtin_sqrtf(largest);
     }
 
-    // The activation that becomes 127. It is more than the largest one if a path's narrow sums would overflow. That
-    // happens only where activations are about equal, and so have bits to spare.
+    // The activation that becomes 127. It is more than the largest one if a path's narrow sums would overflow.
     static INLINE float full_scale(const Floats (&x)[kBlockInputs / kLanes]) {
         constexpr int kLargestLevel = Code::kMinimums ? (1 << Code::kBits) - 1 : Code::kZero;
         constexpr float kRoom = 32767.f / kLargestLevel - kRun / 2;  // rounding adds up to a half to each quant
@@ -122,7 +121,7 @@ struct IntegerProduct {
         for_each_sum<kRows, kVectors>([&](int r, int v) INLINED {
             totals[r][v] = fma(to_floats(sum(r, v)), scales[v] * x_scale(r), totals[r][v]);
         });
-        if (Code::kTable || (kGrouped && !Code::kMinimums) || encoding.offsets == Offsets::none) return;
+        if (Code::kTable || (kSeveralRuns && !Code::kMinimums) || encoding.offsets == Offsets::none) return;
 
         if constexpr (kTotalsInMemory) forget_memory();  // or the totals and scales stay in registers, and spill
 

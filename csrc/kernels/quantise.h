@@ -75,7 +75,7 @@ INLINE Floats best_scale_from(const Floats (&w)[kBlock], Floats smallest) {
         for (int i = 0; i < kBlock; i += 4) {
             UNROLL
             for (int j = 0; j < 4; j++) {
-                const Floats miss = w[i + j] * factor - round(w[i + j] * factor);
+                const Floats miss = w[i + j] * factor - round(min(w[i + j] * factor, splat(127.f)));
                 squares[j] = fma(miss, miss, squares[j]);
             }
         }

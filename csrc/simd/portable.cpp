@@ -20,9 +20,9 @@ constexpr int kValueVectors = 4;
 constexpr int kValueRows = 2;
 
 // Integer products.
-constexpr bool kNarrowSums = false;      // neighbouring products are added in 16 bits, and short runs may be
-constexpr bool kTotalsInMemory = false;  // a tile leaves no registers for its float totals
-constexpr bool kUnpacksOnce = false;     // unpacking competes with the products, so many rows share it
+constexpr bool kNarrowSums = false;      // whether the byte product gives 16-bit sums
+constexpr bool kTotalsInMemory = false;  // whether a tile leaves no registers for its float totals
+constexpr bool kUnpacksOnce = false;     // whether unpacking costs so much that many rows should share it
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }  // a fused one might be a library call
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }

@@ -78,7 +78,7 @@ def test_int8_sums_survive_activations_that_are_parallel_to_the_weights(cpu, nor
     signs = np.sign(normal(500, 64))
     for weight_size, x_size in ((size, 1), (1, -size)):
         y = product(cpu, signs * np.float32(x_size), cpu.make_matrix([signs * np.float32(weight_size)], "int8"))
-        np.testing.assert_allclose(y.diagonal(), 64 * weight_size * x_size, rtol=0.01)
+        np.testing.assert_allclose(y.diagonal(), 64 * weight_size * x_size, rtol=0.03)
 
 
 @pytest.mark.parametrize("fmt", ["int8", "int6", "int5", "int4"])

@@ -5,6 +5,7 @@ import fcntl
 import os
 import re
 import select
+import signal
 import subprocess
 import sys
 import termios
@@ -46,6 +47,11 @@ class Terminal:
         return match
 
 
+def take_the_terminal():
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it, and children inherit that
+
+
 @contextlib.contextmanager
 def on_terminal(*arguments):
     """Run the command with a terminal that controls it, so that a typed Ctrl-C is a signal."""
@@ -57,7 +63,7 @@ def on_terminal(*arguments):
         stderr=theirs,
         env=os.environ | {"TERM": "xterm"},
         start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        preexec_fn=take_the_terminal,
     )
     os.close(theirs)
     try:

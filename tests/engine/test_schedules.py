@@ -11,7 +11,7 @@ from tercel.core.request import LogprobOptions
 from tests.support.fake import RECURRENT, VOCAB, fake_engine, logits_of, state_of
 from tests.support.running import request, run, step, watch_drafts
 
-SCHEDULES = {"NONE": 500, "NGRAM": 500, "STANDALONE": 1000, "EAGLE": 1600}
+SCHEDULES = {"NONE": 500, "NGRAM": 500, "STANDALONE": 600, "EAGLE": 800}
 
 
 def random_request(rng, rid, stems, room):

@@ -2,8 +2,10 @@
 
 import gc
 import random
+import statistics
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
@@ -156,7 +158,8 @@ class Run:
             return student.measure(pack(as_rows(corpus.read(n), hidden) for n in corpus.held_out), vocabulary)
 
         # Measuring costs about as much as a training step for each held-out batch.
-        closing_steps = 3 + 2 * sum(len(corpus.read(number).tokens) for number in corpus.held_out) / ROWS
+        closing_steps = 3 + sum(len(corpus.read(number).tokens) for number in corpus.held_out) / ROWS
+        step_seconds: deque[float] = deque(maxlen=5)  # their median, so that one stall does not end the run
         self._tick()
         saved = progress.seconds
         measured = progress.seconds
@@ -168,7 +171,8 @@ class Run:
             loss = student.backward(next(batches), frequencies)
             progress.steps += 1
             optimizer.step(_learning_rate(progress.steps, self._trained_share(closing_seconds)))
-            closing_seconds = closing_steps * self._tick() + min(_EXIT_SECONDS, self._total / 50)
+            step_seconds.append(self._tick())
+            closing_seconds = closing_steps * statistics.median(step_seconds) + min(_EXIT_SECONDS, self._total / 50)
             acceptance = None
             if progress.seconds > measured + max(self._total / _MEASUREMENTS, 10 * closing_seconds):
                 acceptance = measure()
