@@ -31,6 +31,7 @@ def test_the_environment_forces_a_path(monkeypatch):
             CpuBackend(1)
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize("compiler", ["g++-11", "clang++"])
 def test_other_compilers_accept_the_sources(tmp_path, compiler):
     if not (shutil.which("cmake") and shutil.which(compiler)):
@@ -64,6 +65,7 @@ def test_an_integer_tile_keeps_its_sums_in_registers(layout):
     assert len(spills) < loop.count("vpdpbusd") / 10
 
 
+@pytest.mark.toolchains
 @pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason=f"needs {', '.join(ARM_TOOLS)}")
 def test_neon_agrees_with_the_portable_path_under_emulation(tmp_path):
     settings = {

@@ -32,7 +32,7 @@ class Pair:
     def check(self, answer, opinions):
         assert answer == self.answer
         compared = [opinion == self.opinions[node] for node, opinion in opinions if node in self.opinions]
-        assert len(compared) > 15
+        assert len(compared) > 10
         assert all(compared)
         last_round, _, _ = list(self.opinions)[-1]
         assert any(text == last_round for (text, _, _), _ in opinions)

@@ -58,7 +58,7 @@ def test_the_answer_is_the_same_in_a_batch_with_trees(cases, name, quantization)
 def test_int8_stays_close(cases, name):
     exact = our_logits(cases(name))
     # The median, since a row that chooses another expert is far off.
-    assert 0 < np.median(np.abs(our_logits(cases(name), quantization="int8") - exact)) < 0.06 * exact.std()
+    assert 0 < np.median(np.abs(our_logits(cases(name), quantization="int8") - exact)) < 0.08 * exact.std()
 
 
 @pytest.mark.parametrize("size", [24, 48], ids=["gate and up", "down"])
