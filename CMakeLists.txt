@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(tercel LANGUAGES CXX)
 
 option(TERCEL_SELF_CHECK "Build the stand-alone checks in csrc/checks, and no Python extension" OFF)
+option(TERCEL_MODELS "With TERCEL_SELF_CHECK: run x86's newer instructions as models in plain C++" OFF)
 set(TERCEL_SANITIZE "" CACHE STRING "What to pass to -fsanitize=. scripts/sanitize sets it")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -19,38 +20,62 @@ set(PATH_FLAGS -O2)
 if(TERCEL_SANITIZE)
   # UBSan's checks of every pointer make the kernels slow to compile, and AddressSanitizer does most of that work.
   set(PATH_FLAGS -fno-sanitize=null,alignment,pointer-overflow,object-size)
-  add_compile_definitions(TERCEL_SANITIZED _GLIBCXX_ASSERTIONS)
+  add_compile_definitions(TERCEL_NOT_UNROLLED _GLIBCXX_ASSERTIONS)
   add_compile_options(-Og -g1 -fsanitize=${TERCEL_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${TERCEL_SANITIZE})
 endif()
 
-add_library(kernels STATIC csrc/attention.cpp csrc/machine.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pool.cpp
-                           csrc/experts.cpp csrc/sampling.cpp csrc/tensors.cpp csrc/delta_net.cpp csrc/states.cpp
-                           csrc/walks.cpp csrc/packing.cpp csrc/mixed.cpp csrc/lookup.cpp
-                           csrc/followers.cpp csrc/recycling.cpp)
+set(PATHS paths)
+set(INSTRUCTIONS csrc)
+if(TERCEL_MODELS)
+  set(PATHS checks/modelled_paths)
+  set(INSTRUCTIONS csrc/checks)
+  set(PATH_FLAGS -O1 -Wno-psabi)
+  add_compile_definitions(TERCEL_NOT_UNROLLED)
+endif()
+
+set(SOURCES attention attention_tasks delta_net experts followers linear lookup machine matrix memory mixed packing pool
+            recycling sampling states tensors walks checks/cases checks/comparison ${PATHS})
+list(TRANSFORM SOURCES REPLACE .+ "csrc/\\0.cpp")
+add_library(kernels STATIC ${SOURCES})
 target_compile_options(kernels PRIVATE ${TERCEL_FLAGS})
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
-# Only these objects get instruction-set flags. csrc/machine.cpp picks among them at run time.
-function(add_path name source)
-  add_library(${name} OBJECT csrc/simd/${source})
+# Only these objects get instruction-set flags. csrc/paths.cpp picks among them at run time.
+function(add_path name)
+  add_library(${name} OBJECT csrc/simd/${name}.cpp)
+  target_include_directories(${name} PRIVATE ${INSTRUCTIONS})
   target_compile_options(${name} PRIVATE ${TERCEL_FLAGS} ${PATH_FLAGS} ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_path(portable portable.cpp)
+set(ONLY_PRODUCTS -Wno-unused-function)  # such a path calls only some of the functions that it includes
+add_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  add_path(avx2 avx2.cpp ${AVX2})
-  add_path(avx512 avx512.cpp ${AVX512})
-  add_path(avx512_zen5 avx512_zen5.cpp ${AVX512} -mavx512bf16)
-  # These two call only some of the functions that they include.
-  add_path(avx512_bf16 avx512_bf16.cpp ${AVX512} -mavx512bf16 -Wno-unused-function)
-  add_path(amx amx.cpp ${AVX512} -mamx-tile -mamx-int8 -Wno-unused-function)
+  set(BF16 -mavx512bf16)
+  set(AMX -mamx-tile -mamx-int8 -mamx-bf16)
+  set(VNNI -mavxvnni)
+  if(TERCEL_MODELS)
+    set(AVX512 ${AVX2})
+    foreach(flags BF16 AMX VNNI)
+      unset(${flags})
+    endforeach()
+  else()
+    add_path(avx2 ${AVX2})
+  endif()
+  add_path(avx_vnni ${AVX2} ${VNNI})
+  add_path(avx512 ${AVX512})
+  add_path(avx512_zen5 ${AVX512} ${BF16})
+  add_path(avx512_bf16 ${AVX512} ${BF16} ${ONLY_PRODUCTS})
+  add_path(amx ${AVX512} ${AMX} ${ONLY_PRODUCTS})
+  add_path(amx_bf16 ${AVX512} ${AMX} ${ONLY_PRODUCTS})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's first scheduling pass hoists loads until a tile runs out of registers.
-  add_path(neon neon.cpp -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  set(IN_ORDER $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_path(neon -march=armv8.2-a+dotprod ${IN_ORDER})
+  add_path(neon_i8mm -march=armv8.2-a+dotprod+i8mm ${IN_ORDER} ${ONLY_PRODUCTS})
 endif()
 
 # Hashes every source of the extension, and this file for its flags. Editing any of them configures the build again.
@@ -71,7 +96,7 @@ function(hash_sources result)
 endfunction()
 
 if(TERCEL_SELF_CHECK)
-  add_executable(self_check csrc/checks/self_check.cpp csrc/checks/cases.cpp)
+  add_executable(self_check csrc/checks/self_check.cpp)
   add_executable(runtime_check EXCLUDE_FROM_ALL csrc/checks/runtime_check.cpp)
   target_link_libraries(self_check PRIVATE kernels)
   target_link_libraries(runtime_check PRIVATE kernels)

@@ -6,6 +6,7 @@ import time
 
 from tercel.backends.base import WeightFormat
 from tercel.backends.cpu import CpuBackend
+from tercel.bench.machine import ReadRate
 from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
 from tercel.core.step import Span, Step
@@ -49,13 +50,13 @@ def measure(name: str, fmt: WeightFormat) -> None:
         )
     )
     speeds = []
-    rates = []
+    read_rate = ReadRate(backend)
     for _ in range(ROUNDS):
         speed, tokens = decode(loop)
         speeds.append(speed)
-        rates.append(backend.read_rate())
+        read_rate.sample()
     speed = statistics.median(speeds)
-    rate = statistics.median(rates)
+    rate = read_rate.median()
     print(
         f"{fmt}: {speed:.1f} tokens/s over {active_bytes / 1e6:.0f} MB of active weights is "
         f"{speed * active_bytes / rate:.0%} of the read rate, {rate / 1e9:.1f} GB/s"

@@ -10,9 +10,10 @@ from itertools import count
 import ml_dtypes
 import numpy as np
 
-from tercel.backends.base import KV_BYTES, AttentionSpec, WeightFormat
+from tercel.backends.base import KV_BYTES, AttentionSpec, Draw, WeightFormat
 from tercel.backends.cpu import CpuBackend
 from tercel.backends.recurrent import DeltaNetSpec, Replay, StateSpec, StateWalk
+from tercel.bench.machine import ReadRate
 from tercel.core.step import Span, Step
 
 VOCABULARY = 49152
@@ -150,11 +151,15 @@ def time_delta_net(backend: CpuBackend, spec: StateSpec, layer_count: int) -> No
 
 def time_sampling(backend: CpuBackend) -> None:
     logits = 3 * normal(1, VOCABULARY)
+
+    def sample(temperature: float, top_k: int, top_p: float, key: int) -> object:
+        return backend.sample(logits, [Draw(0, temperature, top_k, top_p, 0.0, key)])
+
     cases: dict[str, Callable[[int], object]] = {
-        "greedy": partial(backend.sample, logits[0], 0.0, -1, 1.0, 0.0),
-        "temperature": partial(backend.sample, logits[0], 0.8, -1, 1.0, 0.0),
-        "top-p": partial(backend.sample, logits[0], 0.8, -1, 0.9, 0.0),
-        "top-k and top-p": partial(backend.sample, logits[0], 0.8, 20, 0.9, 0.0),
+        "greedy": partial(sample, 0.0, -1, 1.0),
+        "temperature": partial(sample, 0.8, -1, 1.0),
+        "top-p": partial(sample, 0.8, -1, 0.9),
+        "top-k and top-p": partial(sample, 0.8, 20, 0.9),
         "5 logprobs": lambda key: backend.top_logprobs(logits[0], 1.0, 5),
         "8 greedy drafts": lambda key: backend.rank_drafts(logits, 8, [0.0], [key], 1.0),
         "8 noisy drafts": lambda key: backend.rank_drafts(logits, 8, [0.8], [key], 1.0),
@@ -176,7 +181,10 @@ def main() -> None:
     backend = CpuBackend(args.threads)
     print(f"{backend.instruction_set}, {backend.threads} threads")
     if "read" not in args.skip:
-        print(f"memory read rate: {backend.read_rate() / 1e9:.1f} GB/s")
+        read_rate = ReadRate(backend)
+        for _ in range(5):
+            read_rate.sample()
+        print(f"memory read rate: {read_rate.median() / 1e9:.1f} GB/s")
     for name in args.models:
         print(f"{name:7}", *(f"{rows:7}" for rows in args.rows), "rows: ms for the products of all layers")
         for fmt in args.formats:

@@ -5,12 +5,12 @@
 #include <cmath>
 #include <cstring>
 
+#include "attention_tasks.h"
 #include "check.h"
 
 namespace tercel {
 
 constexpr int64_t kSlotLimit = int64_t(1) << 30;
-constexpr size_t kPartialsLimit = 16 << 20;
 
 KVStore::KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size, bool latent)
     : layers(bounded(layers, 1, 1024, "the layer count")), kv_heads(bounded(kv_heads, 1, 1024, "the KV head count")),
@@ -85,9 +85,10 @@ void KVStore::import_pages(std::span<const int64_t> numbers, std::span<const uin
     });
 }
 
-Batch::Batch(std::shared_ptr<KVStore> store, std::span<const Span> spans) : store_(std::move(store)) {
+Batch::Batch(Machine& machine, std::shared_ptr<KVStore> store, std::span<const Span> spans) : store_(std::move(store)) {
     spans_.reserve(spans.size());
     for (const Span& span : spans) add(span);
+    fill_tables(machine, spans);
 }
 
 void Batch::add(const Span& span) {
@@ -106,26 +107,39 @@ void Batch::add(const Span& span) {
         ancestry[node] = (parent < 0 ? 0 : ancestry[parent]) | uint64_t(1) << node;
     }
 
-    SpanTables& tables = spans_.emplace_back(SpanTables{{}, {}, int(rows_.size()), rows, start});
-    tables.slots.resize(end + kLookahead);
-    tables.value_offsets.resize(end + kLookahead);
-    for (int page = 0, index = 0; index < end; page++) {
-        int slot = bounded(span.pages[page], 0, store_->pages, "page") * page_size;
-        for (int stop = std::min(end, index + page_size); index < stop;) tables.slots[index++] = slot++;
-    }
-    if (rows == 0) return;
-    std::fill(tables.slots.begin() + end, tables.slots.end(), tables.slots[end - 1]);
-    std::ranges::transform(tables.slots, tables.value_offsets.begin(),
-                           [&](int slot) { return store_->value_offset(slot); });
+    for (int page = 0; page < ceil_div(end, page_size); page++) bounded(span.pages[page], 0, store_->pages, "page");
 
-    const int32_t* slots = tables.slots.data();
-    const int64_t* offsets = tables.value_offsets.data();
+    const size_t entries = end + kLookahead;
+    const SpanTables& tables = spans_.emplace_back(SpanTables{
+        Buffer(entries * sizeof(int32_t)), Buffer(entries * sizeof(int64_t)), int(rows_.size()), rows, start, end});
+    const int32_t* slots = tables.slots.as<int32_t>();
+    const int64_t* offsets = tables.value_offsets.as<int64_t>();
     for (int index = start; index < shared; index++) rows_.push_back({slots, offsets, index, index, index + 1, 0});
     for (int node = nodes - (rows - run); node < nodes; node++)
         rows_.push_back(
             {slots, offsets, shared + node, shared + std::popcount(ancestry[node]) - 1, shared, ancestry[node]});
-    longest_ = std::max(longest_, end);
     visible_pairs_ += int64_t(rows) * end;
+}
+
+// The entries past a span's end repeat its last.
+void Batch::fill_tables(Machine& machine, std::span<const Span> spans) {
+    constexpr int kTaskEntries = 4096;
+    std::vector<std::pair<int, int>> pieces;  // a span, and a first index
+    for (int span = 0; span < int(spans.size()); span++) {
+        for (int first = 0; spans_[span].rows > 0 && first < spans_[span].end + kLookahead; first += kTaskEntries)
+            pieces.emplace_back(span, first);
+    }
+    const uint32_t page_size = store_->page_size;
+    machine.pool.run(int(pieces.size()), [&](int piece, int) {
+        const auto [span, first] = pieces[piece];
+        const SpanTables& tables = spans_[span];
+        for (int index = first; index < std::min(first + kTaskEntries, tables.end + kLookahead); index++) {
+            const uint32_t real = std::min(index, tables.end - 1);
+            const int slot = int(spans[span].pages[real / page_size] * page_size + real % page_size);
+            tables.slots.as<int32_t>()[index] = slot;
+            tables.value_offsets.as<int64_t>()[index] = store_->value_offset(slot);
+        }
+    });
 }
 
 // Puts every row in the place of its prefix's last token. A row with no prefix reads index 0, and is zeroed later.
@@ -133,7 +147,8 @@ std::vector<AttentionRow> Batch::rows_over_prefixes() const {
     std::vector<AttentionRow> rows;
     for (const SpanTables& span : spans_) {
         const int last = std::max(span.start - 1, 0);
-        rows.insert(rows.end(), span.rows, {span.slots.data(), span.value_offsets.data(), last, last, last + 1, 0});
+        rows.insert(rows.end(), span.rows,
+                    {span.slots.as<int32_t>(), span.value_offsets.as<int64_t>(), last, last, last + 1, 0});
     }
     return rows;
 }
@@ -144,18 +159,19 @@ std::vector<float> Batch::query_scales(float beta, int64_t length) const {
     return scales;
 }
 
-void Batch::plan_rotations(const Attention& attention) {
+void Batch::plan_rotations(Machine& machine, const Attention& attention) {
     frequencies_ = attention.frequencies;
     rotary_scale_ = attention.rotary_scale;
     const size_t half = frequencies_.size();
     rotations_.resize(rows_.size() * 2 * half);
-    for (size_t row = 0; row < rows_.size(); row++) {
+    constexpr int kAngleCost = 32;  // of a sine and a cosine, in floats that a vector loop would handle meanwhile
+    machine.for_rows(int(rows_.size()), kAngleCost * half, [&](size_t row, int) {
         for (size_t i = 0; i < half; i++) {
             float angle = float(rows_[row].position) * frequencies_[i];
             rotations_[2 * row * half + i] = std::cos(angle) * rotary_scale_;
             rotations_[(2 * row + 1) * half + i] = std::sin(angle) * rotary_scale_;
         }
-    }
+    });
 }
 
 // Lists the tasks head by head, so that a thread's range is a fair share, and reuses the keys and values in its cache.
@@ -171,37 +187,9 @@ void Batch::plan_tasks(int group) {
                 int count = (queries - first) / (tiles - tile);
                 tasks_.push_back({kv_head, span.first_row * group + first, count});
                 first += count;
-                most_queries_ = std::max(most_queries_, count);
             }
         }
     }
-}
-
-void Batch::run_tasks(Machine& machine, const AttentionJob& job) {
-    const Kernels& kernels = machine.kernels;
-    const int threads = machine.pool.threads();
-    const int tasks = int(tasks_.size());
-    const int segments = int(ceil_div(longest_, kSegment));
-    Buffer buffer(sizeof(float) * threads * kAttentionScratch);
-    auto scratch = [&](int thread) { return buffer.as<float>() + size_t(thread) * kAttentionScratch; };
-
-    // A few tasks that do not divide evenly among the threads are split by segment, if that takes little memory.
-    const size_t stride = most_queries_ * (job.padded_dim + kPartialExtra);
-    const size_t bytes = sizeof(float) * stride * segments * tasks;
-    const bool balanced = threads == 1 || tasks >= 4 * threads || (spans_.size() == 1 && tasks % threads == 0);
-    if (balanced || segments < 2 || bytes > kPartialsLimit)
-        return machine.pool.run(tasks,
-                                [&](int task, int thread) { kernels.attend(job, tasks_[task], scratch(thread)); });
-
-    Buffer partials(bytes);
-    machine.pool.run(tasks * segments, [&](int part, int thread) {
-        float* partial = partials.as<float>() + part * stride;
-        kernels.attend_segment(job, tasks_[part / segments], part % segments, partial, scratch(thread));
-    });
-    machine.pool.run(tasks, [&](int task, int thread) {
-        kernels.merge_segments(job, tasks_[task], partials.as<float>() + task * segments * stride, stride,
-                               scratch(thread));
-    });
 }
 
 void Batch::check(const Tensor& qkv, const Attention& attention, int row_heads) const {
@@ -231,7 +219,8 @@ Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& atten
     const int row_heads = heads + (attention.writes ? stored_heads : 0);
     check(qkv, attention, row_heads);
 
-    if (attention.frequencies != frequencies_ || attention.rotary_scale != rotary_scale_) plan_rotations(attention);
+    if (attention.frequencies != frequencies_ || attention.rotary_scale != rotary_scale_)
+        plan_rotations(machine, attention);
     if (heads / kv_heads != group_) plan_tasks(heads / kv_heads);
     const auto prefix_rows = attention.prefix_only ? rows_over_prefixes() : std::vector<AttentionRow>();
     const auto& scaling = attention.query_scaling;
@@ -268,7 +257,7 @@ Tensor Batch::attend(Machine& machine, const Tensor& qkv, const Attention& atten
         for (int row = task % chunks * kKeyBlock, end = std::min(rows, row + kKeyBlock); row < end; row++)
             kernels.store_row(job, row, task / chunks);
     });
-    run_tasks(machine, job);
+    run_attention(machine, job, tasks_);
     if (attention.prefix_only) {
         for (const SpanTables& span : spans_)
             if (span.start == 0) std::fill(out.row(span.first_row), out.row(span.first_row + span.rows), 0.f);

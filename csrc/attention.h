@@ -13,6 +13,7 @@ class KVStore {
 public:
     KVStore(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size, bool latent = false);
 
+    const Mapping& memory() const { return memory_; }
     uint16_t* layer(int index) const {
         return reinterpret_cast<uint16_t*>(memory_.data()) + index * kv_heads * head_size_;
     }
@@ -61,30 +62,29 @@ struct Attention {
 // The slots, positions and ancestry of a step's rows, all checked against the store.
 class Batch {
 public:
-    Batch(std::shared_ptr<KVStore> store, std::span<const Span> spans);
+    Batch(Machine&, std::shared_ptr<KVStore> store, std::span<const Span> spans);
+    Batch(Batch&&) = default;
 
     Tensor attend(Machine&, const Tensor& qkv, const Attention&);
     int64_t visible_pairs() const { return visible_pairs_; }
 
 private:
     struct SpanTables {
-        std::vector<int32_t> slots;
-        std::vector<int64_t> value_offsets;
-        int first_row, rows, start;
+        Buffer slots, value_offsets;  // as in `AttentionRow`
+        int first_row, rows, start, end;
     };
 
     void add(const Span&);
+    void fill_tables(Machine&, std::span<const Span>);
     void check(const Tensor& qkv, const Attention&, int row_heads) const;
     std::vector<AttentionRow> rows_over_prefixes() const;
     std::vector<float> query_scales(float beta, int64_t length) const;
-    void plan_rotations(const Attention&);
+    void plan_rotations(Machine&, const Attention&);
     void plan_tasks(int group);
-    void run_tasks(Machine&, const AttentionJob&);
 
     std::shared_ptr<KVStore> store_;
     std::vector<SpanTables> spans_;
     std::vector<AttentionRow> rows_;
-    int longest_ = 0;
     int64_t visible_pairs_ = 0;
 
     // Worked out for the first layer, and again only for a layer that differs.
@@ -92,7 +92,6 @@ private:
     float rotary_scale_ = 0;
     std::vector<AttentionTask> tasks_;
     int group_ = 0;
-    int most_queries_ = 0;
 };
 
 }  // namespace tercel

@@ -51,8 +51,7 @@ public:
     Recurrence(Machine& machine, const Walks& walks, const DeltaJob& job, int first_layer, int layers)
         : kernels_(machine.kernels), walks_(walks), store_(*walks.store), job_(job), first_layer_(first_layer),
           blocks_(job.shape.padded_value / kStateBlock), walk_tasks_(job.shape.group * blocks_),
-          scratch_floats_(size_t(walks.scratch_states) * job.shape.key_dim * kStateBlock),
-          scratch_(sizeof(float) * scratch_floats_ * machine.pool.threads()),
+          scratch_(machine.scratch), scratch_floats(size_t(walks.scratch_states) * job.shape.key_dim * kStateBlock),
           head_tasks(bounded(walk_tasks_ * walks.itineraries.size(), 0, INT32_MAX, "the task count")),
           tasks(bounded(int64_t(head_tasks) * job.shape.key_heads * layers, 0, INT32_MAX, "the task count")) {}
 
@@ -69,7 +68,7 @@ public:
         task.upcoming = next.matrix + next.moves[0].from * job_.slot_stride + size_t(next.column) * job_.shape.key_dim;
         {
             const FlushDenormals flush;
-            kernels_.walk_block(job_, task, scratch_.as<float>() + scratch_floats_ * thread);
+            kernels_.walk_block(job_, task, scratch_.of(thread));
         }
         if (index % walk_tasks_ == 0) copy_inputs(itinerary_at(index), task.head);
     }
@@ -101,10 +100,10 @@ private:
     const StateStore& store_;
     const DeltaJob& job_;
     const int first_layer_, blocks_, walk_tasks_;
-    const size_t scratch_floats_;
-    const Buffer scratch_;
+    const Scratch& scratch_;
 
 public:
+    const size_t scratch_floats;  // what `run` needs at the start of a thread's scratch
     const int head_tasks, tasks;
 };
 
@@ -133,25 +132,26 @@ void run_layer(Machine& machine, const Walks& walks, const DeltaJob& job, int la
     const Kernels& kernels = machine.kernels;
     const Recurrence recurrence(machine, walks, job, layer, 1);
     const bool shared = recurrence.worth_sharing();
-    const int threads = shared ? machine.pool.threads() : 1;
     const int heads = job.shape.key_heads;
     const int rows = walks.rows;
 
     // With enough key heads, a thread takes each through all three phases, and its records stay in that core's cache.
-    const bool whole_heads = heads % threads == 0 || heads >= 4 * threads;
     const size_t head_records = size_t(rows) * job.shape.record;
-    const Buffer buffer(sizeof(float) * head_records * (whole_heads ? threads : heads));
-    auto records = [&](int index) { return buffer.as<float>() + index * head_records; };
-    if (whole_heads) {
+    if (!shared || machine.pool.is_busy_with(heads)) {
+        machine.scratch.reserve(recurrence.scratch_floats + head_records);
         auto whole_head = [&](int head, int thread) {
-            if (rows) kernels.make_records(job, {layer, head, records(thread)}, 0, rows);
+            float* records = machine.scratch.of(thread) + recurrence.scratch_floats;
+            if (rows) kernels.make_records(job, {layer, head, records}, 0, rows);
             for (int task = 0; task < recurrence.head_tasks; task++)
-                recurrence.run(head * recurrence.head_tasks + task, records(thread), thread);
+                recurrence.run(head * recurrence.head_tasks + task, records, thread);
             kernels.gate_outputs(job, head, 0, rows);
         };
         return machine.pool.run(heads, whole_head, shared);
     }
 
+    machine.scratch.reserve(recurrence.scratch_floats);
+    const Buffer buffer(sizeof(float) * head_records * heads);
+    auto records = [&](int head) { return buffer.as<float>() + head * head_records; };
     const int chunks = int(ceil_div(rows, kRowChunk));
     auto for_chunks = [&](auto body) {
         machine.pool.run(heads * chunks, [&](int task, int) {
@@ -217,6 +217,7 @@ void replay(Machine& machine, std::shared_ptr<StateStore> store, std::span<const
     const Walks walks(std::move(store), replays);
     const DeltaJob job = job_of(walks);
     const Recurrence recurrence(machine, walks, job, 0, walks.store->layers);
+    machine.scratch.reserve(recurrence.scratch_floats);
     machine.pool.run(
         recurrence.tasks, [&](int task, int thread) { recurrence.run(task, nullptr, thread); },
         recurrence.worth_sharing());

@@ -10,19 +10,16 @@
 namespace tercel {
 namespace {
 
-constexpr int64_t kSharedFloats = 16384;  // less than this is quicker on one thread
+constexpr int kScalarCost = 4;  // of a step of routing, in floats that a vector loop would handle meanwhile
 
-// Up to a block of the pairs that chose one matrix. The dense kernels compute it, so a row has the bits of `linear`.
-struct Bundle {
-    LinearJob job;
-    const int* pairs;
-    size_t staged_at;
+// The pairs in the order of their members, and where each member's pairs begin.
+struct SortedPairs {
+    std::vector<int32_t> order, starts;
 };
 
-// Returns the pairs in the order of their members, and where each member's pairs begin.
-std::pair<std::vector<int>, std::vector<int>> sort_by_member(std::span<const int32_t> members, int count) {
-    std::vector<int> order(members.size());
-    std::vector<int> starts(count + 1);
+SortedPairs sort_by_member(std::span<const int32_t> members, int count) {
+    std::vector<int32_t> order(members.size());
+    std::vector<int32_t> starts(count + 1);
     for (int32_t member : members) starts[bounded(member, 0, count, "member")]++;
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     for (int pair = int(members.size()); pair--;) order[--starts[members[pair]]] = pair;
@@ -63,12 +60,13 @@ MatrixGroup::MatrixGroup(std::vector<Matrix> matrices) : members(std::move(matri
     }
 }
 
-Routes route(const Tensor& logits, int64_t k, bool renormalise) {
+Routes route(Machine& machine, const Tensor& logits, int64_t k, bool renormalise) {
     const int columns = logits.width;
     const int active = bounded(k, 1, columns + 1, "the number of choices");
-    Routes routes{{}, Tensor(logits.rows, active)};
-    std::vector<Mark> marks(columns);
-    for (int row = 0; row < logits.rows; row++) {
+    Routes routes{std::vector<int32_t>(size_t(logits.rows) * active), Tensor(logits.rows, active)};
+    machine.scratch.reserve(columns);
+    machine.for_rows(logits.rows, int64_t(kScalarCost) * columns * active, [&](int row, int thread) {
+        const std::span marks(reinterpret_cast<Mark*>(machine.scratch.of(thread)), columns);
         const float* scores = logits.row(row);
         std::ranges::fill(marks, Mark::open);
         choose_best(scores, marks, active);
@@ -81,15 +79,16 @@ Routes route(const Tensor& logits, int64_t k, bool renormalise) {
             const float weight = std::exp(scores[column] - peak);
             total += weight;
             if (!chosen) continue;
+            routes.choices[size_t(row) * active + place] = column;
             shares[place++] = weight;
-            routes.choices.push_back(column);
         }
         for (int place = 0; place < active; place++) shares[place] /= total;
-    }
+    });
     return routes;
 }
 
-Routes route_sigmoid(const Tensor& logits, int64_t k, bool renormalise, const SigmoidRouting& routing) {
+Routes route_sigmoid(Machine& machine, const Tensor& logits, int64_t k, bool renormalise,
+                     const SigmoidRouting& routing) {
     const int columns = logits.width;
     const int groups = bounded(routing.groups, 1, columns + 1, "the number of groups");
     const int size = columns / groups;
@@ -98,36 +97,37 @@ Routes route_sigmoid(const Tensor& logits, int64_t k, bool renormalise, const Si
     require_equal(routing.bias.size(), columns, "the length of the bias");
     const int active = bounded(k, 1, best_groups * size + 1, "the number of choices");
 
-    Routes routes{{}, Tensor(logits.rows, active)};
-    std::vector<float> scores(columns);
-    std::vector<float> biased(columns);
-    std::vector<float> group_scores(groups);
-    std::vector<Mark> marks(columns);
-    std::vector<Mark> group_marks(groups);
-    for (int row = 0; row < logits.rows; row++) {
+    Routes routes{std::vector<int32_t>(size_t(logits.rows) * active), Tensor(logits.rows, active)};
+    machine.scratch.reserve(3 * columns + 2 * groups);
+    machine.for_rows(logits.rows, int64_t(kScalarCost) * columns * active, [&](int row, int thread) {
+        float* scores = machine.scratch.of(thread);
+        float* biased = scores + columns;
+        float* group_scores = biased + columns;
+        const std::span marks(reinterpret_cast<Mark*>(group_scores + groups), columns);
+        const std::span group_marks(marks.data() + columns, groups);
         for (int column = 0; column < columns; column++) {
             scores[column] = 1 / (1 + std::exp(-logits.row(row)[column]));
             biased[column] = scores[column] + routing.bias[column];
         }
         for (int group = 0; group < groups; group++)
-            group_scores[group] = sum_of_best_two(std::span(biased).subspan(group * size, size));
+            group_scores[group] = sum_of_best_two(std::span(biased + group * size, size));
         std::ranges::fill(group_marks, Mark::open);
-        choose_best(group_scores.data(), group_marks, best_groups);
+        choose_best(group_scores, group_marks, best_groups);
         for (int column = 0; column < columns; column++)
             marks[column] = group_marks[column / size] == Mark::chosen ? Mark::open : Mark::barred;
-        choose_best(biased.data(), marks, active);
+        choose_best(biased, marks, active);
 
         float total = 1e-20f;
         float* shares = routes.shares.row(row);
         for (int column = 0, place = 0; column < columns; column++) {
             if (marks[column] != Mark::chosen) continue;
+            routes.choices[size_t(row) * active + place] = column;
             shares[place++] = scores[column];
             total += scores[column];
-            routes.choices.push_back(column);
         }
         for (int place = 0; place < active; place++)
             shares[place] = shares[place] / (renormalise ? total : 1) * routing.scale;
-    }
+    });
     return routes;
 }
 
@@ -140,51 +140,34 @@ Tensor grouped_linear(Machine& machine, const Tensor& x, const MatrixGroup& grou
     if (!rows) require_equal(pairs, x.rows, "the number of members");
     for (int pair = 0; rows && pair < pairs; pair++) bounded(rows[pair], 0, x.rows, "row");
 
-    const auto [order, starts] = sort_by_member(members, int(group.members.size()));
-    std::vector<Bundle> bundles;
-    size_t staged_bytes = 0;
-    int most_rows = 0;
+    const SortedPairs sorted = sort_by_member(members, int(group.members.size()));
+    const std::vector<int32_t>& order = sorted.order;
+    Tensor out(pairs, shape.width);
+    // A job is up to a block of the pairs that chose one matrix. The dense kernels run it, so a row has their bits.
+    std::vector<LinearJob> jobs;
+    std::vector<size_t> staged_at{0};
+    std::vector<int> job_of;  // by place in `order`
     for (size_t member = 0; member < group.members.size(); member++) {
-        for (int at = starts[member], end = starts[member + 1]; at < end;) {
-            Bundle& bundle = bundles.emplace_back(Bundle{{}, &order[at], staged_bytes});
-            bundle.job.weights = group.members[member].weights();
-            bundle.job.rows = int(ceil_div(end - at, ceil_div(end - at, kRowBlock)));
-            staged_bytes += round_up(kernels.staged_bytes(bundle.job.weights, bundle.job.rows), 128);
-            most_rows = std::max(most_rows, bundle.job.rows);
-            at += bundle.job.rows;
+        const Weights& weights = group.members[member].weights();
+        for (int at = sorted.starts[member], end = sorted.starts[member + 1]; at < end; at = int(job_of.size())) {
+            const int count = int(ceil_div(end - at, ceil_div(end - at, kRowBlock)));
+            job_of.insert(job_of.end(), count, int(jobs.size()));
+            jobs.push_back({weights, {}, count, nullptr, out.row(0), nullptr, &order[at]});
+            staged_at.push_back(staged_at.back() + round_up(kernels.staged_bytes(weights, count), 128));
         }
     }
-    const Buffer staged(staged_bytes);
-    for (Bundle& bundle : bundles) bundle.job.staged = staged.as<std::byte>() + bundle.staged_at;
+    const Buffer staged(staged_at.back());
+    for (size_t job = 0; job < jobs.size(); job++) jobs[job].staged = staged.as<std::byte>() + staged_at[job];
+    machine.for_rows(pairs, x.width, [&](int place, int) {
+        const LinearJob& job = jobs[job_of[place]];
+        const int pair = order[place];
+        kernels.stage_row(job, int(&order[place] - job.out_rows), x.row(rows ? rows[pair] : pair));
+    });
 
-    // The kernels read and write consecutive rows, so each thread passes them through a scratch block of its own.
-    const size_t scratch_floats = round_up(int64_t(most_rows) * std::max(shape.inputs, shape.width), 32);
-    const Buffer scratch(sizeof(float) * scratch_floats * machine.pool.threads());
-    auto stage = [&](int index, int thread) {
-        LinearJob job = bundles[index].job;
-        float* block = scratch.as<float>() + scratch_floats * thread;
-        job.x = block;
-        for (int row = 0; row < job.rows; row++) {
-            const int pair = bundles[index].pairs[row];
-            std::copy_n(x.row(rows ? rows[pair] : pair), x.width, block + size_t(row) * x.width);
-            kernels.stage_row(job, row);
-        }
-    };
-    machine.pool.run(int(bundles.size()), stage, int64_t(pairs) * x.width >= kSharedFloats);
-
-    Tensor out(pairs, shape.width);
-    const int panels = group.members[0].panels();
-    const int columns = shape.gated ? kPanel / 2 : kPanel;
-    machine.pool.run(int(bundles.size()) * panels, [&](int task, int thread) {
-        const Bundle& bundle = bundles[task / panels];
-        const int panel = task % panels;
-        const int first = panel * columns;
-        const int count = std::min(columns, out.width - first);
-        LinearJob job = bundle.job;
-        job.out = job.rows == 1 ? out.row(bundle.pairs[0]) : scratch.as<float>() + scratch_floats * thread;
-        kernels.multiply(job, panel, 0, job.rows);
-        for (int row = 0; job.rows > 1 && row < job.rows; row++)
-            std::copy_n(job.out + size_t(row) * out.width + first, count, out.row(bundle.pairs[row]) + first);
+    const Matrix& first = group.members[0];
+    machine.pool.run(int(jobs.size()) * first.panels(), [&](int task, int) {
+        const auto [job, panel] = first.task_at(task, int(jobs.size()));
+        kernels.multiply(jobs[job], {panel, 0, jobs[job].rows});
     });
     return out;
 }
@@ -196,7 +179,7 @@ Tensor mix(Machine& machine, const Tensor& results, const Tensor& shares, const 
     require_equal(results.rows, int64_t(residual.rows) * k, "the results' row count");
     require_equal(results.width, width, "the results' width");
     Tensor out(residual.rows, width);
-    auto mix_row = [&](int row, int) {
+    machine.for_rows(out.rows, int64_t(k) * width / 2, [&](int row, int) {
         float* sums = out.row(row);
         std::fill_n(sums, width, 0.f);
         for (int place = 0; place < k; place++) {
@@ -206,8 +189,7 @@ Tensor mix(Machine& machine, const Tensor& results, const Tensor& shares, const 
         }
         const float* base = residual.row(row);
         for (int i = 0; i < width; i++) sums[i] += base[i];
-    };
-    machine.pool.run(out.rows, mix_row, int64_t(results.rows) * width >= kSharedFloats);
+    });
     return out;
 }
 

@@ -26,8 +26,8 @@ struct SigmoidRouting {
     float scale;
 };
 
-Routes route(const Tensor& logits, int64_t k, bool renormalise);
-Routes route_sigmoid(const Tensor& logits, int64_t k, bool renormalise, const SigmoidRouting&);
+Routes route(Machine&, const Tensor& logits, int64_t k, bool renormalise);
+Routes route_sigmoid(Machine&, const Tensor& logits, int64_t k, bool renormalise, const SigmoidRouting&);
 
 // Pair i is the matrix members[i] and the row rows[i], or row i if `rows` is null.
 Tensor grouped_linear(Machine&, const Tensor& x, const MatrixGroup&, std::span<const int32_t> members,

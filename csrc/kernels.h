@@ -15,7 +15,8 @@ enum class Offsets { none, minimums, zero_points };
 constexpr int kPanel = 32;     // outputs that are packed together; in a gated matrix, 16 gates and their 16 partners
 constexpr int kBlock = 64;     // inputs that are packed together, in floats and in the formats that Tercel quantises to
 constexpr int kRowBlock = 96;  // the most rows that meet a panel in one task
-constexpr int kKeyBlock = 16;  // slots whose keys are stored transposed
+constexpr int kInputSegment = 1024;  // inputs with a sum of their own
+constexpr int kKeyBlock = 16;        // slots whose keys are stored transposed
 constexpr int kMaxHeadDim = 576;
 constexpr int kMaxQueries = 36;  // in one attention task
 constexpr int kMaxTreeNodes = 64;
@@ -74,15 +75,19 @@ struct CodedRow {
     const int8_t *multipliers, *minimum_multipliers;
 };
 
-// kernels/layout.h says how the bytes lie.
+// The panels that one NUMA node holds. kernels/layout.h says how their bytes lie.
+struct Shard {
+    int first_panel, end_panel;
+    std::byte *steps, *sides;
+    size_t stream_bytes;
+};
+
 struct Weights {
     Encoding encoding;
     int inputs, blocks;
     int width;  // of the result
     bool gated;
-    std::byte* panels;
-    size_t stream_bytes = 0;
-    std::byte* sides = nullptr;
+    const Shard* shards;
     int side_bytes = 0;  // of one block of one panel
     // A rotated matrix holds (weight - centre) / balance. Both are per input, padded to whole blocks, and else null.
     float* centre = nullptr;
@@ -106,10 +111,17 @@ struct LinearJob {
     Weights weights;
     NormView norm;
     int rows;
-    const float* x;
     const float* residual;  // may be null
     float* out;
-    std::byte* staged;  // the rows of x, in the form that the format's inner loop reads
+    std::byte* staged;                  // the input's rows, in the form that the format's inner loop reads
+    const int32_t* out_rows = nullptr;  // where each row goes in `out`; null if they are in order
+};
+
+// Some rows times one panel. With `partial`, only one segment of the inputs is summed, into it, as [row][kPanel].
+struct ProductTask {
+    int panel, first_row, rows;
+    int segment = 0;
+    float* partial = nullptr;
 };
 
 // A row sees the indices below `shared`, then index shared + j for every bit j of `ancestry`.
@@ -140,6 +152,13 @@ struct AttentionJob {
 // Query q is member q % group of row q / group. All of a task's queries belong to one span.
 struct AttentionTask {
     int kv_head, first_query, queries;
+};
+
+// The results of a task's segments.
+struct Partials {
+    const float* data;
+    int first_segment;
+    size_t stride;
 };
 
 constexpr int kStatePanel = 16;  // columns of a recurrent state that lie together
@@ -220,14 +239,16 @@ struct Kernels {
 
     void (*normalise)(const float* x, int width, NormView, float* out);
     size_t (*staged_bytes)(const Weights&, int rows);
-    void (*stage_row)(const LinearJob&, int row);
-    void (*multiply)(const LinearJob&, int panel, int first_row, int rows);
+    void (*stage_row)(const LinearJob&, int row, const float* x);
+    void (*multiply)(const LinearJob&, const ProductTask&);
+    // Gives the same bits from a task's partial sums, which lie `stride` apart from task.partial on.
+    void (*merge_products)(const LinearJob&, const ProductTask&, int segments, size_t stride);
 
     void (*store_row)(const AttentionJob&, int row, int kv_head);
     void (*attend)(const AttentionJob&, AttentionTask, float* scratch);
-    // The same bits in two phases, for when there are too few tasks. Partial results lie `stride` apart, by segment.
+    // The same bits in two phases, for when there are too few tasks.
     void (*attend_segment)(const AttentionJob&, AttentionTask, int segment, float* partial, float* scratch);
-    void (*merge_segments)(const AttentionJob&, AttentionTask, const float* partials, size_t stride, float* scratch);
+    void (*merge_segments)(const AttentionJob&, AttentionTask, Partials, float* scratch);
 
     void (*make_records)(const DeltaJob&, KeyHead, int first_row, int end_row);
     void (*walk_block)(const DeltaJob&, const StateTask&, float* scratch);
@@ -249,15 +270,15 @@ struct Kernels {
     uint32_t (*read)(const std::byte* data, size_t bytes, int streams, int prefetch_distance);
 };
 
-// A path that differs from kAvx512 only in its matrix products.
+// A path that differs from another only in its matrix products.
 struct Products {
     const char* name;
     size_t (*staged_bytes)(const Weights&, int rows);
-    void (*stage_row)(const LinearJob&, int row);
-    void (*multiply)(const LinearJob&, int panel, int first_row, int rows);
+    void (*stage_row)(const LinearJob&, int row, const float* x);
+    void (*multiply)(const LinearJob&, const ProductTask&);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Zen5, kNeon;
-extern const Products kAvx512Bf16, kAmx;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Zen5, kNeon;
+extern const Products kAvx512Bf16, kAmx, kAmxBf16, kNeonI8mm;
 
 }  // namespace tercel

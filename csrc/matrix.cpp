@@ -1,14 +1,13 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "check.h"
 
 namespace tercel {
 namespace {
-
-constexpr int64_t kSharedFloats = 8192;  // less than this is quicker on one thread
 
 int64_t panel_count(int64_t outputs, bool gated) {
     return gated ? ceil_div(outputs / 2, kPanel / 2) : ceil_div(outputs, kPanel);
@@ -54,17 +53,27 @@ size_t Matrix::packed_size(const Machine& machine, const MatrixShape& shape, con
 
 Matrix::Matrix(Machine& machine, const MatrixShape& shape, const Encoding& encoding, std::span<const float> bias)
     : size_(packed_size(machine, shape, encoding)), panels_(int(panel_count(shape.outputs, shape.gated))),
-      memory_(machine.arena.allocate(size_)) {
+      storage_(std::make_shared<Storage>()) {
     const int blocks = int(ceil_div(shape.inputs, block_inputs(encoding)));
     const int width = int(shape.gated ? shape.outputs / 2 : shape.outputs);
     const BlockBytes bytes = machine.kernels.block_bytes(encoding);
-    std::byte* next = memory_.get();
+    step_bytes_ = size_t(blocks) * bytes.steps;
+    side_bytes_ = size_t(blocks) * bytes.side;
+    const size_t extra_bytes = size_ - panels_ * (step_bytes_ + side_bytes_);
+    std::byte* next = nullptr;
     auto take = [&](size_t size) { return std::exchange(next, next + size); };
-    const size_t step_bytes = size_t(panels_) * blocks * bytes.steps;
-    weights_ = {encoding, int(shape.inputs), blocks, width, shape.gated, take(step_bytes)};
-    weights_.stream_bytes = step_bytes / machine.kernels.streams;
-    weights_.sides = take(size_t(panels_) * blocks * bytes.side);
-    weights_.side_bytes = bytes.side;
+    const Pool& pool = machine.pool;
+    for (size_t team = 0; team < pool.teams().size(); team++) {
+        const int first = pool.share_start(panels_, pool.teams()[team].first);
+        const int end = pool.share_start(panels_, pool.teams()[team].end);
+        const size_t steps = (end - first) * step_bytes_;
+        const size_t sides = (end - first) * side_bytes_;
+        const size_t extras = team + 1 == pool.teams().size() ? extra_bytes : 0;
+        next = storage_->memory.emplace_back(machine.arenas[team].allocate(steps + sides + extras)).get();
+        storage_->shards.push_back({first, end, take(steps), take(sides), steps / machine.kernels.streams});
+    }
+    extras_ = {next, extra_bytes};
+    weights_ = {encoding, int(shape.inputs), blocks, width, shape.gated, storage_->shards.data(), bytes.side};
     if (encoding.rotated) {
         weights_.centre = reinterpret_cast<float*>(take(blocks * kBlock * sizeof(float)));
         weights_.balance = reinterpret_cast<float*>(take(blocks * kBlock * sizeof(float)));
@@ -73,11 +82,41 @@ Matrix::Matrix(Machine& machine, const MatrixShape& shape, const Encoding& encod
     if (shape.ordered) weights_.order = reinterpret_cast<int32_t*>(next);
     if (bias.empty()) return;
     require_equal(bias.size(), shape.outputs, "the length of the bias");
-    bias_ = machine.arena.allocate(sizeof(float) * panels_ * kPanel);
-    float* arranged = reinterpret_cast<float*>(bias_.get());
+    storage_->memory.push_back(machine.arenas[0].allocate(sizeof(float) * panels_ * kPanel));
+    float* arranged = reinterpret_cast<float*>(storage_->memory.back().get());
     for (int column = 0; column < panels_ * kPanel; column++)
         arranged[column] = output_at(column) < 0 ? 0 : bias[output_at(column)];
     weights_.bias = arranged;
+}
+
+// Calls copy(memory, offset in the packed form, bytes). A panel goes to the thread that will multiply by it.
+template <class Copy>
+void Matrix::for_each_piece(Machine& machine, Copy copy) const {
+    const int streams = machine.kernels.streams;
+    const size_t length = step_bytes_ / streams;
+    machine.pool.run(panels_, [&](int panel, int) {
+        const Shard& shard = *std::ranges::upper_bound(storage_->shards, panel, {}, &Shard::end_panel);
+        const size_t own = panel - shard.first_panel;
+        for (size_t stream = 0; stream < size_t(streams); stream++)
+            copy(shard.steps + stream * shard.stream_bytes + own * length, (stream * panels_ + panel) * length, length);
+        copy(shard.sides + own * side_bytes_, panels_ * step_bytes_ + panel * side_bytes_, side_bytes_);
+    });
+    copy(extras_.data(), size_ - extras_.size(), extras_.size());
+}
+
+void Matrix::export_packed(Machine& machine, std::byte* packed) const {
+    for_each_piece(machine, [&](std::byte* memory, size_t at, size_t size) { std::memcpy(packed + at, memory, size); });
+}
+
+void Matrix::import_packed(Machine& machine, const std::byte* packed) {
+    for_each_piece(machine, [&](std::byte* memory, size_t at, size_t size) { std::memcpy(memory, packed + at, size); });
+}
+
+std::pair<int, int> Matrix::task_at(int index, int groups) const {
+    const Shard& shard = *std::ranges::upper_bound(storage_->shards, index / groups, {}, &Shard::end_panel);
+    const int panels = shard.end_panel - shard.first_panel;
+    const int own = index - shard.first_panel * groups;
+    return {own / panels, shard.first_panel + own % panels};
 }
 
 int Matrix::output_at(int column) const {
@@ -100,40 +139,8 @@ Tensor embed(Machine& machine, const Matrix& matrix, std::span<const int64_t> to
 Tensor normalise(Machine& machine, const Tensor& x, const Norm& norm) {
     const NormView view = view_of(&norm, x.width);
     Tensor out(x.rows, x.width);
-    auto normalise_row = [&](int row, int) { machine.kernels.normalise(x.row(row), x.width, view, out.row(row)); };
-    machine.pool.run(x.rows, normalise_row, int64_t(x.rows) * x.width >= kSharedFloats);
-    return out;
-}
-
-Tensor linear(Machine& machine, const Tensor& x, const Matrix& matrix, const Norm* norm, const Tensor* residual) {
-    const Weights& weights = matrix.weights();
-    const Kernels& kernels = machine.kernels;
-    require_equal(x.width, weights.inputs, "the input's width");
-    if (residual) {
-        require_equal(residual->rows, x.rows, "the residual's row count");
-        require_equal(residual->width, weights.width, "the residual's width");
-    }
-    const NormView view = view_of(norm, x.width);
-    Tensor out(x.rows, weights.width);
-    if (x.rows == 0) return out;
-
-    Buffer staged(kernels.staged_bytes(weights, x.rows));
-    const float* base = residual ? residual->row(0) : nullptr;
-    const LinearJob job{weights, view, x.rows, x.row(0), base, out.row(0), staged.as<std::byte>()};
-    machine.pool.run(
-        x.rows, [&](int row, int) { kernels.stage_row(job, row); }, int64_t(x.rows) * x.width >= kSharedFloats);
-
-    machine.successors[std::exchange(machine.last_matrix, weights.panels)] = {weights.panels, weights.stream_bytes};
-    const std::span<const std::byte> next = machine.successors[weights.panels];
-    machine.pool.expect(next.data(), next.size(), kernels.streams);
-
-    // About equal blocks, in whole AMX tiles.
-    const int block_rows = int(round_up(ceil_div(x.rows, ceil_div(x.rows, kRowBlock)), 16));
-    const int panels = matrix.panels();
-    machine.pool.run(int(ceil_div(x.rows, block_rows)) * panels, [&](int task, int) {
-        int first_row = task / panels * block_rows;
-        kernels.multiply(job, task % panels, first_row, std::min(block_rows, x.rows - first_row));
-    });
+    machine.for_rows(x.rows, x.width,
+                     [&](int row, int) { machine.kernels.normalise(x.row(row), x.width, view, out.row(row)); });
     return out;
 }
 

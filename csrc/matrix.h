@@ -1,7 +1,8 @@
-// Packed matrices, and the operations that read them.
+// Packed matrices and norms.
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "machine.h"
@@ -34,20 +35,38 @@ public:
 
     const Weights& weights() const { return weights_; }
     int panels() const { return panels_; }
-    std::span<std::byte> packed() const { return {memory_.get(), size_}; }  // everything but the bias
+    std::span<const Shard> shards() const { return storage_->shards; }
+
+    // The packed form is everything but the bias, laid out as in a matrix with one shard, however many this one has.
+    size_t packed_size() const { return size_; }
+    const std::byte* packed_in_place() const { return shards().size() == 1 ? shards()[0].steps : nullptr; }
+    void export_packed(Machine&, std::byte* packed) const;
+    void import_packed(Machine&, const std::byte* packed);
+
+    // Numbers the tasks of a product with `groups` groups of rows, so that each team's come together: (group, panel).
+    std::pair<int, int> task_at(int index, int groups) const;
 
     // The stacked output in a column of the panels, or -1 for padding.
     int output_at(int column) const;
 
 private:
+    struct Storage {
+        std::vector<Shard> shards;  // by team
+        std::vector<std::shared_ptr<std::byte>> memory;
+    };
+
+    template <class Copy>
+    void for_each_piece(Machine&, Copy copy) const;
+
     size_t size_;
     int panels_;
-    std::shared_ptr<std::byte> memory_, bias_;
+    size_t step_bytes_, side_bytes_;  // of a panel
+    std::shared_ptr<Storage> storage_;
+    std::span<std::byte> extras_;  // what belongs to no panel
     Weights weights_;
 };
 
 Tensor embed(Machine&, const Matrix&, std::span<const int64_t> tokens);
 Tensor normalise(Machine&, const Tensor& x, const Norm&);
-Tensor linear(Machine&, const Tensor& x, const Matrix&, const Norm*, const Tensor* residual);
 
 }  // namespace tercel

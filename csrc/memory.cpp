@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -20,7 +21,8 @@ namespace {
 
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kChunkBytes = 256 << 20;
-constexpr size_t kRecycledLimit = 96 << 20;  // holds the activations of a long prefill chunk
+constexpr size_t kRecycledBytes = 96 << 20;     // holds the activations of a long prefill chunk
+constexpr size_t kRecycledPerThread = 8 << 20;  // more threads serve larger batches, whose logits are larger
 
 // AddressSanitizer knows only where malloc's blocks end, so it is told which other bytes nobody may touch.
 #ifdef __SANITIZE_ADDRESS__
@@ -38,6 +40,7 @@ struct Recycler {
     std::mutex mutex;
     std::vector<void*> spare[64];  // by the logarithm of the size
     size_t bytes = 0;
+    size_t limit = kRecycledBytes;
 };
 
 Recycler& recycler() {
@@ -67,9 +70,24 @@ Mapping::~Mapping() {
     munmap(base_, mapped_);
 }
 
+// Containers often forbid the call. Pages then lie where they are first touched, which for weights is mostly the same.
+void Mapping::place_on([[maybe_unused]] std::span<const int> nodes) const {
+#ifdef SYS_mbind
+    constexpr int kPreferred = 1;
+    constexpr int kInterleave = 3;
+    uint64_t mask[kMaxNodes / 64] = {};
+    for (int node : nodes) {
+        if (node == kAnyNode) return;
+        mask[node / 64] |= uint64_t(1) << node % 64;
+    }
+    syscall(SYS_mbind, data_, size_, nodes.size() == 1 ? kPreferred : kInterleave, mask, kMaxNodes + 1, 0);
+#endif
+}
+
 std::shared_ptr<std::byte> Arena::allocate(size_t bytes) {
     if (!chunk_ || used_ + bytes > chunk_->size()) {
         chunk_ = std::make_shared<Mapping>(std::max(bytes, kChunkBytes));
+        chunk_->place_on({&node_, 1});
         used_ = 0;
         poison(chunk_->data(), chunk_->size());
     }
@@ -105,15 +123,16 @@ Buffer::Buffer(size_t bytes) : size_class_(std::bit_width(std::max<size_t>(bytes
 
 Buffer::~Buffer() {
     const size_t size = size_t(1) << size_class_;
+    if (!data_) return;
+    Recycler& pool = recycler();
+    std::lock_guard lock(pool.mutex);
     // Recycling would hide a use after free from AddressSanitizer.
-    if (!data_ || size > kRecycledLimit / 2 || kSanitized) {
+    if (size > pool.limit / 2 || kSanitized) {
         std::free(data_);
         return;
     }
-    Recycler& pool = recycler();
-    std::lock_guard lock(pool.mutex);
     // Room is made from the largest down, so that leftovers of a prefill never crowd out the buffers of decoding.
-    for (int size_class = 63; pool.bytes + size > kRecycledLimit;) {
+    for (int size_class = 63; pool.bytes + size > pool.limit;) {
         if (std::vector<void*>& spare = pool.spare[size_class]; spare.empty()) {
             size_class--;
         } else {
@@ -124,6 +143,21 @@ Buffer::~Buffer() {
     }
     pool.spare[size_class_].push_back(data_);
     pool.bytes += size;
+}
+
+void Buffer::recycle_for(int threads) {
+    Recycler& pool = recycler();
+    std::lock_guard lock(pool.mutex);
+    pool.limit = std::max(pool.limit, kRecycledPerThread * threads);
+}
+
+void Scratch::reserve(size_t floats) {
+    // AddressSanitizer guards the exact size only in new buffers.
+    if (floats <= floats_ && !buffers_.empty() && !kSanitized) return;
+    std::vector<Buffer> larger;
+    for (int thread = 0; thread < threads_; thread++) larger.emplace_back(sizeof(float) * floats);
+    buffers_.swap(larger);
+    floats_ = floats;
 }
 
 }  // namespace tercel

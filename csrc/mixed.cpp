@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "check.h"
+#include "linear.h"
 #include "tensors.h"
 
 namespace tercel {
@@ -35,8 +36,8 @@ Tensor linear(Machine& machine, const Tensor& x, const MixedMatrix& matrix, cons
     for (const Matrix& part : matrix.parts) results.push_back(linear(machine, x, part, norm, nullptr));
     std::vector<const Tensor*> columns;
     for (const Tensor& result : results) columns.push_back(&result);
-    Tensor out = matrix.gated ? swiglu(machine, results[0], results[1]) : concat(columns, 1);
-    if (residual) return add(out, *residual);
+    Tensor out = matrix.gated ? swiglu(machine, results[0], results[1]) : concat(machine, columns, 1);
+    if (residual) return add(machine, out, *residual);
     return out;
 }
 
@@ -51,7 +52,7 @@ Tensor grouped_linear(Machine& machine, const Tensor& x, const MixedGroup& group
     for (const auto& [member, pairs] : pairs_by_member) {
         std::vector<int64_t> sources;
         for (int pair : pairs) sources.push_back(rows ? rows[pair] : pair);
-        const Tensor result = linear(machine, take(x, sources), group.members[member], nullptr, nullptr);
+        const Tensor result = linear(machine, take(machine, x, sources), group.members[member], nullptr, nullptr);
         for (int row = 0; row < result.rows; row++) std::copy_n(result.row(row), out.width, out.row(pairs[row]));
     }
     return out;

@@ -13,8 +13,10 @@
 
 #include "attention.h"
 #include "check.h"
+#include "checks/comparison.h"
 #include "delta_net.h"
 #include "experts.h"
+#include "linear.h"
 #include "lookup.h"
 #include "mixed.h"
 #include "packing.h"
@@ -43,6 +45,12 @@ auto exclusively(Machine& machine, int64_t work, Body body) {
     if (work >= kLongCall) release.emplace();
     std::lock_guard lock(machine.mutex);
     return body();
+}
+
+// Binds an operation that is too short to release the GIL for. `Arguments` are the types that Python's values become.
+template <auto operation, class... Arguments>
+auto brief(Machine& machine, Arguments... arguments) {
+    return exclusively(machine, 0, [&] { return operation(machine, arguments...); });
 }
 
 template <class T>
@@ -132,6 +140,23 @@ Matrix from_packed(Machine& machine, Array<uint8_t, 1> packed, int64_t outputs, 
     });
 }
 
+auto packed_bytes(Machine& machine, nb::pointer_and_handle<Matrix> matrix) {
+    using Bytes = nb::ndarray<nb::numpy, const uint8_t>;
+    const size_t size = matrix.p->packed_size();
+    if (const std::byte* in_place = matrix.p->packed_in_place()) return Bytes(in_place, {size}, matrix.h);
+    auto* copy = new Mapping(size);
+    const nb::capsule owner(copy, [](void* mapping) noexcept { delete static_cast<Mapping*>(mapping); });
+    exclusively(machine, kLongCall, [&] { matrix.p->export_packed(machine, copy->data()); });
+    return Bytes(copy->data(), {size}, owner);
+}
+
+template <class Store, class... Arguments>
+std::shared_ptr<Store> make_store(Machine& machine, Arguments... arguments) {
+    auto store = std::make_shared<Store>(arguments...);
+    machine.spread_over_nodes(store->memory());
+    return store;
+}
+
 int64_t outputs_of(const Matrix& matrix) { return matrix.panels() * kPanel; }
 int64_t outputs_of(const MixedMatrix& matrix) { return matrix.width * (1 + matrix.gated); }
 
@@ -151,7 +176,7 @@ Tensor multiply_grouped(Machine& machine, const Tensor& x, const Group& group, A
     return exclusively(machine, work, [&] { return grouped_linear(machine, x, group, span_of(members), picked); });
 }
 
-Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store, size_t group) {
+Batch prepare(Machine& machine, nb::handle step, std::shared_ptr<KVStore> store, size_t group) {
     std::vector<Span> spans;
     for (nb::handle span : step.attr("spans")) {
         auto number = [&](const char* name) { return number_in(span, name); };
@@ -159,7 +184,7 @@ Batch prepare(Machine&, nb::handle step, std::shared_ptr<KVStore> store, size_t 
         spans.push_back({nb::cast<Indices>(pages), nb::cast<Indices>(span.attr("parents")), number("leased"),
                          number("start"), number("run"), int64_t(nb::len(nb::object(span.attr("tokens"))))});
     }
-    return Batch(std::move(store), spans);
+    return exclusively(machine, 0, [&] { return Batch(machine, std::move(store), spans); });
 }
 
 Attention make_attention(Machine&, nb::handle spec) {
@@ -239,6 +264,19 @@ Tensor from_numpy(Machine&, Array<float, 2> x) {
     return out;
 }
 
+std::vector<int> sample_array(Machine& machine, Array<float, 2> logits,
+                              const std::vector<std::tuple<int64_t, float, int64_t, float, float, uint64_t>>& given) {
+    constexpr int kNoiseWork = 32;  // of a logit
+    std::vector<Draw> draws;
+    int64_t work = 0;
+    for (const auto& [row, temperature, top_k, top_p, min_p, key] : given) {
+        draws.push_back({row, temperature, {top_k, top_p, min_p}, key});
+        work += logits.shape(1) * (temperature > 0 ? kNoiseWork : 1);
+    }
+    return exclusively(machine, work,
+                       [&] { return sample(machine, {logits.data(), logits.size()}, logits.shape(1), draws); });
+}
+
 Drafts rank_array(Machine& machine, Array<float, 2> logits, int64_t k, const std::vector<float>& temperatures,
                   const std::vector<uint64_t>& keys, float sharpness, std::optional<Array<int32_t, 1>> token_ids) {
     require_equal(keys.size(), logits.shape(0), "the number of keys");
@@ -246,6 +284,27 @@ Drafts rank_array(Machine& machine, Array<float, 2> logits, int64_t k, const std
     const int columns = bounded(logits.shape(1), 1, kSizeLimit, "the number of logits");
     DraftQuery query{logits.data(), columns, token_ids ? token_ids->data() : nullptr, temperatures, keys, k, sharpness};
     return exclusively(machine, logits.size(), [&] { return rank_drafts(machine, query); });
+}
+
+void make_machine(Machine* machine, const std::string& instruction_set,
+                  const std::vector<std::pair<std::optional<int>, std::vector<int>>>& given) {
+    std::vector<ThreadPlace> places;
+    for (const auto& [node, cpus] : given) places.push_back({node.value_or(kAnyNode), cpus});
+    new (machine) Machine(find_path(instruction_set), places);
+}
+
+std::vector<int> count_tasks(Machine& machine, nb::callable action) {
+    std::vector<int> log;
+    auto log_to = [&](std::vector<int>* to) { exclusively(machine, 0, [&] { machine.pool.job_log = to; }); };
+    log_to(&log);
+    try {
+        action();
+    } catch (...) {
+        log_to(nullptr);
+        throw;
+    }
+    log_to(nullptr);
+    return log;
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
@@ -264,13 +323,7 @@ void bind_matrices(nb::class_<Machine>& backend) {
             [](Machine&, std::vector<Matrix> parts, bool gated) { return MixedMatrix(std::move(parts), gated); },
             "parts"_a, "gated"_a)
         .def("_from_packed", from_packed, "packed"_a, "outputs"_a, "inputs"_a, "fmt"_a, "bias"_a.none(), "gated"_a)
-        .def(
-            "packed_bytes",
-            [](Machine&, nb::pointer_and_handle<Matrix> matrix) {
-                std::span<std::byte> packed = matrix.p->packed();
-                return nb::ndarray<nb::numpy, const uint8_t>(packed.data(), {packed.size()}, matrix.h);
-            },
-            "matrix"_a)
+        .def("packed_bytes", packed_bytes, "matrix"_a)
         .def(
             "matrix_bytes",
             [](Machine& machine, int64_t outputs, int64_t inputs, nb::handle format) {
@@ -283,18 +336,8 @@ void bind_matrices(nb::class_<Machine>& backend) {
                 return Norm{{weight.data(), weight.data() + weight.size()}, eps};
             },
             "weight"_a, "eps"_a)
-        .def(
-            "embed",
-            [](Machine& machine, const Matrix& matrix, const Indices& tokens) {
-                return exclusively(machine, 0, [&] { return embed(machine, matrix, tokens); });
-            },
-            "matrix"_a, "token_ids"_a)
-        .def(
-            "norm",
-            [](Machine& machine, const Tensor& x, const Norm& norm) {
-                return exclusively(machine, 0, [&] { return normalise(machine, x, norm); });
-            },
-            "x"_a, "norm"_a)
+        .def("embed", brief<embed, const Matrix&, const Indices&>, "matrix"_a, "token_ids"_a)
+        .def("norm", brief<normalise, const Tensor&, const Norm&>, "x"_a, "norm"_a)
         .def("linear", multiply<Matrix>, "x"_a, "matrix"_a, "norm"_a.none() = nb::none(),
              "residual"_a.none() = nb::none())
         .def("linear", multiply<MixedMatrix>, "x"_a, "matrix"_a, "norm"_a.none() = nb::none(),
@@ -311,15 +354,17 @@ void bind_experts(nb::class_<Machine>& backend) {
             "matrices"_a)
         .def(
             "route",
-            [](Machine&, const Tensor& logits, int64_t k, bool renormalise) {
-                return to_python(route(logits, k, renormalise));
+            [](Machine& machine, const Tensor& logits, int64_t k, bool renormalise) {
+                return to_python(exclusively(machine, 0, [&] { return route(machine, logits, k, renormalise); }));
             },
             "logits"_a, "k"_a, "renormalise"_a)
         .def(
             "route_sigmoid",
-            [](Machine&, const Tensor& logits, int64_t k, bool renormalise, Array<float, 1> bias, int64_t groups,
-               int64_t best_groups, float scale) {
-                return to_python(route_sigmoid(logits, k, renormalise, {span_of(bias), groups, best_groups, scale}));
+            [](Machine& machine, const Tensor& logits, int64_t k, bool renormalise, Array<float, 1> bias,
+               int64_t groups, int64_t best_groups, float scale) {
+                const SigmoidRouting routing{span_of(bias), groups, best_groups, scale};
+                return to_python(
+                    exclusively(machine, 0, [&] { return route_sigmoid(machine, logits, k, renormalise, routing); }));
             },
             "logits"_a, "k"_a, "renormalise"_a, "bias"_a, "groups"_a, "best_groups"_a, "scale"_a)
         .def("grouped_linear", multiply_grouped<MatrixGroup>, "x"_a, "group"_a, "members"_a,
@@ -339,14 +384,14 @@ void bind_attention(nb::class_<Machine>& backend) {
     backend.def("make_attention", make_attention, "spec"_a)
         .def(
             "make_kv_store",
-            [](Machine&, int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size) {
-                return std::make_shared<KVStore>(layers, kv_heads, head_dim, pages, page_size);
+            [](Machine& machine, int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages, int64_t page_size) {
+                return make_store<KVStore>(machine, layers, kv_heads, head_dim, pages, page_size);
             },
             "layers"_a, "kv_heads"_a, "head_dim"_a, "pages"_a, "page_size"_a)
         .def(
             "make_latent_store",
-            [](Machine&, int64_t layers, int64_t head_dim, int64_t pages, int64_t page_size) {
-                return std::make_shared<KVStore>(layers, 1, head_dim, pages, page_size, true);
+            [](Machine& machine, int64_t layers, int64_t head_dim, int64_t pages, int64_t page_size) {
+                return make_store<KVStore>(machine, layers, 1, head_dim, pages, page_size, true);
             },
             "layers"_a, "head_dim"_a, "pages"_a, "page_size"_a)
         .def("prepare", prepare, "step"_a, "store"_a, "group"_a = 0)
@@ -384,8 +429,8 @@ void bind_states(nb::class_<Machine>& backend) {
     backend.def("make_delta_net", make_delta_net, "spec"_a)
         .def(
             "make_state_store",
-            [](Machine&, int64_t layers, nb::handle spec, int64_t slots) {
-                return std::make_shared<StateStore>(layers, state_spec(spec), slots);
+            [](Machine& machine, int64_t layers, nb::handle spec, int64_t slots) {
+                return make_store<StateStore>(machine, layers, state_spec(spec), slots);
             },
             "layers"_a, "spec"_a, "slots"_a)
         .def("prepare_walks", prepare_walks, "walks"_a, "store"_a)
@@ -415,48 +460,20 @@ void bind_states(nb::class_<Machine>& backend) {
 }
 
 void bind_tensors(nb::class_<Machine>& backend) {
-    using Parts = std::vector<const Tensor*>;
-    backend.def(
-               "take", [](Machine&, const Tensor& x, const Indices& rows) { return take(x, rows); }, "x"_a, "rows"_a)
+    using X = const Tensor&;
+    backend.def("take", brief<take, X, const Indices&>, "x"_a, "rows"_a)
         .def(
             "take", [](Machine&, nb::pointer_and_handle<Tensor> x, nb::none) { return nb::borrow(x.h); }, "x"_a,
             "rows"_a.none())
-        .def(
-            "concat", [](Machine&, const Parts& parts, int64_t axis) { return concat(parts, axis); }, "parts"_a,
-            "axis"_a)
-        .def(
-            "split", [](Machine&, const Tensor& x, const Indices& widths) { return split(x, widths); }, "x"_a,
-            "widths"_a)
-        .def(
-            "reshape", [](Machine&, const Tensor& x, int64_t width) { return reshape(x, width); }, "x"_a, "width"_a)
-        .def(
-            "scale", [](Machine&, const Tensor& x, float factor) { return scale(x, factor); }, "x"_a, "factor"_a)
-        .def(
-            "add", [](Machine&, const Tensor& a, const Tensor& b) { return add(a, b); }, "a"_a, "b"_a)
-        .def(
-            "geglu",
-            [](Machine& machine, const Tensor& x) {
-                return exclusively(machine, 0, [&] { return geglu(machine, x); });
-            },
-            "x"_a)
-        .def(
-            "clamped_swiglu",
-            [](Machine& machine, const Tensor& x, float limit, float alpha) {
-                return exclusively(machine, 0, [&] { return clamped_swiglu(machine, x, limit, alpha); });
-            },
-            "x"_a, "limit"_a, "alpha"_a)
-        .def(
-            "sigmoid_gate",
-            [](Machine& machine, const Tensor& x, const Tensor& gates) {
-                return exclusively(machine, 0, [&] { return sigmoid_gate(machine, x, gates); });
-            },
-            "x"_a, "gates"_a)
-        .def(
-            "soft_cap",
-            [](Machine& machine, const Tensor& x, float cap) {
-                return exclusively(machine, 0, [&] { return soft_cap(machine, x, cap); });
-            },
-            "x"_a, "cap"_a)
+        .def("concat", brief<concat, const std::vector<const Tensor*>&, int64_t>, "parts"_a, "axis"_a)
+        .def("split", brief<split, X, const Indices&>, "x"_a, "widths"_a)
+        .def("reshape", brief<reshape, X, int64_t>, "x"_a, "width"_a)
+        .def("scale", brief<scale, X, float>, "x"_a, "factor"_a)
+        .def("add", brief<add, X, X>, "a"_a, "b"_a)
+        .def("geglu", brief<geglu, X>, "x"_a)
+        .def("clamped_swiglu", brief<clamped_swiglu, X, float, float>, "x"_a, "limit"_a, "alpha"_a)
+        .def("sigmoid_gate", brief<sigmoid_gate, X, X>, "x"_a, "gates"_a)
+        .def("soft_cap", brief<soft_cap, X, float>, "x"_a, "cap"_a)
         .def("from_numpy", from_numpy, "x"_a)
         .def(
             "to_numpy",
@@ -467,14 +484,7 @@ void bind_tensors(nb::class_<Machine>& backend) {
 }
 
 void bind_sampling(nb::class_<Machine>& backend) {
-    backend
-        .def(
-            "sample",
-            [](Machine& machine, Array<float, 1> logits, float temperature, int64_t top_k, float top_p, float min_p,
-               uint64_t key) {
-                return sample(machine.kernels, span_of(logits), temperature, {top_k, top_p, min_p}, key);
-            },
-            "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "key"_a)
+    backend.def("sample", sample_array, "logits"_a, "draws"_a)
         .def(
             "top_logprobs",
             [](Machine& machine, Array<float, 1> logits, float temperature, int64_t k) {
@@ -525,6 +535,9 @@ NB_MODULE(_native, module) {
     nb::register_exception_translator(translate);
     module.attr("SOURCE_HASH") = TERCEL_SOURCE_HASH;
     module.def("instruction_sets", instruction_sets);
+    module.def(
+        "check_path", [](const std::string& instruction_set) { return quick_differences(find_path(instruction_set)); },
+        "instruction_set"_a);
 
     nb::class_<Tensor>(module, "Tensor").def_prop_ro("shape", [](const Tensor& x) {
         return std::pair(x.rows, x.width);
@@ -542,9 +555,10 @@ NB_MODULE(_native, module) {
     nb::class_<Walks>(module, "Walks");
 
     nb::class_<Machine> backend(module, "Backend");
-    backend.def(nb::init<int, const std::string&>(), "threads"_a, "instruction_set"_a)
-        .def("read_rate",
-             [](Machine& machine) { return exclusively(machine, kLongCall, [&] { return read_rate(machine); }); });
+    backend.def("__init__", make_machine, "instruction_set"_a, "places"_a)
+        .def("count_tasks", count_tasks, "action"_a)
+        .def("read_rates",
+             [](Machine& machine) { return exclusively(machine, kLongCall, [&] { return read_rates(machine); }); });
     bind_matrices(backend);
     bind_experts(backend);
     bind_attention(backend);

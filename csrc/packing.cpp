@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "check.h"
@@ -148,15 +147,11 @@ Matrix pack_codes(Machine& machine, std::span<const CodedPart> parts, const Enco
 
 Matrix restore(Machine& machine, std::span<const std::byte> packed, MatrixShape shape, const Encoding& encoding,
                std::span<const float> bias) {
-    constexpr size_t kChunk = 256 << 10;
     const bool coded = encoding.format == Format::integer && !encoding.rotated;
     shape.ordered = coded && packed.size() > Matrix::packed_size(machine, shape, encoding);
     Matrix matrix(machine, shape, encoding, bias);
-    require_equal(packed.size(), matrix.packed().size(), "the size of the packed matrix");
-    machine.pool.run(int(ceil_div(packed.size(), kChunk)), [&](int chunk, int) {
-        size_t at = chunk * kChunk;
-        std::memcpy(&matrix.packed()[at], &packed[at], std::min(kChunk, packed.size() - at));
-    });
+    require_equal(packed.size(), matrix.packed_size(), "the size of the packed matrix");
+    matrix.import_packed(machine, packed.data());
     check_order(matrix.weights());
     return matrix;
 }

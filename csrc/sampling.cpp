@@ -39,22 +39,17 @@ void select(const Kernels& kernels, const float* x, int n, const int32_t* ids, i
     std::sort(best, best + count, before);
 }
 
-}  // namespace
-
 // Every filter keeps a prefix of the ranking. So take the noisy winner; if it fails a filter, so does everything ranked
 // after it, and the next try looks only before it. Nothing is sorted, and one or two tries are usual.
-int sample(const Kernels& kernels, std::span<const float> row, float temperature, Filters filters, uint64_t key) {
-    const float* logits = row.data();
-    const int n = checked_size(row.size());
-    temperature = checked_temperature(temperature);
+int sample_row(const Kernels& kernels, const float* logits, int n, const Draw& draw, float* scores) {
+    const Filters& filters = draw.filters;
+    const float temperature = checked_temperature(draw.temperature);
     const float peak = kernels.maximum(logits, n);
     if (!std::isfinite(peak)) return -1;
     const int first = kernels.find_at_least(logits, 0, n, peak);
     if (temperature == 0 || filters.top_k == 1) return first;
 
-    Buffer buffer(n * sizeof(float));
-    float* scores = buffer.as<float>();
-    kernels.add_noise(logits, nullptr, n, temperature, key, scores);
+    kernels.add_noise(logits, nullptr, n, temperature, draw.key, scores);
     const float scale = inverse(temperature);
     const bool ranked = filters.top_k > 0 || filters.top_p < 1;
     for (float total = 0;;) {
@@ -72,6 +67,23 @@ int sample(const Kernels& kernels, std::span<const float> row, float temperature
         if (passes) return token;
         kernels.keep_before(logits, n, token, scores);
     }
+}
+
+}  // namespace
+
+std::vector<int> sample(Machine& machine, std::span<const float> logits, int64_t columns, std::span<const Draw> draws) {
+    const int n = checked_size(columns);
+    for (const Draw& draw : draws) {
+        bounded(draw.row, 0, logits.size() / n, "row");
+        checked_temperature(draw.temperature);
+    }
+    std::vector<int> tokens(draws.size());
+    machine.scratch.reserve(n);
+    machine.for_rows(int(draws.size()), n, [&](int index, int thread) {
+        const Draw& draw = draws[index];
+        tokens[index] = sample_row(machine.kernels, &logits[draw.row * n], n, draw, machine.scratch.of(thread));
+    });
+    return tokens;
 }
 
 std::pair<double, std::vector<int>> top_logprobs(const Kernels& kernels, std::span<const float> row, float temperature,
@@ -98,12 +110,11 @@ Drafts rank_drafts(Machine& machine, const DraftQuery& query) {
     for (float temperature : query.temperatures) checked_temperature(temperature);
 
     Drafts drafts{std::vector(rows, std::vector<int>(2 * k)), std::vector(rows, std::vector<float>(k))};
-    const size_t stride = round_up(n, 16);
-    Buffer buffer(machine.pool.threads() * stride * sizeof(float));
+    machine.scratch.reserve(n);
     machine.pool.run(rows, [&](int row, int thread) {
         const float* scores = query.logits + size_t(row) * n;
         if (float temperature = checked_temperature(query.temperatures[row]); temperature > 0) {
-            float* noisy = buffer.as<float>() + thread * stride;
+            float* noisy = machine.scratch.of(thread);
             kernels.add_noise(scores, query.token_ids, n, temperature, query.keys[row], noisy);
             scores = noisy;
         }

@@ -14,7 +14,15 @@ struct Filters {
     float top_p, min_p;
 };
 
-int sample(const Kernels&, std::span<const float> logits, float temperature, Filters, uint64_t key);
+struct Draw {
+    int64_t row;
+    float temperature;
+    Filters filters;
+    uint64_t key;
+};
+
+// `logits` has rows of `columns`.
+std::vector<int> sample(Machine&, std::span<const float> logits, int64_t columns, std::span<const Draw>);
 
 // Returns NaN and no tokens for a row that `sample` would refuse.
 std::pair<double, std::vector<int>> top_logprobs(const Kernels&, std::span<const float> logits, float temperature,

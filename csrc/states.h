@@ -42,6 +42,7 @@ class StateStore {
 public:
     StateStore(int64_t layers, const StateSpec& spec, int64_t slots);
 
+    const Mapping& memory() const { return memory_; }
     int zero_slot() const { return slots; }  // an extra one, which is never written
     float* matrix(int slot, int layer, int value_head) const {
         return reinterpret_cast<float*>(memory_.data()) + slot * slot_stride + layer * layer_stride +

@@ -10,13 +10,13 @@ namespace tercel {
 
 Tensor new_tensor(int64_t rows, int64_t width);
 
-Tensor take(const Tensor& x, std::span<const int64_t> rows);
-Tensor concat(std::span<const Tensor* const> parts, int64_t axis);
-std::vector<Tensor> split(const Tensor& x, std::span<const int64_t> widths);
-Tensor reshape(const Tensor& x, int64_t width);
+Tensor take(Machine&, const Tensor& x, std::span<const int64_t> rows);
+Tensor concat(Machine&, std::span<const Tensor* const> parts, int64_t axis);
+std::vector<Tensor> split(Machine&, const Tensor& x, std::span<const int64_t> widths);
+Tensor reshape(Machine&, const Tensor& x, int64_t width);
 
-Tensor scale(const Tensor& x, float factor);
-Tensor add(const Tensor& a, const Tensor& b);
+Tensor scale(Machine&, const Tensor& x, float factor);
+Tensor add(Machine&, const Tensor& a, const Tensor& b);
 Tensor swiglu(Machine&, const Tensor& gates, const Tensor& partners);
 Tensor geglu(Machine&, const Tensor& x);
 Tensor clamped_swiglu(Machine&, const Tensor& x, float limit, float alpha);

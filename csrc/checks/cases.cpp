@@ -9,6 +9,7 @@
 #include "../check.h"
 #include "../delta_net.h"
 #include "../experts.h"
+#include "../linear.h"
 #include "../mixed.h"
 #include "../packing.h"
 #include "../sampling.h"
@@ -64,7 +65,9 @@ Values products(Machine& machine, int chunk, Encoding encoding, ProductShape sha
                           {second_part.data(), half, inputs, gated ? Format::bf16 : Format::f16}};
     const Values bias = normal(2 * half, 3);
     const Matrix packed = pack(machine, parts, encoding, bias, gated, Values(gated ? inputs : 0, 1.5f));
-    const Matrix matrix = restore(machine, packed.packed(), {2 * half, inputs, gated}, encoding, bias);
+    std::vector<std::byte> bytes(packed.packed_size());
+    packed.export_packed(machine, bytes.data());
+    const Matrix matrix = restore(machine, bytes, {2 * half, inputs, gated}, encoding, bias);
     const Values x = normal(rows * inputs, 2);
     const Norm norm{normal(inputs, 4), 1e-5f};
     return in_chunks(rows, chunk, [&](int first, int count) {
@@ -146,8 +149,8 @@ Values experts(Machine& machine, int chunk, bool mixed) {
     return in_chunks(kRows, chunk, [&](int first, int count) {
         const Tensor given = tensor_of(&x[first * kWidth], count, kWidth);
         const Tensor scores = tensor_of(&logits[first * kExperts], count, kExperts);
-        const Routes routes =
-            mixed ? route_sigmoid(scores, kActive, true, {bias, 2, 2, 1.5f}) : route(scores, kActive, true);
+        const Routes routes = mixed ? route_sigmoid(machine, scores, kActive, true, {bias, 2, 2, 1.5f})
+                                    : route(machine, scores, kActive, true);
         std::vector<int32_t> rows;
         for (int pair = 0; pair < count * kActive; pair++) rows.push_back(pair / kActive);
         const Tensor results = mixed
@@ -178,7 +181,7 @@ Values attention(Machine& machine, int chunk, int dim, std::optional<int64_t> wi
         Span span{{}, {}, kRows, start, shared - start, count};
         for (int page = kRows; page--;) span.pages.push_back(page);
         for (int node = 0; node < first + count - kRun; node++) span.parents.push_back(node / 2 - 1);
-        return Batch(store, {&span, 1}).attend(machine, tensor_of(&qkv[first * width], count, width), layer);
+        return Batch(machine, store, {&span, 1}).attend(machine, tensor_of(&qkv[first * width], count, width), layer);
     });
 }
 
@@ -193,7 +196,7 @@ Values cached_heads(Machine& machine, int) {
     const Span writing[] = {{{6, 5, 4, 3, 2, 1}, {}, kRows, 0, kRows, kRows}, {{0}, {}, 1, 0, 1, 1}};
     const Values qkv = normal((kRows + 1) * 4 * kDim, 6);
     Values results;
-    append(results, Batch(store, writing).attend(machine, tensor_of(qkv.data(), kRows + 1, 4 * kDim), layer));
+    append(results, Batch(machine, store, writing).attend(machine, tensor_of(qkv.data(), kRows + 1, 4 * kDim), layer));
 
     const int64_t sources[] = {kPages * kPageSize - 1, 0};
     const int64_t targets[] = {1, kPages * kPageSize - 1};
@@ -207,7 +210,7 @@ Values cached_heads(Machine& machine, int) {
     layer.writes = false;
     layer.prefix_only = true;
     const Span reading[] = {{{6, 0}, {-1}, 6, 4, 1, 2}, {{1}, {}, 1, 0, 1, 1}};
-    append(results, Batch(store, reading).attend(machine, tensor_of(qkv.data(), 3, 2 * kDim), layer));
+    append(results, Batch(machine, store, reading).attend(machine, tensor_of(qkv.data(), 3, 2 * kDim), layer));
     return results;
 }
 
@@ -254,16 +257,18 @@ Values activations(Machine& machine, int chunk) {
     });
 }
 
-Values rearrangements(Machine&, int chunk) {
+Values rearrangements(Machine& machine, int chunk) {
     const Values x = normal(13 * 21, 23);
     return in_chunks(13, chunk, [&](int first, int count) {
         const int64_t widths[] = {5, 0, 16};
-        const std::vector<Tensor> parts = split(tensor_of(&x[first * 21], count, 21), widths);
+        const std::vector<Tensor> parts = split(machine, tensor_of(&x[first * 21], count, 21), widths);
         const Tensor* swapped[] = {&parts[2], &parts[1], &parts[0]};
-        const Tensor rows = concat(swapped, 1);
+        const Tensor rows = concat(machine, swapped, 1);
         const Tensor* twice[] = {&rows, &rows};
-        const Tensor reversed = take(concat(twice, 0), counting_down<int64_t>(count));
-        return reshape(add(take(reversed, counting_down<int64_t>(count)), scale(rows, 0.5f)), 7);
+        const Tensor reversed = take(machine, concat(machine, twice, 0), counting_down<int64_t>(count));
+        return reshape(machine,
+                       add(machine, take(machine, reversed, counting_down<int64_t>(count)), scale(machine, rows, 0.5f)),
+                       7);
     });
 }
 
@@ -272,10 +277,12 @@ Values choices(Machine& machine, int, int columns) {
     const Values logits = normal(kRows * columns, 24);
     const Values temperatures(kRows, 0.8f);
     const std::vector<uint64_t> keys = counting_down<uint64_t>(kRows);
-    Values results;
+    std::vector<Draw> draws;
+    for (uint64_t key : keys) draws.push_back({int64_t(key), 0.8f, {200, 0.6f, 0.01f}, key});
+    const std::vector<int> sampled = sample(machine, logits, columns, draws);
+    Values results(sampled.begin(), sampled.end());
     for (uint64_t key : keys) {
-        const Values row = normal(columns, unsigned(key));
-        results.push_back(float(sample(machine.kernels, row, 0.8f, {200, 0.6f, 0.01f}, key)));
+        const std::span row = std::span(logits).subspan(key * columns, columns);
         const auto [total, best] = top_logprobs(machine.kernels, row, 0.8f, key);
         results.push_back(float(total));
         results.insert(results.end(), best.begin(), best.end());
@@ -301,7 +308,7 @@ std::vector<Case> all_cases() {
             {name, tolerance, [=](Machine& machine, int chunk) { return compute(machine, chunk, arguments...); }});
     };
     auto add_encoding = [&](std::string name, Encoding encoding, double tolerance) {
-        add(name + " linear", tolerance, products, encoding, ProductShape{15, 19, 600}, false);
+        add(name + " linear", tolerance, products, encoding, ProductShape{15, 19, kInputSegment + 30}, false);
         add(name + " gated linear", tolerance, products, encoding, ProductShape{13, 19, 71}, true);
         add(name + " embed", tolerance, embeddings, encoding, 40, 100);
     };
@@ -311,11 +318,14 @@ std::vector<Case> all_cases() {
     add_encoding("bf16", {Format::bf16}, 4e-3);
     for (int bits : {4, 5, 6, 8}) add_encoding("int" + std::to_string(bits), own_encoding(bits), 2e-2);
     add("float prefill", 1e-6, products, Encoding{Format::f32}, ProductShape{101, 3, 83}, false);
+    add("bf16 prefill", 4e-3, products, Encoding{Format::bf16}, ProductShape{101, 3, 83}, false);
+    add("long bf16", 4e-3, products, Encoding{Format::bf16}, ProductShape{35, 3, 2 * kInputSegment + 128}, false);
+    add("long integer", 2e-2, products, own_encoding(4), ProductShape{19, 3, 3 * kInputSegment}, false);
     add("integer prefill", 2e-2, products, own_encoding(8), ProductShape{101, 3, 83}, false);
     add("centred embed", 2e-2, embeddings, own_encoding(8), 2049, 7);
     for (int layout = 0; layout < kLayoutCount; layout++) {
         const std::string name = "layout " + std::to_string(layout);
-        add(name, 2e-2, coded_products, layout, ProductShape{15, 20, 768}, false);
+        add(name, 2e-2, coded_products, layout, ProductShape{15, 20, kInputSegment + 256}, false);
         add(name + " reordered", 2e-2, coded_products, layout, ProductShape{3, 3, 277}, true);
     }
     add("experts", 2e-2, experts, false);

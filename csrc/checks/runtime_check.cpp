@@ -8,10 +8,12 @@
 
 #include "../attention.h"
 #include "../check.h"
+#include "../linear.h"
 #include "../lookup.h"
 #include "../packing.h"
 #include "../recycling.h"
 #include "../tensors.h"
+#include "comparison.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -32,10 +34,18 @@ bool is_refused(Body body) {
     return false;
 }
 
+// Adjacent threads form so many teams.
+std::vector<ThreadPlace> places(int threads, int teams = 1) {
+    std::vector<ThreadPlace> all;
+    for (int thread = 0; thread < threads; thread++) all.push_back({thread * teams / threads});
+    return all;
+}
+
 void run_job(Pool& pool, int tasks) {
     std::vector<int> runs(tasks);
     std::vector<int> by_thread(pool.threads());
-    pool.expect(runs.data(), 1 << 16, 1 + tasks % 4);  // gone by the next job, as weights may be
+    // Gone by the next job, as weights may be.
+    pool.expect(tasks % pool.teams().size(), std::as_bytes(std::span(runs)), 1 + tasks % 4);
     pool.run(tasks, [&](int task, int thread) {
         runs[task]++;
         by_thread[thread]++;
@@ -46,8 +56,8 @@ void run_job(Pool& pool, int tasks) {
 }
 
 void check_jobs() {
-    for (int threads : {1, 2, 3, 8, 33}) {
-        Pool pool(threads);
+    for (int threads : {1, 2, 3, 8, 33, 128}) {
+        Pool pool(places(threads, 1 + threads / 8 % 5));
         for (int job = 0; job < 200; job++) {
             run_job(pool, job * 7 % 101);
             if (job % 20 == 0) let_helpers_sleep();
@@ -57,7 +67,7 @@ void check_jobs() {
 
 // Each task waits for all the others to start, so a helper that sleeps on makes this hang.
 void check_waking() {
-    Pool pool(5);
+    Pool pool(places(5, 2));
     for (int job = 0; job < 20; job++) {
         let_helpers_sleep();
         std::atomic<int> started = 0;
@@ -71,7 +81,7 @@ void check_waking() {
 // The caller waits in its first task until all the others have started, so thieves must take the rest of its range.
 void check_stealing() {
     constexpr int kTasks = 60;
-    Pool pool(3);
+    Pool pool(places(3));
     for (int job = 0; job < 20; job++) {
         std::atomic<int> started = 0;
         std::vector<int> threads(kTasks);
@@ -85,10 +95,46 @@ void check_stealing() {
     }
 }
 
+// While the caller is held in a task of its own, the tasks of the other team are left to that team.
+void check_teams() {
+    constexpr int kTasks = 80;
+    Pool pool(places(8, 2));
+    for (int job = 0; job < 20; job++) {
+        std::atomic<int> started = 0;
+        std::vector<int> threads(kTasks);
+        pool.run(kTasks, [&](int task, int thread) {
+            threads[task] = thread;
+            started.fetch_add(task >= kTasks / 2, std::memory_order_relaxed);
+            while (thread == 0 && started.load(std::memory_order_relaxed) < kTasks / 2) std::this_thread::yield();
+        });
+        for (int task = 0; task < kTasks; task++)
+            require(threads[task] == 0 || threads[task] / 4 == task / (kTasks / 2), "a helper stole from another team");
+    }
+}
+
+// The start-up check must notice a wrong result, and one that depends on the batch.
+void check_comparison() {
+    require(quick_differences(kPortable).empty(), "the portable path differs from itself");
+    Kernels wrong = kPortable;
+    wrong.stage_row = [](const LinearJob& job, int row, const float* x) {
+        std::vector<float> changed(x, x + job.weights.inputs);
+        changed.back() = 0;
+        kPortable.stage_row(job, row, changed.data());
+    };
+    require(quick_differences(wrong).at(0).find("error") != std::string::npos, "a wrong product went unnoticed");
+    wrong.stage_row = [](const LinearJob& job, int row, const float* x) {
+        std::vector<float> changed(x, x + job.weights.inputs);
+        if (job.rows > 8) changed[0] *= 1.000001f;
+        kPortable.stage_row(job, row, changed.data());
+    };
+    require(quick_differences(wrong).at(0).find("bits") != std::string::npos,
+            "a product's changing bits went unnoticed");
+}
+
 // Stops helpers that are starting, spinning and asleep.
 void check_stopping() {
     for (int round = 0; round < 60; round++) {
-        Pool pool(2 + round % 7);
+        Pool pool(places(2 + round % 7));
         if (round % 3 > 0) run_job(pool, 20);
         if (round % 3 > 1) let_helpers_sleep();
     }
@@ -99,7 +145,7 @@ void check_stopping() {
 void check_callers() {
     constexpr int kCallers = 4;
     constexpr int kSize = 70;
-    Machine machine(3, instruction_sets()[0]);
+    Machine machine(find_path(instruction_sets()[0]), places(3, 2));
     auto exclusively = [&](auto body) {
         std::lock_guard lock(machine.mutex);
         return body();
@@ -131,7 +177,7 @@ void check_callers() {
     std::vector<std::thread> callers;
     for (int caller = 0; caller < kCallers; caller++) callers.emplace_back(call, caller);
     for (std::thread& caller : callers) caller.join();
-    require(is_refused([] { Machine(0, "portable"); }), "a machine without threads was accepted");
+    require(is_refused([] { Machine(kPortable, 0); }), "a machine without threads was accepted");
 }
 
 // More than the recycler keeps.
@@ -150,7 +196,7 @@ void check_poison() {
         return !__asan_address_is_poisoned(data + bytes - 1) && __asan_address_is_poisoned(data + bytes);
     };
     for (size_t bytes : {100, 4096}) {
-        Arena arena;
+        Arena arena(kAnyNode);
         auto matrix = arena.allocate(bytes);
         const auto neighbour = arena.allocate(bytes);
         auto buffer = std::make_unique<Buffer>(bytes);
@@ -234,6 +280,8 @@ int main() {
     check_jobs();
     check_waking();
     check_stealing();
+    check_teams();
+    check_comparison();
     check_stopping();
     check_callers();
     check_recycling();

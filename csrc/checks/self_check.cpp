@@ -1,47 +1,8 @@
 // Compares every path that this CPU runs with the portable one. It needs no Python, so it also runs under an emulator
 // and under sanitizers. An emulator is slow, so `self_check PATH [CHUNK...]` takes one path, and only those chunks.
-#include <cmath>
 #include <cstdio>
 
-#include "cases.h"
-
-namespace tercel {
-namespace {
-
-// So many that attention is split by segment, and that only some delta nets have a whole head for each thread.
-constexpr int kThreads = 3;
-
-double relative_error(const Values& actual, const Values& expected) {
-    double error = 0;
-    double size = 0;
-    for (size_t i = 0; i < actual.size(); i++) {
-        error += std::pow(actual[i] - expected[i], 2);
-        size += std::pow(expected[i], 2);
-    }
-    return std::sqrt(error / size);
-}
-
-bool check_path(const std::string& path, const std::vector<int>& chunks, const std::vector<Case>& cases,
-                const std::vector<Values>& expected) {
-    Machine alone(1, path);
-    Machine shared(kThreads, path);
-    bool passed = true;
-    for (size_t i = 0; i < cases.size(); i++) {
-        const auto& [name, tolerance, compute] = cases[i];
-        const Values actual = compute(alone, kAllRows);
-        const double error = relative_error(actual, expected[i]);
-        bool invariant = true;
-        for (int chunk : chunks) invariant &= compute(shared, chunk) == actual;
-        if (invariant && error <= tolerance) continue;
-        std::printf("%s %s: error %g, invariant %d\n", path.c_str(), name.c_str(), error, invariant);
-        passed = false;
-    }
-    if (passed) std::printf("%s agrees\n", path.c_str());
-    return passed;
-}
-
-}  // namespace
-}  // namespace tercel
+#include "comparison.h"
 
 int main(int count, char** arguments) {
     using namespace tercel;
@@ -52,11 +13,19 @@ int main(int count, char** arguments) {
     for (int i = 2; i < count; i++) chunks.push_back(std::stoi(arguments[i]));
     if (chunks.empty()) chunks = {1, 2, 3, 4, 7, 11, kAllRows};
 
+    // So many threads that work is split by segment, and that only some delta nets have a whole head for each. There
+    // are two teams, so matrices have two shards.
+    const ThreadPlace places[] = {{0}, {1}, {1}};
     const std::vector<Case> cases = all_cases();
-    Machine portable(1, "portable");
-    std::vector<Values> expected;
-    for (const Case& one : cases) expected.push_back(one.compute(portable, kAllRows));
+    const std::vector<Values> expected = portable_results(cases);
     bool passed = true;
-    for (const std::string& path : paths) passed &= check_path(path, chunks, cases, expected);
+    for (const std::string& path : paths) {
+        Machine alone(find_path(path), 1);
+        Machine shared(alone.kernels, places);
+        const std::vector<std::string> found = differences(alone, shared, cases, expected, chunks);
+        for (const std::string& line : found) std::printf("%s %s\n", path.c_str(), line.c_str());
+        if (found.empty()) std::printf("%s agrees\n", path.c_str());
+        passed &= found.empty();
+    }
     return !passed;
 }

@@ -1,4 +1,4 @@
-// Integer products on AMX's tile registers. simd/amx.cpp has the instructions.
+// Integer products on AMX's tile registers.
 //
 // A chunk of a panel is unpacked to bytes once, for all rows. Then each unit of 16 rows by 16 outputs gets its integer
 // sums, while the vector units scale those of the unit before.
@@ -59,18 +59,14 @@ struct AmxProduct {
     static INLINE void unpack(const Weights& weights, Block chunk, int inputs, Planes& planes, Prefetcher& prefetcher) {
         constexpr int kSpan = max(Product::kSpan, 32);
         for (size_t span = 0; span < size_t(inputs); span += kSpan) {
-            const std::byte* steps = chunk.first + span / Product::kSpan * kStepBytes;
-            const std::byte* side = chunk.side + span / kBlockInputs * weights.side_bytes;
-            const std::byte* high = side + span % kBlockInputs * Code::kHighBytes;
+            const typename Product::Span codes(weights, chunk, span);
             prefetcher.advance();
             for_each_sum<kHalves, kSpan / 4>([&](int half, int quad) INLINED {
-                const int step = quad / Code::kStepQuads;
-                const size_t at = step % kStreams * chunk.stream_bytes + step / kStreams * kStepBytes;
-                const int column = half * sizeof(Words);
-                const Words bytes = Product::read_bytes(weights, steps + at + column, high + column, quad);
+                const Words bytes = codes.read(quad, half);
                 if constexpr (kGrouped) {
                     const size_t group = span / Product::kRun + 4 * quad / Product::kRun;
-                    const Words one = Words(widen_bytes(side + Code::kMultipliersAt + group * kPanel + half * kLanes));
+                    const Words one =
+                        Words(widen_bytes(codes.side + Code::kMultipliersAt + group * kPanel + half * kLanes));
                     split_into_planes(bytes, Shorts((one & 0xffff) | one << 16), planes[half][0][span / 4 + quad],
                                       planes[half][1][span / 4 + quad]);
                 } else {
@@ -88,18 +84,18 @@ struct AmxProduct {
         if constexpr (kTurn < kTurns) load_register<kActivations>(x + kTurn * kDepth, sizeof(Staged));
         if constexpr (kGrouped && kTurn < kTurns) {
             load_register<kWeightTile>(planes[0] + kQuad, sizeof(Words));
-            multiply_registers<0, kActivations, kWeightTile, false>();
+            multiply_bytes<0, kActivations, kWeightTile, false>();
             load_register<kWeightTile + 1>(planes[1] + kQuad, sizeof(Words));
-            multiply_registers<1, kActivations, kWeightTile + 1, !Code::kMinimums>();
+            multiply_bytes<1, kActivations, kWeightTile + 1, !Code::kMinimums>();
         } else if constexpr (kGrouped) {
-            store_and_clear<0>(sums[0]);
-            store_and_clear<1>(sums[1]);
+            store_and_clear<0>(sums[0], sizeof(Ints));
+            store_and_clear<1>(sums[1], sizeof(Ints));
         } else {
             if constexpr (kTurn < kTurns) {
                 load_register<kWeightTile + kTurn % 2>(planes[0] + kQuad, sizeof(Words));
-                multiply_registers<kTurn % 4, kActivations, kWeightTile + kTurn % 2, true>();
+                multiply_bytes<kTurn % 4, kActivations, kWeightTile + kTurn % 2, true>();
             }
-            if constexpr (kTurn > 0) store_and_clear<(kTurn - 1) % 4>(sums[kTurn - 1]);
+            if constexpr (kTurn > 0) store_and_clear<(kTurn - 1) % 4>(sums[kTurn - 1], sizeof(Ints));
         }
     }
 
@@ -119,11 +115,17 @@ struct AmxProduct {
     struct Unit {
         const Staged* x;
         const std::byte* side;
+        int chunk;          // its first input
         int first, inputs;  // in the slab
-        int column;
+        int row, column;
         const UnitSums* sums;
         float* totals;
     };
+
+    static INLINE const float* earlier_totals(const Unit& unit) {
+        alignas(64) static constexpr float kZeros[kTileRows * kPanel] = {};
+        return unit.chunk % kInputSegment == 0 ? kZeros : unit.totals;
+    }
 
     // Does one turn's share of the scaling. Without groups that is a block, and with them a quarter of the rows.
     template <int kTurn>
@@ -133,14 +135,14 @@ struct AmxProduct {
             constexpr int kRows = 2 * kTileRows / kTurns;
             constexpr int kFirst = kTurn / 2 * kRows;
             Floats some[kRows][1];
-            load_tile(some, unit.totals + kFirst * kPanel, kPanel);
+            load_tile(some, earlier_totals(unit) + kFirst * kPanel, kPanel);
             Product::template add_block<kRows, 1>(
                 some, weights.encoding, unit.side, unit.column, unit.x + kFirst, unit.first, [&](int r, int) INLINED {
                     return sums[0][kFirst + r] + Ints(Words(sums[1][kFirst + r]) << kLowPlaneBits);
                 });
             store_tile(unit.totals + kFirst * kPanel, kPanel, some);
         } else if constexpr (!kGrouped) {
-            if constexpr (kTurn == 0) load_tile(totals, unit.totals, kPanel);
+            if constexpr (kTurn == 0) load_tile(totals, earlier_totals(unit), kPanel);
             if (kTurn * kDepth < unit.inputs) {
                 Product::template add_block<kTileRows, 1>(
                     totals, weights.encoding, unit.side + kTurn * weights.side_bytes, unit.column, unit.x,
@@ -150,28 +152,30 @@ struct AmxProduct {
         }
     }
 
-    static void multiply(const LinearJob& job, int panel, int first_row, int rows) {
-        alignas(64) float totals[kRowBlock * kPanel];
+    static void multiply(const LinearJob& job, const ProductTask& task) {
+        const int first_row = task.first_row;
+        const int rows = task.rows;
         Planes planes;
         UnitSums sums[2];
         const Weights& weights = job.weights;
-        const int inputs = weights.blocks * kBlockInputs;
+        TaskSums totals(job, task, weights.blocks * kBlockInputs);
+        const int inputs = totals.end;
         const int units = kHalves * ceil_div(rows, kTileRows);
-        __builtin_memset(totals, 0, units * sizeof(Floats) * kTileRows);
-        configure_registers(kDepth);
+        shape_registers(kDepth);
 
         constexpr int kChunkBytes = kChunk / Product::kStepInputs * kStepBytes / kStreams;  // in each stream
         const int chunk_side_bytes = kChunk / kBlockInputs * weights.side_bytes;
         const int advances = kChunk / max(Product::kSpan, 32) + units * kTurns;
-        Prefetcher prefetcher{nullptr, nullptr, weights.stream_bytes, ceil_div(kChunkBytes, advances),
+        Prefetcher prefetcher{nullptr, nullptr, 0, ceil_div(kChunkBytes, advances),
                               ceil_div(chunk_side_bytes, advances)};
 
         // Scaling lags one unit behind, also from one chunk to the next.
         Unit waiting{};
-        for (int first = 0; first < inputs || waiting.x; first += kChunk) {
-            const Block chunk = find_block(weights, panel, first / kBlockInputs, Code::kSteps);
+        for (int first = totals.begin; first < inputs || waiting.x; first += kChunk) {
+            const Block chunk = find_block(weights, task.panel, first / kBlockInputs, Code::kSteps);
             const int count = min(kChunk, inputs - first);
             prefetcher.steps = chunk.first + kChunksAhead * kChunkBytes;
+            prefetcher.stream_bytes = chunk.stream_bytes;
             prefetcher.side = chunk.side + kChunksAhead * chunk_side_bytes;
             if (count > 0) unpack(weights, chunk, count, planes, prefetcher);
             for (int index = 0; index < (count > 0 ? units : 1); index++) {
@@ -192,16 +196,19 @@ struct AmxProduct {
                         if (waiting.x) scale_turn<kTurn>(weights, waiting, unit_totals);
                     }
                 });
+                if (waiting.x && waiting.column + kLanes == kPanel)
+                    totals.advance(waiting.chunk + kChunk, waiting.row, min(kTileRows, rows - waiting.row));
                 waiting = {count > 0 ? x : nullptr,
                            chunk.side,
+                           first,
                            in_slab,
                            count,
+                           row,
                            half * kLanes,
                            &sums[half],
-                           totals + row * kPanel + half * kLanes};
+                           totals.at(first, row) + half * kLanes};
             }
         }
-        _tile_release();
-        finish(job, panel, first_row, rows, totals);
+        release_registers();
     }
 };

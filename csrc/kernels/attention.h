@@ -245,15 +245,14 @@ public:
     }
 
     void attend_segment(int segment, float* partial) {
-        if (segment < begin_ / kSegment || segment * kSegment >= end_) return;
         start(max(begin_, segment * kSegment));
         compute(segment, partial);
     }
 
-    void merge_segments(const float* partials, size_t stride) {
-        __builtin_memcpy(merged_, partials + begin_ / kSegment * stride, count_ * stride_ * sizeof(float));
-        for (int segment = begin_ / kSegment + 1; segment * kSegment < end_; segment++)
-            merge(partials + segment * stride);
+    void merge_segments(Partials partials) {
+        auto of = [&](int segment) { return partials.data + (segment - partials.first_segment) * partials.stride; };
+        __builtin_memcpy(merged_, of(begin_ / kSegment), count_ * stride_ * sizeof(float));
+        for (int segment = begin_ / kSegment + 1; segment * kSegment < end_; segment++) merge(of(segment));
         write();
     }
 
@@ -409,6 +408,6 @@ void attend_segment(const AttentionJob& job, AttentionTask task, int segment, fl
     Queries(job, task, scratch).attend_segment(segment, partial);
 }
 
-void merge_segments(const AttentionJob& job, AttentionTask task, const float* partials, size_t stride, float* scratch) {
-    Queries(job, task, scratch).merge_segments(partials, stride);
+void merge_segments(const AttentionJob& job, AttentionTask task, Partials partials, float* scratch) {
+    Queries(job, task, scratch).merge_segments(partials);
 }

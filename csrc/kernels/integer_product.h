@@ -91,18 +91,31 @@ struct IntegerProduct {
         else return codes;
     }
 
+    // The codes of kSpan inputs or more, from input `first` of a slab on.
+    struct Span {
+        const Weights& weights;
+        const std::byte *steps, *side, *high;
+        size_t stream_bytes;
+
+        INLINE Span(const Weights& weights, Block slab, size_t first)
+            : weights(weights), steps(slab.first + first / kStepInputs / kStreams * kStepBytes),
+              side(slab.side + first / kBlockInputs * weights.side_bytes),
+              high(side + first % kBlockInputs * Code::kHighBytes), stream_bytes(slab.stream_bytes) {}
+
+        INLINE Words read(int quad, int vector) const {
+            const int step = quad / Code::kStepQuads;
+            const size_t at = step % kStreams * stream_bytes + step / kStreams * kStepBytes;
+            const int column = vector * sizeof(Words);
+            return read_bytes(weights, steps + at + column, high + column, quad);
+        }
+    };
+
     // Writes a slab as read_bytes() gives it: quad after quad, each with a word for every output of the panel.
     static void unpack(const Weights& weights, Block slab, int inputs, std::byte* bytes) {
         for (size_t span = 0; span < size_t(inputs); span += kSpan) {
-            const std::byte* steps = slab.first + span / kStepInputs / kStreams * kStepBytes;
-            const std::byte* side = slab.side + span / kBlockInputs * weights.side_bytes;
-            const std::byte* high = side + span % kBlockInputs * Code::kHighBytes;
+            const Span codes(weights, slab, span);
             for_each_sum<kSpan / 4, kPanel / kLanes>([&](int quad, int v) INLINED {
-                const int step = quad / Code::kStepQuads;
-                const size_t at = step % kStreams * slab.stream_bytes + step / kStreams * kStepBytes;
-                const int column = v * sizeof(Words);
-                store(bytes + (span + 4 * quad) * kPanel + column,
-                      read_bytes(weights, steps + at + column, high + column, quad));
+                store(bytes + (span + 4 * quad) * kPanel + v * sizeof(Words), codes.read(quad, v));
             });
         }
     }
@@ -242,9 +255,7 @@ struct IntegerProduct {
     template <int kRows, int kVectors, bool kUnpacked = false>
     __attribute__((noinline)) static void multiply(const Tile<Staged>& tile) {
         if constexpr (kTotalsInMemory) {
-            const auto totals = reinterpret_cast<Floats(*)[kPanel / kLanes]>(tile.sums);
-            if (tile.earlier != tile.sums)
-                for_each_sum<kRows, kVectors>([&](int r, int v) INLINED { totals[r][v] = Floats{}; });
+            const auto totals = totals_in_memory<kRows, kVectors>(tile);
             add_slab<kRows, kVectors, kUnpacked>(totals, tile);
         } else {
             Floats totals[kRows][kVectors];

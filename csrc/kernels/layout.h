@@ -7,7 +7,7 @@
 // A quad is the codes of four consecutive inputs, one in each byte of a word. A word holds as many quads as fit, the
 // first in the lowest bits of each byte. Codes of 3, 5 and 6 bits keep their high bits in words of their own.
 //
-// A matrix's steps are dealt in turn to kStreams equal parts of its memory. Reading them in order then makes that many
+// A shard's steps are dealt in turn to kStreams equal parts of its memory. Reading them in order then makes that many
 // streams, which some cores need to reach their read rate. One more stream holds the side of each integer block: its
 // high bits, multipliers, minimum multipliers, scales and offsets, in that order.
 
@@ -33,9 +33,11 @@ struct Block {
 
 // `steps` is the number in a block.
 INLINE Block find_block(const Weights& weights, int panel, int block, int steps) {
-    const size_t index = size_t(panel) * weights.blocks + block;
-    return {weights.panels + index * (steps * kStepBytes / kStreams), weights.sides + index * weights.side_bytes,
-            weights.stream_bytes};
+    const Shard* shard = weights.shards;
+    while (panel >= shard->end_panel) shard++;
+    const size_t index = size_t(panel - shard->first_panel) * weights.blocks + block;
+    return {shard->steps + index * (steps * kStepBytes / kStreams), shard->sides + index * weights.side_bytes,
+            shard->stream_bytes};
 }
 
 // The codes of one entry of kLayouts. A `Word` is one output's word, or a vector of neighbouring outputs' words.

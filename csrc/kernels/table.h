@@ -33,12 +33,12 @@ size_t staged_bytes(const Weights& weights, int rows) {
     return bytes;
 }
 
-void stage_row(const LinearJob& job, int row) {
-    with_product(job.weights.encoding, [&]<class Product>() { stage_row_for<Product>(job, row); });
+void stage_row(const LinearJob& job, int row, const float* x) {
+    with_product(job.weights.encoding, [&]<class Product>() { stage_row_for<Product>(job, row, x); });
 }
 
-void multiply(const LinearJob& job, int panel, int first_row, int rows) {
-    with_product(job.weights.encoding, [&]<class Product>() { multiply_for<Product>(job, panel, first_row, rows); });
+void multiply(const LinearJob& job, const ProductTask& task) {
+    with_product(job.weights.encoding, [&]<class Product>() { multiply_for<Product>(job, task); });
 }
 
 // Reads memory as fast as it can, in interleaved streams of whole cache lines.
@@ -72,6 +72,7 @@ consteval Kernels table(const char* name) {
         .staged_bytes = staged_bytes,
         .stage_row = stage_row,
         .multiply = multiply,
+        .merge_products = merge_products,
         .store_row = store_row,
         .attend = attend,
         .attend_segment = attend_segment,

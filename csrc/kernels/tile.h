@@ -58,3 +58,12 @@ INLINE void for_each_sum(Body body) {
         for (int v = 0; v < kVectors; v++) body(r, v);
     }
 }
+
+// A tile's sums where they lie, as [row][vector], for a product that has no registers to spare for them.
+template <int kRows, int kVectors, class Staged>
+INLINE auto totals_in_memory(const Tile<Staged>& tile) {
+    const auto totals = reinterpret_cast<Floats(*)[kPanel / kLanes]>(tile.sums);
+    if (tile.earlier != tile.sums)
+        for_each_sum<kRows, kVectors>([&](int r, int v) INLINED { totals[r][v] = Floats{}; });
+    return totals;
+}

@@ -1,6 +1,6 @@
 // The vector types of one path. Its file in simd/ defines kLanes and includes this inside an unnamed namespace.
 
-#ifdef TERCEL_SANITIZED  // instrumented kernels take minutes to compile if they are inlined and unrolled
+#ifdef TERCEL_NOT_UNROLLED  // instrumented or modelled kernels take minutes to compile if they are inlined and unrolled
 #define INLINED
 #define UNROLL
 #define NO_UNROLL

@@ -3,12 +3,13 @@
 
 #include "../kernels.h"
 
+#define HAS_BF16_DOT
+
 namespace tercel {
 namespace {
 
 // clang-format off: each builds on those before it
 #include "avx512.h"
-#include "avx512_bf16.h"
 #include "../kernels/vector.h"
 #include "../kernels/layout.h"
 #include "../kernels/tile.h"
@@ -23,14 +24,14 @@ size_t staged_bytes(const Weights& weights, int rows) {
     return staged_bytes_for<Bf16Product>(weights, rows);
 }
 
-void stage_row(const LinearJob& job, int row) {
-    if (job.weights.encoding.format != Format::bf16) return kAvx512.stage_row(job, row);
-    stage_row_for<Bf16Product>(job, row);
+void stage_row(const LinearJob& job, int row, const float* x) {
+    if (job.weights.encoding.format != Format::bf16) return kAvx512.stage_row(job, row, x);
+    stage_row_for<Bf16Product>(job, row, x);
 }
 
-void multiply(const LinearJob& job, int panel, int first_row, int rows) {
-    if (job.weights.encoding.format != Format::bf16) return kAvx512.multiply(job, panel, first_row, rows);
-    multiply_for<Bf16Product>(job, panel, first_row, rows);
+void multiply(const LinearJob& job, const ProductTask& task) {
+    if (job.weights.encoding.format != Format::bf16) return kAvx512.multiply(job, task);
+    multiply_for<Bf16Product>(job, task);
 }
 
 }  // namespace

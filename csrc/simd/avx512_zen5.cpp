@@ -3,6 +3,7 @@
 
 #include "../kernels.h"
 
+#define HAS_BF16_DOT
 #define TUNED_FOR_ZEN5
 
 namespace tercel {
@@ -10,7 +11,6 @@ namespace {
 
 // clang-format off: the kernels build on the primitives
 #include "avx512.h"
-#include "avx512_bf16.h"
 #include "../kernels/table.h"
 // clang-format on
 

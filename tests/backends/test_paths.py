@@ -1,7 +1,6 @@
 """Choosing an instruction set and a thread count, and sharing a backend."""
 
 import json
-import os
 import platform
 import re
 import shutil
@@ -12,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tercel.backends import threads
+from tercel.backends import _native, threads
+from tercel.backends import cpu as cpu_module
 from tercel.backends.cpu import CpuBackend, instruction_sets
 from tercel.core.errors import LoadError
 from tests.backends.test_linear import product
@@ -31,6 +31,26 @@ def test_the_environment_forces_a_path(monkeypatch):
             CpuBackend(1)
 
 
+@pytest.mark.parametrize("path", instruction_sets())
+def test_every_path_passes_the_start_up_check(path):
+    assert _native.check_path(path) == []
+
+
+@pytest.mark.skipif(len(instruction_sets()) < 2, reason="needs a path to step down from")
+def test_a_path_that_fails_its_check_is_not_used(monkeypatch, caplog):
+    """csrc/checks/runtime_check.cpp shows that wrong kernels do fail it."""
+    best, second = instruction_sets()[:2]
+    monkeypatch.delenv("TERCEL_ISA", raising=False)
+    monkeypatch.setattr(cpu_module, "_CHECKED_AT_START", {best})
+    monkeypatch.setattr(cpu_module, "_passes_check", cpu_module._passes_check.__wrapped__)
+    monkeypatch.setattr(_native, "check_path", lambda path: ["int8 linear: a relative error of 0.5"])
+    assert CpuBackend(1).instruction_set == second
+    assert re.search(f"The {best} kernels failed.*int8 linear", caplog.text)
+    monkeypatch.setenv("TERCEL_ISA", best)
+    with pytest.raises(LoadError, match=f"TERCEL_ISA={best} gives wrong results"):
+        CpuBackend(1)
+
+
 @pytest.mark.toolchains
 @pytest.mark.parametrize("compiler", ["g++-11", "clang++"])
 def test_other_compilers_accept_the_sources(tmp_path, compiler):
@@ -39,7 +59,7 @@ def test_other_compilers_accept_the_sources(tmp_path, compiler):
     defines = ["-DTERCEL_SELF_CHECK=ON", f"-DCMAKE_CXX_COMPILER={compiler}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
     subprocess.run(["cmake", "-S", Path(__file__).parents[2], "-B", tmp_path, *defines], check=True)
     for entry in json.loads((tmp_path / "compile_commands.json").read_text()):
-        if Path(entry["file"]).parent.name == "checks":  # no part of the extension
+        if Path(entry["file"]).stem.endswith("_check"):  # no part of the extension
             continue
         # Generating the code as well would take minutes.
         subprocess.run(f"{entry['command']} -fsyntax-only", shell=True, cwd=entry["directory"], check=True)
@@ -65,26 +85,44 @@ def test_an_integer_tile_keeps_its_sums_in_registers(layout):
     assert len(spills) < loop.count("vpdpbusd") / 10
 
 
+def build_self_check(folder, **settings):
+    # -O1 is quicker to compile. The paths have a level of their own.
+    settings |= {"TERCEL_SELF_CHECK": "ON", "CMAKE_CXX_FLAGS_RELEASE": "-O1"}
+    defines = [f"-D{name}={value}" for name, value in settings.items()]
+    subprocess.run(["cmake", "-S", Path(__file__).parents[2], "-B", folder, *defines], check=True)
+    subprocess.run(["cmake", "--build", folder, "-j2"], check=True)
+    return folder / "self_check"
+
+
 @pytest.mark.toolchains
 @pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason=f"needs {', '.join(ARM_TOOLS)}")
-def test_neon_agrees_with_the_portable_path_under_emulation(tmp_path):
-    settings = {
-        "TERCEL_SELF_CHECK": "ON",
-        "CMAKE_SYSTEM_NAME": "Linux",
-        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
-        "CMAKE_CXX_COMPILER": ARM_TOOLS[1],
-        "CMAKE_EXE_LINKER_FLAGS": "-static",
-        "CMAKE_CXX_FLAGS_RELEASE": "-O1",  # quicker to compile. The paths have a level of their own
-    }
-    defines = [f"-D{name}={value}" for name, value in settings.items()]
-    subprocess.run(["cmake", "-S", Path(__file__).parents[2], "-B", tmp_path, *defines], check=True)
-    subprocess.run(["cmake", "--build", tmp_path, "-j2"], check=True)
-    # The Cortex-A72 has no dot product, so it also shows that no such instruction leaks into shared code.
-    # One size of chunk does there, since the portable path also runs without an emulator.
-    for model, path, chunks in [("neoverse-n1", "neon", []), ("cortex-a72", "portable", ["7"])]:
-        command = ["qemu-aarch64", "-cpu", model, tmp_path / "self_check", path, *chunks]
-        result = subprocess.run(command, capture_output=True, text=True)
+def test_arm_paths_agree_with_the_portable_path_under_emulation(tmp_path):
+    program = build_self_check(
+        tmp_path,
+        CMAKE_SYSTEM_NAME="Linux",
+        CMAKE_SYSTEM_PROCESSOR="aarch64",
+        CMAKE_CXX_COMPILER=ARM_TOOLS[1],
+        CMAKE_EXE_LINKER_FLAGS="-static",
+    )
+    # The older CPUs also show that no newer instruction leaks into shared code. One size of chunk does for the portable
+    # path, which also runs without an emulator. In chunks of 3, neon_i8mm runs the code of neon.
+    runs = [
+        ("max", "neon_i8mm", ["3", "5"]),
+        ("neoverse-n1", "neon", ["1", "2", "7"]),
+        ("cortex-a72", "portable", ["7"]),
+    ]
+    for model, path, chunks in runs:
+        result = subprocess.run(["qemu-aarch64", "-cpu", model, program, path, *chunks], capture_output=True, text=True)
         assert result.stdout.splitlines() == [f"the best path is {path}", f"{path} agrees"], result.stderr
+
+
+@pytest.mark.toolchains
+@pytest.mark.skipif("avx2" not in instruction_sets() or not shutil.which("cmake"), reason="needs AVX2 and cmake")
+def test_newer_x86_paths_agree_with_the_portable_path_on_models_of_their_instructions(tmp_path):
+    program = build_self_check(tmp_path, TERCEL_MODELS="ON")
+    for path in ("amx_bf16", "amx", "avx512_zen5", "avx_vnni"):
+        result = subprocess.run([program, path, "1", "11"], capture_output=True, text=True)
+        assert result.stdout.splitlines()[1:] == [f"{path} agrees"], result.stderr
 
 
 @pytest.mark.parametrize(
@@ -112,14 +150,6 @@ def test_cgroup_quotas_are_read(tmp_path, membership, files, quotas):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(threads.cpu_quotas(tmp_path)) == quotas
-
-
-@pytest.mark.parametrize(("allowed", "quotas", "count"), [(64, [], 8), (3, [], 3), (64, [2.5], 2), (64, [0.5], 1)])
-def test_the_default_thread_count_respects_every_limit(monkeypatch, allowed, quotas, count):
-    monkeypatch.setattr(threads.psutil, "cpu_count", lambda logical: 8)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(allowed), raising=False)
-    monkeypatch.setattr(threads, "cpu_quotas", lambda: quotas)
-    assert CpuBackend(None).threads == count
 
 
 def test_no_threads_is_refused():

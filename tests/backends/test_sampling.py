@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from tercel.backends.base import Draw
 from tercel.backends.noise import gumbel_noise
 from tercel.core.errors import InvariantError
 
 FILTERS = [(-1, 1.0, 0.0), (5, 1.0, 0.0), (-1, 0.7, 0.0), (-1, 1.0, 0.1), (20, 0.9, 0.02), (1, 1.0, 0.0), (-1, 1e-9, 0)]
+
+
+def sample(backend, logits, *settings):
+    return backend.sample(logits[None], [Draw(0, *settings)])[0]
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
@@ -16,7 +21,7 @@ def test_sample_matches_the_twin(cpu, twin, normal, filters):
         logits = np.round(2 * normal(1 + 7 * key), 1)  # with ties
         logits[1::3] = -np.inf
         arguments = (logits, [0.0, 0.3, 1.0, 4.0][key % 4], *filters, key * 0x9E3779B97F4A7C15 % 2**64)
-        assert cpu.sample(*arguments) == twin.sample(*arguments)
+        assert sample(cpu, *arguments) == sample(twin, *arguments)
 
 
 @pytest.mark.parametrize(("top_k", "top_p", "min_p"), FILTERS[:5])
@@ -26,7 +31,7 @@ def test_samples_fit_the_filtered_softmax(cpu, normal, top_k, top_p, min_p):
     p = special.softmax(logits.astype(np.float64) / 0.8)
     above = p[None, :] > p[:, None]
     allowed = (above @ p < top_p) & (p >= min_p * p.max()) & (above.sum(1) < (top_k if top_k > 0 else 37))
-    counts = np.bincount([cpu.sample(logits, 0.8, top_k, top_p, min_p, key) for key in range(draws)], minlength=37)
+    counts = np.bincount([sample(cpu, logits, 0.8, top_k, top_p, min_p, key) for key in range(draws)], minlength=37)
     assert not counts[~allowed].any()
     assert stats.chisquare(counts[allowed], draws * p[allowed] / p[allowed].sum()).pvalue > 1e-3
 
@@ -34,7 +39,7 @@ def test_samples_fit_the_filtered_softmax(cpu, normal, top_k, top_p, min_p):
 def test_a_long_tail_gets_its_share(cpu):
     logits = np.zeros(20_001, np.float32)
     logits[0] = math.log(20_000)
-    hits = sum(cpu.sample(logits, 1.0, -1, 1.0, 0.0, key) > 0 for key in range(2000))
+    hits = sum(sample(cpu, logits, 1.0, -1, 1.0, 0.0, key) > 0 for key in range(2000))
     assert stats.binomtest(hits, 2000, 0.5).pvalue > 1e-3
 
 
@@ -47,7 +52,7 @@ def test_noise_is_gumbel_and_unrelated_between_neighbouring_keys_and_tokens():
 @pytest.mark.parametrize("temperature", [1e-44, 1e38])
 def test_extreme_temperatures_never_pick_a_masked_token(cpu, temperature):
     logits = np.array([-np.inf, 1, -np.inf, 2], np.float32)
-    tokens = {cpu.sample(logits, temperature, 3, 0.99, 0.0, key) for key in range(50)}
+    tokens = {sample(cpu, logits, temperature, 3, 0.99, 0.0, key) for key in range(50)}
     assert tokens == ({3} if temperature < 1 else {1, 3})
 
 
@@ -57,7 +62,7 @@ def test_broken_logits_give_no_token(cpu, twin, rest, value, index):
     logits = np.full(99, rest, np.float32)
     logits[index] = value
     for backend in (cpu, twin):
-        assert backend.sample(logits, 0.0, -1, 1.0, 0.0, 0) == backend.sample(logits, 1.0, -1, 0.5, 0.0, 0) == -1
+        assert sample(backend, logits, 0.0, -1, 1.0, 0.0, 0) == sample(backend, logits, 1.0, -1, 0.5, 0.0, 0) == -1
         assert backend.top_logprobs(logits, 1.0, 3)[1] == []
         assert backend.rank_drafts(logits[None], 3, [1.0], [0], 1.0) == ([[]], [[]])
 
@@ -85,13 +90,14 @@ def test_ranked_drafts_match_the_twin(cpu, twin, normal, reduced):
 def test_the_best_draft_is_the_sample_of_the_same_logits(cpu, normal):
     logits = normal(50, 3000)
     tokens, _ = cpu.rank_drafts(logits, 1, [0.9] * 50, range(50), 1.0)
-    assert tokens == [[cpu.sample(row, 0.9, -1, 1.0, 0.0, key)] for key, row in enumerate(logits)]
+    assert tokens == [[sample(cpu, row, 0.9, -1, 1.0, 0.0, key)] for key, row in enumerate(logits)]
 
 
 def test_wrong_arguments_raise(cpu, normal):
     for call in [
-        lambda: cpu.sample(normal(0), 1.0, -1, 1.0, 0.0, 0),
-        lambda: cpu.sample(normal(5), math.nan, -1, 1.0, 0.0, 0),
+        lambda: sample(cpu, normal(0), 1.0, -1, 1.0, 0.0, 0),
+        lambda: sample(cpu, normal(5), math.nan, -1, 1.0, 0.0, 0),
+        lambda: cpu.sample(normal(2, 5), [Draw(2, 1.0, -1, 1.0, 0.0, 0)]),
         lambda: cpu.top_logprobs(normal(5), 0.0, 1),
         lambda: cpu.top_logprobs(normal(5), 1.0, -1),
         lambda: cpu.rank_drafts(normal(2, 5), 1, [0.0], [0, 0], 1.0),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from tercel.backends.base import Draw
 from tercel.backends.cuda import sampling
 from tercel.backends.cuda.device import upload_ints
 from tercel.backends.cuda.inputs import Record
@@ -49,7 +50,7 @@ def test_sampling(device, normal):
     for choice, (row, fields) in enumerate(zip(logits[:-1], settings, strict=False)):
         record = Record(**fields)
         key = noise_key(SEED, choice, positions[choice] + 1)
-        expected.append(twin.sample(row, record.temperature, record.top_k, record.top_p, record.min_p, key))
+        expected += twin.sample(row[None], [Draw(0, record.temperature, record.top_k, record.top_p, record.min_p, key)])
     assert found == [*expected, -1]
     assert expected[-3:] == [-1] * 3
 

@@ -45,6 +45,17 @@ def serve(group, arrivals):
     return list(answers.values())
 
 
+@pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="needs two cores")
+def test_a_rank_has_cores_of_its_own_and_the_caller_keeps_all(tmp_path):
+    here = psutil.Process()
+    allowed = set(here.cpu_affinity())
+    earlier = set(here.children())
+    with ranks(write_model(tmp_path), tp_size=2):
+        (second,) = set(here.children()) - earlier
+        assert set(second.cpu_affinity()) < allowed
+        assert set(here.cpu_affinity()) == allowed
+
+
 def on_one_rank(model, arrivals, **flags):
     for _, entry in arrivals:
         entry.dp_rank = None

@@ -36,9 +36,10 @@ def plain():
     [
         {"speculative_algorithm": "NONE", "threads": 1, "chunked_prefill_size": 5, "page_size": 1},
         {"speculative_adaptive": False, "chunked_prefill_size": 19},
+        {"speculative_adaptive": False, "threads": 64},
         {"speculative_draft_model_path": SMALL, "speculative_adaptive": False, "threads": 1, "page_size": 8},
     ],
-    ids=["plain", "lookup", "draft"],
+    ids=["plain", "lookup", "64 threads", "draft"],
 )
 def test_batched_then_cached_equals_alone_and_cold(plain, flags):
     loop = start(SMALL, **flags)

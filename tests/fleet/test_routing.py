@@ -266,6 +266,8 @@ def test_replicas_serve_as_one_are_replaced_and_end_with_their_router(tiny):
         wait_for(lambda: router_metric(server, "indexed_blocks") == 40, "the events")
         assert placed(server, prompt(0))[1:] == (320, 320)
         family = psutil.Process(server.process.pid)
+        engines = [set(replica.children()[0].cpu_affinity()) for replica in family.children()]
+        assert engines[0].isdisjoint(engines[1]) or psutil.cpu_count(logical=False) < 2
         with server.http.stream("POST", COMPLETIONS, json=SEEDED | {"stream": True}) as reply:
             port = httpx.URL(reply.headers["x-tercel-worker"]).port
             (hung,) = [child for child in family.children() if port in listening_ports(child)]

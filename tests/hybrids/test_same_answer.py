@@ -80,7 +80,9 @@ def test_every_drafter_gives_the_plain_answers_in_a_batch_cold_and_cached(model,
     assert accepted(cold) > 5 or drafter == "adaptive NEXTN"  # whose trees depend on the clock
 
 
-@pytest.mark.parametrize(("chunk", "page_size", "threads"), [(1, 16, 1), (7, 1, 2), (64, 5, 3), (-1, 64, 2)])
+@pytest.mark.parametrize(
+    ("chunk", "page_size", "threads"), [(1, 16, 1), (7, 1, 2), (64, 5, 3), (-1, 64, 2), (64, 16, 128)]
+)
 def test_chunks_pages_and_threads_change_no_bit(model, plain, chunk, page_size, threads):
     loop = start(model, chunked_prefill_size=chunk, page_size=page_size, threads=threads, **TREES)
     requests = mixed_requests()

@@ -16,6 +16,12 @@ def sampler(original=False, **sampling):
     return Sampler(CpuBackend(1), request([0], top=4, **sampling), 0, [0], original)
 
 
+def pick(picker, row, position):
+    logits = np.array([row], np.float32)
+    (token,) = CpuBackend(1).sample(logits, [picker.prepare(logits, 0, position)])
+    return token, picker.accept(logits[0], token)
+
+
 def logprobs(entry):
     return [logprob for _, logprob in sorted(entry.top)]
 
@@ -44,15 +50,15 @@ def test_speculated_pairs_of_tokens_follow_the_softmax():
 def test_penalties_count_the_output_and_bias_is_added():
     picker = sampler(frequency_penalty=0.25, presence_penalty=0.5, repetition_penalty=2.0, logit_bias={3: -1.0})
     for position, token in enumerate([0, 0, 2], 1):
-        assert picker.sample(np.where(np.arange(4) == token, 99, 0).astype(np.float32), position)[0] == token
-    token, entry = picker.sample(LOGITS.copy(), 4)
+        assert pick(picker, np.where(np.arange(4) == token, 99, 0), position)[0] == token
+    token, entry = pick(picker, LOGITS, 4)
     assert token == 1
     assert logprobs(entry) == pytest.approx(special.log_softmax([2 / 2 - 1.0, 1.0, -1 * 2 - 0.75, -0.5]), abs=1e-5)
 
 
 def test_logprobs_come_after_temperature_and_before_filters_unless_raw_ones_are_asked_for():
-    _, scaled = sampler(temperature=0.5, top_k=1).sample(LOGITS.copy(), 1)
-    _, raw = sampler(original=True, temperature=0.5, logit_bias={1: 5.0}).sample(LOGITS.copy(), 1)
+    _, scaled = pick(sampler(temperature=0.5, top_k=1), LOGITS, 1)
+    _, raw = pick(sampler(original=True, temperature=0.5, logit_bias={1: 5.0}), LOGITS, 1)
     assert logprobs(scaled) == pytest.approx(special.log_softmax(LOGITS / 0.5), abs=1e-5)
     assert logprobs(raw) == pytest.approx(special.log_softmax(LOGITS), abs=1e-5)
 

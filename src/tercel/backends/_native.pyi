@@ -1,19 +1,22 @@
 """The extension built from csrc/. `tercel.backends.base.Operations` documents the operations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tercel.backends.base import AttentionSpec, Floats, Halves, Ints, WeightFormat
+from tercel.backends.base import AttentionSpec, Draw, Floats, Halves, Ints, WeightFormat
 from tercel.backends.coded import Coding
 from tercel.backends.packing import MatrixFormat
 from tercel.backends.recurrent import DeltaNetSpec, Replay, StateSpec, StateWalk
+from tercel.backends.topology import ThreadPlace
 from tercel.core.step import Step
 
 SOURCE_HASH: str  # of csrc/ and CMakeLists.txt, when this was built
 
 def instruction_sets() -> list[str]: ...
+def check_path(instruction_set: str) -> list[str]:
+    """Describe each case in which this path differs from the portable one, or from itself in other batches."""
 
 class Tensor:
     @property
@@ -81,12 +84,18 @@ class Recycler:
         """Return the root and then the likeliest nodes: (the parent, the token, the children's probabilities)."""
 
 class Backend:
-    def __init__(self, threads: int, instruction_set: str) -> None: ...
-    def read_rate(self) -> float:
-        """Measure the bytes per second that these threads read from memory. This takes about a second, and 1 GiB."""
+    def __init__(self, instruction_set: str, places: Sequence[ThreadPlace]) -> None: ...
+    def read_rates(self) -> list[float]:
+        """Measure the bytes per second that these threads read from memory, in each of a few access patterns.
+
+        This takes about half a second, and 1 GiB or more.
+        """
+
+    def count_tasks(self, action: Callable[[], object]) -> list[int]:
+        """Call `action`, and return the number of tasks in each job that it shared among the threads."""
 
     def packed_bytes(self, matrix: Matrix) -> NDArray[np.uint8]:
-        """Return a read-only view of the packed weights."""
+        """Return the packed weights, read-only. They are the same bytes on any threads and NUMA nodes."""
 
     def _pack(
         self,
@@ -147,7 +156,7 @@ class Backend:
     def reshape(self, x: Tensor, width: int) -> Tensor: ...
     def to_numpy(self, x: Tensor) -> Floats: ...
     def from_numpy(self, x: Floats) -> Tensor: ...
-    def sample(self, logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int: ...
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]: ...
     def top_logprobs(self, logits: Floats, temperature: float, k: int) -> tuple[float, list[int]]: ...
     def rank_drafts(
         self,

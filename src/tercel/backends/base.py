@@ -6,7 +6,7 @@ whatever the other rows, the thread count, the page size, and whether it is a ru
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias, TypeVar, cast
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,6 +83,17 @@ class AttentionSpec:
     sinks: Floats | None = None  # for each head, a logit that joins the softmax's denominator and has no value
     # (beta, original context length): a query is multiplied by 1 + beta * log(1 + floor(position / length))
     query_scaling: tuple[float, int] | None = None
+
+
+class Draw(NamedTuple):
+    """How to sample one row of logits. Each filter looks at the whole distribution at this temperature."""
+
+    row: int
+    temperature: float
+    top_k: int  # -1 is no limit
+    top_p: float
+    min_p: float
+    key: int  # of 64 bits
 
 
 TensorT = TypeVar("TensorT")
@@ -222,11 +233,10 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
 
     def from_numpy(self, x: Floats) -> TensorT: ...
 
-    def sample(self, logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
-        """Return the argmax of logit + temperature * noise(key, token) over the tokens that pass all three filters.
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+        """Return for each draw the argmax of logit + temperature * noise(key, token), over the tokens that it allows.
 
-        The noise is Gumbel, and `key` has 64 bits. Each filter looks at the whole distribution at this temperature;
-        top_k -1 is no limit. Ties go to the lowest id. Logits may be -inf. Returns -1 if no logit is finite, or any
+        The noise is Gumbel. Ties go to the lowest id. Logits may be -inf. A row gives -1 if no logit is finite, or any
         is NaN or +inf.
         """
 

@@ -1,7 +1,9 @@
 """The default backend: the native kernels of csrc/. Operations are inherited, so that a call runs no Python."""
 
+import logging
 import os
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +13,14 @@ from tercel.backends.base import Floats, StoredArray, WeightFormat
 from tercel.backends.coded import CodedMatrix
 from tercel.backends.packing import MatrixFormat
 from tercel.backends.threads import thread_count
+from tercel.backends.topology import allowed_cpus, place_threads, read_cores
 from tercel.core.errors import InvariantError, LoadError
 from tercel.core.numerics import NUMERICS_HASH
 
+logger = logging.getLogger("tercel")
+
+# In their present form, these paths have run only as models or under an emulator.
+_CHECKED_AT_START = {"amx_bf16", "amx", "avx_vnni", "neon_i8mm", "neon"}
 SOURCE_FORMATS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
 
@@ -22,18 +29,36 @@ def instruction_sets() -> list[str]:
     return _native.instruction_sets()
 
 
+def choose_instruction_set(requested: str | None) -> str:
+    """Check the path that was asked for, here or by TERCEL_ISA, or else take the best that passes its check."""
+    available = instruction_sets()
+    name = (requested or os.environ.get("TERCEL_ISA", "")).lower()
+    if not name:
+        return next(filter(_passes_check, available))
+    source = "instruction set " if requested else "TERCEL_ISA="
+    if name not in available:
+        raise LoadError(f"{source}{name} is not one that this CPU runs: {', '.join(available)}")
+    if not _passes_check(name):
+        raise LoadError(f"{source}{name} gives wrong results on this CPU")
+    return name
+
+
+@cache
+def _passes_check(name: str) -> bool:
+    differences = _native.check_path(name) if name in _CHECKED_AT_START else []
+    if differences:
+        logger.warning("The %s kernels failed their check on this CPU, and are not used (%s)", name, differences[0])
+    return not differences
+
+
 class CpuBackend(_native.Backend):
     kernel_version = f"tercel {_native.SOURCE_HASH}"
     packed_layout = f"{_native.SOURCE_HASH} {NUMERICS_HASH}"  # the loader's Python guides the quantiser
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
-        available = instruction_sets()
-        self.instruction_set = (instruction_set or os.environ.get("TERCEL_ISA") or available[0]).lower()
-        if self.instruction_set not in available:
-            source = "instruction set " if instruction_set else "TERCEL_ISA="
-            raise LoadError(f"{source}{self.instruction_set} is not one that this CPU runs: {', '.join(available)}")
+        self.instruction_set = choose_instruction_set(instruction_set)
         self.threads = thread_count(threads)
-        super().__init__(self.threads, self.instruction_set)
+        super().__init__(self.instruction_set, place_threads(self.threads, read_cores(allowed_cpus())))
 
     def make_matrix(
         self,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from tercel.backends.topology import allowed_cpus, read_cores
 from tercel.core.cgroups import cgroup_folders, read_setting
 from tercel.core.config import MAX_THREADS
 from tercel.core.errors import LoadError
@@ -17,7 +18,7 @@ def thread_count(requested: int | None) -> int:
     """Check a requested count. The default is one per physical core, within the affinity mask and the CPU quota."""
     if requested is None:
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+        allowed = len(read_cores(allowed_cpus()))
         # Rounded down: threads that spin past the quota get the whole process throttled.
         return max(1, int(min(cores, allowed, *cpu_quotas())))
     if not 1 <= requested <= MAX_THREADS:

@@ -1,6 +1,7 @@
 """Measures what a pass costs on this machine by its number of rows, and says what that means for speculation."""
 
 import platform
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,6 +32,21 @@ class Machine:
     seconds: dict[str, dict[int, float]]  # by format and rows: a pass over a billion weights
 
 
+class ReadRate:
+    """The rate at which a backend's threads read memory, from samples that are taken between other work."""
+
+    def __init__(self, backend: CpuBackend) -> None:
+        self._backend = backend
+        self._samples: list[list[float]] = []
+
+    def sample(self) -> None:
+        self._samples.append(self._backend.read_rates())
+
+    def median(self) -> float:
+        """Bytes a second, with the access pattern whose median is best."""
+        return float(np.median(self._samples, axis=0).max())
+
+
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
@@ -42,7 +58,7 @@ def measure_machine(threads: int | None = None) -> Machine:
     """Time the weight products, which are most of a pass, on random weights."""
     backend = CpuBackend(threads)
     random = np.random.default_rng(0)
-    read_rate = backend.read_rate()
+    read_rate = ReadRate(backend)
     bytes_per_weight: dict[str, float] = {}
     seconds: dict[str, dict[int, float]] = {}
     weights = random.standard_normal(_SHAPE, np.float32)
@@ -50,15 +66,18 @@ def measure_machine(threads: int | None = None) -> Machine:
     for fmt in _FORMATS:
         packed = backend.packed_bytes(backend.make_matrix([weights], fmt))
         copies = [backend.matrix_from_packed(packed, *_SHAPE, fmt) for _ in range(_SWEEP_BYTES // len(packed))]
-        best = dict.fromkeys(ROW_COUNTS, float("inf"))
+        times = {rows: list[float]() for rows in ROW_COUNTS}
         for rows in ROW_COUNTS * _SWEEPS:
+            if rows == 1:
+                read_rate.sample()
             started = time.perf_counter()
             for matrix in copies:
                 backend.linear(inputs[rows], matrix)
-            best[rows] = min(best[rows], time.perf_counter() - started)
+            times[rows].append(time.perf_counter() - started)
         bytes_per_weight[fmt] = len(packed) / weights.size
-        seconds[fmt] = {rows: best[rows] * _BILLION / (len(copies) * weights.size) for rows in ROW_COUNTS}
-    return Machine(cpu_name(), backend.instruction_set, backend.threads, read_rate, bytes_per_weight, seconds)
+        billions = len(copies) * weights.size / _BILLION
+        seconds[fmt] = {rows: statistics.median(times[rows]) / billions for rows in ROW_COUNTS}
+    return Machine(cpu_name(), backend.instruction_set, backend.threads, read_rate.median(), bytes_per_weight, seconds)
 
 
 def describe_machine(machine: Machine) -> Iterator[str]:

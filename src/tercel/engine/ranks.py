@@ -4,7 +4,8 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from tercel.backends import create_backend
 from tercel.backends.threads import thread_count
+from tercel.backends.topology import on_own_cores
 from tercel.core.children import exit_with_parent
 from tercel.core.config import EngineConfig, as_option
 from tercel.core.errors import LoadError, TercelError
@@ -68,7 +70,9 @@ def start_ranks(config: EngineConfig, progress: bool, rank_module: str | None) -
         logger.warning("--moe-a2a-backend deepep selects Tercel's own all-to-all; DeepEP is not used")
     processes = RankProcesses(config, range(1, config.ranks // config.nnodes), rank_module or _MAIN_MODULE)
     try:
-        first = _start_rank(config, 0, processes.address, processes.check_alive, progress)
+        # This may be a user's thread, so it gets its cores back. The threads that it starts keep the share.
+        with _share_of_machine(config, 0) as own:
+            first = _start_rank(own, 0, processes.address, processes.check_alive, progress)
         assert isinstance(first, _LeadingRank)
         group = RankGroup(first.info, first.tokenizer, first.leader, processes)
         if config.device != "cuda":  # NCCL meets there at its first exchange
@@ -97,14 +101,24 @@ def run_rank() -> None:
     flags, address, rank = sys.argv[1:]
     exit_with_parent()
     try:
-        started = _start_rank(EngineConfig(**json.loads(flags)), int(rank), address, lambda: None, progress=False)
-        if isinstance(started, Lockstep):
-            started.follow()
-        else:
-            while started.leader.turn(Command()) is not None:
-                pass
+        with _share_of_machine(EngineConfig(**json.loads(flags)), int(rank)) as config:
+            started = _start_rank(config, int(rank), address, lambda: None, progress=False)
+            if isinstance(started, Lockstep):
+                started.follow()
+            else:
+                while started.leader.turn(Command()) is not None:
+                    pass
     except TercelError as error:
         sys.exit(f"error in rank {rank}: {error}")
+
+
+@contextmanager
+def _share_of_machine(config: EngineConfig, rank: int) -> Iterator[EngineConfig]:
+    """Run on this rank's own cores, and yield the config with its thread count."""
+    neighbours = config.ranks // config.nnodes
+    threads = config.threads or max(thread_count(None) // neighbours, 1)
+    with nullcontext() if config.device == "cuda" else on_own_cores(rank % neighbours, neighbours, threads):
+        yield replace(config, threads=threads)
 
 
 def _start_rank(
@@ -114,7 +128,6 @@ def _start_rank(
     layout = RankLayout(rank, config.ranks, config.attn_dp_size)
     neighbours = config.ranks // config.nnodes
     rendezvous = Rendezvous(layout, address, config.dist_timeout, check_alive)
-    config = replace(config, threads=config.threads or max(thread_count(None) // neighbours, 1))
     try:
         flags = {as_option(name): value for name, value in asdict(config).items() if name not in _LOCAL_FLAGS}
         _agree(rendezvous, "flags", {"version": __version__} | flags)

@@ -15,6 +15,7 @@ import msgspec
 
 from tercel.backends import gpu_environment
 from tercel.backends.threads import thread_count
+from tercel.backends.topology import on_own_cores
 from tercel.core.children import exit_with_parent, start_child
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError, TercelError
@@ -124,18 +125,25 @@ class Replicas:
             self._children[dp_rank] = child
             assert child.stdin is not None
             # Not as arguments, where other users could read the key.
-            child.stdin.write(json.dumps([asdict(self._engines[dp_rank]), asdict(self._server)]).encode() + b"\n")
+            settings = [asdict(self._engines[dp_rank]), asdict(self._server), dp_rank, self.count]
+            child.stdin.write(json.dumps(settings).encode() + b"\n")
             child.stdin.flush()
             return url_of(listener)
 
 
 def run_replica(child_module: str) -> None:
     """Serve on the inherited socket, until the router closes our standard input by dying."""
-    engine, server = json.loads(sys.stdin.readline())
+    flags, server, dp_rank, count = json.loads(sys.stdin.readline())
+    engine = EngineConfig(**flags)
     config = ServerConfig(**server)
     logging.getLogger().setLevel(config.log_level.upper())
     exit_with_parent()
-    with contextlib.closing(EngineProcess(EngineConfig(**engine), child_module)) as process:
+    assert engine.threads
+    own_cores = on_own_cores(dp_rank, count, engine.threads * engine.ranks)
+    with (
+        contextlib.nullcontext() if engine.device == "cuda" else own_cores,
+        contextlib.closing(EngineProcess(engine, child_module)) as process,
+    ):
         serve(socket.socket(fileno=int(sys.argv[1])), process, config)
 
 

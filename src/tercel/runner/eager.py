@@ -1,14 +1,14 @@
 """The eager runner: turns a plan into a target pass, and the pass's result into tokens."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tercel.backends.base import Floats, Tensor
 from tercel.cache.store import CacheStore
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError
-from tercel.core.output import SpeculationStats, TokenLogprob
+from tercel.core.output import SpeculationStats
 from tercel.core.step import Span, Step
 from tercel.drafting.assembly import build_drafter, build_speculator
 from tercel.drafting.base import Drafter, Outcome
@@ -18,6 +18,7 @@ from tercel.drafting.tree import DraftTree
 from tercel.runner.base import Processors
 from tercel.runner.loading import Executors, Models
 from tercel.runner.output_processor import OutputProcessor, positions_to_score
+from tercel.runner.verification import PathWalk, walk_paths
 from tercel.scheduling.budget import StepEstimate, TimeBudget
 from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
@@ -94,24 +95,15 @@ class EagerRunner:
         return TargetPass(entries, spans, logits, hidden, features, self._clock() - started, step_started, estimate)
 
     def settle(self, result: TargetPass, processors: Processors) -> None:
+        walks = self._start_walks(result, processors)
+        walk_paths(self.target.model.backend, result.logits, list(walks.values()), self.totals)
         outcomes = []
         paths = []
         for entry in result.entries:
             seq = entry.scheduled.seq
             run = entry.scheduled.run
-            processor = processors[seq]
             verified = entry.tree.verified if entry.tree else []
-            accepted: list[int] = []  # as indices into `verified`
-            try:
-                if entry.scored:
-                    self._score_prompt(result.hidden, entry.scored, processor)
-                if entry.sampled:
-                    path = _sample_path(result.logits, entry, processor, accepted)
-                    processor.accept_path(path, len(verified), self.totals)
-                elif run == seq.pending:
-                    processor.finish_without_tokens()
-            except RequestError as error:
-                processor.fail(error)
+            accepted = walks[seq].accepted if seq in walks else []
             first_node = entry.first_row + run
             rows = list(range(entry.first_row, first_node))
             nodes = []
@@ -139,33 +131,27 @@ class EagerRunner:
     def close(self) -> None:
         self.speculator.close()
 
+    def _start_walks(self, result: TargetPass, processors: Processors) -> dict[SequenceState, PathWalk]:
+        """Score the prompts, and return a walk for each sequence that gets tokens from this pass."""
+        walks = {}
+        for entry in result.entries:
+            seq = entry.scheduled.seq
+            processor = processors[seq]
+            try:
+                self._score_prompt(result.hidden, entry.scored, processor)
+            except RequestError as error:
+                processor.fail(error)
+                continue
+            if entry.sampled:
+                walks[seq] = PathWalk(processor, entry.tree, entry.sampled)
+            elif entry.scheduled.run == seq.pending:
+                processor.finish_without_tokens()
+        return walks
+
     def _score_prompt(self, hidden: Tensor, rows: range, processor: OutputProcessor) -> None:
         model = self.target.model
         for first in range(0, len(rows), _SCORED_AT_ONCE):
             processor.score_prompt(model.logits(model.backend.take(hidden, rows[first : first + _SCORED_AT_ONCE])))
-
-
-def _sample_path(
-    logits: Floats, entry: Entry, processor: OutputProcessor, accepted: list[int]
-) -> Iterator[tuple[int, TokenLogprob | None]]:
-    """Verify a tree: sample as plain decoding would, and go on while the token is a verified child.
-
-    Each child that the path goes on from is added to `accepted`, as its index among the verified nodes.
-    """
-    tree = entry.tree
-    node = 0
-    row = entry.sampled[0]
-    while True:
-        token, logprob = processor.sampler.sample(logits[row], len(processor.seq.tokens))
-        yield token, logprob
-        if tree is None:
-            return
-        child = tree.children[node].get(token)
-        if child is None or child not in tree.verified or not processor.sampler.ready():
-            return
-        accepted.append(tree.verified.index(child))
-        node = child
-        row = entry.sampled[1 + accepted[-1]]
 
 
 def build_eager_runner(models: Models, executors: Executors, observer: Drafter | None = None) -> EagerRunner:

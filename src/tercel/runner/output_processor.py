@@ -69,20 +69,23 @@ class OutputProcessor:
     def accept_path(
         self, path: Iterable[tuple[int, TokenLogprob | None]], proposed: int, totals: SpeculationStats
     ) -> None:
-        """Take the tokens that were sampled along an accepted path, up to the first that ends the request.
-
-        Every token but the last was a draft, out of `proposed` drafts. Each is in `seq.tokens` before the next is
-        asked for, so `path` may sample as it goes.
-        """
-        seq = self.seq
-        after_prefill = seq.generated > 0
+        """Take the tokens that were sampled along an accepted path, up to the first that ends the request."""
         accepted = 0
         for accepted, (token, logprob) in enumerate(path):
-            if accepted:
-                self._delta.drafted[-1] = True
-            self._append(token, logprob)
+            self.accept(token, logprob, accepted > 0)
             if self.finish:
                 break
+        self.end_path(proposed, accepted, totals)
+
+    def accept(self, token: int, logprob: TokenLogprob | None, follows_draft: bool) -> None:
+        """Take the next token of a path."""
+        if follows_draft:
+            self._delta.drafted[-1] = True
+        self._append(token, logprob)
+
+    def end_path(self, proposed: int, accepted: int, totals: SpeculationStats) -> None:
+        """Conclude a path that had `accepted` of the `proposed` drafts, and then one more token."""
+        after_prefill = self.seq.generated > accepted + 1
         if after_prefill:
             self.stats.record(proposed, accepted)
             totals.record(proposed, accepted)

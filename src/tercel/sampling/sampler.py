@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tercel.backends.base import Backend, Floats
+from tercel.backends.base import Backend, Draw, Floats
 from tercel.core.errors import RequestError
 from tercel.core.output import TokenLogprob
 from tercel.core.request import Request
@@ -34,6 +34,7 @@ class Sampler:
         self._seed = seed
         self._end_tokens = list(end_tokens)
         self._original_logprobs = original_logprobs
+        self._original: Floats | None = None  # the prepared row, before it was adjusted
         params = request.sampling
         self._penalised = bool(params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1)
         self._counts = Counter[int]()  # penalties look at the output, not at the prompt
@@ -43,17 +44,21 @@ class Sampler:
         self._bias_values = np.array(list(self.biases.values()), np.float32)
 
     def ready(self) -> bool:
-        """Whether `sample` would return at once. It would not while a grammar is slow over its next mask."""
+        """Whether `prepare` would return at once. It would not while a grammar is slow over its next mask."""
         return self.grammar is None or self.grammar.ready()
 
-    def sample(self, logits: Floats, position: int) -> tuple[int, TokenLogprob | None]:
-        """Pick the token at this absolute position, with its logprobs if the request wants them. Changes `logits`."""
+    def prepare(self, logits: Floats, row: int, position: int) -> Draw:
+        """Adjust this row in place, and say how to draw from it the token at this absolute position."""
         request = self._request
         params = request.sampling
-        original = logits.copy() if request.logprobs and self._original_logprobs else None
-        self._adjust(logits, position - len(request.prompt))
+        self._original = logits[row].copy() if request.logprobs and self._original_logprobs else None
+        self._adjust(logits[row], position - len(request.prompt))
         key = noise_key(self._seed, request.choice, position) if params.temperature else 0
-        token = self._backend.sample(logits, params.temperature, params.top_k, params.top_p, params.min_p, key)
+        return Draw(row, params.temperature, params.top_k, params.top_p, params.min_p, key)
+
+    def accept(self, logits: Floats, token: int) -> TokenLogprob | None:
+        """Take the token that was drawn from the prepared row. Returns its logprobs, if the request wants them."""
+        request = self._request
         if token < 0:
             raise RequestError(NO_TOKEN)
         if self._penalised:
@@ -61,10 +66,10 @@ class Sampler:
         if self.grammar:
             self.grammar.accept(token)
         if request.logprobs is None:
-            return token, None
-        if original is not None:
-            return token, describe(self._backend, original, token, request.logprobs)
-        return token, describe(self._backend, logits, token, request.logprobs, params.temperature or 1.0)
+            return None
+        if self._original is not None:
+            return describe(self._backend, self._original, token, request.logprobs)
+        return describe(self._backend, logits, token, request.logprobs, request.sampling.temperature or 1.0)
 
     def _adjust(self, logits: Floats, generated: int) -> None:
         """Apply the penalties, the biases, the grammar and `min_new_tokens`, in place."""

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from tercel.backends import Unsupported, base
-from tercel.backends.base import AttentionSpec, Floats, Halves, Ints, StoredArray, WeightFormat
+from tercel.backends.base import AttentionSpec, Draw, Floats, Halves, Ints, StoredArray, WeightFormat
 from tercel.backends.cuda import rowwise
 from tercel.backends.cuda.attention import Attention, KVStore, attend, check_supported, move_slots
 from tercel.backends.cuda.device import Gpu, upload_ints
@@ -189,7 +189,7 @@ class CudaBackend:
 
     # These read logits on the host. The graph runner samples on the device, and `HostDrivenBackend` has them.
 
-    def sample(self, logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         _lacks("sample")
 
     def top_logprobs(self, logits: Floats, temperature: float, k: int) -> tuple[float, list[int]]:

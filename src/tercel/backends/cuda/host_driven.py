@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tercel.backends.base import Floats, Ints
+from tercel.backends.base import Draw, Floats, Ints
 from tercel.backends.cpu import CpuBackend
 from tercel.backends.cuda.backend import CudaBackend
 from tercel.backends.cuda.device import Gpu
@@ -17,8 +17,8 @@ class HostDrivenBackend(CudaBackend):
         self.instruction_set += f", sampling on {self._host.instruction_set}"
         self.kernel_version += f", {self._host.kernel_version}"
 
-    def sample(self, logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
-        return self._host.sample(logits, temperature, top_k, top_p, min_p, key)
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+        return self._host.sample(logits, draws)
 
     def top_logprobs(self, logits: Floats, temperature: float, k: int) -> tuple[float, list[int]]:
         return self._host.top_logprobs(logits, temperature, k)

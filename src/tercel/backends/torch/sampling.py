@@ -6,11 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tercel.backends.base import Floats, Ints
+from tercel.backends.base import Draw, Floats, Ints
 from tercel.backends.noise import gumbel_noise
 
 
-def sample(logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
+def sample(logits: Floats, draws: Sequence[Draw]) -> list[int]:
+    return [_sample_row(logits[draw.row], *draw[1:]) for draw in draws]
+
+
+def _sample_row(logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> int:
     if not np.isfinite(logits.max()):
         return -1
     if temperature == 0:
