@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shlex
 import statistics
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from benchmarks.comparison.conversion import find_file
+from benchmarks.comparison.peers import IK, LLAMA, Setting
 from benchmarks.comparison.plain import OURS, PREFILL_TOKENS, PlainSpeeds, random_tokens
 from benchmarks.comparison.results import TOLERATED_LOAD, Figure
 from benchmarks.comparison.servers import all_running, check_quiet, foreign_cpu_seconds, run_benchmark, running
@@ -47,16 +47,13 @@ def tercel_command(file: Path, threads: int) -> list[str]:
     return [sys.executable, "-m", "tercel", "serve", str(file), "--threads", str(threads)]
 
 
-def server_commands(arguments: argparse.Namespace, file: Path, threads: int, scratch: Path) -> Mapping[str, list[str]]:
-    common = ["--model", str(file), "--threads", str(threads), "--cache-ram", "0"]
-    common += ["--ctx-size", str(2 * PREFILL_TOKENS + arguments.max_tokens)]
-    llama = [str(find_file(arguments.llama, "llama-server")), *common, "--parallel", "1", "--no-cache-prompt"]
-    llama += ["--offline", "--no-ui"]
-    ik = [str(find_file(arguments.ik, "llama-server")), *common, "--log-file", str(scratch / "ik")]
+def server_commands(arguments: argparse.Namespace, file: Path, threads: int) -> Mapping[str, list[str]]:
+    context = 2 * PREFILL_TOKENS + arguments.max_tokens
     commands = {OURS: [*tercel_command(file, threads), "--speculative-algorithm", "NONE", "--disable-radix-cache"]}
-    commands |= {f"llama.cpp `{flags}`": llama + shlex.split(flags) for flags in arguments.llama_settings}
-    for flags in arguments.ik_settings:
-        commands[f"ik_llama.cpp `{flags}`".removesuffix(" ``")] = ik + shlex.split(flags)
+    peers = ((LLAMA, arguments.llama, arguments.llama_settings), (IK, arguments.ik, arguments.ik_settings))
+    for peer, folder, all_flags in peers:
+        for setting in (Setting(peer, flags) for flags in all_flags):
+            commands[setting.name] = setting.command(find_file(folder, "llama-server"), file, threads, 1, context)
     return commands
 
 
@@ -71,12 +68,12 @@ def launch(file: Path, threads: int) -> tuple[float, int]:
         return time.perf_counter() - started, server.peak_bytes()
 
 
-def measure(arguments: argparse.Namespace, file: Path, threads: int, scratch: Path) -> Iterator[str]:
+def measure(arguments: argparse.Namespace, file: Path, threads: int) -> Iterator[str]:
     config = read_config(file)
     first_seconds, first_peak = launch(file, threads)
     os.sync()  # or writing the packed cache slows what follows
     seconds = statistics.median(launch(file, threads)[0] for _ in range(LAUNCHES))
-    with all_running(server_commands(arguments, file, threads, scratch)) as servers:
+    with all_running(server_commands(arguments, file, threads)) as servers:
         speeds = PlainSpeeds(servers, config.vocab_size, arguments.repeats, arguments.max_tokens)
         check_quiet(servers)
         peak = max(first_peak, servers[OURS].peak_bytes())
@@ -97,7 +94,7 @@ def main() -> None:
         foreign = foreign_cpu_seconds()
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["XDG_CACHE_HOME"] = scratch  # so that the first start is one
-            print("", *measure(arguments, file, backend.threads, Path(scratch)), sep="\n", flush=True)
+            print("", *measure(arguments, file, backend.threads), sep="\n", flush=True)
         other_load = (foreign_cpu_seconds() - foreign) / (time.monotonic() - started)
         if other_load > TOLERATED_LOAD:
             print(f"\n**Unreliable**: other programs used {other_load:.0%} of a core, so no verdict counts.")

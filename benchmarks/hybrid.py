@@ -1,7 +1,6 @@
 """What a hybrid's steps cost, on random weights in Qwen3.5-2B's layout. README.md in this folder gives the method."""
 
 import argparse
-import shlex
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -10,13 +9,13 @@ from pathlib import Path
 from benchmarks.comparison import hybrid_model
 from benchmarks.comparison.conversion import convert, find_file
 from benchmarks.comparison.hybrid_passes import Split, Text, TimedModel
+from benchmarks.comparison.peers import IK, LLAMA, Setting
 from benchmarks.comparison.plain import OURS, PREFILL_TOKENS, PlainSpeeds, random_tokens
 from benchmarks.comparison.results import TOLERATED_LOAD
 from benchmarks.comparison.servers import (
     all_running,
     check_quiet,
     foreign_cpu_seconds,
-    llama_command,
     run_benchmark,
     tercel_command,
 )
@@ -61,16 +60,15 @@ def server_commands(arguments: argparse.Namespace, model: Path, backend: CpuBack
     setup = Setup(find_file(arguments.llama, "llama-server").parent, arguments.folder, backend)
     context = 2 * PREFILL_TOKENS + arguments.max_tokens
     commands = {OURS: [*tercel_command(setup, str(model), "int8", None), "--max-total-tokens", str(context)]}
-    llama = llama_command(setup, str(model), "int8", 1, context)
-    commands |= {f"llama.cpp `{flags}`": llama + shlex.split(flags) for flags in arguments.llama_settings}
+    for setting in (Setting(LLAMA, flags) for flags in arguments.llama_settings):
+        commands[setting.name] = setting.command(setup.server(LLAMA), gguf, backend.threads, 1, context)
     if arguments.ik:
         ik_gguf = gguf.with_stem(f"{gguf.stem}-ik")
         if not ik_gguf.exists():
             convert(arguments.llama, model, ik_gguf, "Q8_0", for_ik=True)
-        ik = [str(find_file(arguments.ik, "llama-server")), "--model", str(ik_gguf), "--cache-ram", "0"]
-        ik += ["--threads", str(backend.threads), "--ctx-size", str(context)]
-        ik += ["--log-file", str(arguments.folder / "ik")]  # or it leaves a log in the current folder
-        commands |= {f"ik_llama.cpp `{flags}`": ik + shlex.split(flags) for flags in arguments.ik_settings}
+        server = find_file(arguments.ik, "llama-server")
+        for setting in (Setting(IK, flags) for flags in arguments.ik_settings):
+            commands[setting.name] = setting.command(server, ik_gguf, backend.threads, 1, context)
     return commands
 
 

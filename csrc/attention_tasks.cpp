@@ -26,6 +26,7 @@ SplitTask split(const AttentionJob& job, AttentionTask task) {
 }
 
 // Whole tasks will do if they divide evenly among the threads, or if the longest is a small part of a thread's share.
+// Tasks are listed head by head, so an even division of the heads is one of the work.
 bool needs_splitting(const Pool& pool, std::span<const SplitTask> tasks, int kv_heads) {
     int64_t total = 0;
     int longest = 0;
@@ -80,7 +81,7 @@ void run_attention(Machine& machine, const AttentionJob& job, std::span<const At
         });
     }
 
-    // Waves bound the memory of the partial results, at any length of context.
+    // Waves bound the memory of the partial results: one ends with the task that passes the limit.
     const size_t wave_floats = kWaveFloatsPerThread * machine.pool.threads();
     for (auto first = splits.begin(); first != splits.end();) {
         size_t floats = 0;

@@ -17,6 +17,14 @@ int block_inputs(const Encoding& encoding) {
     return encoding.format == Format::integer ? kLayouts[encoding.layout].block : kBlock;
 }
 
+// From one stream's start to the next. Long streams that lay whole pages apart would compete for the same cache sets.
+size_t stream_stride(size_t step_bytes, int streams) {
+    constexpr size_t kPage = 4096;
+    const size_t length = step_bytes / streams;
+    const bool collide = streams > 1 && length >= 16 * kPage && length % kPage == 0;
+    return collide ? length + kPage / streams : length;
+}
+
 bool has_table(const Encoding& encoding) {
     return encoding.format == Format::integer && kLayouts[encoding.layout].table;
 }
@@ -45,7 +53,9 @@ size_t Matrix::packed_size(const Machine& machine, const MatrixShape& shape, con
     require(!shape.gated || shape.outputs % 2 == 0, "a gated matrix needs two equal parts");
     const BlockBytes bytes = machine.kernels.block_bytes(encoding);
     const size_t blocks = ceil_div(shape.inputs, block_inputs(encoding));
-    size_t size = panel_count(shape.outputs, shape.gated) * blocks * (bytes.steps + bytes.side);
+    const size_t all_blocks = panel_count(shape.outputs, shape.gated) * blocks;
+    const int streams = machine.kernels.streams;
+    size_t size = streams * stream_stride(all_blocks * bytes.steps, streams) + all_blocks * bytes.side;
     if (encoding.rotated) size += 2 * blocks * kBlock * sizeof(float);
     if (has_table(encoding)) size += kTableBytes;
     return shape.ordered ? size + shape.inputs * sizeof(int32_t) : size;
@@ -59,18 +69,20 @@ Matrix::Matrix(Machine& machine, const MatrixShape& shape, const Encoding& encod
     const BlockBytes bytes = machine.kernels.block_bytes(encoding);
     step_bytes_ = size_t(blocks) * bytes.steps;
     side_bytes_ = size_t(blocks) * bytes.side;
-    const size_t extra_bytes = size_ - panels_ * (step_bytes_ + side_bytes_);
+    const int streams = machine.kernels.streams;
+    const size_t extra_bytes = size_ - streams * stream_stride(panels_ * step_bytes_, streams) - panels_ * side_bytes_;
     std::byte* next = nullptr;
     auto take = [&](size_t size) { return std::exchange(next, next + size); };
     const Pool& pool = machine.pool;
     for (size_t team = 0; team < pool.teams().size(); team++) {
         const int first = pool.share_start(panels_, pool.teams()[team].first);
         const int end = pool.share_start(panels_, pool.teams()[team].end);
-        const size_t steps = (end - first) * step_bytes_;
+        const size_t stride = stream_stride((end - first) * step_bytes_, streams);
+        const size_t steps = streams * stride;
         const size_t sides = (end - first) * side_bytes_;
         const size_t extras = team + 1 == pool.teams().size() ? extra_bytes : 0;
         next = storage_->memory.emplace_back(machine.arenas[team].allocate(steps + sides + extras)).get();
-        storage_->shards.push_back({first, end, take(steps), take(sides), steps / machine.kernels.streams});
+        storage_->shards.push_back({first, end, take(steps), take(sides), stride});
     }
     extras_ = {next, extra_bytes};
     weights_ = {encoding, int(shape.inputs), blocks, width, shape.gated, storage_->shards.data(), bytes.side};
@@ -94,12 +106,13 @@ template <class Copy>
 void Matrix::for_each_piece(Machine& machine, Copy copy) const {
     const int streams = machine.kernels.streams;
     const size_t length = step_bytes_ / streams;
+    const size_t stride = stream_stride(panels_ * step_bytes_, streams);
     machine.pool.run(panels_, [&](int panel, int) {
         const Shard& shard = *std::ranges::upper_bound(storage_->shards, panel, {}, &Shard::end_panel);
         const size_t own = panel - shard.first_panel;
         for (size_t stream = 0; stream < size_t(streams); stream++)
-            copy(shard.steps + stream * shard.stream_bytes + own * length, (stream * panels_ + panel) * length, length);
-        copy(shard.sides + own * side_bytes_, panels_ * step_bytes_ + panel * side_bytes_, side_bytes_);
+            copy(shard.steps + stream * shard.stream_bytes + own * length, stream * stride + panel * length, length);
+        copy(shard.sides + own * side_bytes_, streams * stride + panel * side_bytes_, side_bytes_);
     });
     copy(extras_.data(), size_ - extras_.size(), extras_.size());
 }

@@ -21,8 +21,9 @@ namespace {
 
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kChunkBytes = 256 << 20;
+constexpr size_t kLargestRecycled = 256 << 20;
 constexpr size_t kRecycledBytes = 96 << 20;     // holds the activations of a long prefill chunk
-constexpr size_t kRecycledPerThread = 8 << 20;  // more threads serve larger batches, whose logits are larger
+constexpr size_t kRecycledPerThread = 8 << 20;  // more threads serve larger models and batches
 
 // AddressSanitizer knows only where malloc's blocks end, so it is told which other bytes nobody may touch.
 #ifdef __SANITIZE_ADDRESS__
@@ -127,10 +128,11 @@ Buffer::~Buffer() {
     Recycler& pool = recycler();
     std::lock_guard lock(pool.mutex);
     // Recycling would hide a use after free from AddressSanitizer.
-    if (size > pool.limit / 2 || kSanitized) {
+    if (size > kLargestRecycled || kSanitized) {
         std::free(data_);
         return;
     }
+    pool.limit = std::max(pool.limit, size + kRecycledBytes / 2);  // a large batch needs its logits in every step
     // Room is made from the largest down, so that leftovers of a prefill never crowd out the buffers of decoding.
     for (int size_class = 63; pool.bytes + size > pool.limit;) {
         if (std::vector<void*>& spare = pool.spare[size_class]; spare.empty()) {

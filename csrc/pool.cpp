@@ -114,7 +114,9 @@ void Pool::share(int tasks, const void* body, Call call) {
         });
     }
     auto finished = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
-    for_each_range([&](int owner, Range) { take_tasks(owner, 0); });
+    for_each_range([&](int owner, Range) {
+        if (!finished()) take_tasks(owner, 0);
+    });
     while (!wait_until(finished, kLongestWait)) continue;
 }
 

@@ -2,9 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import islice
 
-from tercel.backends.base import WeightFormat
 from tercel.bench.client import Endpoint, Query, Timing
 from tercel.bench.load import run_load
 from tercel.bench.report import summarize
@@ -13,12 +14,12 @@ from tercel.loader.config import read_config
 
 from .results import Figure
 from .servers import running, tercel_command
-from .setup import GGUF_TYPES, SMOLLM2, model_folder
-from .trial import DRAFT_FORMAT, DRAFTED, PEER, PLAIN, SHORT_PROMPT, Load, Timings, Trial
+from .setup import GGUF_TYPES, GRANITE, SMOLLM2, model_folder
+from .trial import DRAFT_FORMAT, DRAFTED, PLAIN, SHORT_PROMPT, Load, Speed, Timings, Trial
 
 SMALL_MODEL = SMOLLM2.format("135M")
 LARGER_MODEL = SMOLLM2.format("360M")
-_SINGLE_TARGETS = {"bf16": 1.8, "int8": 2.0, "int4": 1.6}
+_INTEGER_FORMATS = [fmt for fmt in GGUF_TYPES if fmt != "bf16"]
 
 
 def single(trial: Trial) -> list[Figure]:
@@ -26,23 +27,20 @@ def single(trial: Trial) -> list[Figure]:
     fmt = trial.fmt
     prompts = trial.chosen_prompts()
     longest = max(map(len, trial.token_ids(prompts))) + trial.max_tokens
-    commands = trial.ours() | trial.peers(1, longest + 64)
+    heat = trial.queries(trial.short_prompts(3))
+    plain_peer = trial.fastest(trial.peers(1, longest + 64), Load(_shortened(heat, 16)), _decode_speed)
+    drafted_peer = trial.fastest(trial.peers(1, longest + 64, speculating=True), Load(heat), _decode_speed)
+    commands = trial.ours() | plain_peer | drafted_peer
     timings = trial.measure_servers(commands, {"single": Load(trial.queries(prompts))})["single"]
-    speed = {name: _decode_speed(own) for name, own in timings.items()}
-    best = _best_peer(speed)
-    best_plain = _best_peer({name: speed[name] for name in trial.peers(1, longest, speculating=False)})
-    same = _require_same_texts(timings)
-    speedup_target = 2.8 if trial.setup.backend.instruction_set.startswith(("avx512", "amx")) else 2.0
-    read_share_target = None if fmt == "int4" else 0.85
-    read = speed[PLAIN] * trial.setup.weight_bytes(trial.model, fmt)
     one = f"One request, {fmt}"
     plain = f"Plain decoding, {fmt}"
-    unit = "tokens/s"
+    same = _require_same_texts(timings)
+    without_drafts = {name: timings[name] for name in (PLAIN, *plain_peer)}
+    read = _decode_speed(timings[PLAIN]) * trial.setup.weight_bytes(trial.model, fmt)
     return [
-        Figure(one, unit, speed[DRAFTED], speed[best], best, _SINGLE_TARGETS[fmt]),
-        Figure(one, unit, speed[DRAFTED], speed[PLAIN], PLAIN, speedup_target if fmt == "bf16" else None, note=same),
-        Figure(plain, unit, speed[PLAIN], speed[best_plain], best_plain, 1.1 if fmt == "bf16" else None),
-        Figure(plain, "GB/s of weights", read / 1e9, trial.read_rate / 1e9, "the read rate", read_share_target),
+        _against_peers(one, timings, DRAFTED, _decode_speed, 2.0 if fmt == "bf16" else 2.2, same),
+        _against_peers(plain, without_drafts, PLAIN, _decode_speed),
+        Figure(plain, "GB/s of weights", read / 1e9, trial.read_rate.median() / 1e9, "the read rate"),
         _peak_memory(trial, longest),
     ]
 
@@ -58,24 +56,49 @@ def _peak_memory(trial: Trial, tokens: int) -> Figure:
 
 
 def prefill(trial: Trial) -> list[Figure]:
-    """Time 512 prompt tokens and one output token, from the request to its end."""
-    query = Query("prefill", {"prompt": trial.long_text(512), "max_tokens": 1, "temperature": 0})
-    commands = trial.ours() | trial.peers(1, 1024, speculating=False)
-    timings = trial.measure_servers(commands, {"prefill": Load([query] * trial.repeats)})["prefill"]
-    speed = {name: 512 / statistics.median(one.ended - one.started for one in own) for name, own in timings.items()}
-    best = _best_peer(speed)
-    note = f"{speed[DRAFTED]:.0f} with the draft"
-    return [Figure(f"Prefill of 512 tokens, {trial.fmt}", "tokens/s", speed[PLAIN], speed[best], best, 1.4, note=note)]
+    """Time the first token after 512 prompt tokens."""
+    load = Load([_long_query(trial, 512, 1)] * trial.repeats)
+    timings = trial.measure_servers({PLAIN: trial.ours()[PLAIN]} | trial.peers(1, 1024), {"prefill": load})["prefill"]
+    target = 2.2 if trial.fmt in _INTEGER_FORMATS else None
+    return [_against_peers(f"Prefill of 512 tokens, {trial.fmt}", timings, PLAIN, _prefill_speed, target)]
+
+
+def context(trial: Trial) -> list[Figure]:
+    """Time the first token after 4,000 prompt tokens, and then plain decoding."""
+    peer = trial.fastest(trial.peers(1, 4064 + trial.max_tokens), Load([_long_query(trial, 512, 1)]), _prefill_speed)
+    load = Load([_long_query(trial, 4000, trial.max_tokens)], repeats=2)
+    timings = trial.measure_servers({PLAIN: trial.ours()[PLAIN]} | peer, {"context": load})["context"]
+    return [
+        _against_peers(f"Prefill of 4,000 tokens, {trial.fmt}", timings, PLAIN, _prefill_speed, 2.2),
+        _against_peers(f"Plain decoding after 4,000 tokens, {trial.fmt}", timings, PLAIN, _decode_speed),
+    ]
 
 
 def batch(trial: Trial) -> list[Figure]:
     """Send 16 short prompts together, and count output tokens over the whole time."""
-    commands = {DRAFTED: trial.ours()[DRAFTED]} | trial.peers(16, SHORT_PROMPT + trial.max_tokens + 64)
+    context = SHORT_PROMPT + trial.max_tokens + 64
+    heat = Load([_long_query(trial, 8, 8)] * 16, concurrency=16)
+    peer = trial.fastest(trial.peers(16, context), heat, _throughput)
     load = Load(trial.queries(trial.short_prompts(16)), concurrency=16)
+    # Drafts gain little in a full batch, so the peers try only their first setting with one.
+    drafted_peer = dict(islice(trial.peers(16, context, speculating=True).items(), 1))
+    commands = {DRAFTED: trial.ours()[DRAFTED]} | peer | drafted_peer
     timings = trial.measure_servers(commands, {"batch": load})["batch"]
-    speed = {name: summarize(own).throughput for name, own in timings.items()}
-    best = _best_peer(speed)
-    return [Figure(f"16 requests at once, {trial.fmt}", "tokens/s", speed[DRAFTED], speed[best], best, 1.4)]
+    return [_against_peers(f"16 requests at once, {trial.fmt}", timings, DRAFTED, _throughput, 2.0)]
+
+
+def experts(trial: Trial) -> list[Figure]:
+    """Measure a mixture of experts, without speculation."""
+    trial = replace(trial, model=GRANITE)
+    loads = {
+        "decoding": Load([_long_query(trial, 16, trial.max_tokens)] * trial.repeats),
+        "prefill": Load([_long_query(trial, 512, 1)] * trial.repeats),
+    }
+    timings = trial.measure_servers({PLAIN: trial.ours()[PLAIN]} | trial.peers(1, 1024), loads)
+    return [
+        _against_peers(f"Granite MoE, plain decoding, {trial.fmt}", timings["decoding"], PLAIN, _decode_speed, 1.3),
+        _against_peers(f"Granite MoE, prefill of 512, {trial.fmt}", timings["prefill"], PLAIN, _prefill_speed, 1.8),
+    ]
 
 
 def temperature(trial: Trial) -> list[Figure]:
@@ -86,24 +109,6 @@ def temperature(trial: Trial) -> list[Figure]:
     warm = _decode_speed(timings["0.8"])
     greedy = _decode_speed(timings["greedy"])
     return [Figure(f"Temperature 0.8, {trial.fmt}", "tokens/s", warm, greedy, "greedy, with the draft", 0.85)]
-
-
-def context(trial: Trial) -> list[Figure]:
-    """Measure plain decoding after 400 and 4,000 tokens."""
-    text = trial.long_text(4000)
-    options = {"max_tokens": trial.max_tokens, "temperature": 0, "ignore_eos": True}
-    loads = {f"{size:,}": Load([Query("context", {"prompt": text[:size], **options})]) for size in (400, 4000)}
-    commands = {PLAIN: trial.ours()[PLAIN]} | trial.peers(1, 4064 + trial.max_tokens, speculating=False)
-    figures = []
-    for size, timings in trial.measure_servers(commands, loads).items():
-        speed = {name: _decode_speed(own) for name, own in timings.items()}
-        best = _best_peer(speed)
-        our_wait = timings[PLAIN][0].first_token_seconds
-        peer_wait = timings[best][0].first_token_seconds
-        work = f"Plain decoding after {size} tokens, {trial.fmt}"
-        note = f"first token {our_wait:.1f} s against {peer_wait:.1f} s"
-        figures.append(Figure(work, "tokens/s", speed[PLAIN], speed[best], best, note=note))
-    return figures
 
 
 def any_drafter(trial: Trial) -> list[Figure]:
@@ -135,15 +140,33 @@ def launch(trial: Trial) -> list[Figure]:
 
 
 # Each row, and the weight formats that it is measured in.
-ROWS: dict[str, tuple[Callable[[Trial], list[Figure]], Sequence[WeightFormat]]] = {
+ROWS: dict[str, tuple[Callable[[Trial], list[Figure]], Sequence[str]]] = {
     "single": (single, list(GGUF_TYPES)),
     "prefill": (prefill, list(GGUF_TYPES)),
+    "context": (context, _INTEGER_FORMATS),
     "batch": (batch, list(GGUF_TYPES)),
+    "experts": (experts, ["int8"]),
     "temperature": (temperature, ["bf16"]),
-    "context": (context, ["bf16"]),
     "any-drafter": (any_drafter, ["bf16"]),
     "launch": (launch, ["bf16"]),
 }
+
+
+def _long_query(trial: Trial, prompt_tokens: int, max_tokens: int) -> Query:
+    body = {"prompt": trial.long_text(prompt_tokens), "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    return Query("long", body)
+
+
+def _shortened(queries: Sequence[Query], max_tokens: int) -> list[Query]:
+    return [Query(query.category, query.body | {"max_tokens": max_tokens}) for query in queries]
+
+
+def _prefill_speed(timings: Sequence[Timing]) -> float:
+    return timings[0].prompt_tokens / statistics.median(one.first_token_seconds for one in timings)
+
+
+def _throughput(timings: Sequence[Timing]) -> float:
+    return summarize(timings).throughput
 
 
 def _decode_speed(timings: Sequence[Timing]) -> float:
@@ -153,8 +176,12 @@ def _decode_speed(timings: Sequence[Timing]) -> float:
     return speed
 
 
-def _best_peer(speeds: Mapping[str, float]) -> str:
-    return max((name for name in speeds if name.startswith(PEER)), key=speeds.__getitem__)
+def _against_peers(
+    work: str, timings: Timings, ours: str, speed: Speed, target: float | None = None, note: str = ""
+) -> Figure:
+    peers = {name: speed(own) for name, own in timings.items() if name not in (DRAFTED, PLAIN)}
+    best = max(peers, key=peers.__getitem__)
+    return Figure(work, "tokens/s", speed(timings[ours]), peers[best], best, target, note=note)
 
 
 def _require_same_texts(timings: Timings) -> str:

@@ -13,7 +13,6 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tercel.backends.base import WeightFormat
 from tercel.core.errors import TercelError
 
 from .setup import Setup
@@ -48,19 +47,15 @@ def run_benchmark(main: Callable[[], object]) -> None:
         sys.exit(f"error: {error}")
 
 
-def tercel_command(setup: Setup, model: str, fmt: WeightFormat, draft: str | None) -> list[str]:
+def tercel_command(setup: Setup, model: str, fmt: str, draft: str | None) -> list[str]:
     """Return the command that starts Tercel. Without a draft, speculation is off."""
-    command = [sys.executable, "-m", "tercel", "serve", model, "--threads", str(setup.backend.threads)]
-    command += ["--dtype", "bfloat16"] if fmt == "bf16" else ["--quantization", fmt]
+    if fmt == "Q4_K_M":
+        weights = [str(setup.gguf(model, fmt))]
+    else:
+        weights = [model, "--dtype", "bfloat16"] if fmt == "bf16" else [model, "--quantization", fmt]
+    command = [sys.executable, "-m", "tercel", "serve", *weights, "--threads", str(setup.backend.threads)]
     command += ["--speculative-draft-model-path", draft] if draft else ["--speculative-algorithm", "NONE"]
     return [*command, "--disable-radix-cache"]
-
-
-def llama_command(setup: Setup, model: str, fmt: WeightFormat, slots: int, context: int) -> list[str]:
-    """Return the command that starts llama-server, with `context` tokens for each slot."""
-    command = [str(setup.program("llama-server")), "--model", str(setup.gguf(model, fmt))]
-    command += ["--threads", str(setup.backend.threads), "--parallel", str(slots), "--ctx-size", str(slots * context)]
-    return [*command, "--no-cache-prompt", "--cache-ram", "0", "--offline", "--no-ui"]
 
 
 @contextmanager

@@ -1,29 +1,30 @@
 """What every row is made of: the servers' commands, the prompts, and timed runs."""
 
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tercel.backends.base import WeightFormat
 from tercel.bench.client import Endpoint, Query, Timing
 from tercel.bench.load import as_query, evenly_spaced, fixed_sample, run_load
+from tercel.bench.machine import ReadRate
 from tercel.bench.report import by_category, summarize
 from tercel.core.errors import TercelError
 from tercel.text.chat_template import ChatTemplate
 from tercel.text.prompt_file import PromptRecord
 from tercel.text.tokenizer import Tokenizer
 
-from .servers import all_running, check_quiet, llama_command, tercel_command
-from .setup import GGUF_TYPES, Setup, model_folder
+from .peers import REQUEST_FIELDS, Setting
+from .servers import all_running, check_quiet, tercel_command
+from .setup import Setup, model_folder
 
 DRAFTED = "Tercel with the draft"
 PLAIN = "Tercel plain"
-PEER = "llama.cpp"
-DRAFT_FORMAT: WeightFormat = "int8"  # Tercel's default
+DRAFT_FORMAT = "int8"  # Tercel's default
 SHORT_PROMPT = 128  # tokens
 
 Timings = dict[str, list[Timing]]
+Commands = dict[str, list[str]]
+Speed = Callable[[Sequence[Timing]], float]
 
 
 @dataclass(slots=True)
@@ -40,32 +41,40 @@ class Trial:
     """One row in one weight format."""
 
     setup: Setup
-    fmt: WeightFormat
+    fmt: str
     model: str
     draft: str
     prompts: list[PromptRecord]
     per_category: int
     max_tokens: int
     repeats: int
-    peer_settings: Mapping[str, str]  # flags by name; DRAFT stands for the draft's GGUF file
-    read_rate: float
+    settings: Sequence[Setting]
+    read_rate: ReadRate
     measurements: dict[str, Any] = field(default_factory=dict)
 
-    def ours(self) -> dict[str, list[str]]:
+    def ours(self) -> Commands:
         """Return Tercel's commands by name, with the draft and without."""
         drafts = {DRAFTED: self.draft, PLAIN: None}
         return {name: tercel_command(self.setup, self.model, self.fmt, draft) for name, draft in drafts.items()}
 
-    def peers(self, slots: int, context: int, speculating: bool = True) -> dict[str, list[str]]:
-        """Return llama-server's commands by name, one for each setting."""
-        base = llama_command(self.setup, self.model, self.fmt, slots, context)
-        commands = {}
-        for name, flags in self.peer_settings.items():
-            if speculating or "--spec" not in flags:
-                words = shlex.split(flags)
-                words = [str(self.setup.gguf(self.draft, DRAFT_FORMAT)) if word == "DRAFT" else word for word in words]
-                commands[f"{PEER} {GGUF_TYPES[self.fmt]} {name}"] = base + words
-        return commands
+    def peers(self, slots: int, context: int, speculating: bool = False) -> Commands:
+        """Return the peers' commands by name: one for each setting that speculates, or for each that does not."""
+        setup = self.setup
+        model = setup.gguf(self.model, self.fmt)
+        draft = str(setup.gguf(self.draft, DRAFT_FORMAT)) if speculating else ""
+        return {
+            setting.name: setting.command(
+                setup.server(setting.peer), model, setup.backend.threads, slots, context, draft
+            )
+            for setting in self.settings
+            if setting.speculates == speculating
+        }
+
+    def fastest(self, peers: Commands, heat: Load, speed: Speed) -> Commands:
+        """Run a short load on each of these peers, and return the one that was fastest."""
+        timings = self.measure_servers(peers, {"heats": heat})["heats"]
+        winner = max(timings, key=lambda name: speed(timings[name]))
+        return {winner: peers[winner]}
 
     def queries(self, prompts: Sequence[PromptRecord]) -> list[Query]:
         return [as_query(prompt, max_tokens=self.max_tokens, temperature=0) for prompt in prompts]
@@ -101,7 +110,7 @@ class Trial:
         timings: Timings = {endpoint.name: [] for endpoint in endpoints}
         for repeat in range(load.repeats):
             order = endpoints[::-1] if repeat % 2 else endpoints
-            for name, own in run_load(order, load.queries, load.concurrency).items():
+            for name, own in run_load(order, load.queries, load.concurrency, on_round=self.read_rate.sample).items():
                 timings[name] += own
         for name, own in timings.items():
             total = summarize(own)
@@ -116,7 +125,10 @@ class Trial:
     def measure_servers(self, commands: Mapping[str, Sequence[str]], loads: Mapping[str, Load]) -> dict[str, Timings]:
         """Start the servers, and measure them under each load."""
         with all_running(commands) as servers:
-            endpoints = [Endpoint(name, server.url) for name, server in servers.items()]
+            endpoints = [
+                Endpoint(name, server.url, {} if name in (DRAFTED, PLAIN) else REQUEST_FIELDS)
+                for name, server in servers.items()
+            ]
             timings = {label: self.measure(label, endpoints, load) for label, load in loads.items()}
             check_quiet(servers)
             self.measurements["peak_bytes"] = {name: server.peak_bytes() for name, server in servers.items()}

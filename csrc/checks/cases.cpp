@@ -326,7 +326,7 @@ std::vector<Case> all_cases() {
     for (int layout = 0; layout < kLayoutCount; layout++) {
         const std::string name = "layout " + std::to_string(layout);
         add(name, 2e-2, coded_products, layout, ProductShape{15, 20, kInputSegment + 256}, false);
-        add(name + " reordered", 2e-2, coded_products, layout, ProductShape{3, 3, 277}, true);
+        add(name + " reordered", 2e-2, coded_products, layout, ProductShape{19, 3, 277}, true);
     }
     add("experts", 2e-2, experts, false);
     add("mixed experts", 2e-2, experts, true);

@@ -45,8 +45,9 @@ std::vector<std::string> differences(Machine& alone, Machine& shared, std::span<
 std::vector<std::string> quick_differences(const Kernels& kernels) {
     constexpr int kChunks[] = {7};
     const std::vector<Case> cases = all_cases();
-    Machine machine(kernels, 1);
-    return differences(machine, machine, cases, portable_results(cases), kChunks);
+    Machine alone(kernels, 1);
+    Machine shared(kernels, 3);
+    return differences(alone, shared, cases, portable_results(cases), kChunks);
 }
 
 }  // namespace tercel

@@ -15,7 +15,7 @@ std::vector<Values> portable_results(std::span<const Case>);
 std::vector<std::string> differences(Machine& alone, Machine& shared, std::span<const Case>,
                                      std::span<const Values> expected, std::span<const int> chunks);
 
-// The same for a path's start-up: on one thread, and for the quick cases.
+// The same for a path's start-up: with one size of chunk, which takes a fraction of a second.
 std::vector<std::string> quick_differences(const Kernels&);
 
 }  // namespace tercel

@@ -184,7 +184,7 @@ void check_callers() {
 void check_recycling() {
     for (int round = 0; round < 2; round++) {
         std::vector<Buffer> buffers;
-        for (size_t bytes : {1, 257, 20 << 20, 20 << 20, 20 << 20, 20 << 20, 50 << 20})
+        for (size_t bytes : {1, 257, 20 << 20, 20 << 20, 20 << 20, 20 << 20, 50 << 20, 300 << 20})
             buffers.emplace_back(bytes).as<char>()[bytes - 1] = 1;
     }
 }

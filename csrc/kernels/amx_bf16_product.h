@@ -57,6 +57,10 @@ struct AmxBf16Product {
         multiply_bf16<3, kActivationTile + 1, kWeightTile + 1>();
     }
 
+    static INLINE void prefetch_next(const std::byte* weights) {
+        for (int at = 0; at < kStreamBytes; at += 64) prefetch_stream(weights + kStreamAhead + at);
+    }
+
     static INLINE void store_sums(float* to, bool two_tiles) {
         constexpr ptrdiff_t kStride = kPanel * sizeof(float);
         store_and_clear<0>(to, kStride);
@@ -81,8 +85,7 @@ struct AmxBf16Product {
                     const Staged* x = staged_at<AmxBf16Product>(job, task.first_row + row, first);
                     for (int stream = 0; stream < kStreams; stream++) {
                         const std::byte* weights = slab.step(stream);
-                        for (int at = 0; row == 0 && at < kStreamBytes; at += 64)
-                            prefetch_stream(weights + kStreamAhead + at);
+                        if (row == 0) prefetch_next(weights);
                         add_stream(weights, x, stream, rows > kTileRows);
                     }
                 }

@@ -80,7 +80,7 @@ struct IntegerProduct {
                 sums += quants;
             }
             out.starts[(first + run) / kRun] = Dot::start(sums);
-            out.sums[(first + run) / kRun] = float(sum_lanes(sums));
+            if constexpr (!kBounded) out.sums[(first + run) / kRun] = float(sum_lanes(sums));
         }
     }
 

@@ -2,7 +2,7 @@
 // Segments are then added in order, so it makes no difference which thread summed which.
 //
 // A panel is taken in slabs that fit the L1 cache. Every tile of rows passes over the slab, and prefetches its share
-// of the next one, so that memory streams at an even pace under the arithmetic.
+// of the weights ahead, so that memory streams at an even pace under the arithmetic.
 
 // The staging area starts with each row's product with the centre of the weights.
 INLINE float* row_offsets(const LinearJob& job) { return reinterpret_cast<float*>(job.staged); }
@@ -190,6 +190,9 @@ void accumulate(const LinearJob& job, const ProductTask& task) {
     const int passes = tiles * (kPanel / kColumns);
     const int tile_rows = rows / tiles;
     const int longer_tiles = rows % tiles;
+    // The first pass crosses a whole slab while the prefetches advance by one share, and it must stay behind them.
+    constexpr int kSlabLength = kSlab * kInputBytes;
+    const int lead = passes == 1 ? kStreamAhead : min(kSlabLength, kSlabLength - kSlabLength / passes + kStreamAhead);
     Tile<typename Product::Staged> tile;
     tile.weights = &job.weights;
     tile.unpacked = unpacked;
@@ -198,7 +201,7 @@ void accumulate(const LinearJob& job, const ProductTask& task) {
         tile.block =
             find_block(job.weights, panel, first / Product::kBlockInputs, Product::kBlockInputs / Product::kStepInputs);
         tile.inputs = min(kSlab, sums.end - first);
-        tile.next_weights = tile.block.first + (passes == 1 ? kStreamAhead : kSlab * kInputBytes);
+        tile.next_weights = tile.block.first + lead;
         const int share = tile.inputs * kInputBytes / passes;
         if constexpr (kUnpacked) Product::unpack(job.weights, tile.block, tile.inputs, unpacked);
         const bool last = first + kSlab >= sums.end;

@@ -42,14 +42,19 @@ struct IntegerDot : ByteProduct {
 // end.
 template <int kZero>
 struct IntegerDot<kZero, true> : ByteProduct {
+    // Lane 0 gets the total of the inputs that go to low halves, and lane 2 that of the others.
+    template <class Vector>
+    static INLINE Vector sum_by_half(Vector x) {
+        x += shuffle<partner<4>>(x, x);
+        return x + shuffle<partner<1>>(x, x);
+    }
     static INLINE float in_16_bits(Floats sizes, bool) {
-        const float low = sizes[0] + sizes[1] + sizes[4] + sizes[5];
-        const float high = sizes[2] + sizes[3] + sizes[6] + sizes[7];
-        return low > high ? low : high;
+        const Floats sums = sum_by_half(sizes);
+        return sums[0] > sums[2] ? sums[0] : sums[2];
     }
     static INLINE int32_t start(Ints quant_sums) {
-        Words s = Words(quant_sums * -kZero);
-        return int32_t(((s[0] + s[1] + s[4] + s[5]) & 0xffff) | (s[2] + s[3] + s[6] + s[7]) << 16);
+        const Ints sums = sum_by_half(quant_sums);
+        return int32_t((uint32_t(-kZero * sums[0]) & 0xffff) | uint32_t(-kZero * sums[2]) << 16);
     }
     static INLINE Ints add(Ints sum, Operand weights, const Quant* x) {
         return pinned(Ints(_mm256_add_epi16(__m256i(sum), pairs(weights, x))));

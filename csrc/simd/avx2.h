@@ -3,9 +3,9 @@
 constexpr int kLanes = 8;
 #include "../kernels/types.h"
 
-// One stream gets only two thirds of a Zen 3 core's read rate.
+// One stream gets only two thirds of a Zen 3 core's read rate, and prefetching further ahead loses a tenth.
 constexpr int kStreams = 4;
-constexpr int kStreamAhead = 1024;
+constexpr int kStreamAhead = 256;
 constexpr int kSlabBytes = 8192;
 constexpr int kStreamLocality = 3;
 

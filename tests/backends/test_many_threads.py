@@ -32,7 +32,9 @@ def single():
 
 
 @pytest.mark.parametrize("fmt", ["bf16", "int8", "int4"])
-@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(20, 70, False), (700, 2500, False), (330, 1100, True)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "gated"), [(20, 70, False), (700, 2500, False), (1024, 1024, False), (330, 1100, True)]
+)
 def test_products_and_packed_bytes_are_the_same(single, large, normal, fmt, outputs, inputs, gated):
     parts = [normal(outputs, inputs) for _ in range(1 + gated)]
     options = {"bias": normal(outputs * len(parts)), "gated": gated}

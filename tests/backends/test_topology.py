@@ -7,11 +7,17 @@ import psutil
 import pytest
 
 from tercel.backends import threads as thread_counts
+from tercel.backends import topology
 from tercel.backends.cpu import CpuBackend
 from tercel.backends.topology import ThreadPlace, on_own_cores, place_threads, read_cores, share_of_cores
 
 ALLOWED = os.sched_getaffinity(0)
 needs_two_cores = pytest.mark.skipif(len(read_cores(ALLOWED)) < 2, reason="needs two cores")
+
+
+@pytest.fixture
+def small_pools_pinned(monkeypatch):
+    monkeypatch.setattr(topology, "_LEAST_PINNED", 1)
 
 
 def machine(root, siblings, nodes=(), atoms=None, capacities=(), allowed=None):
@@ -44,7 +50,7 @@ def test_a_whole_server_gets_one_core_for_each_thread(tmp_path):
     assert place_threads(64, two_sockets(tmp_path)) == [(core // 32, [core, core + 64]) for core in range(64)]
 
 
-@pytest.mark.parametrize("count", [2, 16, 128])
+@pytest.mark.parametrize("count", [8, 16, 128])
 def test_other_counts_are_spread_over_the_nodes_and_move_within_them(tmp_path, count):
     first = ThreadPlace(0, [*range(32), *range(64, 96)])
     second = ThreadPlace(1, [*range(32, 64), *range(96, 128)])
@@ -53,16 +59,23 @@ def test_other_counts_are_spread_over_the_nodes_and_move_within_them(tmp_path, c
 
 def test_too_few_threads_and_too_many_are_left_to_the_system(tmp_path):
     cores = two_sockets(tmp_path)
-    assert place_threads(1, cores) == [(None, list(range(128)))]
+    assert place_threads(7, cores) == [(None, list(range(128)))] * 7
     assert place_threads(129, cores) == [ThreadPlace()] * 129
 
 
-def test_nodes_whose_cpus_alternate_still_get_adjacent_threads(tmp_path):
+def test_pinning_can_be_turned_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERCEL_PIN_THREADS", "0")
+    assert place_threads(64, two_sockets(tmp_path)) == [ThreadPlace()] * 64
+    with on_own_cores(0, 2, threads=1):
+        assert os.sched_getaffinity(0) == ALLOWED
+
+
+def test_nodes_whose_cpus_alternate_still_get_adjacent_threads(tmp_path, small_pools_pinned):
     cores = machine(tmp_path, [(cpu,) for cpu in range(6)], ["0,2,4", "1,3,5"])
     assert place_threads(6, cores) == [(0, [0]), (0, [2]), (0, [4]), (1, [1]), (1, [3]), (1, [5])]
 
 
-def test_an_affinity_mask_is_kept(tmp_path):
+def test_an_affinity_mask_is_kept(tmp_path, small_pools_pinned):
     cores = two_sockets(tmp_path, allowed={30, 31, 95, 32})
     assert place_threads(3, cores) == [(0, [30]), (0, [31, 95]), (1, [32])]
 
@@ -71,18 +84,17 @@ def test_performance_cores_come_first(tmp_path):
     cores = laptop(tmp_path)
     performance = [(None, [cpu, cpu + 1]) for cpu in range(0, 12, 2)]
     assert place_threads(4, cores) == [(None, list(range(12)))] * 4
-    assert place_threads(6, cores) == performance
     assert place_threads(8, cores) == performance + [(None, list(range(12, 20)))] * 2
     assert place_threads(14, cores) == performance + [(None, [cpu]) for cpu in range(12, 20)]
 
 
 def test_arm_cores_are_told_apart_by_their_capacity(tmp_path):
     cores = machine(tmp_path, [(cpu,) for cpu in range(6)], capacities=[380, 380, 380, 870, 870, 1024])
-    assert [place.cpus for place in place_threads(3, cores)] == [[3], [4], [5]]
+    assert [place.cpus for place in place_threads(3, cores)] == [[3, 4, 5]] * 3
 
 
 def test_without_a_tree_every_cpu_is_a_core(tmp_path):
-    assert place_threads(2, read_cores({0, 1}, tmp_path)) == [(None, [0]), (None, [1])]
+    assert place_threads(8, read_cores(range(8), tmp_path)) == [(None, [cpu]) for cpu in range(8)]
 
 
 @pytest.mark.parametrize("describe", [two_sockets, laptop])
@@ -112,7 +124,7 @@ def test_the_default_thread_count_respects_every_limit(tmp_path, monkeypatch, al
 
 
 @needs_two_cores
-def test_helpers_are_pinned_and_the_caller_is_not():
+def test_helpers_are_pinned_and_the_caller_is_not(small_pools_pinned):
     cores = read_cores(ALLOWED)
     before = {thread.id for thread in psutil.Process().threads()}
     backend = CpuBackend(len(cores))

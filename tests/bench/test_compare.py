@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/compare.py"
 CONDITIONS = dict.fromkeys(("cpu", "threads", "instruction_set", "model", "draft", "tercel", "llama.cpp"), "<any>")
-SPEEDS = {"Tercel with the draft": 30, "llama.cpp plain": 10, "llama.cpp with the draft": 20}
+SPEEDS = {"Tercel with the draft": 30, "llama.cpp": 10, "ik_llama.cpp `--spec-type draft`": 20}
 
 
 def row(other_load, *targets):
@@ -32,7 +32,9 @@ def test_verdicts_and_the_chart(tmp_path):
     lines = [line for line in done.stdout.splitlines() if line.startswith("| work")]
     assert [line.split("|")[6].strip() for line in lines] == ["met", "**missed**", "**missed**", ""], done.stderr
     assert "unreliable" in lines[3]
-    assert "1.5x llama.cpp's best" in "".join(ElementTree.parse(tmp_path / "results.svg").getroot().itertext())
+    chart = "".join(ElementTree.parse(tmp_path / "results.svg").getroot().itertext())
+    assert "1.5x the faster peer" in chart
+    assert "ik_llama.cpp with the draft" in chart
 
 
 def test_another_format_version_is_refused(tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tercel.backends.topology import allowed_cpus, read_cores
 from tercel.core.config import EngineConfig
 from tercel.core.errors import InvariantError, LoadError, RequestError
 from tercel.distributed.layout import RankCounts
@@ -45,7 +46,7 @@ def serve(group, arrivals):
     return list(answers.values())
 
 
-@pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="needs two cores")
+@pytest.mark.skipif(len(read_cores(allowed_cpus())) < 2, reason="needs two cores")
 def test_a_rank_has_cores_of_its_own_and_the_caller_keeps_all(tmp_path):
     here = psutil.Process()
     allowed = set(here.cpu_affinity())

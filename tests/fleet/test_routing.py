@@ -8,6 +8,7 @@ import httpx
 import psutil
 import pytest
 
+from tercel.backends.topology import allowed_cpus, read_cores
 from tests.fleet.mock_sglang import letters
 from tests.server.client import CHAT, COMPLETIONS, complete, only, open_stream, post, unread_request
 from tests.support.fleet import (
@@ -267,7 +268,7 @@ def test_replicas_serve_as_one_are_replaced_and_end_with_their_router(tiny):
         assert placed(server, prompt(0))[1:] == (320, 320)
         family = psutil.Process(server.process.pid)
         engines = [set(replica.children()[0].cpu_affinity()) for replica in family.children()]
-        assert engines[0].isdisjoint(engines[1]) or psutil.cpu_count(logical=False) < 2
+        assert engines[0].isdisjoint(engines[1]) or len(read_cores(allowed_cpus())) < 2
         with server.http.stream("POST", COMPLETIONS, json=SEEDED | {"stream": True}) as reply:
             port = httpx.URL(reply.headers["x-tercel-worker"]).port
             (hung,) = [child for child in family.children() if port in listening_ports(child)]

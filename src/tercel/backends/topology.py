@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from tercel.core.cgroups import read_setting
 
+_LEAST_TEAM = 4  # threads on a node. Fewer cannot even out each other's work, and one node's memory will do for them.
+_LEAST_PINNED = 8  # threads. In a smaller pool, they do better to make way for the server's other work.
 _EFFICIENT_CAPACITY = 0.75  # of the fastest core's. Arm's middle cores are above it, and its small ones below.
 
 
@@ -54,9 +56,10 @@ def place_threads(count: int, cores: Sequence[Core]) -> list[ThreadPlace]:
     A thread is pinned to one core only if its pool takes all such cores of the node. Otherwise it may use any of them,
     since several small servers on one machine would all choose the same cores.
     """
-    if count > sum(len(core.cpus) for core in cores):
+    if count > sum(len(core.cpus) for core in cores) or not _may_pin():
         return [ThreadPlace()] * count
-    numa = 1 < len({core.node for core in cores}) <= count
+    nodes = len({core.node for core in cores})
+    numa = nodes > 1 and count >= min(_LEAST_TEAM * nodes, len(cores))
     if not numa:
         cores = [replace(core, node=0) for core in cores]
     alike = defaultdict[tuple[int, bool], list[Core]](list)
@@ -67,7 +70,7 @@ def place_threads(count: int, cores: Sequence[Core]) -> list[ThreadPlace]:
     places = []
     for core in sorted(chosen, key=lambda core: core.node):
         kind = core.node, core.efficient
-        usable = [core] if taken[kind] == len(alike[kind]) else alike[kind]
+        usable = [core] if count >= _LEAST_PINNED and taken[kind] == len(alike[kind]) else alike[kind]
         places.append(ThreadPlace(core.node if numa else None, sorted(cpu for one in usable for cpu in one.cpus)))
     return places
 
@@ -85,7 +88,7 @@ def on_own_cores(index: int, count: int, threads: int) -> Iterator[None]:
     allowed = allowed_cpus()
     cores = read_cores(allowed)
     shares = [[cpu for core in share_of_cores(cores, number, count) for cpu in core.cpus] for number in range(count)]
-    if min(map(len, shares)) < threads or not hasattr(os, "sched_setaffinity"):
+    if min(map(len, shares)) < threads or not _may_pin():
         yield
         return
     os.sched_setaffinity(0, shares[index])
@@ -93,6 +96,10 @@ def on_own_cores(index: int, count: int, threads: int) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def _may_pin() -> bool:
+    return hasattr(os, "sched_setaffinity") and os.environ.get("TERCEL_PIN_THREADS") != "0"
 
 
 def _choose_cores(count: int, cores: Sequence[Core]) -> list[Core]:

@@ -42,10 +42,12 @@ def run_load(
     api_key: str | None = None,
     timeout: float = 600.0,
     on_timing: Callable[[], object] = lambda: None,
+    on_round: Callable[[], object] = lambda: None,
 ) -> dict[str, list[Timing]]:
     """Send every query to every endpoint, after one untimed request each. The timings are in the queries' order.
 
     Only one endpoint works at a time. The turns rotate, so that a machine's drift hits all endpoints alike.
+    `on_round` is called whenever each has had a turn.
     """
 
     async def run() -> dict[str, list[Timing]]:
@@ -61,6 +63,7 @@ def run_load(
                 for endpoint in ready:
                     timings[endpoint.name] += await _take_turn(http, endpoint, turn, concurrency, on_timing)
                 ready.append(ready.pop(0))
+                on_round()
             return timings
 
     return asyncio.run(run())
