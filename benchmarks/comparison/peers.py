@@ -7,7 +7,10 @@ from pathlib import Path
 LLAMA = "llama.cpp"
 IK = "ik_llama.cpp"
 # Neither may keep prompts from one request to the next. ik_llama.cpp is also told so in each request.
-_COMMON_FLAGS = {LLAMA: "--no-cache-prompt --cache-ram 0 --offline --no-ui", IK: "--cache-ram 0 --log-disable"}
+_COMMON_FLAGS = {
+    LLAMA: "--no-cache-prompt --cache-ram 0 --offline --no-ui",
+    IK: "--cache-ram 0 --log-disable --jinja",  # the last makes it use the model's own chat template
+}
 REQUEST_FIELDS = {"cache_prompt": False}
 
 
