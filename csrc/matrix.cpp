@@ -18,10 +18,11 @@ int block_inputs(const Encoding& encoding) {
 }
 
 // From one stream's start to the next. Long streams that lay whole pages apart would compete for the same cache sets.
+// For short ones, a gap is not worth its memory.
 size_t stream_stride(size_t step_bytes, int streams) {
     constexpr size_t kPage = 4096;
     const size_t length = step_bytes / streams;
-    const bool collide = streams > 1 && length >= 16 * kPage && length % kPage == 0;
+    const bool collide = streams > 1 && length >= 64 * kPage && length % kPage == 0;
     return collide ? length + kPage / streams : length;
 }
 

@@ -87,14 +87,14 @@ def test_a_batch_and_a_retraction(pair, opinions):
 
 
 def test_a_request_that_fails_in_a_drafted_step_harms_no_other(pair, opinions, monkeypatch):
-    sample = Sampler.sample
+    prepare = Sampler.prepare
 
-    def failing(sampler, logits, position):
+    def failing(sampler, logits, row, position):
         if position == 2:
             raise RequestError("no token")
-        return sample(sampler, logits, position)
+        return prepare(sampler, logits, row, position)
 
-    monkeypatch.setattr(Sampler, "sample", failing)
+    monkeypatch.setattr(Sampler, "prepare", failing)
     failed, answer = run(pair.engine(), [ask("a", [7]), ask()])
     assert len(failed.tokens) == 1
     pair.check(answer, opinions)

@@ -101,7 +101,7 @@ def test_an_operation_without_a_kernel_is_refused_by_name(device, normal):
         "clamped_swiglu": (x, 7.0, 1.702),
         "sigmoid_gate": (x, x),
         "soft_cap": (x, 1.0),
-        "sample": (normal(4), 1.0, -1, 1.0, 0.0, 0),
+        "sample": (normal(1, 4), []),
         "top_logprobs": (normal(4), 1.0, 1),
         "rank_drafts": (normal(1, 4), 1, [0.0], [0], 1.0),
     }
