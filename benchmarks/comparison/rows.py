@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import islice
 
 from tercel.bench.client import Endpoint, Query, Timing
 from tercel.bench.load import run_load
@@ -78,11 +77,10 @@ def batch(trial: Trial) -> list[Figure]:
     """Send 16 short prompts together, and count output tokens over the whole time."""
     context = SHORT_PROMPT + trial.max_tokens + 64
     heat = Load([_long_query(trial, 8, 8)] * 16, concurrency=16)
+    # ik_llama.cpp refuses to draft for several requests, and llama.cpp is slower with a draft in a full batch.
     peer = trial.fastest(trial.peers(16, context), heat, _throughput)
     load = Load(trial.queries(trial.short_prompts(16)), concurrency=16)
-    # Drafts gain little in a full batch, so the peers try only their first setting with one.
-    drafted_peer = dict(islice(trial.peers(16, context, speculating=True).items(), 1))
-    commands = {DRAFTED: trial.ours()[DRAFTED]} | peer | drafted_peer
+    commands = {DRAFTED: trial.ours()[DRAFTED]} | peer
     timings = trial.measure_servers(commands, {"batch": load})["batch"]
     return [_against_peers(f"16 requests at once, {trial.fmt}", timings, DRAFTED, _throughput, 2.0)]
 
