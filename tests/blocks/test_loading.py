@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 
-from tercel.backends import Unsupported
 from tercel.cache.keys import UNIGRAM, scheme_of
 from tercel.core.algorithms import ALGORITHMS
 from tercel.core.config import EngineConfig
@@ -118,17 +117,6 @@ def test_ranks_are_refused(dense, draft, hub):  # noqa: F811
     with pytest.raises(LoadError, match="a DSPARK draft takes one rank"):
         find_draft_files(EngineConfig("target", tp_size=2), "lab/draft", read_config(dense.folder), progress=False)
     assert set(hub.downloaded) == {"config.json"}
-
-
-@pytest.mark.parametrize("asked", [None, "DSPARK"])
-def test_cuda_is_refused(dense, draft, hub, monkeypatch, asked):  # noqa: F811
-    support = pytest.importorskip("tercel.runner.graph.support")
-    monkeypatch.setattr(support.device, "Gpu", type("OneGpu", (), {"count": 1}))
-    hub.publish("lab/draft", files_of(draft))
-    flags = {"speculative_draft_model_path": "lab/draft", "speculative_algorithm": asked}
-    with pytest.raises(Unsupported, match="DSPARK"):
-        support.check_support(EngineConfig(str(dense.folder), device="cuda", **flags), progress=False)
-    assert set(hub.downloaded) <= {"config.json"}
 
 
 @pytest.mark.parametrize(

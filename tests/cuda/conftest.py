@@ -9,8 +9,12 @@ import pytest
 from tercel.drafting import text_indexes
 from tests.support.gram_index import PlainGramIndex
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
+
+
+def is_interpreted():
+    """The top conftest.py sets this, which may be after this file is imported."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def pytest_itemcollected(item):
@@ -19,9 +23,9 @@ def pytest_itemcollected(item):
 
 
 def pytest_runtest_setup(item):
-    if INTERPRETED and item.get_closest_marker("gpu"):
+    if is_interpreted() and item.get_closest_marker("gpu"):
         pytest.skip("needs an NVIDIA GPU")
-    if not INTERPRETED and item.get_closest_marker("triton"):
+    if not is_interpreted() and item.get_closest_marker("triton"):
         pytest.skip("needs TRITON_INTERPRET=1")
 
 
@@ -29,7 +33,7 @@ def pytest_runtest_setup(item):
     scope="module", params=[pytest.param(way, marks=getattr(pytest.mark, way)) for way in ("triton", "gpu")]
 )
 def device():
-    if INTERPRETED:
+    if is_interpreted():
         from tests.support.interpreter import interpreting
 
         with interpreting() as stand_in:

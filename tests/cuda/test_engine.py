@@ -5,6 +5,7 @@ In the interpreter, a graph is a `Rehearsal`: it fails on any wait for the host,
 
 import itertools
 import os
+import shutil
 from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
@@ -25,10 +26,11 @@ from tercel.debug.reverts import apply
 from tercel.drafting import shape
 from tercel.drafting.buckets import list_buckets
 from tercel.sampling.grammar_state import GrammarState
+from tests.cuda.twins import assert_near_twin, on_twin
 from tests.disaggregation import pair
 from tests.support.heads import write_head
 from tests.support.running import accepted, request, run, start, step, watch_drafts
-from tests.support.tiny import edit_config, write_model
+from tests.support.tiny import write_model
 
 SIZES = {"vocab_size": 12, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 TREE = {
@@ -70,17 +72,6 @@ def asked():
     ]
 
 
-def assert_near_twin(answers, twins):
-    for answer, twin in zip(answers, twins, strict=True):
-        assert (answer.tokens, answer.finish) == (twin.tokens, twin.finish)
-        ours, theirs = ([entry.logprob for entry in one.prompt_logprobs[1:] + one.logprobs] for one in (answer, twin))
-        np.testing.assert_allclose(ours, theirs, atol=0.01)
-
-
-def on_twin(folder, requests):
-    return run(start(folder, device="torch", speculative_algorithm="NONE"), requests)
-
-
 def test_plain_decoding_matches_the_torch_backend(plain, target):
     assert_near_twin(plain, on_twin(target, asked()))
     assert {answer.finish.reason for answer in plain} == {"length", "stop"}
@@ -115,7 +106,8 @@ def test_eagle3_gives_the_same_bits_while_windows_slide_under_a_round_in_flight(
 def test_the_drafts_logits_are_those_of_the_torch_backend(on_device, target, tmp_path, algorithm):
     """A wrong draft never shows in the answer."""
     draft = target if algorithm == "STANDALONE" else write_head(tmp_path, target, algorithm)
-    flags = TREE | {"speculative_draft_model_quantization": "unquant", "chunked_prefill_size": 4}
+    chunk = 8 if algorithm == "STANDALONE" else 4  # or it would start to draft later than its twin
+    flags = TREE | {"speculative_draft_model_quantization": "unquant", "chunked_prefill_size": chunk}
     entry = request([5, 2, 3, 1, 7, 7], max_new_tokens=6)
     ours = []
     theirs = []
@@ -270,8 +262,6 @@ def test_draft_buffers_without_the_top_k_factor_trip_at_start_up(on_device, targ
     [
         ({"tp_size": 64}, "64 GPUs are needed"),
         ({"quantization": "int4"}, "--quantization int4"),
-        ({"speculative_algorithm": "NEXTN"}, "--speculative-algorithm NEXTN"),
-        ({"speculative_algorithm": "FROZEN_KV_MTP"}, "--speculative-algorithm FROZEN_KV_MTP"),
     ],
 )
 def test_what_it_lacks_is_refused_by_name(on_device, flags, cause):
@@ -293,13 +283,29 @@ def test_a_path_fits_a_query_tile_whatever_the_steps():
     assert max(bucket.size.depth + 1 for bucket in list_buckets(widest, ALGORITHMS["EAGLE"], adaptive=False)) == 64
 
 
-def test_auto_takes_the_gpu_unless_it_cannot_run_the_model(device, target, tmp_path, monkeypatch, caplog):
+def test_auto_takes_the_gpu_unless_it_lacks_something(device, target, monkeypatch, caplog):
     monkeypatch.setattr("tercel.runner.device.gpu_likely", lambda: True)
     assert start(target, speculative_algorithm="NONE", max_running_requests=1).info.config.device == "cuda"
-    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "first_k_dense_replace": 2}
-    edit_config(write_model(tmp_path, **SIZES), architectures=["Glm4MoeForCausalLM"], **experts)
-    with pytest.raises(LoadError, match="does not support Glm4MoeForCausalLM"):
-        start(tmp_path, device="cuda")
     if find_spec("tercel.backends._native"):
-        assert start(tmp_path).info.config.device == "cpu"
+        assert start(target, quantization="int4").info.config.device == "cpu"
         assert "Running on the CPU, because" in caplog.text
+
+
+def test_an_index_out_of_bounds_in_a_graph_is_an_error(on_device):
+    loop = on_device(speculative_algorithm="NONE", disable_overlap_schedule=True)
+    loop.add(request([1, 2], max_new_tokens=5))
+    loop.step()
+    (seq,) = loop.scheduler.running
+    seq.lease.page_tables[0][0] = 1 << 20
+    with pytest.raises(InvariantError, match="a kernel on the GPU met a page outside its store"):
+        loop.step()
+
+
+def test_a_standalone_draft_may_have_fewer_tokens_than_its_target(on_device, plain, target, tmp_path):
+    draft = write_model(tmp_path, num_key_value_heads=1, **SIZES | {"vocab_size": 3})
+    shutil.copy(target / "tokenizer.json", draft)
+    entry = replace(asked()[1], sampling=replace(asked()[1].sampling, max_new_tokens=4))
+    (answer,) = run(on_device(draft, **TREE), [entry])
+    assert answer.logprobs == plain[1].logprobs[:4]
+    assert answer.last.speculation.proposed > 0
+    assert max(answer.tokens[1:-1]) >= 3

@@ -1,5 +1,7 @@
 """The models' kernels against their twins in the `torch` backend."""
 
+from contextlib import nullcontext
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,30 +9,17 @@ import torch
 
 from tercel.backends import Unsupported
 from tercel.backends.base import AttentionSpec
-from tercel.backends.cuda import products
+from tercel.backends.cuda import products, tiles, trees
 from tercel.backends.cuda.backend import CudaBackend
 from tercel.backends.cuda.device import upload_ints
+from tercel.backends.cuda.inputs import Record
 from tercel.backends.cuda.layout import DeviceStep
-from tercel.backends.torch import TorchBackend
+from tercel.backends.cuda.round_chains import state_table, walk_trees
+from tercel.backends.recurrent import Save, StateSpec
 from tercel.core.errors import InvariantError
 from tercel.core.step import ROOT, Span, Step
-
-TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 8e-2, "int8": 0.12}  # for results of about 1
-
-
-def backends(device, fmt="f32"):
-    cuda = CudaBackend(device, 1)
-    cuda.make_matrix([np.ones((1, 1), np.float32)], fmt)  # the first matrix sets the operands' format
-    return cuda, TorchBackend(1)
-
-
-def assert_twins(device, fmt, compute, tolerance=None):
-    """Compare the tensors that `compute(backend, format)` gives on the two backends."""
-    cuda, twin = backends(device, fmt)
-    found = cuda.to_numpy(compute(cuda, fmt))
-    expected = twin.to_numpy(compute(twin, fmt.replace("int8", "f32")))
-    tolerance = tolerance or TOLERANCES[fmt]
-    np.testing.assert_allclose(found, expected, atol=tolerance, rtol=tolerance)
+from tercel.runner.graph.packing import InputBuffer
+from tests.cuda.twins import TOLERANCES, assert_twins, backends
 
 
 @pytest.mark.parametrize("fmt", TOLERANCES)
@@ -91,29 +80,71 @@ def test_small_operations_match_numpy_and_leave_tensors_that_kernels_can_read(de
     np.testing.assert_array_equal(cuda.to_numpy(cuda.reshape(joined, 5)), expected.reshape(6, 5))
 
 
-def test_an_operation_without_a_kernel_is_refused_by_name(device, normal):
+def test_sampling_on_the_host_is_refused_by_name(device, normal):
+    with pytest.raises(Unsupported, match="no `sample` operation"):
+        backends(device)[0].sample(normal(1, 4), [])
+
+
+def test_activations(device, normal):
+    x = 4 * normal(3, 2100)
+
+    def compute(ops, fmt):
+        rows = ops.from_numpy(x)
+        gated = [ops.sigmoid_gate(rows, ops.from_numpy(gates)) for gates in (x[::-1].copy(), x[:, :1].copy())]
+        return ops.concat([ops.geglu(rows), ops.clamped_swiglu(rows, 1.5, 1.3), ops.soft_cap(rows, 3.0), *gated], 1)
+
+    assert_twins(device, "f32", compute)
+
+
+@pytest.mark.parametrize(("groups", "best_groups", "renormalise"), [(1, 1, True), (6, 2, False), (3, 1, True)])
+def test_sigmoid_routing(device, normal, groups, best_groups, renormalise):
+    logits = normal(5, 24)
+    logits[0] = 0
+    bias = normal(24).round()  # so the first row has ties
+    (choices, shares), (right_choices, right_shares) = (
+        ops.route_sigmoid(ops.from_numpy(logits), 3, renormalise, ops.make_array(bias), groups, best_groups, 2.5)
+        for ops in backends(device)
+    )
+    assert choices.tolist() == right_choices.tolist()
+    np.testing.assert_allclose(shares.cpu(), right_shares, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("members", "rows", "cause"),
+    [([0, 3], [0, 0], "an expert outside"), ([0, 1, -1], [0, 0, 0], "an expert outside"), ([1], [2], "a row or")],
+)
+def test_a_bad_pair_on_the_device_is_an_error(device, normal, members, rows, cause):
     cuda = backends(device)[0]
-    x = cuda.from_numpy(normal(1, 4))
-    arguments = {
-        "make_latent_store": (1, 16, 1, 16),
-        "route_sigmoid": (x, 1, True, normal(4), 1, 1, 1.0),
-        "geglu": (x,),
-        "clamped_swiglu": (x, 7.0, 1.702),
-        "sigmoid_gate": (x, x),
-        "soft_cap": (x, 1.0),
-        "sample": (normal(1, 4), []),
-        "top_logprobs": (normal(4), 1.0, 1),
-        "rank_drafts": (normal(1, 4), 1, [0.0], [0], 1.0),
-    }
-    for name, given in arguments.items():
-        with pytest.raises(Unsupported, match=f"no `{name}` operation"):
-            getattr(cuda, name)(*given)
+    group = cuda.make_group([cuda.make_matrix([weights], "f32") for weights in normal(3, 4, 16)])
+    x = cuda.from_numpy(normal(2, 16))
+    with pytest.raises(InvariantError, match=cause):
+        cuda.to_numpy(cuda.grouped_linear(x, group, upload_ints(device, members), upload_ints(device, rows)))
 
 
-def test_sinks_and_query_scaling_are_refused(device, normal):
-    for feature in ({"sinks": normal(2)}, {"query_scaling": (0.1, 64)}):
-        with pytest.raises(Unsupported, match="no sinks, and does not scale queries"):
-            backends(device)[0].make_attention(AttentionSpec(0, 2, 1, 16, normal(8), **feature))
+@pytest.mark.parametrize("row", [-2, 2])
+def test_a_bad_row_on_the_device_is_an_error_but_padding_is_not(device, normal, row):
+    cuda = backends(device)[0]
+    x = cuda.from_numpy(normal(2, 4))
+    assert not cuda.to_numpy(cuda.take(x, upload_ints(device, [-1]))).any()
+    with pytest.raises(InvariantError, match="a row or a token outside"):
+        cuda.to_numpy(cuda.take(x, upload_ints(device, [row])))
+
+
+@pytest.mark.parametrize(
+    ("leased", "state_slot", "cause"), [(7, 1, None), (6, 1, "past its request's lease"), (7, 2, "a recurrent state")]
+)
+def test_a_round_that_leaves_its_lease_or_its_states_is_an_error(device, leased, state_slot, cause):
+    cuda = backends(device)[0]
+    inputs = InputBuffer(requests=1)
+    tables = inputs.add_page_tables([[0], state_table(0, 0, [Save(1, state_slot)])])
+    inputs.add(Record(0, start=4, leased=leased, pages=tables, nodes=2, tree=inputs.add_list([1, 1, 0, 0])))
+    words = upload_ints(device, [0] * 64)
+    inputs.upload(device, words)
+    tree = trees.init_trees(words, cuda.faults, words, requests=1, nodes=4)
+    trees.lay_out(tree, tree.parents, range(4), 0, cuda.make_kv_store(1, 1, 16, 1, 16), chain=False, shift=0)
+    walk_trees(tree, cuda.make_state_store(1, StateSpec(1, 1, 4, 4, 2), slots=2), group=1)
+    with pytest.raises(InvariantError, match=cause) if cause else nullcontext():
+        cuda.faults.check()
 
 
 def test_a_device_step_counts_its_rows(device):
@@ -167,6 +198,36 @@ def test_attention(device, normal, heads, kv_heads, dim, page_size, window):
     assert_twins(device, "f32", compute, tolerance=5e-3)
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "latent", "options"),
+    [
+        (2, 1, 16, False, {"sinks": np.array([3.0, -1.0], np.float32), "query_scaling": (0.4, 16), "window": 40}),
+        (2, 2, 160, False, {"value_norm": True, "query_norm": True, "score_scale": 0.2}),
+        (4, 1, 16, False, {"writes": False}),
+        (2, 1, 300, False, {"writes": False, "prefix_only": True, "window": 10}),
+        (20, 1, 576, True, {"score_scale": 0.05}),
+    ],
+    ids=["sinks", "value norm", "shared KV", "prefix only", "latent"],
+)
+def test_attention_of_other_kinds(device, normal, heads, kv_heads, dim, latent, options):
+    """All are partly rotated. The tree crosses a key tile's edge, and the second span has no prefix."""
+    parts = 1 if latent else 2
+    history = normal(80 * parts * kv_heads * dim).astype(np.float16).view(np.uint16)
+    qkv = normal(5, (heads + options.get("writes", True) * parts * kv_heads) * dim)
+    gains = 1 + normal(dim) / 4
+    start = 30 if dim > 128 else 62
+    step = Step([Span([[3, 0, 4, 2, 1]], 70, start, 1, [0] * 4, [ROOT, ROOT, 1]), Span([[5]], 16, 0, 1, [0])], ())
+
+    def compute(ops, fmt):
+        own = options | {name: ops.make_norm(gains, 1e-3) for name in options if name.endswith("norm")}
+        layer = ops.make_attention(AttentionSpec(0, heads, kv_heads, dim, np.array([1, 0.1], np.float32), 1.1, **own))
+        store = ops.make_latent_store(1, dim, 6, 16) if latent else ops.make_kv_store(1, kv_heads, dim, 6, 16)
+        ops.import_pages(store, range(5), history)
+        return ops.attend(ops.from_numpy(qkv), layer, ops.prepare(step, store))
+
+    assert_twins(device, "f32", compute, tolerance=5e-3)
+
+
 @pytest.mark.parametrize("window", [None, 100])
 def test_a_row_has_the_same_bits_as_a_decode_a_node_and_in_a_prefill(device, normal, window):
     cuda = backends(device)[0]
@@ -205,11 +266,11 @@ def test_a_page_outside_the_store_is_an_error(device, normal):
 def test_a_tile_with_other_bits_is_never_chosen_unless_speed_alone_decides(device, normal, monkeypatch):
     cuda = backends(device, "bf16")[0]
     matrix = cuda.make_matrix([normal(16, 16)], "bf16")
-    odd = products.CANDIDATES[16][2]
+    odd = tiles.CANDIDATES[16][2]
     seconds = []
 
     def multiply(x, matrix, residual, tile):
-        seconds.append({None: 1, odd: 2, products.REFERENCE: 3}.get(tile, 4))
+        seconds.append({None: 1, odd: 2, tiles.REFERENCE: 3}.get(tile, 4))
         return x + (tile == odd)
 
     def cold_seconds(region):
@@ -218,8 +279,16 @@ def test_a_tile_with_other_bits_is_never_chosen_unless_speed_alone_decides(devic
 
     monkeypatch.setattr(products, "multiply", multiply)
     monkeypatch.setattr(device, "cold_seconds", cold_seconds)
-    assert products.Products(device).tune(matrix, 16, torch.bfloat16) == products.REFERENCE
-    assert products.Products(device, cublas=True).tune(matrix, 16, torch.bfloat16) is None
+    assert tiles.TileChooser(device).tune(matrix, 16, torch.bfloat16) == tiles.REFERENCE
+    assert tiles.TileChooser(device, cublas=True).tune(matrix, 16, torch.bfloat16) is None
+
+
+def test_falling_back_on_the_slow_tile_is_logged_once(device, normal, monkeypatch, caplog):
+    matrix = backends(device, "bf16")[0].make_matrix([normal(16, 16)], "bf16")
+    monkeypatch.setattr(products, "multiply", lambda x, matrix, residual, tile: x + (tile.rows > 16))
+    chooser = tiles.TileChooser(device)
+    assert [chooser.tune(matrix, rows, torch.bfloat16) for rows in (256, 512)] == [tiles.REFERENCE] * 2
+    assert caplog.text.count("no tile of their size gives the same bits") == 1
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -228,7 +297,7 @@ def test_cublas_computes_the_same_product(device, normal, gated):
     matrix = cuda.make_matrix(list(normal(2, 16, 32) / 6), "f16", bias=normal(32), gated=gated)
     x = cuda.from_numpy(normal(3, 32)).half()
     residual = None if gated else cuda.from_numpy(normal(3, 32))
-    found, expected = (products.multiply(x, matrix, residual, tile) for tile in (None, products.REFERENCE))
+    found, expected = (products.multiply(x, matrix, residual, tile) for tile in (None, tiles.REFERENCE))
     torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
 
 

@@ -12,8 +12,9 @@ from tercel.loader.matrix_formats import MatrixFormats, stored_format
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
 from tercel.models.tensors import StoredTensor
-from tests.backends.test_codes import coded, error
+from tests.backends.test_codes import error
 from tests.backends.test_linear import product
+from tests.support.codes import coded
 from tests.support.tiny import write_model
 
 WIDTH = 64

@@ -19,7 +19,8 @@ from tercel.runner.graph import startup
 
 _READS_BACK = {"numpy", "tolist", "item", "cpu", "__array__", "__bool__", "__int__", "__float__", "__index__"}
 # These wait for a value, or for a shape that depends on one, or bring one from the host.
-_WAITING_OPS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh", "index"}
+_WAITING_OPS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh"}
+_INDEXING_OPS = {"index", "index_put_"}  # they wait if an index is a mask
 
 
 class CaptureError(AssertionError):
@@ -74,9 +75,20 @@ def dot_in_order(a, b, total):
     return total
 
 
+@contextmanager
 def no_kernels():
     """Skip every launch, for code that only warms up and would take minutes in the interpreter."""
-    return mock.patch.object(interpreter.GridExecutor, "__call__", _skip)
+    with mock.patch.object(interpreter.GridExecutor, "__call__", _skip), _IndexingAtZero():
+        yield
+
+
+class _IndexingAtZero(TorchDispatchMode):
+    """The indices that a skipped kernel would have written are garbage."""
+
+    def __torch_dispatch__(self, op, types, args=(), options=None):
+        if op.overloadpacket.__name__ in _INDEXING_OPS:
+            args = (args[0], [index if index is None else torch.zeros_like(index) for index in args[1]], *args[2:])
+        return op(*args, **options or {})
 
 
 @contextmanager
@@ -101,16 +113,19 @@ def interpreting():
     def dot(builder, a, b, total, *options):
         return interpreter.TensorHandle(dot_in_order(a.data, b.data, total.data), total.dtype.scalar)
 
-    def start(config, progress):
+    def build(models, backend):
         with no_kernels():
-            return start_graph_runner(config, progress)
+            return build_runner(models, backend)
 
-    start_graph_runner = startup.start_graph_runner
+    build_runner = startup._build_runner
     with (
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_booleans),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
-        mock.patch.multiple(startup, Gpu=Interpreter, start_graph_runner=start),
+        mock.patch.multiple(startup, Gpu=Interpreter, _build_runner=build, _TIMED_RUNS=1, check_device=_skip),
+        # The start-up checks take too long for every test. test_self_check.py runs them.
+        mock.patch("tercel.runner.graph.support.check_kernels", _skip),
+        mock.patch("tercel.engine.ranks._check_gpu", _skip),
         mock.patch("tercel.backends.cuda.device.Gpu", Interpreter),
         mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[2])),
         mock.patch("tercel.drafting.assembly.measure_costs", return_value=CostCurve({1: 1.0})),
@@ -150,7 +165,7 @@ class _Trace(TorchDispatchMode):
 
         with (
             mock.patch.object(interpreter.GridExecutor, "__call__", watched),
-            mock.patch.multiple(Interpreter, upload=refuse, download=refuse),
+            mock.patch.multiple(Interpreter, upload=refuse, download=refuse, copy_in=refuse),
             _NoReadingBack(),
             self,
         ):
@@ -158,7 +173,9 @@ class _Trace(TorchDispatchMode):
         return [*self._calls, "the end"]
 
     def __torch_dispatch__(self, op, types, args=(), options=None):
-        if op.overloadpacket.__name__ in _WAITING_OPS:
+        name = op.overloadpacket.__name__
+        has_mask = name in _INDEXING_OPS and any(index is not None and index.dtype == torch.bool for index in args[1])
+        if name in _WAITING_OPS or has_mask:
             raise CaptureError(f"{op} waits for the host or the device")
         inputs = self._note(str(op), args, options or {})
         result = op(*args, **options or {})

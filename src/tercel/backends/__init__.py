@@ -45,7 +45,9 @@ def create_backend(device: str, threads: int | None = None, cublas: bool = False
         from tercel.backends.cuda.device import Gpu
         from tercel.backends.cuda.host_driven import HostDrivenBackend
 
-        return as_backend(HostDrivenBackend(Gpu(), threads, cublas))
+        cuda = HostDrivenBackend(Gpu(), threads, cublas)
+        with_states(cuda)
+        return as_backend(cuda)
     try:
         from tercel.backends.torch import TorchBackend
     except ModuleNotFoundError as error:

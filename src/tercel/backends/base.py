@@ -6,7 +6,7 @@ whatever the other rows, the thread count, the page size, and whether it is a ru
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,9 @@ Floats: TypeAlias = NDArray[np.float32]
 Halves: TypeAlias = NDArray[np.uint16]  # the bits of float16 values
 Ints: TypeAlias = NDArray[np.int32]
 StoredArray: TypeAlias = NDArray[np.generic]  # as a checkpoint holds it; NumPy has no type for bfloat16
+# A NumPy array, or a torch tensor on the backend's device. Use only what both have: arithmetic, indexing, `reshape`,
+# `ravel` and `sum`. It is for steps that are too small to need a kernel, and that a GPU's graph must still capture.
+Array: TypeAlias = Any
 FloatFormat: TypeAlias = Literal["bf16", "f16", "f32"]
 WeightFormat: TypeAlias = Literal[FloatFormat, "int8", "int6", "int5", "int4"]
 
@@ -166,7 +169,7 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
         """
 
     def route_sigmoid(
-        self, logits: TensorT, k: int, renormalise: bool, bias: Floats, groups: int, best_groups: int, scale: float
+        self, logits: TensorT, k: int, renormalise: bool, bias: Array, groups: int, best_groups: int, scale: float
     ) -> tuple[IndicesT, TensorT]:
         """Route as `route` does, but by sigmoid + bias, and only in the groups of columns whose best two sum highest.
 
@@ -232,6 +235,17 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
         """Return the values on the host. The array may share memory with `x`."""
 
     def from_numpy(self, x: Floats) -> TensorT: ...
+
+    def make_array(self, values: StoredArray) -> Array:
+        """Keep a constant."""
+
+    def arange(self, count: int) -> Array:
+        """Return 0 to count - 1 as int32, which serve as indices."""
+
+    def as_array(self, x: TensorT) -> Array:
+        """The array may share memory with `x`."""
+
+    def from_array(self, array: Array) -> TensorT: ...
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         """Return for each draw the argmax of logit + temperature * noise(key, token), over the tokens that it allows.

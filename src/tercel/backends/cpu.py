@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercel.backends import _native
-from tercel.backends.base import Floats, StoredArray, WeightFormat
+from tercel.backends.base import Floats, Ints, StoredArray, WeightFormat
 from tercel.backends.coded import CodedMatrix
 from tercel.backends.packing import MatrixFormat
 from tercel.backends.threads import thread_count
@@ -99,6 +99,18 @@ class CpuBackend(_native.Backend):
         gated: bool = False,
     ) -> _native.Matrix:
         return self._from_packed(np.frombuffer(buffer, np.uint8), outputs, inputs, fmt, bias, gated)
+
+    def make_array(self, values: StoredArray) -> StoredArray:
+        return values
+
+    def arange(self, count: int) -> Ints:
+        return np.arange(count, dtype=np.int32)
+
+    def as_array(self, x: _native.Tensor) -> Floats:
+        return self.to_numpy(x)
+
+    def from_array(self, array: Floats) -> _native.Tensor:
+        return self.from_numpy(array)
 
 
 def _as_bytes(array: StoredArray) -> NDArray[np.uint8]:

@@ -13,10 +13,8 @@ MatrixFormat: TypeAlias = WeightFormat | Coding
 
 
 @runtime_checkable
-class PackingBackend(Protocol):
-    """A backend that runs quantised matrices as they are, and whose packed matrices can be saved."""
-
-    packed_layout: str  # changes whenever the bytes would
+class CodedBackend(Protocol):
+    """A backend that runs quantised matrices as they are."""
 
     def matrix_from_codes(
         self, parts: Sequence[CodedMatrix], *, bias: Floats | None = None, gated: bool = False
@@ -27,6 +25,13 @@ class PackingBackend(Protocol):
         """Stack matrices of any formats. The result serves `linear` and `make_group` only."""
 
     def matrix_bytes(self, outputs: int, inputs: int, fmt: MatrixFormat) -> int: ...
+
+
+@runtime_checkable
+class PackingBackend(CodedBackend, Protocol):
+    """One that also has Tercel's own integer formats, and whose packed matrices can be saved."""
+
+    packed_layout: str  # changes whenever the bytes would
 
     def packed_bytes(self, matrix: Matrix) -> NDArray[np.uint8]:
         """Return the weights, without the bias."""

@@ -30,15 +30,17 @@ class CacheStore:
         self._backend = backend
         self._windows = {index: window for index in groups if (window := shape.groups[index].window)}
 
-    def prepare(self, step: ModelInput) -> list[Batch]:
-        """Where the step's rows are, for each of the model's groups."""
+    def prepare(self, step: ModelInput, walks: Batch | None = None) -> list[Batch]:
+        """Where the step's rows are, for each of the model's groups. A GPU's round brings its recurrent `walks`."""
         for group, window in self._windows.items():
             for span in step.spans if isinstance(step, Step) else ():
                 self._check_window(span, group, window)
         batches = {group: self._backend.prepare(step, store, group) for group, store in self.kv_stores.items()}
         if self.states:
-            assert isinstance(step, Step)  # hybrids run under the eager runner
-            batches[self.states.group] = self.states.prepare(step.spans)
+            if walks is None:
+                assert isinstance(step, Step)
+                walks = self.states.prepare(step.spans)
+            batches[self.states.group] = walks
         return [batches[group] for group in self.groups]
 
     def probe_span(self, context: int, tokens: Sequence[int]) -> Span:

@@ -12,19 +12,16 @@ class Algorithm:
     key_lookahead: int = 0  # its key scheme: 0 for unigram keys, 1 for bigram keys
     lazy_cache: bool = False  # its model's KV may fall behind the target's
     drafts_blocks: bool = False  # one draft pass predicts many positions
-    devices: tuple[str, ...] = ("cpu", "torch")
 
-
-_EVERY_DEVICE = ("cpu", "torch", "cuda")
 
 ALGORITHMS = {
     algorithm.name: algorithm
     for algorithm in (
-        Algorithm("NONE", speculates=False, has_model=False, devices=_EVERY_DEVICE),
-        Algorithm("NGRAM", has_model=False, devices=_EVERY_DEVICE),
-        Algorithm("STANDALONE", lazy_cache=True, devices=_EVERY_DEVICE),
-        Algorithm("EAGLE", aliases=("NEXTN",), key_lookahead=1, devices=_EVERY_DEVICE),
-        Algorithm("EAGLE3", key_lookahead=1, devices=_EVERY_DEVICE),
+        Algorithm("NONE", speculates=False, has_model=False),
+        Algorithm("NGRAM", has_model=False),
+        Algorithm("STANDALONE", lazy_cache=True),
+        Algorithm("EAGLE", aliases=("NEXTN",), key_lookahead=1),
+        Algorithm("EAGLE3", key_lookahead=1),
         Algorithm("NEXTN", aliases=("EAGLE",), key_lookahead=1),
         # Unigram keys would do, but SGLang and Dynamo expect bigram keys of this algorithm's workers.
         Algorithm("FROZEN_KV_MTP", aliases=("EAGLE", "NEXTN"), key_lookahead=1),

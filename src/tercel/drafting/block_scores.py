@@ -35,7 +35,7 @@ class BlockScores:
             # The bias may lift any token, so all are scored. A level's nodes share the product.
             rows = [row for row, tokens in parents.items() for _ in tokens]
             previous = [token for tokens in parents.values() for token in tokens]
-            scores = link.bias(self._backend.take(self._hidden, rows), previous)
+            scores = self._backend.to_numpy(link.bias(self._backend.take(self._hidden, rows), previous))
             for score, row in zip(scores, rows, strict=True):
                 score += self._logits[row]
             return self._rank(scores, rows, self._width, token_ids)
@@ -50,7 +50,7 @@ class BlockScores:
         token_ids = self._model.token_ids
         candidates = np.array(tokens, np.int32)
         columns = candidates if token_ids is None else [np.argmax(token_ids == token) for token in tokens]
-        scores = self._logits[row, columns] + link.bias(self._backend.take(self._hidden, [row]), previous, tokens)
+        scores = self._logits[row, columns] + link.bias(self._backend.take(self._hidden, [row]), previous, tokens)[0]
         return self._rank(scores, [row] * len(previous), self._width, candidates)
 
     def _rank(self, scores: Floats, rows: Sequence[int], count: int, token_ids: Ints | None) -> list[Opinion]:

@@ -17,13 +17,14 @@ _MEMORY = 60  # rounds of one request
 class TreeSize(NamedTuple):
     rows: int = 1  # per request, the root included
     depth: int = 0  # the most nodes that a round can accept
-    passes: int = 0  # of the draft model
+    passes: int = 0  # of the draft model; for a block drafter, the levels that it grows from its one pass
     width: int = 0
+    scratch_slots: int = 0  # for the draft model's own KV
 
     @property
     def draft_slots(self) -> int:
         """The slots after the root that a request must have leased."""
-        return max(self.rows - 1, self.width * (self.passes - 1))
+        return max(self.rows - 1, self.scratch_slots)
 
 
 class Bucket(NamedTuple):
@@ -35,14 +36,40 @@ class Bucket(NamedTuple):
         return self.requests * self.size.rows
 
 
-def list_buckets(shape: DraftShape, algorithm: Algorithm, adaptive: bool) -> list[Bucket]:
-    """The shapes to capture, largest first. Without `adaptive` there is one size of tree, besides no tree."""
+class Demand(NamedTuple):
+    """The requests of a round."""
+
+    requests: int
+    context: int  # the tokens of all of them
+    draft_slots: int  # the most that one has leased
+    drafting: int  # those for which the draft model could grow a tree
+    host_trees: Sequence[Sequence[float]] = ()  # the path probabilities of the host's drafts, best first in each tree
+
+
+class Backlog(NamedTuple):
+    """The requests that a lazy draft could serve only after reading their text."""
+
+    requests: int
+    seconds: float  # to read it
+    tokens_left: float  # that each will probably still write
+
+
+def list_buckets(shape: DraftShape, algorithm: Algorithm, adaptive: bool, block_slots: int = 0) -> list[Bucket]:
+    """The shapes to capture, largest first. Without `adaptive` there is one size of tree, besides no tree.
+
+    `block_slots` are the draft slots of a block drafter's pass.
+    """
     sizes = {TreeSize()}
     if algorithm.speculates:
         most_rows = shape.nodes + 1
         row_counts = {min(rows, most_rows) for rows in _TREE_ROWS} if adaptive else {most_rows}
         for rows in row_counts:
-            sizes.add(_drafted_size(rows, shape, adaptive) if algorithm.has_model else TreeSize(rows, depth=rows - 1))
+            if algorithm.drafts_blocks:
+                sizes.add(_block_size(rows, shape, adaptive, block_slots))
+            elif algorithm.has_model:
+                sizes.add(_drafted_size(rows, shape, adaptive))
+            else:
+                sizes.add(TreeSize(rows, depth=rows - 1))
     # Powers of two, and from 24 on the counts halfway between them.
     request_counts = {min(count, shape.requests) for power in range(13) for count in (1 << power, 24 << power)}
     buckets = [Bucket(count, size) for count in request_counts for size in sizes]
@@ -82,42 +109,39 @@ class BucketPlanner:
         # Decaying sums for each size, from a hopeful start: the draft model's accepted nodes, and its rounds.
         self._accepted = {bucket.size: float(bucket.size.depth) for bucket in buckets}
         self._rounds = dict.fromkeys(self._accepted, 1.0)
-        self._seconds_since_probe = 0.0
+        self._probe_budget = 0.0  # seconds that may go to finding out whether larger trees pay again
 
-    def choose(
-        self, requests: int, context: int, draft_slots: int, drafting: int, host_trees: Sequence[Sequence[float]]
-    ) -> Bucket:
-        """Choose for `requests` requests with `context` tokens in all, of which the draft model could serve `drafting`.
-
-        `host_trees` has the path probabilities of the nodes that the host has drafted, best first in each tree.
-        """
-        padded = next(count for count in self._by_requests if count >= requests)
-        options = [bucket for bucket in self._by_requests[padded] if bucket.size.draft_slots <= draft_slots]
+    def choose(self, demand: Demand) -> Bucket:
+        options = self._options(demand)
         largest = options[-1]
         if not self._adaptive:
-            return largest if drafting or any(host_trees) else options[0]
-        curve = self._costs[padded]
-        seconds = {bucket: curve.seconds(bucket.size.rows, context, bucket.size.rows * context) for bucket in options}
-
-        def tokens_per_second(bucket: Bucket) -> float:
-            size = bucket.size
-            from_model = drafting * self._accepted[size] / self._rounds[size]
-            from_host = sum(sum(tree[: size.rows - 1]) for tree in host_trees)
-            return (requests + from_model + from_host) / seconds[bucket]
-
-        best = max(options, key=tokens_per_second)
-        if drafting and seconds[largest] - seconds[best] <= PROBE_SHARE * self._seconds_since_probe:
-            self._seconds_since_probe = 0.0
+            return largest if demand.drafting or any(demand.host_trees) else options[0]
+        if demand.drafting and self._probe_seconds(demand) <= self._probe_budget:
+            self._probe_budget = 0.0
             return largest
-        return best
+        return self._best(demand)
+
+    def should_read(self, demand: Demand, backlog: Backlog) -> bool:
+        """Whether the rest of the answers should repay reading a backlog, or else whether a probe can afford it."""
+        if not self._adaptive:
+            return True
+        after = demand._replace(drafting=demand.drafting + backlog.requests)
+        now, then = (self._tokens_per_second(self._best(case), case) for case in (demand, after))
+        saved = backlog.tokens_left * demand.requests * (1 / now - 1 / then)
+        if saved > backlog.seconds:
+            return True
+        return not demand.drafting and backlog.seconds + self._probe_seconds(after) <= self._probe_budget
+
+    def note_reading(self, seconds: float) -> None:
+        self._probe_budget = max(self._probe_budget - seconds, 0.0)
 
     def plain_seconds(self, bucket: Bucket, context: int) -> float:
-        """What a round of the same requests would take with no trees. It includes what a draft model always does."""
+        """What a round of the same requests would take with no trees. It includes a head's draft-extend."""
         return self._costs[bucket.requests].seconds(1, context, context)
 
     def observe(self, bucket: Bucket, context: int, seconds: float, paths: Sequence[Sequence[int]]) -> None:
         """Learn from a round. `paths` has the accepted nodes of each tree that the draft model grew."""
-        self._seconds_since_probe += seconds
+        self._probe_budget += PROBE_SHARE * seconds
         rows = bucket.size.rows
         self._costs[bucket.requests].observe(rows, context, rows * context, seconds)
         if not paths:
@@ -132,6 +156,27 @@ class BucketPlanner:
                 least = self._accepted[bucket.size] / self._rounds[bucket.size]
                 self._accepted[size] = max(self._accepted[size], least * self._rounds[size])
 
+    def _options(self, demand: Demand) -> list[Bucket]:
+        padded = next(count for count in self._by_requests if count >= demand.requests)
+        return [bucket for bucket in self._by_requests[padded] if bucket.size.draft_slots <= demand.draft_slots]
+
+    def _best(self, demand: Demand) -> Bucket:
+        return max(self._options(demand), key=lambda bucket: self._tokens_per_second(bucket, demand))
+
+    def _probe_seconds(self, demand: Demand) -> float:
+        """What the largest tree costs more than the best."""
+        return self._seconds(self._options(demand)[-1], demand) - self._seconds(self._best(demand), demand)
+
+    def _seconds(self, bucket: Bucket, demand: Demand) -> float:
+        rows = bucket.size.rows
+        return self._costs[bucket.requests].seconds(rows, demand.context, rows * demand.context)
+
+    def _tokens_per_second(self, bucket: Bucket, demand: Demand) -> float:
+        size = bucket.size
+        from_model = demand.drafting * self._accepted[size] / self._rounds[size]
+        from_host = sum(sum(tree[: size.rows - 1]) for tree in demand.host_trees)
+        return (demand.requests + from_model + from_host) / self._seconds(bucket, demand)
+
 
 def _drafted_size(rows: int, shape: DraftShape, adaptive: bool) -> TreeSize:
     """How a draft model that adds one level in each pass grows a tree of this many rows."""
@@ -140,7 +185,14 @@ def _drafted_size(rows: int, shape: DraftShape, adaptive: bool) -> TreeSize:
     if adaptive:
         passes = min(passes, rows - 1, rows.bit_length())
         width = min(width, rows // 2, MAX_TREE_NODES // passes)
-    return TreeSize(rows, depth=min(passes, rows - 1), passes=passes, width=width)
+    return TreeSize(rows, depth=min(passes, rows - 1), passes=passes, width=width, scratch_slots=width * (passes - 1))
+
+
+def _block_size(rows: int, shape: DraftShape, adaptive: bool, block_slots: int) -> TreeSize:
+    """How a block drafter grows a tree of this many rows. Its levels cost no passes, so it takes all that fit."""
+    levels = min(shape.passes, rows - 1)
+    width = min(shape.width, rows // 2) if adaptive else shape.width
+    return TreeSize(rows, depth=levels, passes=levels, width=width, scratch_slots=block_slots)
 
 
 def _by_requests(buckets: Iterable[Bucket]) -> dict[int, list[Bucket]]:

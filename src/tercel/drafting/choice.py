@@ -109,9 +109,7 @@ def _searches(config: EngineConfig) -> bool:
 
 def _usable_known_draft(config: EngineConfig) -> KnownDraft | None:
     known = known_draft(config.model_path)
-    if known is None or config.device not in known.algorithm.devices:
-        return None
-    return None if known.algorithm.drafts_blocks and config.ranks > 1 else known
+    return None if known and known.algorithm.drafts_blocks and config.ranks > 1 else known
 
 
 def _warn_of_no_draft(config: EngineConfig) -> None:

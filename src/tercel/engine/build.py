@@ -1,6 +1,6 @@
 """From flags to an engine that is ready for requests."""
 
-from tercel.backends import create_backend
+from tercel.backends import Unsupported, create_backend
 from tercel.cache.disk.privacy import check_folder
 from tercel.core.config import EngineConfig
 from tercel.core.errors import LoadError
@@ -9,7 +9,7 @@ from tercel.engine.assembly import build_loop
 from tercel.engine.commands import Loop
 from tercel.loader.memory import reporting_memory_errors
 from tercel.loader.placement import Placement
-from tercel.runner.device import choose_device
+from tercel.runner.device import choose_device, step_down
 from tercel.runner.eager import build_eager_runner
 from tercel.runner.loading import load_models
 
@@ -20,9 +20,15 @@ def build_engine(config: EngineConfig, progress: bool = False, rank_module: str 
     `rank_module` replaces the main module of the further ranks' processes, and must call `ranks.run_rank`.
     """
     _check_before_loading(config)
-    config = choose_device(config, progress)
+    chosen = choose_device(config, progress)
     with reporting_memory_errors():
-        return _build(config, progress, rank_module)
+        try:
+            return _build(chosen, progress, rank_module)
+        except Unsupported as error:
+            if config.device != "auto" or config.ranks > 1:  # other machines' ranks would not follow
+                raise
+            chosen = step_down(config, error)
+        return _build(chosen, progress, rank_module)
 
 
 def _build(config: EngineConfig, progress: bool, rank_module: str | None) -> Loop:

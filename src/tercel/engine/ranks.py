@@ -143,6 +143,8 @@ def _start_rank(
             return lockstep
         draft = DraftInLockstep(local.draft, lockstep) if local.draft else None
         runner = build_eager_runner(models, Executors(TargetInLockstep(local.target, lockstep), draft))
+        if config.device == "cuda":  # timing the models has shown the backend their shapes
+            _check_gpu(backend)
         loop = build_loop(models.describe(models.pool_shape), models.tokenizer, runner, dp_rank=layout.group)
     except TercelError as error:
         rendezvous.fail(str(error))
@@ -155,6 +157,14 @@ def _start_rank(
     kv_events = _describe_streams([stream for stream in streams if stream]) if all(streams) else None
     leader = Leader(loop, placement.leaders, lockstep)
     return _LeadingRank(leader, replace(loop.info, kv_events=kv_events), models.tokenizer)
+
+
+def _check_gpu(backend: object) -> None:
+    from tercel.backends.cuda.backend import CudaBackend
+    from tercel.backends.cuda.self_check import check_kernels
+
+    assert isinstance(backend, CudaBackend)
+    check_kernels(backend)
 
 
 def _phase_models(models: Models, local: Executors, placement: RankPlacement) -> dict[Phase, PhaseModel]:

@@ -123,7 +123,8 @@ class MixtureOfExperts:
         else:  # models with sigmoid routing were trained with a router in float32
             self.router = weights.router(name, config.total, hidden, "f32" if config.sigmoid else None)
         if config.sigmoid:
-            self.bias = weights.floats(f"{name}.gate.e_score_correction_bias", (config.total,)).astype(np.float32)
+            bias = weights.floats(f"{name}.gate.e_score_correction_bias", (config.total,))
+            self.bias = self.backend.make_array(bias.astype(np.float32))
         self.experts = Experts(weights, config, name)
 
     def forward(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:

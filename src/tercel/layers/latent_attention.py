@@ -115,7 +115,7 @@ class LatentAttention:
         queries = ops.linear(query_input, self.query, self.query_norm)
 
         # From here on a row is one head of one token, except in `attend`.
-        heads = np.tile(np.arange(config.heads, dtype=np.int32), x.shape[0])
+        heads = ops.arange(x.shape[0] * config.heads) % config.heads
         plain, position_query = ops.split(ops.reshape(queries, config.plain_dim + rotated), (config.plain_dim, rotated))
         queries = ops.concat([position_query, ops.grouped_linear(plain, self.keys, heads)], 1)
         row = [

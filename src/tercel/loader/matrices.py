@@ -10,7 +10,7 @@ import xxhash
 
 from tercel.backends.base import Backend, Floats, Ints, Matrix, StoredArray
 from tercel.backends.coded import CodedMatrix, Coding
-from tercel.backends.packing import MatrixFormat, PackingBackend
+from tercel.backends.packing import CodedBackend, MatrixFormat, PackingBackend
 from tercel.core.errors import LoadError
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.input_sizes import InputSizes
@@ -71,6 +71,7 @@ class MatrixMaker:
         self.widened: dict[str, str] = {}  # the types of the quantised tensors that were read as floats, by name
         self._checkpoint = checkpoint
         self._backend = backend
+        self._coded = backend if isinstance(backend, CodedBackend) else None
         self._packing = backend if isinstance(backend, PackingBackend) else None
         self._input_sizes = InputSizes(checkpoint.whole)
         self._cache = None
@@ -81,14 +82,14 @@ class MatrixMaker:
 
     def make(self, stack: Stack) -> MadeMatrix:
         runs = [list(run) for _, run in groupby(stack.projections, lambda one: self.formats.of(one.tensor))]
-        if len(runs) > 1 and self._packing:
+        if len(runs) > 1 and self._coded:
             parts = [part for run in runs for part in self._make_run(replace(stack, projections=run, gated=False))]
         else:
             parts = self._make_run(stack)
         if len(parts) == 1:
             return parts[0]
-        assert self._packing
-        matrix = self._packing.join_matrices([part.matrix for part in parts], stack.gated)
+        assert self._coded
+        matrix = self._coded.join_matrices([part.matrix for part in parts], stack.gated)
         return MadeMatrix(matrix, b"".join(part.digest for part in parts))
 
     def read_floats(self, name: str) -> StoredArray:
@@ -155,12 +156,12 @@ class MatrixMaker:
         return MadeMatrix(matrix, _digest([*parts, gains]))
 
     def _pack_codes(self, stack: Stack) -> MadeMatrix:
-        assert self._packing
+        assert self._coded
         parts = [self._read_codes(name) for name in stack.tensors]
         if not all(part.stacks_with(parts[0]) for part in parts):
             raise _OrdersDiffer
         picked = [part if stack.rows is None else part.rows(stack.rows) for part in parts]
-        matrix = self._packing.matrix_from_codes(picked, bias=stack.bias, gated=stack.gated)
+        matrix = self._coded.matrix_from_codes(picked, bias=stack.bias, gated=stack.gated)
         return MadeMatrix(matrix, _digest(array for part in parts for array in (*part.row_arrays.values(), part.order)))
 
     def _read_codes(self, name: str) -> CodedMatrix:

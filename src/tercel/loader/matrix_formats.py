@@ -5,7 +5,7 @@ from collections import Counter
 
 from tercel.backends.base import Backend, WeightFormat
 from tercel.backends.coded import Coding
-from tercel.backends.packing import MatrixFormat, PackingBackend
+from tercel.backends.packing import CodedBackend, MatrixFormat, PackingBackend
 from tercel.core.errors import LoadError
 from tercel.layers.dispatch import LOCAL, Dispatcher
 from tercel.loader.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ class MatrixFormats:
         self._backend = backend
         self.model_format = fmt
         has_codes = any(tensor.codes for tensor in checkpoint.tensors.values())
-        self._keeps_codes = has_codes and isinstance(backend, PackingBackend)
+        self._keeps_codes = has_codes and isinstance(backend, CodedBackend)
         # Whoever quantised a file chose to leave these tensors in their type.
         self._keeps_floats = self._keeps_codes and not from_flag and fmt == stored_format(checkpoint)
         # From the whole checkpoint, so that all ranks choose alike. Other backends refuse int4 by its name.
@@ -71,8 +71,8 @@ class MatrixFormats:
         fmt = self.of_floats(name) if name.endswith(_ALWAYS_WIDENED) else self.of(name)
         if not isinstance(fmt, Coding):
             return self._backend.matrix_bytes(outputs, inputs, fmt)
-        packing: PackingBackend = self._backend  # type: ignore[assignment]  # or `of` would give no coding
-        return packing.matrix_bytes(outputs, inputs, fmt)
+        coded: CodedBackend = self._backend  # type: ignore[assignment]  # or `of` would give no coding
+        return coded.matrix_bytes(outputs, inputs, fmt)
 
 
 def packed_size(

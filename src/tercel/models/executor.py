@@ -19,10 +19,11 @@ class Executor(Generic[AnyModel]):
         self.store = store
 
     @classmethod
-    def alone(cls, model: Model, pages: int, page_size: int) -> "Executor[Model]":
-        """A model outside an engine, with this many pages in each of its cache groups."""
+    def alone(cls, model: Model, pages: int, page_size: int, states: int | None = None) -> "Executor[Model]":
+        """A model outside an engine, with this many pages in each cache group, and by default as many states."""
         groups = model.cache_layout.groups
-        shape = PoolShape(groups, (pages,) * len(groups), page_size)
+        sizes = tuple((states or pages) if group.recurrent else pages for group in groups)
+        shape = PoolShape(groups, sizes, page_size)
         return Executor(model, CacheStore(model.backend, shape, range(len(groups))))
 
     def forward(self, step: ModelInput) -> StepOutput:

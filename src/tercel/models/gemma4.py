@@ -118,7 +118,8 @@ class _RoutedBranch:
         scale = weights.floats(f"{layer}.router.scale", (hidden,)).astype(np.float32)
         self.router_norm = self.backend.make_norm(scale * np.float32(hidden**-0.5), eps)
         self.router = weights.router(f"{layer}.mlp", config.total, hidden)
-        self.scales = weights.floats(f"{layer}.router.per_expert_scale", (config.total,)).astype(np.float32)
+        scales = weights.floats(f"{layer}.router.per_expert_scale", (config.total,))
+        self.scales = self.backend.make_array(scales.astype(np.float32))
         self.before = weights.norm(f"{layer}.pre_feedforward_layernorm_2", hidden, eps)
         self.after = weights.norm(f"{layer}.post_feedforward_layernorm_2", hidden, eps)
         self.experts = Experts(weights, config, f"{layer}.mlp")
@@ -126,10 +127,9 @@ class _RoutedBranch:
     def forward(self, x: Tensor) -> Tensor:
         ops = self.backend
         choices, shares = ops.route(ops.linear(x, self.router, self.router_norm), self.active, True)
-        shares = ops.from_numpy(ops.to_numpy(shares) * self.scales[np.asarray(choices)])
+        shares = ops.from_array(ops.as_array(shares) * self.scales[choices])
         results = self.experts.forward(ops.norm(x, self.before), choices)
-        zeros = ops.from_numpy(np.zeros(tuple(x.shape), np.float32))
-        return ops.norm(ops.mix(results, shares, zeros), self.after)
+        return ops.norm(ops.mix(results, shares, residual=ops.scale(x, 0.0)), self.after)
 
 
 @dataclass(frozen=True, slots=True)

@@ -126,9 +126,11 @@ class Assistant:
         return StepOutput(x, ops.linear(x, self.project_out))
 
     def logits(self, hidden: Tensor) -> Floats:
-        if self.clustered_head:
-            return self.clustered_head.logits(hidden)
-        return self.backend.to_numpy(self.backend.linear(hidden, self.head))
+        return self.backend.to_numpy(self.project(hidden))
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """Compute the logits, and leave them with the backend."""
+        return self.clustered_head.project(hidden) if self.clustered_head else self.backend.linear(hidden, self.head)
 
 
 class _ClusteredHead:
@@ -140,21 +142,23 @@ class _ClusteredHead:
         if ordering.dtype.kind not in "iu" or not np.array_equal(np.sort(ordering), np.arange(config.vocab_size)):
             raise LoadError(f"the tensor token_ordering in {weights.origin} must name every token once")
         self.backend = ops
-        self.tokens = ordering.astype(np.int64).reshape(clusters.total, -1)
+        cluster_tokens = ordering.astype(np.int64).reshape(clusters.total, -1)
+        self.tokens = ops.make_array(cluster_tokens)
+        self.unscored = ops.make_array(np.full((1, config.vocab_size), -np.inf, np.float32))
         self.scored = clusters.scored
         self.centroids = weights.matrix({"masked_embedding.centroids": clusters.total}, config.hidden_size)
         rows = weights.floats(f"{name}.weight", (config.vocab_size, config.hidden_size))
-        self.heads = ops.make_group([ops.make_matrix([rows[tokens]], weights.format) for tokens in self.tokens])
+        self.heads = ops.make_group([ops.make_matrix([rows[tokens]], weights.format) for tokens in cluster_tokens])
 
-    def logits(self, hidden: Tensor) -> Floats:
+    def project(self, hidden: Tensor) -> Tensor:
         ops = self.backend
         choices, _ = ops.route(ops.linear(hidden, self.centroids), self.scored, True)
-        clusters = np.asarray(choices).ravel()
-        rows = np.arange(len(choices), dtype=np.int32).repeat(self.scored)
-        scores = ops.to_numpy(ops.grouped_linear(hidden, self.heads, clusters, rows))
-        logits = np.full((len(choices), self.tokens.size), -np.inf, np.float32)
+        clusters = choices.ravel()
+        rows = ops.arange(len(clusters)) // self.scored
+        scores = ops.as_array(ops.grouped_linear(hidden, self.heads, clusters, rows))
+        logits = self.unscored[0 * ops.arange(len(choices))]  # a copy for each row
         logits[rows[:, None], self.tokens[clusters]] = scores
-        return logits
+        return ops.from_array(logits)
 
 
 def _kv_sources(target: ModelConfig) -> dict[str, int]:

@@ -21,5 +21,10 @@ def choose_device(config: EngineConfig, progress: bool) -> EngineConfig:
         except Unsupported as error:
             if config.device == "cuda":
                 raise
-            logging.getLogger("tercel").warning("Running on the CPU, because %s", error)
+            return step_down(config, error)
     return replace(config, device="cpu") if config.device == "auto" else config
+
+
+def step_down(config: EngineConfig, error: Unsupported) -> EngineConfig:
+    logging.getLogger("tercel").warning("Running on the CPU, because %s", error)
+    return replace(config, device="cpu")

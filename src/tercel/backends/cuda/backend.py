@@ -1,7 +1,8 @@
 """The models' operations on a GPU. The residual stream is float32, and the operands of products have one format."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import numpy as np
@@ -11,17 +12,25 @@ from torch import Tensor
 
 from tercel.backends import Unsupported, base
 from tercel.backends.base import AttentionSpec, Draw, Floats, Halves, Ints, StoredArray, WeightFormat
-from tercel.backends.cuda import rowwise
-from tercel.backends.cuda.attention import Attention, KVStore, attend, check_supported, move_slots
+from tercel.backends.coded import CodedMatrix, Coding
+from tercel.backends.cuda import activations, matrices, products, rowwise, states
+from tercel.backends.cuda.attention import Attention, KVStore, attend, move_slots
+from tercel.backends.cuda.delta_net import DeltaNet
 from tercel.backends.cuda.device import Gpu, upload_ints
+from tercel.backends.cuda.faults import Faults
 from tercel.backends.cuda.layout import DeviceStep, Layout, checked_indices, lay_out_spans
-from tercel.backends.cuda.products import Matrix, MatrixGroup, Products, multiply_grouped
+from tercel.backends.cuda.matrices import Joined, Matrix, stack_members
+from tercel.backends.cuda.rotary import Rotation
 from tercel.backends.cuda.rowwise import Norm
+from tercel.backends.cuda.states import StateStore, Walks
+from tercel.backends.cuda.tiles import TileChooser
+from tercel.backends.packing import MatrixFormat
+from tercel.backends.recurrent import DeltaNetSpec, Replay, StateSpec, StateWalk
 from tercel.backends.threads import thread_count
+from tercel.core.errors import InvariantError
 from tercel.core.step import Step
 
 OPERANDS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "int8": torch.bfloat16}
-_OUTPUTS_QUANTISED_AT_ONCE = 8192
 
 
 @dataclass(slots=True)
@@ -30,16 +39,37 @@ class Batch:
     layout: Layout
 
 
+@dataclass(slots=True)
+class Used:
+    """One example of each shape that a backend has run, for the start-up check."""
+
+    norms: dict[int, Norm] = field(default_factory=dict)
+    matrices: dict[Hashable, Matrix] = field(default_factory=dict)
+    groups: dict[Hashable, Matrix] = field(default_factory=dict)
+    attentions: dict[Hashable, tuple[Attention, bool, int]] = field(default_factory=dict)  # latent, and the page size
+    delta_nets: dict[StateSpec, DeltaNet] = field(default_factory=dict)
+
+
 class CudaBackend:
-    """Implements `Operations`. Indices may be int32 tensors, which are never read back, so graphs can be captured."""
+    """Indices may be int32 tensors, which are never read back, so graphs can be captured."""
+
+    geglu = staticmethod(activations.geglu)
+    clamped_swiglu = staticmethod(activations.clamped_swiglu)
+    sigmoid_gate = staticmethod(activations.sigmoid_gate)
+    soft_cap = staticmethod(activations.soft_cap)
+    route = staticmethod(rowwise.route)
+    route_sigmoid = staticmethod(rowwise.route_sigmoid)
+    mix = staticmethod(rowwise.mix)
 
     def __init__(self, device: Gpu, threads: int | None = None, cublas: bool = False) -> None:
         self.threads = thread_count(threads)
         torch.set_num_threads(self.threads)
         self.device = device
-        self.products = Products(device, cublas)
+        self.faults = Faults(device)
+        self.used = Used()
         self.instruction_set = f"{device.name} cublas" if cublas else device.name
         self.kernel_version = f"torch {torch.__version__} cuda {torch.version.cuda} triton {triton.__version__}"
+        self._tiles = TileChooser(device, cublas)
         self._operand: torch.dtype | None = None
 
     @property
@@ -59,69 +89,73 @@ class CudaBackend:
         if fmt not in OPERANDS:
             raise Unsupported(f"it has no {fmt} weights")
         self._operand = self._operand or OPERANDS[fmt]
+        return matrices.from_floats(self.device, parts, torch.int8 if fmt == "int8" else self.operand, bias, gated)
 
-        def join(tensors: Sequence[Tensor]) -> Tensor:
-            return torch.stack(list(tensors), 1).flatten(0, 1) if gated else torch.cat(list(tensors))
+    def matrix_from_codes(
+        self, parts: Sequence[CodedMatrix], *, bias: Floats | None = None, gated: bool = False
+    ) -> Matrix:
+        self._operand = self._operand or torch.bfloat16
+        return matrices.from_codes(self.device, parts, bias, gated)
 
-        weight = join([self._to_device(part) for part in parts])
-        biases = None if bias is None else join(self.from_numpy(bias).chunk(2 if gated else 1))
-        if fmt != "int8":
-            return Matrix(weight.to(self.operand), None, biases, gated)
-        scales = weight.abs().amax(1).float().clamp(min=1e-30) / 127
-        blocks = zip(weight.split(_OUTPUTS_QUANTISED_AT_ONCE), scales.split(_OUTPUTS_QUANTISED_AT_ONCE), strict=True)
-        levels = torch.cat([(block / scale[:, None]).round().to(torch.int8) for block, scale in blocks])
-        return Matrix(levels, scales, biases, gated)
+    def join_matrices(self, parts: Sequence[Matrix], gated: bool) -> Joined:
+        return Joined(parts, gated)
 
-    def matrix_bytes(self, outputs: int, inputs: int, fmt: WeightFormat) -> int:
+    def matrix_bytes(self, outputs: int, inputs: int, fmt: MatrixFormat) -> int:
+        if isinstance(fmt, Coding):
+            return matrices.coded_bytes(outputs, inputs, fmt)
         return outputs * (inputs + 4 if fmt == "int8" else inputs * OPERANDS[fmt].itemsize)
 
-    def make_group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
-        """Copy the matrices into one tensor."""
-        if any(matrix.bias is not None for matrix in matrices):
-            raise Unsupported("its experts have no biases")
-        weight = torch.stack([matrix.weight for matrix in matrices])
-        scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-        return MatrixGroup(weight, torch.stack(scales) if scales else None, matrices[0].gated)
+    def make_group(self, matrices: Sequence[Matrix | Joined]) -> Matrix | Joined:
+        return stack_members(matrices)
 
     def make_norm(self, weight: Floats, eps: float) -> Norm:
-        return Norm(self.from_numpy(weight), eps)
+        norm = Norm(self.from_numpy(weight), eps)
+        self.used.norms.setdefault(len(weight), norm)
+        return norm
 
     def make_attention(self, spec: AttentionSpec) -> Attention:
-        check_supported(spec)
-        return Attention(spec, self.from_numpy(spec.frequencies), _own_norm(spec.query_norm), _own_norm(spec.key_norm))
+        sinks = None if spec.sinks is None else self.from_numpy(spec.sinks) * math.log2(math.e)
+        return Attention(spec, Rotation.of(spec, self.from_numpy(spec.frequencies)), sinks)
 
     def make_kv_store(self, layers: int, kv_heads: int, head_dim: int, pages: int, page_size: int) -> KVStore:
-        shape = (layers, kv_heads, pages * page_size, 2, head_dim)
-        return KVStore(torch.zeros(shape, dtype=torch.float16, device=self.device.place), page_size)
+        return KVStore(self._zeros(layers, kv_heads, pages * page_size, 2, head_dim, dtype=torch.float16), page_size)
+
+    def make_latent_store(self, layers: int, head_dim: int, pages: int, page_size: int) -> KVStore:
+        return KVStore(self._zeros(layers, 1, pages * page_size, 1, head_dim, dtype=torch.float16), page_size)
 
     def prepare(self, step: Step | DeviceStep, store: KVStore, group: int = 0) -> Batch:
         if isinstance(step, DeviceStep):
             return Batch(store, step.layouts[group])
         return Batch(store, lay_out_spans(self.device, step.spans, group, store.pages, store.page_size))
 
-    def embed(self, matrix: Matrix, token_ids: Sequence[int] | Tensor) -> Tensor:
-        tokens = self._indices(token_ids, len(matrix.weight), "token")
-        return rowwise.gather(matrix.weight, tokens, torch.float32, matrix.scales)
+    def embed(self, matrix: Matrix | Joined, token_ids: Sequence[int] | Tensor) -> Tensor:
+        assert isinstance(matrix, Matrix)
+        tokens = self._indices(token_ids, matrix.outputs, "token")
+        return matrices.widen(matrix, lambda tensor: rowwise.gather(tensor, tokens, torch.float32, self.faults))
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.rms_norm(x, norm, torch.float32)
 
-    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, matrix: Matrix | Joined, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
         x = x.to(self.operand) if norm is None else rowwise.rms_norm(x, norm, self.operand)
-        return self.products.multiply(x.contiguous(), matrix, residual)
-
-    def route(self, logits: Tensor, k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
-        return rowwise.route(logits, k, renormalise)
+        if isinstance(matrix, Joined):
+            y = _join_results([self.linear(x, part) for part in matrix.parts], matrix.gated)
+            return y if residual is None else residual + y
+        self.used.matrices.setdefault(matrix.form, matrix)
+        return products.multiply(x.contiguous(), matrix, residual, self._tiles.for_matrix(x, matrix))
 
     def grouped_linear(
-        self, x: Tensor, group: MatrixGroup, members: Ints | Tensor, rows: Ints | Tensor | None = None
+        self, x: Tensor, group: Matrix | Joined, members: Ints | Tensor, rows: Ints | Tensor | None = None
     ) -> Tensor:
+        if isinstance(group, Joined):
+            return _join_results([self.grouped_linear(x, part, members, rows) for part in group.parts], group.gated)
+        self.used.groups.setdefault(group.form, group)
         members = self._indices(members, len(group.weight), "member")
         rows = None if rows is None else self._indices(rows, len(x), "row")
-        return multiply_grouped(x.to(self.operand), group, members, rows)
-
-    def mix(self, results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
-        return rowwise.mix(results, shares, residual)
+        x = x.to(self.operand).contiguous()
+        return products.multiply_grouped(x, group, members, rows, self._tiles.for_group(x), self.faults)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
@@ -130,7 +164,9 @@ class CudaBackend:
         return a + b
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
-        return attend(qkv, attention, batch.store, batch.layout, self.operand)
+        store = batch.store
+        self.used.attentions.setdefault(attention.form, (attention, store.latent, store.page_size))
+        return attend(qkv, attention, store, batch.layout, self.operand, self.device.shared_memory)
 
     def move_slots(self, store: KVStore, sources: Sequence[int], targets: Sequence[int]) -> None:
         source_list = self._indices(sources, store.capacity, "slot")[None]
@@ -143,12 +179,12 @@ class CudaBackend:
 
     def import_pages(self, store: KVStore, pages: Sequence[int], data: Halves) -> None:
         slots = self._slots_of(store, pages)
-        layers, heads, _, _, head_dim = store.slots.shape
-        values = self._to_device(data.view(np.float16)).view(len(slots), layers, 2, heads, head_dim)
+        layers, heads, _, parts, head_dim = store.slots.shape
+        values = self.device.copy_in(data.view(np.float16)).view(len(slots), layers, parts, heads, head_dim)
         store.slots[:, :, slots] = values.permute(1, 3, 0, 2, 4)
 
     def take(self, x: Tensor, rows: Sequence[int] | Tensor | None) -> Tensor:
-        return x if rows is None else rowwise.gather(x, self._indices(rows, len(x), "row"), x.dtype)
+        return x if rows is None else rowwise.gather(x, self._indices(rows, len(x), "row"), x.dtype, self.faults)
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
@@ -160,32 +196,48 @@ class CudaBackend:
         return x.reshape(-1, width)
 
     def to_numpy(self, x: Tensor) -> Floats:
+        self.faults.check()
         return x.float().cpu().numpy()
 
     def from_numpy(self, x: Floats) -> Tensor:
         return torch.tensor(x, dtype=torch.float32, device=self.device.place)
 
-    # These have no kernels yet.
+    def make_array(self, values: StoredArray) -> Tensor:
+        return self.device.copy_in(values)
 
-    def make_latent_store(self, layers: int, head_dim: int, pages: int, page_size: int) -> KVStore:
-        _lacks("make_latent_store")
+    def arange(self, count: int) -> Tensor:
+        return torch.arange(count, dtype=torch.int32, device=self.device.place)
 
-    def route_sigmoid(
-        self, logits: Tensor, k: int, renormalise: bool, bias: Floats, groups: int, best_groups: int, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        _lacks("route_sigmoid")
+    def as_array(self, x: Tensor) -> Tensor:
+        return x.float()
 
-    def geglu(self, x: Tensor) -> Tensor:
-        _lacks("geglu")
+    def from_array(self, array: Tensor) -> Tensor:
+        return array.contiguous()
 
-    def clamped_swiglu(self, x: Tensor, limit: float, alpha: float) -> Tensor:
-        _lacks("clamped_swiglu")
+    def make_state_store(self, layers: int, spec: StateSpec, slots: int) -> StateStore:
+        return StateStore(spec, self._zeros(slots, layers, spec.values, dtype=torch.float32))
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        _lacks("sigmoid_gate")
+    def make_delta_net(self, spec: DeltaNetSpec) -> DeltaNet:
+        arrays = (np.ascontiguousarray(spec.convolution.T), spec.a_log, spec.dt_bias, spec.norm_weight)
+        convolution, a_log, dt_bias, norm_weight = map(self.from_numpy, arrays)
+        return DeltaNet(spec.layer, spec.state, convolution, a_log, dt_bias, norm_weight, spec.norm_eps)
 
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        _lacks("soft_cap")
+    def prepare_walks(self, walks: Sequence[StateWalk], store: StateStore) -> Walks:
+        return states.prepare_walks(self.device, walks, store)
+
+    def delta_net(self, qkvz: Tensor, ba: Tensor, layer: DeltaNet, batch: Walks) -> Tensor:
+        self.used.delta_nets.setdefault(layer.state, layer)
+        return batch.run(layer, qkvz, ba)
+
+    def replay(self, store: StateStore, replays: Sequence[Replay]) -> None:
+        states.replay(self.device, store, replays)
+
+    def export_state(self, store: StateStore, slot: int, out: Floats) -> None:
+        out[:] = _state(store, slot, len(out)).cpu().numpy()
+
+    def import_state(self, store: StateStore, slot: int, data: Floats) -> None:
+        _state(store, slot, len(data)).copy_(self.device.copy_in(data))
+        store.trees.pop(slot, None)
 
     # These read logits on the host. The graph runner samples on the device, and `HostDrivenBackend` has them.
 
@@ -206,11 +258,8 @@ class CudaBackend:
     ) -> tuple[list[list[int]], list[list[float]]]:
         _lacks("rank_drafts")
 
-    def _to_device(self, array: StoredArray) -> Tensor:
-        array = np.require(array, requirements=["C", "W"])
-        if array.dtype.name == "bfloat16":
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self.device.place)
-        return torch.from_numpy(array).to(self.device.place)
+    def _zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device.place)
 
     def _indices(self, values: Sequence[int] | Ints | Tensor, limit: int, what: str) -> Tensor:
         if isinstance(values, Tensor):
@@ -219,7 +268,7 @@ class CudaBackend:
 
     def _slots_of(self, store: KVStore, pages: Sequence[int]) -> Tensor:
         first_slots = checked_indices(pages, store.pages, "page") * store.page_size
-        return self._to_device((first_slots[:, None] + np.arange(store.page_size)).ravel())
+        return self.device.copy_in((first_slots[:, None] + np.arange(store.page_size)).ravel())
 
 
 def on_device(x: base.Tensor | base.Indices | None) -> Tensor:
@@ -228,9 +277,17 @@ def on_device(x: base.Tensor | base.Indices | None) -> Tensor:
     return x
 
 
-def _own_norm(norm: base.Norm | None) -> Norm | None:
-    assert norm is None or isinstance(norm, Norm)
-    return norm
+def _join_results(parts: list[Tensor], gated: bool) -> Tensor:
+    joined = torch.cat(parts, 1)
+    return activations.swiglu(joined) if gated else joined
+
+
+def _state(store: StateStore, slot: int, size: int) -> Tensor:
+    checked_indices([slot], len(store.slots), "slot")
+    values = store.slots[slot].view(-1)
+    if size != len(values):
+        raise InvariantError(f"the size of the state's data is {size}, not {len(values)}")
+    return values
 
 
 def _lacks(operation: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """All that needs a real GPU: copies, clocks and graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,9 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tercel.backends import Unsupported
+from tercel.core.errors import LoadError, TercelError
 
 Region: TypeAlias = Callable[[], object]  # launches kernels, and reads and writes only tensors that outlive it
 Download: TypeAlias = Callable[[], NDArray[Any]]  # waits for a copy that is under way
+
+_CAUSE_LENGTH = 400
 
 
 class Gpu:
@@ -37,6 +41,13 @@ class Gpu:
         """Start a copy to the device. PyTorch does not reuse the pinned buffer until the device has read it."""
         pinned = torch.from_numpy(array).pin_memory()
         return (torch.empty_like(pinned, device=self.place) if into is None else into).copy_(pinned, non_blocking=True)
+
+    def copy_in(self, array: NDArray[np.generic]) -> Tensor:
+        """Copy an array of any size to the device, and wait for that."""
+        array = np.require(array, requirements=["C", "W"])
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self.place)
+        return torch.from_numpy(array).to(self.place)
 
     def download(self, x: Tensor) -> Download:
         """Start a copy to the host."""
@@ -94,3 +105,20 @@ class Gpu:
 
 def upload_ints(device: Gpu, values: ArrayLike) -> Tensor:
     return device.upload(np.array(values, np.int32))
+
+
+@contextmanager
+def reporting_failures(compiling: bool) -> Iterator[None]:
+    """Name the cause of a failed start. While `compiling`, any error of Triton's or CUDA's means that it cannot run."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        advice = "try a quantised model, or lower --max-running-requests or --chunked-prefill-size"
+        raise LoadError(f"too little GPU memory; {advice}. {str(error).splitlines()[0]}") from None
+    except (TercelError, MemoryError):
+        raise
+    except Exception as error:  # they share no base class, and a missing C compiler is one of them
+        if not compiling:
+            raise
+        cause = " ".join(str(error).split())[-_CAUSE_LENGTH:]  # a compiler's message ends with its reason
+        raise Unsupported(f"its kernels failed to compile or to run ({type(error).__name__}: {cause})") from error

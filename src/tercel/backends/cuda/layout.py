@@ -28,6 +28,7 @@ class Layout:
     pages: Tensor  # every request's page numbers
     query_tiles: Tensor  # [tile, (first row, rows, its request's offset in `pages`, where its tree starts or ENDLESS)]
     positions: Tensor
+    prefix_ends: Tensor  # for each row, the last position before its span
     slots: Tensor
     ancestor_slots: Tensor | None  # [row, depth]: the slots of a node's ancestors, then its own; None without trees
     most_tile_rows: int
@@ -57,6 +58,7 @@ def lay_out_spans(device: Gpu, spans: Sequence[Span], group: int, store_pages: i
     tile_rows = QUERY_TILE.value
     pages = list[int]()
     positions = list[int]()
+    prefix_ends = list[int]()
     slots = list[int]()
     query_tiles = []
     paths_by_row = {}
@@ -86,6 +88,7 @@ def lay_out_spans(device: Gpu, spans: Sequence[Span], group: int, store_pages: i
             positions.append(tree_start + len(paths[node]) - 1)
             slots.append(paths[node][-1])
         pages += page_table
+        prefix_ends += [span.start - 1] * len(span.tokens)
 
     ancestor_slots = np.zeros((len(slots) if paths_by_row else 0, tile_rows), np.int32)
     for row, path in paths_by_row.items():
@@ -94,6 +97,7 @@ def lay_out_spans(device: Gpu, spans: Sequence[Span], group: int, store_pages: i
         pages=upload_ints(device, pages),
         query_tiles=upload_ints(device, query_tiles),
         positions=upload_ints(device, positions),
+        prefix_ends=upload_ints(device, prefix_ends),
         slots=upload_ints(device, slots),
         ancestor_slots=device.upload(ancestor_slots) if paths_by_row else None,
         most_tile_rows=max((rows for _, rows, _, _ in query_tiles), default=0),

@@ -9,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tercel.backends import base
+from tercel.backends.cuda.activations import sigmoid
+from tercel.backends.cuda.faults import BAD_ROW, Faults, report
 
 _COLUMNS = 1024
 
@@ -27,16 +29,16 @@ def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def gather(x: Tensor, rows: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
-    """Return these rows of `x`, each times its scale. A row that `x` lacks, such as -1, reads as zeros."""
+def gather(x: Tensor, rows: Tensor, dtype: torch.dtype, faults: Faults) -> Tensor:
+    """Return these rows of `x`. Row -1 is padding, and reads as zeros."""
     out = x.new_empty(rows.numel(), x.shape[1], dtype=dtype)
-    _copy(x, out, rows, scales, scatters=False)
+    _copy(x, out, rows, faults, scatters=False)
     return out
 
 
-def scatter(x: Tensor, out: Tensor, rows: Tensor) -> None:
-    """Write the rows of `x` to these rows of `out`. A row that `out` lacks is written nowhere."""
-    _copy(x, out, rows, None, scatters=True)
+def scatter(x: Tensor, out: Tensor, rows: Tensor, faults: Faults) -> None:
+    """Write the rows of `x` to these rows of `out`. Row -1 is padding, and is written nowhere."""
+    _copy(x, out, rows, faults, scatters=True)
 
 
 def route(logits: Tensor, k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
@@ -49,6 +51,31 @@ def route(logits: Tensor, k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
     return choices, shares
 
 
+def route_sigmoid(
+    logits: Tensor, k: int, renormalise: bool, bias: Tensor, groups: int, best_groups: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    rows, experts = logits.shape
+    choices = logits.new_empty(rows, k, dtype=torch.int32)
+    shares = logits.new_empty(rows, k)
+    if rows:
+        _route_sigmoid[(rows,)](
+            logits=logits,
+            bias=bias,
+            choices=choices,
+            shares=shares,
+            experts=experts,
+            scale=float(scale),
+            K=k,
+            RENORMALISE=renormalise,
+            GROUPS=groups,
+            BEST_GROUPS=best_groups,
+            BLOCK=triton.next_power_of_2(experts),
+            GROUP_BLOCK=triton.next_power_of_2(groups),
+            num_warps=1,
+        )
+    return choices, shares
+
+
 def mix(results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
     out = torch.empty_like(residual)
     rows, width = residual.shape
@@ -58,11 +85,11 @@ def mix(results: Tensor, shares: Tensor, residual: Tensor) -> Tensor:
     return out
 
 
-def _copy(x: Tensor, out: Tensor, rows: Tensor, scales: Tensor | None, scatters: bool) -> None:
+def _copy(x: Tensor, out: Tensor, rows: Tensor, faults: Faults, scatters: bool) -> None:
     if rows.numel():
         grid = (rows.numel(), triton.cdiv(x.shape[1], _COLUMNS))
         limit = len(out if scatters else x)
-        _copy_rows[grid](x, out, rows, scales, limit=limit, width=x.shape[1], SCATTERS=scatters, BLOCK=_COLUMNS)
+        _copy_rows[grid](x, out, rows, faults.flags, limit, x.shape[1], SCATTERS=scatters, BLOCK=_COLUMNS)
 
 
 @triton.jit
@@ -77,36 +104,72 @@ def _rms_norm(x, weight, out, width, eps, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["limit"])
-def _copy_rows(x, out, rows, scales, limit, width, SCATTERS: tl.constexpr, BLOCK: tl.constexpr):
+def _copy_rows(x, out, rows, faults, limit, width, SCATTERS: tl.constexpr, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(rows + index).to(tl.int64)
     inside = column < width
     exists = (row >= 0) & (row < limit)
+    report(faults, BAD_ROW, (row < -1) | (row >= limit))
     if SCATTERS:
         tl.store(out + row * width + column, tl.load(x + index * width + column, inside), inside & exists)
     else:
         values = tl.load(x + row * width + column, inside & exists, 0.0).to(tl.float32)
-        if scales is not None:
-            values *= tl.load(scales + row, exists, 0.0)
         tl.store(out + index * width + column, values.to(out.dtype.element_ty), inside)
 
 
 @triton.jit
-def _route(logits, choices, shares, experts, K: tl.constexpr, RENORMALISE: tl.constexpr, BLOCK: tl.constexpr):
-    row = tl.program_id(0)
-    expert = tl.arange(0, BLOCK)
-    raw = tl.load(logits + row * experts + expert, expert < experts, -float("inf"))
-    scores = tl.where(raw == raw, raw, -float("inf"))  # a row of NaN must still name real experts
-    taken = expert < 0
+def _best(scores, index, K: tl.constexpr, BLOCK: tl.constexpr):
+    """Mark the K best scores. Ties go to the lowest index, so a row of NaN still names real experts."""
+    scores = tl.where(scores == scores, scores, -float("inf"))
+    taken = index < 0
     for _ in range(K):
         remaining = tl.where(taken, -float("inf"), scores)
-        taken |= expert == tl.min(tl.where((remaining == tl.max(remaining, 0)) & ~taken, expert, BLOCK), 0)
-    p = tl.exp(raw - tl.max(scores, 0))
-    total = tl.sum(tl.where(taken, p, 0.0) if RENORMALISE else p, 0)
-    offsets = row * K + tl.cumsum(taken.to(tl.int32), 0) - 1
+        taken |= index == tl.min(tl.where((remaining == tl.max(remaining, 0)) & ~taken, index, BLOCK), 0)
+    return taken
+
+
+@triton.jit
+def _store_choices(choices, shares, expert, share, taken, K: tl.constexpr):
+    offsets = tl.program_id(0) * K + tl.cumsum(taken.to(tl.int32), 0) - 1
     tl.store(choices + offsets, expert, taken)
-    tl.store(shares + offsets, p / total, taken)
+    tl.store(shares + offsets, share, taken)
+
+
+@triton.jit
+def _route(logits, choices, shares, experts, K: tl.constexpr, RENORMALISE: tl.constexpr, BLOCK: tl.constexpr):
+    expert = tl.arange(0, BLOCK)
+    scores = tl.load(logits + tl.program_id(0) * experts + expert, expert < experts, -float("inf"))
+    taken = _best(scores, expert, K, BLOCK)
+    p = tl.exp(scores - tl.max(scores, 0))
+    total = tl.sum(tl.where(taken, p, 0.0) if RENORMALISE else p, 0)
+    _store_choices(choices, shares, expert, p / total, taken, K)
+
+
+@triton.jit
+def _route_sigmoid(
+    logits, bias, choices, shares, experts, scale, K: tl.constexpr, RENORMALISE: tl.constexpr,
+    GROUPS: tl.constexpr, BEST_GROUPS: tl.constexpr, BLOCK: tl.constexpr, GROUP_BLOCK: tl.constexpr,
+):  # fmt: skip
+    expert = tl.arange(0, BLOCK)
+    exists = expert < experts
+    p = sigmoid(tl.load(logits + tl.program_id(0) * experts + expert, exists, 0.0))
+    scores = tl.where(exists, p + tl.load(bias + expert, exists, 0.0), -float("inf"))
+    if BEST_GROUPS < GROUPS:
+        group = tl.arange(0, GROUP_BLOCK)
+        group_of = expert // (experts // GROUPS)
+        group_scores = tl.full((GROUP_BLOCK,), -float("inf"), tl.float32)
+        for index in range(GROUPS):
+            own = group_of == index
+            best_two = own & _best(tl.where(own, scores, -float("inf")), expert, 2, BLOCK)
+            group_scores = tl.where(group == index, tl.sum(tl.where(best_two, scores, 0.0), 0), group_scores)
+        chosen = _best(group_scores, group, BEST_GROUPS, GROUP_BLOCK)
+        allowed = tl.max(((group_of[:, None] == group[None, :]) & chosen[None, :]).to(tl.int32), 1) > 0
+        scores = tl.where(allowed, scores, -float("inf"))
+    taken = _best(scores, expert, K, BLOCK)
+    if RENORMALISE:
+        p /= tl.sum(tl.where(taken, p, 0.0), 0) + 1e-20
+    _store_choices(choices, shares, expert, p * scale, taken, K)
 
 
 @triton.jit

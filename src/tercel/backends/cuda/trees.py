@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tercel.backends.cuda.attention import KVStore
+from tercel.backends.cuda.faults import BAD_PAGE, PAST_LEASE, Faults, any_of, report
 from tercel.backends.cuda.inputs import (
     ADJUSTS,
     LEASED,
@@ -27,12 +29,14 @@ from tercel.backends.cuda.sampling import NO_COLUMN, Ranking
 
 ABSENT = tl.constexpr(-2)  # as a parent; -1 is the token before the tree
 MOST_WIDTH = tl.constexpr(16)  # children of a node
+_PAGES_CHECKED_AT_ONCE = tl.constexpr(1024)
 
 
 class Trees(NamedTuple):
     """A round's requests, and the tree that the target verifies for each."""
 
     inputs: Tensor  # the input buffer
+    faults: Faults
     request_slots: Tensor  # [request]; -1 for padding
     starts: Tensor  # [request]: the root's position
     tokens: Tensor  # [request, node]; node 0 is the root
@@ -59,13 +63,14 @@ class Path(NamedTuple):
     last: Tensor  # [request]: the path's end, counted through all the paths
 
 
-def init_trees(inputs: Tensor, next_roots: Tensor, requests: int, nodes: int) -> Trees:
+def init_trees(inputs: Tensor, faults: Faults, next_roots: Tensor, requests: int, nodes: int) -> Trees:
     """Make trees of the roots, and of the nodes that the host drafted.
 
     `next_roots` is [request slot, (position, token)], as `accept` left it.
     """
     trees = Trees(
         inputs,
+        faults,
         request_slots=inputs.new_empty(requests),
         starts=inputs.new_empty(requests),
         tokens=inputs.new_empty(requests, nodes),
@@ -84,7 +89,7 @@ def init_trees(inputs: Tensor, next_roots: Tensor, requests: int, nodes: int) ->
     return trees
 
 
-def lay_out(trees: Trees, parents: Tensor, nodes: range, group: int, page_size: int, chain: bool, shift: int) -> Layout:
+def lay_out(trees: Trees, parents: Tensor, nodes: range, group: int, store: KVStore, chain: bool, shift: int) -> Layout:
     """Lay out one row for each of `nodes`, in one cache group.
 
     `parents` has a tree for each request, whose node 0 has the root's index + `shift`. A `chain` has no branches.
@@ -96,6 +101,7 @@ def lay_out(trees: Trees, parents: Tensor, nodes: range, group: int, page_size: 
         pages=inputs,
         query_tiles=inputs.new_empty(requests, 4),
         positions=inputs.new_empty(rows),
+        prefix_ends=inputs.new_empty(rows),
         slots=inputs.new_empty(rows),
         ancestor_slots=None if chain else inputs.new_empty(rows, QUERY_TILE.value),
         most_tile_rows=len(nodes),
@@ -106,14 +112,17 @@ def lay_out(trees: Trees, parents: Tensor, nodes: range, group: int, page_size: 
         parents=parents,
         query_tiles=layout.query_tiles,
         positions=layout.positions,
+        prefix_ends=layout.prefix_ends,
         slots=layout.slots,
         ancestor_slots=layout.ancestor_slots,
+        faults=trees.faults.flags,
         stride=parents.stride(0),
         first=nodes.start,
         count=len(nodes),
         shift=shift,
         group=group,
-        page_size=page_size,
+        page_size=store.page_size,
+        store_pages=store.pages,
         num_warps=1,
     )
     return layout
@@ -226,10 +235,10 @@ def _init_trees(inputs, next_roots, request_slots, starts, tokens, parents, node
     tl.store(parents + request * nodes + node, parent, node < nodes)
 
 
-@triton.jit(do_not_specialize=["stride", "first", "count", "shift", "group", "page_size"])
+@triton.jit(do_not_specialize=["stride", "first", "count", "shift", "group", "page_size", "store_pages"])
 def _lay_out(
-    inputs, starts, parents, query_tiles, positions, slots, ancestor_slots,
-    stride, first, count, shift, group, page_size,
+    inputs, starts, parents, query_tiles, positions, prefix_ends, slots, ancestor_slots, faults,
+    stride, first, count, shift, group, page_size, store_pages,
 ):  # fmt: skip
     request = tl.program_id(0)
     own = tl.arange(0, QUERY_TILE)
@@ -240,24 +249,47 @@ def _lay_out(
     parents += request * stride
     node = first + own
     parent = tl.load(parents + node, own < count, ABSENT)
-    live = (parent != ABSENT) & (start + node < tl.load(record + LEASED))
+    leased = tl.load(record + LEASED)
+    fits = start + node < leased
+    report(faults, PAST_LEASE, any_of((parent != ABSENT) & ~fits))
+    bad_pages = _count_outside(inputs + pages, (leased + page_size - 1) // page_size, store_pages)
+    report(faults, BAD_PAGE, bad_pages > 0)
+    live = (parent != ABSENT) & fits & (bad_pages == 0)  # so attention need not check a slot
     tl.store(slots + row, _slot(inputs + pages, start + node, live, page_size), own < count)
     depth = node
     if ancestor_slots is not None:
-        depth = tl.zeros_like(node)
-        while tl.max(parent, 0) >= 0:
-            depth += (parent >= 0).to(tl.int32)
-            parent = tl.load(parents + parent, parent >= 0, -1)
+        depth = depths_of(parents, parent)
         for up in range(tl.max(depth, 0) + 1):
             climbs = live & (up <= depth)
             slot = _slot(inputs + pages, start + node, climbs, page_size)
             tl.store(ancestor_slots + row * QUERY_TILE + depth - up, slot, climbs)
             node = tl.load(parents + node, climbs, 0)
     tl.store(positions + row, tl.where(live, start + depth, -1), own < count)
+    tl.store(prefix_ends + row, tl.where(live, start - 1, -1), own < count)
     tl.store(query_tiles + 4 * request, request * count)
     tl.store(query_tiles + 4 * request + 1, count)
     tl.store(query_tiles + 4 * request + 2, pages)
     tl.store(query_tiles + 4 * request + 3, ENDLESS if ancestor_slots is None else start)
+
+
+@triton.jit
+def depths_of(parents, parent):
+    """How many ancestors the nodes with these parents have in their tree."""
+    depth = tl.zeros_like(parent)
+    while tl.max(parent, 0) >= 0:
+        depth += (parent >= 0).to(tl.int32)
+        parent = tl.load(parents + parent, parent >= 0, -1)
+    return depth
+
+
+@triton.jit
+def _count_outside(values, count, limit):
+    outside = 0
+    for start in range(0, count, _PAGES_CHECKED_AT_ONCE):
+        index = start + tl.arange(0, _PAGES_CHECKED_AT_ONCE)
+        value = tl.load(values + index, index < count, 0)
+        outside += tl.sum(((value < 0) | (value >= limit)).to(tl.int32), 0)
+    return outside
 
 
 @triton.jit

@@ -175,6 +175,15 @@ class TorchBackend:
     def from_numpy(self, x: Floats) -> Tensor:
         return torch.tensor(x, dtype=torch.float32)
 
+    def make_array(self, values: StoredArray) -> StoredArray:
+        return values
+
+    def arange(self, count: int) -> Ints:
+        return np.arange(count, dtype=np.int32)
+
+    as_array = to_numpy
+    from_array = from_numpy
+
 
 def _best(scores: Tensor, k: int) -> Tensor:
     """Return each row's k best columns, in ascending order."""

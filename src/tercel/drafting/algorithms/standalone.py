@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tercel.backends import Unsupported
 from tercel.backends.base import Tensor
 from tercel.cache.groups import CacheGroup
 from tercel.core.algorithms import ALGORITHMS
@@ -70,4 +71,7 @@ class StandaloneSource(DraftSource):
     def _inspect(self, target: ModelConfig) -> Sequence[CacheGroup]:
         self._model_config = settle_tying(self.checkpoint, read_config(self.checkpoint.path))
         self._target_vocab_size = target.vocab_size
-        return self._model_config.cache_layout.groups
+        groups = self._model_config.cache_layout.groups
+        if self._config.device == "cuda" and any(group.recurrent for group in groups):
+            raise Unsupported("it does not support a STANDALONE draft with recurrent layers")
+        return groups

@@ -1,8 +1,6 @@
 """Links: the small heads that make a row's scores depend on the token that was drafted before it."""
 
-from collections.abc import Sequence
-
-from tercel.backends.base import Floats, Ints, Tensor
+from tercel.backends.base import Array, IndexList, Ints, Tensor
 from tercel.layers.weights import Weights
 from tercel.models.dflash.config import DFlashConfig, MarkovConfig, SelectorConfig
 
@@ -20,12 +18,12 @@ class MarkovHead:
         if markov.gated:
             self.gate = weights.matrix({"markov_head.gate_proj": rank}, config.hidden_size + rank, bias=True)
 
-    def bias(self, hidden: Tensor, previous: Sequence[int]) -> Floats:
+    def bias(self, hidden: Tensor, previous: IndexList) -> Tensor:
         ops = self.backend
         x = ops.embed(self.embedding, previous)
         if self.gate is not None:
             x = ops.sigmoid_gate(x, ops.linear(ops.concat([hidden, x], 1), self.gate))
-        return ops.to_numpy(ops.linear(x, self.head))
+        return ops.linear(x, self.head)
 
 
 class CandidateSelector:
@@ -39,12 +37,12 @@ class CandidateSelector:
         self.predecessors = weights.matrix({"candidate_selector.predecessor_codebook": config.vocab_size}, rank)
         self.successors = weights.matrix({"candidate_selector.successor_codebook": config.vocab_size}, rank)
 
-    def bias(self, hidden: Tensor, previous: Sequence[int], candidates: Sequence[int]) -> Floats:
-        """Score one row's candidates after each of the previous tokens."""
+    def bias(self, hidden: Tensor, previous: IndexList, candidates: IndexList) -> Array:
+        """Return [row, previous token, candidate]. Each row of `hidden` has an equal share of both lists."""
         ops = self.backend
-        context = ops.to_numpy(ops.embed(self.predecessors, previous)) * ops.to_numpy(
-            ops.linear(hidden, self.projection)
-        )
-        successors = ops.to_numpy(ops.embed(self.successors, candidates))
-        bias: Floats = (context[:, None] * successors).sum(-1)  # not `@`, whose BLAS would start threads of its own
-        return bias
+        projected = ops.as_array(ops.linear(hidden, self.projection))
+        rows, rank = projected.shape
+        predecessors = ops.as_array(ops.embed(self.predecessors, previous)).reshape(rows, -1, 1, rank)
+        successors = ops.as_array(ops.embed(self.successors, candidates)).reshape(rows, 1, -1, rank)
+        context = predecessors * projected[:, None, None]
+        return (context * successors).sum(-1)  # not `@`, whose BLAS would start threads of its own

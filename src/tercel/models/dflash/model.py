@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tercel.backends.base import Batch, Floats, Norm, Tensor
+from tercel.backends.base import Batch, Floats, IndexList, Norm, Tensor
 from tercel.core.step import ModelInput
 from tercel.layers.block_attention import BlockAttention, BlockBatches
 from tercel.layers.block_convolution import BlockConvolution
@@ -83,21 +83,26 @@ class DFlashModel:
     def block(self, anchor: int) -> list[int]:
         return [anchor] + [self.config.mask_token] * (self.block_size - 1)
 
-    def predict(self, tokens: Sequence[int], batches: Sequence[BlockBatches]) -> Tensor:
+    def predict(self, tokens: IndexList, batches: Sequence[BlockBatches]) -> Tensor:
         """Return, for each block of `tokens`, the hidden states that predict the `drafts` tokens after its anchor."""
         ops = self.backend
         x = self._scaled(ops.embed(self.vocabulary.embedding, tokens), self.config.embedding_scale)
         for layer in self.layers:
             x = layer.forward(x, batches)
         if not self.config.anchor_drafts:
-            x = ops.take(x, [row for row in range(len(tokens)) if row % self.block_size])
+            masks = ops.arange(x.shape[0] // self.block_size * self.drafts)
+            x = ops.take(x, masks + masks // self.drafts + 1)
         return ops.norm(x, self.norm)
 
     def logits(self, hidden: Tensor) -> Floats:
+        return self.backend.to_numpy(self.project(hidden))
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """Compute the logits, and leave them with the backend."""
         ops = self.backend
         cap = self.config.logit_cap
         logits = ops.linear(self._scaled(hidden, self.vocabulary.logit_scale), self.vocabulary.head)
-        return ops.to_numpy(ops.soft_cap(logits, cap) if cap else logits)
+        return ops.soft_cap(logits, cap) if cap else logits
 
     def _scaled(self, x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else self.backend.scale(x, factor)

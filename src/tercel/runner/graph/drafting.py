@@ -3,6 +3,7 @@
 All of this is captured in the round's graph, so every pass has a fixed shape, and no value reaches the host.
 """
 
+from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -10,14 +11,17 @@ from torch import Tensor
 
 from tercel.backends import base
 from tercel.backends.cuda import rowwise, sampling
-from tercel.backends.cuda.backend import on_device
-from tercel.backends.cuda.device import Gpu, upload_ints
+from tercel.backends.cuda.attention import KVStore
+from tercel.backends.cuda.backend import CudaBackend, on_device
+from tercel.backends.cuda.device import upload_ints
 from tercel.backends.cuda.layout import DeviceStep, Layout
 from tercel.backends.cuda.trees import MOST_WIDTH, DraftBuffers, Path, Trees, grow, lay_out, select
 from tercel.cache.store import CacheStore
 from tercel.core.step import ROOT
-from tercel.drafting.algorithms.base import SHARPNESS, Draft, Fuse
+from tercel.drafting.algorithms.base import SHARPNESS, Draft, Fuse, LoadedDraft
+from tercel.drafting.base import Outcome
 from tercel.drafting.buckets import TreeSize
+from tercel.drafting.host_rows import HostRows
 from tercel.drafting.shape import DraftShape, buffer_capacity, check_capacity
 from tercel.models.base import Model, StepOutput
 from tercel.models.executor import Executor
@@ -32,8 +36,9 @@ class _Projecting(Protocol):
 class DeviceDrafter:
     """Runs a drafting algorithm on the device, and owns the static buffers for that."""
 
-    def __init__(self, draft: Draft, executor: Executor[Model], shape: DraftShape, device: Gpu) -> None:
+    def __init__(self, draft: LoadedDraft, executor: Executor[Model], shape: DraftShape, backend: CudaBackend) -> None:
         assert isinstance(draft.model, _Projecting)
+        device = backend.device
         self.draft = draft
         self.executor = executor
         self.model: _Projecting = draft.model
@@ -52,23 +57,31 @@ class DeviceDrafter:
 
     def grow(self, trees: Trees, size: TreeSize) -> None:
         """Fill the trees. Each pass expands the likeliest children of the last, and the likeliest of all get rows."""
+        assert isinstance(self.draft, Draft)
         self._check_buffers(len(trees.starts), size.passes * size.width)
         level = _Level.of_roots(self.executor, trees, self._request_states)
         for depth in range(size.passes):
             logits = on_device(self.model.project(self.draft.expand(level)))
-            # Ranking under the target's own noise keeps acceptance high at any temperature.
-            noise = sampling.Noise(trees.inputs, trees.starts, distance=depth + 1)
-            children = sampling.best_columns(logits, size.width, MOST_WIDTH.value, SHARPNESS, noise, self._token_ids)
+            children = self._rank(trees, logits, size.width, depth)
             tokens, parent_rows = grow(trees, self._buffers, children, self._token_ids, depth)
             nodes = range(depth * size.width, (depth + 1) * size.width)
             level = level.below(self._buffers.parents, nodes, tokens, parent_rows)
         select(trees, self._buffers, size.passes, size.width)
 
     def extend(self, trees: Trees, path: Path, features: base.Tensor | None) -> None:
-        """Have the draft take in the accepted paths. Even a lazy draft does so now, so that it never has a backlog."""
+        """Have the draft take in the accepted paths."""
         states = self.draft.extend(_PathRows(self.executor, trees, path, features))
         if states is not None:
-            rowwise.scatter(on_device(states), self._request_states, trees.request_slots)
+            rowwise.scatter(on_device(states), self._request_states, trees.request_slots, trees.faults)
+
+    def read(self, outcomes: Sequence[Outcome], features: base.Tensor | None) -> None:
+        """Have the draft take in rows whose places the host knows. This runs outside the graphs."""
+        self.draft.extend(HostRows(self.executor, outcomes, features))
+
+    def _rank(self, trees: Trees, scores: Tensor, k: int, depth: int, most: int = MOST_WIDTH.value) -> sampling.Ranking:
+        """Rank under the target's own noise, which keeps acceptance high at any temperature."""
+        noise = sampling.Noise(trees.inputs, trees.starts, distance=depth + 1)
+        return sampling.best_columns(scores, k, most, SHARPNESS, noise, self._token_ids)
 
     def _check_buffers(self, requests: int, entries: int) -> None:
         for name, buffer in self._buffers._asdict().items():
@@ -88,7 +101,7 @@ class _PathRows:
         path = self._path
         nodes = range(path.parents.shape[1])
         layouts = lay_out_groups(self._executor.store, self._trees, path.parents, nodes, chain=True)
-        tokens = (path.tokens, path.following)[lookahead]
+        tokens = _readable(path.following if lookahead else path.tokens, self._executor.model)
         if fuse is None:
             step = DeviceStep(layouts, tokens, output_rows=path.last[:0])
         else:
@@ -159,12 +172,21 @@ class _Level:
 
     def _run(self, parents: Tensor, states: base.Tensor | None, chain: bool, shift: int) -> StepOutput:
         layouts = lay_out_groups(self._executor.store, self._trees, parents, self._nodes, chain, shift)
-        return self._executor.forward(DeviceStep(layouts, self._tokens.contiguous(), features=states))
+        tokens = _readable(self._tokens, self._executor.model)
+        return self._executor.forward(DeviceStep(layouts, tokens, features=states))
 
 
 def lay_out_groups(
     store: CacheStore, trees: Trees, parents: Tensor, nodes: range, chain: bool, shift: int = 0
 ) -> dict[int, Layout]:
-    """Call `lay_out` for each of the store's cache groups."""
-    page_size = store.shape.page_size
-    return {group: lay_out(trees, parents, nodes, group, page_size, chain, shift) for group in store.groups}
+    """Call `lay_out` for each of the store's cache groups that keep KV."""
+    layouts = {}
+    for group, kv_store in store.kv_stores.items():
+        assert isinstance(kv_store, KVStore)
+        layouts[group] = lay_out(trees, parents, nodes, group, kv_store, chain, shift)
+    return layouts
+
+
+def _readable(tokens: Tensor, model: Model) -> Tensor:
+    """Replace the tokens that the draft lacks with 0. The target's vocabulary may have more padding."""
+    return tokens.masked_fill(tokens >= model.vocab_size, 0).contiguous()

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from tercel.backends.base import Ints
 from tercel.backends.cuda.device import Gpu
 from tercel.backends.cuda.inputs import MODEL_DRAFTS, RECORD, Record, pack_record
+from tercel.backends.cuda.round_chains import state_table
 from tercel.cache.lease import Lease
+from tercel.cache.states import saves_within
 from tercel.core.errors import InvariantError, RequestError
 from tercel.drafting.tree import DraftTree
 from tercel.runner.graph.round import DeviceRound
@@ -95,13 +97,24 @@ class RequestSlots:
                 start=-1 if seq.in_flight else len(seq.tokens) - 1,
                 token=seq.tokens[-1],
                 leased=lease.length,
-                pages=inputs.add_page_tables(lease.page_tables),
+                pages=inputs.add_page_tables(self._tables(entry)),
                 nodes=MODEL_DRAFTS.value if entry.model_drafts else len(tokens),
                 tree=inputs.add_list(tokens + parents),
                 masks=masks,
             )
             inputs.add(record)
         return inputs
+
+    def _tables(self, entry: RoundEntry) -> list[list[int]]:
+        """The request's table in each cache group."""
+        seq = entry.processor.seq
+        tables = list(seq.lease.page_tables)
+        if states := self._round.executors.target.store.states:
+            slots = seq.lease.states[states.group]
+            root = len(seq.tokens) - 1
+            saves = saves_within(slots, root, entry.most_tokens)
+            tables[states.group] = state_table(states.source(slots, root), slots.live, saves)
+        return tables
 
     def _open(self, processor: OutputProcessor) -> Record:
         """Take a request slot, fill its adjustments, and return the request's fixed fields."""

@@ -9,7 +9,6 @@ from tercel.backends.cuda.backend import on_device
 from tercel.backends.cuda.device import upload_ints
 from tercel.core.step import Step
 from tercel.drafting.base import Outcome
-from tercel.drafting.host_rows import HostRows
 from tercel.runner.graph.logprobs import Logprobs
 from tercel.runner.graph.round import DeviceRound
 from tercel.runner.output_processor import OutputProcessor, positions_to_score
@@ -35,7 +34,7 @@ class LaunchedChunk:
 
 
 def launch_prefill(round_: DeviceRound, chunks: Sequence[ScheduledSequence]) -> list[LaunchedChunk]:
-    """Launch the passes that write the chunks' KV, the target's and the draft's, and their prompt logprobs."""
+    """Launch the passes that write the chunks' KV, the target's and a head's, and their prompt logprobs."""
     spans = []
     outcomes = []
     scored_positions = []
@@ -51,8 +50,8 @@ def launch_prefill(round_: DeviceRound, chunks: Sequence[ScheduledSequence]) -> 
         row += chunk.run
     hidden, features = round_.executors.target.forward(Step(spans, scored_rows, round_.taps))
     round_.executors.target.commit(spans, [()] * len(spans))
-    if drafter := round_.drafter:
-        drafter.draft.extend(HostRows(drafter.executor, outcomes, features))
+    if round_.drafter and not round_.draft_is_lazy:
+        round_.drafter.read(outcomes, features)
     hidden_by_chunk = on_device(hidden).split([len(positions) for positions in scored_positions])
     return [
         LaunchedChunk(chunk.seq, chunk.run, _launch_scores(round_, chunk.seq, positions, own_hidden))

@@ -15,13 +15,14 @@ from tercel.cache.store import CacheStore
 from tercel.core.config import EngineConfig
 from tercel.core.errors import RequestError
 from tercel.core.output import DecodeTimes, SpeculationStats, TokenLogprob
-from tercel.drafting.buckets import Bucket, BucketPlanner
+from tercel.drafting.buckets import Bucket, BucketPlanner, Demand
 from tercel.drafting.calibration import Calibration
 from tercel.drafting.lookup import GrammarDrafter, LookupDrafter
 from tercel.drafting.rounds import LEAST_PROBABILITY, DraftRound
 from tercel.drafting.shape import DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.runner.base import Processors
+from tercel.runner.graph.lazy_draft import LazyDraft
 from tercel.runner.graph.logprobs import Logprobs
 from tercel.runner.graph.packing import RequestSlots, RoundEntry
 from tercel.runner.graph.prefill import LaunchedChunk, launch_prefill
@@ -49,12 +50,14 @@ class LaunchedRound:
     seconds: Callable[[], float]
     outputs: Download
     logprobs: dict[int, PathLogprobs]  # by entry, for those that asked
+    read_by_lazy_draft: set[SequenceState]
 
 
 @dataclass(slots=True)
 class LaunchedStep:
     chunks: list[LaunchedChunk]
     round: LaunchedRound | None
+    check_faults: Callable[[], None]
     depth: int
 
 
@@ -64,7 +67,12 @@ class GraphRunner:
     time_budget = None  # a GPU reads a whole chunk in the time of a few plain steps
 
     def __init__(
-        self, config: EngineConfig, round_: DeviceRound, graphs: Mapping[Bucket, Region], planner: BucketPlanner
+        self,
+        config: EngineConfig,
+        round_: DeviceRound,
+        graphs: Mapping[Bucket, Region],
+        planner: BucketPlanner,
+        lazy_draft: LazyDraft | None,
     ) -> None:
         self.target = round_.executors.target
         self.stores: Sequence[CacheStore] = round_.executors.stores
@@ -74,6 +82,7 @@ class GraphRunner:
         self.totals = SpeculationStats()
         self.decode_times = DecodeTimes()  # on the device, in rounds
         self._graphs = graphs
+        self._lazy_draft = lazy_draft
         self._config = config
         self._shape = DraftShape.from_config(config)
         self._request_slots = RequestSlots(round_)
@@ -94,14 +103,18 @@ class GraphRunner:
         launched_chunks = launch_prefill(self.round, chunks) if chunks else []
         looks_up = self.round.drafter is None and len(entries) <= _MOST_LOOKUPS
         on_host = [entry for entry in entries if looks_up or entry.processor.sampler.grammar]
+        is_catching_up = self._wake_draft(entries)
         launched_round = self._launch_round(entries, on_host) if entries else None
         # The next plan needs a prompt's progress, and the host's drafters and masks need this step's tokens.
         prefills = any(not scheduled.seq.decoding for scheduled in plan)
         needs_tokens = any(entry.draft_slots or entry.processor.sampler.grammar for entry in on_host)
-        must_wait = prefills or needs_tokens or self._config.disable_overlap_schedule
-        return LaunchedStep(launched_chunks, launched_round, depth=0 if must_wait else 1)
+        # The next plan also places a hybrid's snapshots, for which it needs each request's exact length.
+        needs_lengths = is_catching_up or self.target.store.states is not None
+        must_wait = prefills or needs_tokens or needs_lengths or self._config.disable_overlap_schedule
+        return LaunchedStep(launched_chunks, launched_round, self.round.faults.watch(), depth=0 if must_wait else 1)
 
     def settle(self, step: LaunchedStep, processors: Processors) -> None:
+        step.check_faults()
         for chunk in step.chunks:
             processor = processors[chunk.seq]
             try:
@@ -116,25 +129,45 @@ class GraphRunner:
             drafter.flush_cache()
 
     def catch_up(self, seq: SequenceState) -> None:
-        """Do nothing, since every prefill and every round writes the draft's KV."""
+        while self._lazy_draft and self._lazy_draft.unread(seq):
+            self._lazy_draft.read([seq])
 
     def release(self, seq: SequenceState) -> None:
         for drafter in self._host_drafters:
             drafter.release(seq)
+        if self._lazy_draft:
+            self._lazy_draft.lengths.record(seq)
 
     def close(self) -> None:
         """Nothing runs in the background."""
 
+    def _wake_draft(self, entries: list[RoundEntry]) -> bool:
+        """Have a lazy draft read its backlog, if that pays. Return whether it is to read more in the next step."""
+        lazy = self._lazy_draft
+        if lazy is None:
+            return False
+        able = [entry.processor.seq for entry in entries if self._model_can_draft(entry)]
+        behind = [seq for seq in able if not lazy.is_current(seq)]
+        if not behind or not self.planner.should_read(_demand(entries, len(able) - len(behind)), lazy.backlog(behind)):
+            return False
+        if not any(seq.in_flight for seq in behind):  # or the host would not know their last tokens
+            seconds = lazy.read(behind)
+            self.planner.note_reading(seconds)
+            self.decode_times.record(seconds, 0.0)
+        return not all(map(lazy.is_current, behind))
+
     def _launch_round(self, entries: list[RoundEntry], on_host: list[RoundEntry]) -> LaunchedRound:
-        context = sum(len(entry.processor.seq.tokens) for entry in entries)
-        bucket = self._plan_trees(entries, self._draft_on_host(on_host), context)
+        bucket = self._plan_trees(entries, self._draft_on_host(on_host))
         device = self.round.device
         self._request_slots.pack(entries, bucket.requests).upload(device, self.round.inputs)
         seconds = device.timed(self._graphs[bucket])
         outputs = device.download(self.round.outputs(bucket))
+        seqs = [entry.processor.seq for entry in entries]
+        read = self._lazy_draft.start_round(seqs, drafts=bucket.size.passes > 0) if self._lazy_draft else set()
         for entry in entries:
             entry.processor.seq.in_flight += entry.most_tokens
-        return LaunchedRound(entries, bucket, context, seconds, outputs, self._launch_logprobs(entries, bucket))
+        logprobs = self._launch_logprobs(entries, bucket)
+        return LaunchedRound(entries, bucket, _context(entries), seconds, outputs, logprobs, read)
 
     def _draft_on_host(self, entries: list[RoundEntry]) -> list[DraftTree]:
         """Give a tree to each of these entries that has draft slots, and whose last token the host knows."""
@@ -149,17 +182,14 @@ class GraphRunner:
             drafter.propose(draft_round)
         return trees
 
-    def _plan_trees(self, entries: list[RoundEntry], host_trees: list[DraftTree], context: int) -> Bucket:
+    def _plan_trees(self, entries: list[RoundEntry], host_trees: list[DraftTree]) -> Bucket:
         """Choose the bucket, cut the host's trees to its size, and say which trees the draft model grows."""
         ranked = {tree: tree.best(tree.draft_slots) for tree in host_trees}
         drafting = [entry for entry in entries if self._model_can_draft(entry)]
-        bucket = self.planner.choose(
-            requests=len(entries),
-            context=context,
-            draft_slots=max(entry.draft_slots for entry in entries),
-            drafting=len(drafting),
-            host_trees=[[tree.path_probabilities[node] for node in nodes] for tree, nodes in ranked.items()],
-        )
+        if lazy := self._lazy_draft:
+            drafting = [entry for entry in drafting if lazy.is_current(entry.processor.seq)]
+        probabilities = [[tree.path_probabilities[node] for node in nodes] for tree, nodes in ranked.items()]
+        bucket = self.planner.choose(_demand(entries, len(drafting))._replace(host_trees=probabilities))
         size = bucket.size
         for tree, nodes in ranked.items():
             shallow = [node for node in nodes if tree.depths[node] <= size.depth]
@@ -214,6 +244,8 @@ class GraphRunner:
                 model_paths.append(nodes[1:])
             if not entry.processor.finish:
                 self._settle_entry(entry, path[: len(nodes)], proposed, launched.logprobs.get(index))
+                if self._lazy_draft and entry.processor.seq in launched.read_by_lazy_draft:
+                    self._lazy_draft.mark_read(entry.processor.seq)
         seconds = launched.seconds()
         self.planner.observe(launched.bucket, launched.context, seconds, model_paths)
         plain_rounds = tokens / len(launched.entries)
@@ -223,6 +255,8 @@ class GraphRunner:
         processor = entry.processor
         seq = processor.seq
         length = len(seq.tokens)
+        if states := self.target.store.states:
+            states.advance(seq.lease.states[states.group], length - 1, len(tokens))
         try:
             processor.accept_path(_read_path(tokens, processor.sampler.grammar, logprobs), proposed, self.totals)
         except RequestError as error:
@@ -230,6 +264,14 @@ class GraphRunner:
         seq.computed += len(seq.tokens) - length
         if entry.host_tree:
             entry.host_tree.learn(seq.tokens[length:])
+
+
+def _demand(entries: list[RoundEntry], drafting: int) -> Demand:
+    return Demand(len(entries), _context(entries), max(entry.draft_slots for entry in entries), drafting)
+
+
+def _context(entries: list[RoundEntry]) -> int:
+    return sum(len(entry.processor.seq.tokens) for entry in entries)
 
 
 def _read_path(
