@@ -9,23 +9,28 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from tercel.backends.base import AttentionSpec
+from tercel.backends.coded import Coding
 from tercel.backends.cuda.backend import CudaBackend
 from tercel.backends.cuda.device import Gpu
+from tercel.backends.recurrent import DeltaNetSpec, StateSpec, StateWalk
 from tercel.core.config import EngineConfig
 from tercel.core.request import Request, SamplingParams
 from tercel.core.step import Span, Step
 from tercel.engine.build import build_engine
+from tests.support.codes import coded
 from tests.support.heads import write_head
 from tests.support.tiny import write_tokenizer
 
 ROUND = {"speculative_num_steps": 5, "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}
 PAGE_SIZE = 16
+AWQ = Coding(4, 64, "f16", "zero_points")
 
 
 @dataclass(frozen=True)
@@ -94,11 +99,39 @@ def time_attention(device: Gpu, sizes: Sizes) -> tuple[float, float]:
     return kv.nbytes * sizes.context / leased / attending, kv.nbytes / min(summing, copying / 2)
 
 
+def time_four_bits(device: Gpu, sizes: Sizes) -> float:
+    """Return how many times as fast one row's product with an MLP's matrix is in 4 bits as in bf16."""
+    ops = CudaBackend(device)
+    codes = coded(AWQ, sizes.mlp, sizes.hidden)
+    x = torch.randn(1, sizes.hidden, device=device.place)
+    matrices = (ops.make_matrix([codes.widen()], "bf16"), ops.matrix_from_codes([codes]))
+    floats, four_bits = map(device.cold_seconds, device.capture([partial(ops.linear, x, one) for one in matrices]))
+    return floats / four_bits
+
+
+def time_delta_net(device: Gpu, sizes: Sizes, rows: int) -> float:
+    """Return the seconds of one delta-net layer over a run, without its projections."""
+    ops = CudaBackend(device)
+    dim = sizes.hidden // sizes.heads
+    state = StateSpec(sizes.heads // 2, sizes.heads, dim, dim, taps=4)
+    per_head = np.zeros(sizes.heads, np.float32)
+    convolution = np.ones((state.channels, state.taps), np.float32)
+    layer = ops.make_delta_net(DeltaNetSpec(0, state, convolution, per_head, per_head, np.ones(dim, np.float32), 1e-6))
+    walks = ops.prepare_walks([StateWalk(0, 0, rows)], ops.make_state_store(1, state, slots=1))
+    qkvz = torch.randn(rows, state.channels + sizes.hidden, device=device.place)
+    ba = torch.randn(rows, 2 * sizes.heads, device=device.place)
+    (graph,) = device.capture([lambda: ops.delta_net(qkvz, ba, layer, walks)])
+    return device.cold_seconds(graph)
+
+
 def measure(device: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
     """Yield each line of the table: its work, its result and its target."""
     rate, read_rate = time_attention(device, sizes)
     work = f"Attention, {sizes.attending} requests of {sizes.context:,} tokens"
     yield work, f"{rate / read_rate:.0%} of {read_rate / 1e9:.0f} GB/s", "75%"
+    yield "One row's product in 4 bits", f"{time_four_bits(device, sizes):.2f}x as fast as in bf16", ""
+    for rows in (1, sizes.prompt):
+        yield f"A delta-net layer, a run of {rows}", f"{1e6 * time_delta_net(device, sizes, rows):.0f} µs", ""
     with tempfile.TemporaryDirectory() as folder:
         target, head = write_models(Path(folder), sizes)
         eagle = {"speculative_draft_model_path": str(head), "speculative_adaptive": False, **ROUND}

@@ -85,7 +85,7 @@ def main(capability, shared_memory, target):
 
     with (
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.multiple(startup, Gpu=Absent, check_device=mock.DEFAULT),
+        mock.patch.multiple(startup, Gpu=Absent, check_device=mock.DEFAULT, check_rounds=mock.DEFAULT),
         mock.patch.object(device, "Gpu", Absent),
     ):
         flags = {"speculative_adaptive": False, "max_running_requests": 1}

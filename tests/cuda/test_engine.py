@@ -131,6 +131,23 @@ def test_a_draft_model_gives_the_same_bits_under_pressure(on_device, plain, targ
     assert loop.load().retractions > 0
 
 
+def test_a_lazy_draft_marks_only_the_pages_that_it_wrote(on_device, tmp_path):
+    """The second answer's pages are swapped for the first's, which the draft never read, under a round in flight."""
+    model = write_model(tmp_path, num_key_value_heads=1, **SIZES | {"num_hidden_layers": 1})
+    chain = {"speculative_num_steps": 1, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 2}
+    flags = {"speculative_draft_model_quantization": "unquant", "max_running_requests": 1, "page_size": 2}
+    loop = on_device(model, model, **TREE | chain | flags)
+    entry = request([1, 2], max_new_tokens=10)
+    assert run(loop, [replace(entry, speculate=False)]) == run(loop, [entry])
+    target_kv, draft_kv = (store.kv_stores[group].slots for group, store in enumerate(loop.runner.stores))
+    written = [node.pages for node in loop.scheduler.pool.cache.tree if node.pages[1].written]
+    assert len(written) > 1
+    for own, drafts in written:  # the draft is the target, so their KV is equal
+        assert torch.equal(
+            target_kv.unflatten(2, (-1, 2))[:, :, own.number], draft_kv.unflatten(2, (-1, 2))[:, :, drafts.number]
+        )
+
+
 def test_the_next_step_is_launched_before_this_one_is_read_and_an_abort_harms_nobody(on_device, plain):
     loop = on_device(speculative_algorithm="NONE")
     answers = {}

@@ -1,12 +1,16 @@
 """The start-up check passes right kernels, and names each kind of wrong one."""
 
 from importlib.util import find_spec
+from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 from triton.compiler.errors import CompilationError
 
 from tercel.backends import Unsupported
-from tercel.backends.cuda import activations, backend, products, rowwise, sampling, self_check, states
+from tercel.backends.cuda import activations, attention, backend, products, rowwise, sampling, self_check, states
+from tercel.runner.graph import round as device_round
 from tercel.runner.graph import self_check as model_check
 from tercel.runner.graph import startup
 from tercel.runner.graph.startup import check_device
@@ -20,14 +24,18 @@ FLAGS = {"speculative_algorithm": "NONE", "max_running_requests": 1, "chunked_pr
 
 
 @pytest.fixture(scope="module")
-def started(device, tmp_path_factory):
-    """The arguments with which a start checks a model that has every kind of kernel."""
-    folder = write_hybrid(tmp_path_factory.mktemp("model"), moe=True, mtp=False, dtype="bfloat16", **HYBRID, **HEADS)
-    calls = []
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(startup, "check_device", lambda *arguments: calls.append(arguments))
-        start(folder.folder, device="cuda", **FLAGS)
-    return calls[0]
+def checks(device, tmp_path_factory):
+    """The arguments with which a start checks a model of every kind of kernel. A graph would hide a spoilt one."""
+    model = write_hybrid(tmp_path_factory.mktemp("model"), moe=True, mtp=False, dtype="bfloat16", **HYBRID, **HEADS)
+    trees = {"speculative_algorithm": "NGRAM", "speculative_adaptive": False, "speculative_num_draft_tokens": 3}
+    with mock.patch.multiple(startup, check_device=mock.DEFAULT, check_rounds=mock.DEFAULT) as calls:
+        start(model.folder, device="cuda", disable_cuda_graph=True, **FLAGS | trees)
+    return {name: call.call_args.args for name, call in calls.items()}
+
+
+@pytest.fixture
+def started(checks):
+    return checks["check_device"]
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +55,25 @@ def test_right_kernels_pass(started):
     models, cuda = started
     check_device(models, cuda)
     assert all((cuda.used.matrices, cuda.used.groups, cuda.used.attentions, cuda.used.delta_nets))
+
+
+def test_a_product_with_one_output_passes_though_some_results_are_nearly_zero(device, normal):
+    cuda = backend.CudaBackend(device, 1)
+    for inputs in range(16, 48, 4):
+        weights = normal(1, inputs)
+        cuda.linear(cuda.from_numpy(np.ones((1, inputs), np.float32)), cuda.make_matrix([weights], "bf16"))
+    self_check.check_kernels(cuda)
+
+
+def test_right_rounds_pass(checks):
+    model_check.check_rounds(*checks["check_rounds"])
+
+
+@pytest.mark.parametrize(("owner", "name"), [(attention, "move_slots"), (device_round, "replay_paths")])
+def test_a_round_that_does_not_commit_its_path_is_found(checks, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: None)
+    with pytest.raises(Unsupported, match="a captured round gives other results"):
+        model_check.check_rounds(*checks["check_rounds"])
 
 
 def without_last_row(result, *_):
@@ -96,6 +123,7 @@ def test_bits_that_depend_on_a_rows_place_are_found(started, monkeypatch, place,
 @pytest.mark.parametrize(
     ("error", "cause"),
     [
+        (torch.OutOfMemoryError("Tried to allocate 2 GB"), "too little GPU memory"),
         (Unsupported("its kernel for sampling gives wrong results"), "sampling gives wrong results"),
         (
             CompilationError(None, None, "no such type"),

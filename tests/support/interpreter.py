@@ -122,7 +122,9 @@ def interpreting():
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_booleans),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
-        mock.patch.multiple(startup, Gpu=Interpreter, _build_runner=build, _TIMED_RUNS=1, check_device=_skip),
+        mock.patch.multiple(
+            startup, Gpu=Interpreter, _build_runner=build, _TIMED_RUNS=1, check_device=_skip, check_rounds=_skip
+        ),
         # The start-up checks take too long for every test. test_self_check.py runs them.
         mock.patch("tercel.runner.graph.support.check_kernels", _skip),
         mock.patch("tercel.engine.ranks._check_gpu", _skip),

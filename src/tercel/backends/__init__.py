@@ -33,7 +33,7 @@ def gpu_environment(first: int, count: int, turn: int = 0) -> dict[str, str]:
     return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(own[turn:] + own[:turn])}
 
 
-def create_backend(device: str, threads: int | None = None, cublas: bool = False) -> Backend:
+def create_backend(device: str, threads: int | None = None, cublas: bool = False, dtype: str = "auto") -> Backend:
     """Create the eager runner's backend. Only the chosen one is imported, so that `cpu` never loads torch."""
     if device in ("auto", "cpu"):
         from tercel.backends.cpu import CpuBackend
@@ -45,7 +45,7 @@ def create_backend(device: str, threads: int | None = None, cublas: bool = False
         from tercel.backends.cuda.device import Gpu
         from tercel.backends.cuda.host_driven import HostDrivenBackend
 
-        cuda = HostDrivenBackend(Gpu(), threads, cublas)
+        cuda = HostDrivenBackend(Gpu(), threads, cublas, dtype)
         with_states(cuda)
         return as_backend(cuda)
     try:

@@ -123,6 +123,8 @@ class BucketPlanner:
 
     def should_read(self, demand: Demand, backlog: Backlog) -> bool:
         """Whether the rest of the answers should repay reading a backlog, or else whether a probe can afford it."""
+        if not self._options(demand)[-1].size.passes:
+            return False
         if not self._adaptive:
             return True
         after = demand._replace(drafting=demand.drafting + backlog.requests)

@@ -28,6 +28,9 @@ def build_engine(config: EngineConfig, progress: bool = False, rank_module: str 
             if config.device != "auto" or config.ranks > 1:  # other machines' ranks would not follow
                 raise
             chosen = step_down(config, error)
+        from tercel.backends.cuda.device import release_memory
+
+        release_memory()  # only now, since the error's traceback held the weights
         return _build(chosen, progress, rank_module)
 
 

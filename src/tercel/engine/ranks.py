@@ -131,7 +131,7 @@ def _start_rank(
     try:
         flags = {as_option(name): value for name, value in asdict(config).items() if name not in _LOCAL_FLAGS}
         _agree(rendezvous, "flags", {"version": __version__} | flags)
-        backend = create_backend(config.device, config.threads, cublas=config.cuda_matmul == "fastest")
+        backend = create_backend(config.device, config.threads, config.cuda_matmul == "fastest", config.dtype)
         placement = RankPlacement(backend, rendezvous, neighbours)
         rendezvous.meet("connected")  # or a rank that fails to load could hang up on one that is still connecting
         with reporting_memory_errors():
@@ -140,11 +140,11 @@ def _start_rank(
         _agree(rendezvous, "models", _traits(models))
         lockstep = Lockstep(placement.leaders, placement.group, _phase_models(models, local, placement))
         if placement.leaders is None:
+            _check_gpu(config, backend)  # it has run no pass yet, so this reaches only the small kernels
             return lockstep
         draft = DraftInLockstep(local.draft, lockstep) if local.draft else None
         runner = build_eager_runner(models, Executors(TargetInLockstep(local.target, lockstep), draft))
-        if config.device == "cuda":  # timing the models has shown the backend their shapes
-            _check_gpu(backend)
+        _check_gpu(config, backend)  # timing the models has shown the backend their shapes
         loop = build_loop(models.describe(models.pool_shape), models.tokenizer, runner, dp_rank=layout.group)
     except TercelError as error:
         rendezvous.fail(str(error))
@@ -159,12 +159,16 @@ def _start_rank(
     return _LeadingRank(leader, replace(loop.info, kv_events=kv_events), models.tokenizer)
 
 
-def _check_gpu(backend: object) -> None:
+def _check_gpu(config: EngineConfig, backend: object) -> None:
+    if config.device != "cuda":
+        return
     from tercel.backends.cuda.backend import CudaBackend
+    from tercel.backends.cuda.device import reporting_failures
     from tercel.backends.cuda.self_check import check_kernels
 
     assert isinstance(backend, CudaBackend)
-    check_kernels(backend)
+    with reporting_failures(compiling=True):
+        check_kernels(backend)
 
 
 def _phase_models(models: Models, local: Executors, placement: RankPlacement) -> dict[Phase, PhaseModel]:

@@ -11,7 +11,7 @@ from tercel.layers.weights import Weights
 
 
 class Operation(Enum):
-    """Something that a layer computes, and that a backend or a sharding may lack. The values appear in refusals."""
+    """Something that a layer computes, and that a sharding may lack. The values appear in refusals."""
 
     ATTENTION = "attention"
     PARTIAL_ROTARY = "partly rotated attention"

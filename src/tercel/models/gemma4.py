@@ -129,7 +129,8 @@ class _RoutedBranch:
         choices, shares = ops.route(ops.linear(x, self.router, self.router_norm), self.active, True)
         shares = ops.from_array(ops.as_array(shares) * self.scales[choices])
         results = self.experts.forward(ops.norm(x, self.before), choices)
-        return ops.norm(ops.mix(results, shares, residual=ops.scale(x, 0.0)), self.after)
+        zeros = ops.scale(x, 0.0)  # made by the backend, since a GPU's graph cannot upload them
+        return ops.norm(ops.mix(results, shares, zeros), self.after)
 
 
 @dataclass(frozen=True, slots=True)

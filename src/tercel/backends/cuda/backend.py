@@ -61,7 +61,8 @@ class CudaBackend:
     route_sigmoid = staticmethod(rowwise.route_sigmoid)
     mix = staticmethod(rowwise.mix)
 
-    def __init__(self, device: Gpu, threads: int | None = None, cublas: bool = False) -> None:
+    def __init__(self, device: Gpu, threads: int | None = None, cublas: bool = False, dtype: str = "auto") -> None:
+        """`dtype` is the flag's value, by which a model of quantised matrices gets its operands' format."""
         self.threads = thread_count(threads)
         torch.set_num_threads(self.threads)
         self.device = device
@@ -71,6 +72,7 @@ class CudaBackend:
         self.kernel_version = f"torch {torch.__version__} cuda {torch.version.cuda} triton {triton.__version__}"
         self._tiles = TileChooser(device, cublas)
         self._operand: torch.dtype | None = None
+        self._operand_for_codes: torch.dtype = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
 
     @property
     def operand(self) -> torch.dtype:
@@ -94,7 +96,7 @@ class CudaBackend:
     def matrix_from_codes(
         self, parts: Sequence[CodedMatrix], *, bias: Floats | None = None, gated: bool = False
     ) -> Matrix:
-        self._operand = self._operand or torch.bfloat16
+        self._operand = self._operand or self._operand_for_codes
         return matrices.from_codes(self.device, parts, bias, gated)
 
     def join_matrices(self, parts: Sequence[Matrix], gated: bool) -> Joined:

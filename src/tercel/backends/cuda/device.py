@@ -1,7 +1,8 @@
 """All that needs a real GPU: copies, clocks and graphs."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tercel.backends import Unsupported
-from tercel.core.errors import LoadError, TercelError
+from tercel.core.errors import TercelError
 
 Region: TypeAlias = Callable[[], object]  # launches kernels, and reads and writes only tensors that outlive it
 Download: TypeAlias = Callable[[], NDArray[Any]]  # waits for a copy that is under way
@@ -114,7 +115,7 @@ def reporting_failures(compiling: bool) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         advice = "try a quantised model, or lower --max-running-requests or --chunked-prefill-size"
-        raise LoadError(f"too little GPU memory; {advice}. {str(error).splitlines()[0]}") from None
+        raise Unsupported(f"too little GPU memory; {advice}. {str(error).splitlines()[0]}") from None
     except (TercelError, MemoryError):
         raise
     except Exception as error:  # they share no base class, and a missing C compiler is one of them
@@ -122,3 +123,10 @@ def reporting_failures(compiling: bool) -> Iterator[None]:
             raise
         cause = " ".join(str(error).split())[-_CAUSE_LENGTH:]  # a compiler's message ends with its reason
         raise Unsupported(f"its kernels failed to compile or to run ({type(error).__name__}: {cause})") from error
+
+
+def release_memory() -> None:
+    """Give back what a failed start has left in PyTorch's cache."""
+    gc.collect()
+    with suppress(RuntimeError):  # after a kernel has crashed, every call to CUDA raises
+        torch.cuda.empty_cache()

@@ -13,8 +13,8 @@ _SAMPLING_THREADS = 8  # more would spin through most of a step on the GPU
 class HostDrivenBackend(CudaBackend):
     """Adds sampling on the CPU, since the eager runner reads the logits back."""
 
-    def __init__(self, device: Gpu, threads: int | None, cublas: bool) -> None:
-        super().__init__(device, threads, cublas)
+    def __init__(self, device: Gpu, threads: int | None, cublas: bool, dtype: str) -> None:
+        super().__init__(device, threads, cublas, dtype)
         self._host = CpuBackend(min(self.threads, _SAMPLING_THREADS))
         self.instruction_set += f", sampling on {self._host.instruction_set}"
         self.kernel_version += f", {self._host.kernel_version}"

@@ -68,7 +68,7 @@ def multiply_grouped(
         lists = min(pairs, experts)
         pair_lists = members.new_empty(lists, pairs)
         headers = members.new_empty(lists, 2)  # each list's expert and length
-        _list_pairs[(lists,)](members, pair_lists, headers, faults.flags, pairs, experts, BLOCK=1024)
+        _list_pairs[(lists,)](members, pair_lists, headers, faults.flags, pairs, experts, AT_ONCE=1024)
         _grouped_linear[triton.cdiv(group.outputs, tile.outputs), lists](
             x=x,
             out=out,
@@ -138,19 +138,19 @@ def _linear(
     live = row < rows
     output = first + tl.arange(0, OUTPUTS)
     exists = output < width * (2 if GATED else 1)
-    y = _sum(
+    y = _tile_product(
         x, row, live, None, output.to(tl.int64), exists, weight, scales, zero_points, minimums, levels, inputs, stride,
         BLOCK, PACKED, ZERO, OUTPUTS, ROWS, INPUTS,
     )  # fmt: skip
     y += tl.load(bias + output, exists & (has_bias != 0), 0.0)[None, :]
-    y, offsets, mask = _finish(y, row, live, first, width, GATED, OUTPUTS, ROWS)
+    y, offsets, mask = _apply_gate(y, row, live, first, width, GATED, OUTPUTS, ROWS)
     if has_residual:
         y += tl.load(residual + offsets, mask, 0.0)
     tl.store(out + offsets, y.to(out.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["pairs", "experts"])
-def _list_pairs(members, pair_lists, headers, faults, pairs, experts, BLOCK: tl.constexpr):
+def _list_pairs(members, pair_lists, headers, faults, pairs, experts, AT_ONCE: tl.constexpr):
     """Group the pairs by expert. List i has the pairs of expert i.
 
     With fewer pairs than experts, list i is for pair i's expert instead, and empty if an earlier list has that expert.
@@ -159,8 +159,8 @@ def _list_pairs(members, pair_lists, headers, faults, pairs, experts, BLOCK: tl.
     expert = tl.where(pairs < experts, tl.load(members + index), index)
     count = 0
     earliest = pairs
-    for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
+    for start in range(0, pairs, AT_ONCE):
+        pair = start + tl.arange(0, AT_ONCE)
         member = tl.load(members + pair, pair < pairs, 0)
         exists = (member >= 0) & (member < experts)
         report(faults, BAD_MEMBER, any_of(~exists))
@@ -194,16 +194,16 @@ def _grouped_linear(
         row = pair if rows is None else tl.load(rows + pair, listed, 0)
         live = listed & (row >= 0) & (row < x_rows)
         report(faults, BAD_ROW, any_of(listed & ~live))
-        total = _sum(
+        total = _tile_product(
             x, row, live, order, expert * outputs + output, output < outputs,
             weight, scales, zero_points, minimums, levels, inputs, stride, BLOCK, PACKED, ZERO, OUTPUTS, ROWS, INPUTS,
         )  # fmt: skip
-        y, offsets, mask = _finish(total, pair, live, first, width, GATED, OUTPUTS, ROWS)
+        y, offsets, mask = _apply_gate(total, pair, live, first, width, GATED, OUTPUTS, ROWS)
         tl.store(out + offsets, y.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
-def _sum(
+def _tile_product(
     x, row, live, order, output, exists, weight, scales, zero_points, minimums, levels, inputs, stride,
     BLOCK: tl.constexpr, PACKED: tl.constexpr, ZERO: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr,
@@ -222,7 +222,7 @@ def _sum(
         else:
             weights = tl.load(left + column[None, :], exists[:, None] & inside[None, :], 0.0)
         if BLOCK:
-            weights = _decode(
+            weights = _dequantise(
                 weights, output, exists, start, inputs, scales, zero_points, minimums, levels,
                 BLOCK, ZERO, OUTPUTS, INPUTS,
             )  # fmt: skip
@@ -238,7 +238,7 @@ def _sum(
 
 
 @triton.jit
-def _decode(
+def _dequantise(
     codes, output, exists, start, inputs, scales, zero_points, minimums, levels,
     BLOCK: tl.constexpr, ZERO: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
@@ -258,7 +258,7 @@ def _decode(
 
 
 @triton.jit
-def _finish(y, row, live, first, width, GATED: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr):
+def _apply_gate(y, row, live, first, width, GATED: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr):
     """Apply the gate. Returns the values, their offsets in the result, and which of them exist."""
     if GATED:
         gate, up = tl.split(tl.reshape(y, (ROWS, OUTPUTS // 2, 2)))

@@ -24,8 +24,8 @@ RUN = 70  # two query tiles
 _TREE = (ROOT, ROOT, 1, 2, 0, 3, 5)
 _PATH = (1, 2, 3)
 _SAMPLED_OUTPUTS = 64
-_ROW_COUNTS = (1, 40)
-_TOLERANCE = 0.1  # of a row's length. Rounding gives about a tenth of that, and a wrong kernel far more
+_ROWS = 40  # more than a tile of one expert's rows
+_TOLERANCE = 0.1  # of a typical row's length. Rounding gives about a tenth of that, and a wrong kernel far more
 _EXPERTS = 24
 
 
@@ -80,21 +80,21 @@ class _Check:
 
     def product(self, matrix: Matrix) -> None:
         columns, twin_matrix = self._sample(matrix)
-        for rows in _ROW_COUNTS:
-            x = self._normal(rows, matrix.inputs)
-            found = self._cuda.linear(self._cuda.from_numpy(x), matrix)[:, columns]
-            expected = self._twin.linear(self._twin.from_numpy(x), twin_matrix)
-            self._compare(f"the product with {matrix.outputs} x {matrix.inputs} weights", found, expected)
+        x = self._normal(1 + _ROWS, matrix.inputs)
+        found = torch.cat([self._cuda.linear(self._cuda.from_numpy(rows), matrix) for rows in (x[:1], x[1:])])
+        expected = self._twin.linear(self._twin.from_numpy(x), twin_matrix)
+        self._compare(f"the product with {matrix.outputs} x {matrix.inputs} weights", found[:, columns], expected)
 
     def grouped_product(self, group: Matrix) -> None:
         columns, first = self._sample(group.member(0))
         _, last = self._sample(group.member(-1))
-        for rows in _ROW_COUNTS:
-            x = self._normal(rows, group.inputs)
-            is_last = (np.arange(rows, dtype=np.int32) % 8 != 7).astype(np.int32)  # more than a tile of rows
-            found = self._cuda.grouped_linear(self._cuda.from_numpy(x), group, is_last * (len(group.weight) - 1))
-            expected = self._twin.grouped_linear(self._twin.from_numpy(x), [first, last], is_last)
-            self._compare(f"the experts' product with {group.inputs} inputs", found[:, columns], expected)
+        x = self._normal(1 + _ROWS, group.inputs)
+        is_last = (np.arange(len(x)) % 8 != 7).astype(np.int32)
+        members = is_last * (len(group.weight) - 1)
+        parts = (slice(1), slice(1, None))
+        found = torch.cat([self._cuda.grouped_linear(self._cuda.from_numpy(x[i]), group, members[i]) for i in parts])
+        expected = self._twin.grouped_linear(self._twin.from_numpy(x), [first, last], is_last)
+        self._compare(f"the experts' product with {group.inputs} inputs", found[:, columns], expected)
 
     def attention(self, attention: Attention, latent: bool, page_size: int) -> None:
         spec = replace(attention.spec, layer=0)
@@ -171,5 +171,7 @@ class _Check:
     def _compare(self, kernel: str, found: base.Tensor, expected: base.Tensor) -> None:
         right = on_device(expected).numpy()
         errors = np.linalg.norm(self._cuda.to_numpy(on_device(found)) - right, axis=1)
-        if not (errors <= _TOLERANCE * np.linalg.norm(right, axis=1)).all():
+        lengths = np.linalg.norm(right, axis=1)
+        # A row of one value may be nearly zero, and its rounding error is then not.
+        if not (errors <= _TOLERANCE * np.maximum(lengths, np.median(lengths))).all():
             raise Unsupported(f"its kernel for {kernel} gives wrong results on this GPU")

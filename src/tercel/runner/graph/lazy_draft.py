@@ -28,7 +28,7 @@ class LazyDraft:
     def is_current(self, seq: SequenceState) -> bool:
         """Whether the draft will have read all tokens before the root when the next round starts."""
         if seq.in_flight:
-            return seq in self._following
+            return seq in self._following and not self.unread(seq)
         return seq.lease.written(self._groups) >= len(seq.tokens) - 1
 
     def start_round(self, seqs: Sequence[SequenceState], drafts: bool) -> set[SequenceState]:
@@ -36,8 +36,10 @@ class LazyDraft:
         self._following = {seq for seq in seqs if drafts and self.is_current(seq)}
         return self._following
 
-    def mark_read(self, seq: SequenceState) -> None:
-        seq.lease.mark_written(self._groups, seq.computed)
+    def mark_read(self, seq: SequenceState, root: int) -> None:
+        # Since the launch, the lease may have swapped a page for a cached one that the draft never wrote.
+        if seq.lease.written(self._groups) >= root:
+            seq.lease.mark_written(self._groups, seq.computed)
 
     def backlog(self, seqs: Sequence[SequenceState]) -> Backlog:
         seconds = self._reading.seconds(sum(map(self.unread, seqs)))

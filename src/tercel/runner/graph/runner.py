@@ -108,7 +108,7 @@ class GraphRunner:
         # The next plan needs a prompt's progress, and the host's drafters and masks need this step's tokens.
         prefills = any(not scheduled.seq.decoding for scheduled in plan)
         needs_tokens = any(entry.draft_slots or entry.processor.sampler.grammar for entry in on_host)
-        # The next plan also places a hybrid's snapshots, for which it needs each request's exact length.
+        # A draft that catches up needs each request's exact length, and so does the placing of a hybrid's snapshots.
         needs_lengths = is_catching_up or self.target.store.states is not None
         must_wait = prefills or needs_tokens or needs_lengths or self._config.disable_overlap_schedule
         return LaunchedStep(launched_chunks, launched_round, self.round.faults.watch(), depth=0 if must_wait else 1)
@@ -238,14 +238,16 @@ class GraphRunner:
         for index, entry in enumerate(launched.entries):
             proposed, *path = outputs[index]
             nodes = [node for node in path[longest:] if node >= 0]
-            entry.processor.seq.in_flight -= entry.most_tokens
+            seq = entry.processor.seq
+            seq.in_flight -= entry.most_tokens
             tokens += len(nodes)
             if entry.model_drafts:
                 model_paths.append(nodes[1:])
             if not entry.processor.finish:
+                root = seq.computed
                 self._settle_entry(entry, path[: len(nodes)], proposed, launched.logprobs.get(index))
-                if self._lazy_draft and entry.processor.seq in launched.read_by_lazy_draft:
-                    self._lazy_draft.mark_read(entry.processor.seq)
+                if self._lazy_draft and seq in launched.read_by_lazy_draft:
+                    self._lazy_draft.mark_read(seq, root)
         seconds = launched.seconds()
         self.planner.observe(launched.bucket, launched.context, seconds, model_paths)
         plain_rounds = tokens / len(launched.entries)

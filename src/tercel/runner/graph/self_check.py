@@ -1,6 +1,6 @@
-"""The start-up check of the same-answer promise, on the real model, and of the sampler."""
+"""The start-up check of the same-answer promise, on the real model and its graphs, and of the sampler."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,17 +9,22 @@ from tercel.backends import Unsupported
 from tercel.backends.base import Draw
 from tercel.backends.cuda import sampling
 from tercel.backends.cuda.backend import CudaBackend, on_device
-from tercel.backends.cuda.device import upload_ints
+from tercel.backends.cuda.device import Region, upload_ints
 from tercel.backends.cuda.inputs import RECORD, Record
+from tercel.backends.cuda.round_chains import state_table
 from tercel.backends.torch import sampling as twin
 from tercel.core.step import ROOT, Span, StateSlots, Step
+from tercel.drafting.buckets import Bucket
 from tercel.models.causal_lm import CausalLM
 from tercel.models.executor import Executor
 from tercel.runner.graph.packing import InputBuffer
+from tercel.runner.graph.round import DeviceRound
 from tercel.sampling.noise import noise_key
 
 PREFIX = 127  # so that the rows after it lie on both sides of a key tile's edge
 _COMPARED = 3
+_ROUND_PROMPT = (1, 0, 1)
+_ROUND_SLOTS = 8
 _SAMPLED = (Record(), Record(temperature=1.0), Record(temperature=1.5, top_k=5), Record(temperature=1.0, top_p=0.3))
 
 
@@ -59,6 +64,52 @@ def check_same_bits(model: CausalLM, page_size: int) -> None:
                 f"on this GPU a token has other bits {place} than in a prompt, so speculation could change an answer. "
                 "--device cuda --cuda-matmul fastest runs without that promise"
             )
+
+
+def check_rounds(round_: DeviceRound, graphs: Mapping[Bucket, Region]) -> None:
+    """Raise `Unsupported` unless a tree's graph and then a plain one give the bits of passes outside the graphs.
+
+    The accepted node has an elder sibling if there is room, so that its KV must move. The pool must not be in use yet.
+    """
+    pool = round_.pool_shape
+    table = range(-(-_ROUND_SLOTS // pool.page_size))
+    if pool.tokens < len(table) * pool.page_size:
+        return
+    states = {index: StateSlots(live=0) for index, group in enumerate(pool.groups) if group.recurrent}
+
+    def logits_after(text: Sequence[int]) -> torch.Tensor:
+        span = Span([table] * len(pool.groups), _ROUND_SLOTS, 0, len(text), text, states=states)
+        return on_device(round_.target.project(round_.executors.target.forward(Step([span], [len(text) - 1])).hidden))
+
+    def replay(bucket: Bucket, start: int, children: list[int]) -> None:
+        inputs = InputBuffer(requests=1)
+        tables = [state_table(0, 0, ()) if group.recurrent else table for group in pool.groups]
+        record = Record(
+            request_slot=0,
+            start=start,
+            token=_ROUND_PROMPT[-1],
+            leased=_ROUND_SLOTS,
+            pages=inputs.add_page_tables(tables),
+            nodes=len(children),
+            tree=inputs.add_list(children + [0] * len(children)),
+        )
+        inputs.add(record)
+        inputs.upload(round_.device, round_.inputs)
+        graphs[bucket]()
+
+    single = sorted(bucket for bucket in graphs if bucket.requests == 1)
+    drafts = min(single[-1].size.rows - 1, 2)
+    text = list(_ROUND_PROMPT)
+    for _ in range(2 if drafts else 1):
+        text.append(int(logits_after(text).argmax()))
+    expected = logits_after(text)
+    right = text[len(_ROUND_PROMPT)]
+    wrong = (right + 1) % round_.target.vocab_size
+    logits_after(_ROUND_PROMPT[:-1])
+    replay(single[-1], len(_ROUND_PROMPT) - 1, [wrong, right][2 - drafts :])
+    replay(single[0], -1, [])  # from the root that the first round has left on the device
+    if not torch.equal(round_.reported[:1].view(torch.int32), expected.view(torch.int32)):
+        raise Unsupported("on this GPU a captured round gives other results than a pass outside the graphs")
 
 
 def check_sampling(backend: CudaBackend, vocabulary: int) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from tercel.backends import Unsupported
 from tercel.backends.base import Indices, Tensor, as_backend
 from tercel.backends.cuda.backend import CudaBackend, on_device
 from tercel.backends.cuda.device import Gpu, Region, reporting_failures
@@ -18,6 +19,7 @@ from tercel.cache.groups import CacheGroup
 from tercel.cache.lease import Lease
 from tercel.cache.shape import PoolShape
 from tercel.core.config import EngineConfig
+from tercel.core.errors import LoadError
 from tercel.core.request import LogprobOptions, Request, SamplingParams
 from tercel.core.step import MAX_TREE_NODES, StateSlots
 from tercel.drafting.base import Outcome
@@ -31,7 +33,7 @@ from tercel.runner.graph.packing import InputBuffer
 from tercel.runner.graph.prefill import SCORED_AT_ONCE, launch_prefill
 from tercel.runner.graph.round import DeviceRound
 from tercel.runner.graph.runner import GraphRunner
-from tercel.runner.graph.self_check import check_same_bits, check_sampling
+from tercel.runner.graph.self_check import check_rounds, check_same_bits, check_sampling
 from tercel.runner.loading import Models, load_models
 from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
@@ -59,7 +61,7 @@ class _DevicePlacement(Placement):
 
 
 def start_graph_runner(config: EngineConfig, progress: bool) -> tuple[Models, GraphRunner]:
-    backend = CudaBackend(Gpu(), config.threads, cublas=config.cuda_matmul == "fastest")
+    backend = CudaBackend(Gpu(), config.threads, config.cuda_matmul == "fastest", config.dtype)
     with reporting_failures(compiling=False):
         models = load_models(config, _DevicePlacement(as_backend(backend)), progress)
     with reporting_failures(compiling=True):
@@ -81,9 +83,14 @@ def _build_runner(models: Models, backend: CudaBackend) -> GraphRunner:
     free_bytes = _rehearse(DeviceRound(models, models.allocate(models.pool_shape), backend), config)
     check_device(models, backend)
     backend.device.release_cache()
-    executors = models.allocate(size_pool(config, models.pool_shape.groups, free_bytes, weight_bytes=0))
-    round_ = DeviceRound(models, executors, backend)
+    try:
+        pool = size_pool(config, models.pool_shape.groups, free_bytes, weight_bytes=0)
+    except LoadError as error:  # the host may have more room
+        raise Unsupported(str(error)) from None
+    round_ = DeviceRound(models, models.allocate(pool), backend)
     graphs = _capture(round_, config)
+    if config.cuda_matmul == "same-answer":
+        check_rounds(round_, graphs)
     context = min(config.context_length, _TIMED_CONTEXT)
     costs = measure_bucket_costs(round_.buckets, partial(_time_round, round_, graphs), context)
     planner = BucketPlanner(round_.buckets, costs, config.speculative_adaptive)

@@ -29,7 +29,7 @@ def check_support(config: EngineConfig, progress: bool) -> None:
     model = read_config(find_text_files(config.model_path, config.revision, config.download_dir, progress=progress))
     if all(group.recurrent for group in model.cache_layout.groups):
         raise Unsupported("it does not support a model with no attention layer")
-    if needed > 1:  # each process checks again at its model's shapes, but cannot then leave the GPU by itself
+    if needed > 1:  # a replica or a rank whose own check fails cannot move to the CPU without the others
         with device.reporting_failures(compiling=True):
             check_kernels(CudaBackend(gpu, config.threads))
     find_target(replace(config, device="cuda"), progress)  # once, before ranks or replicas start
