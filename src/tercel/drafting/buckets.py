@@ -12,6 +12,7 @@ from tercel.drafting.shape import DraftShape
 _TREE_ROWS = (2, 4, 8, 16, 32)
 _MOST_ROWS = 512  # in a pass with trees; beyond this, a row costs as much as it would in a plain step
 _MEMORY = 60  # rounds of one request
+_STALE_MEMORY = 4  # the rounds that an old estimate is still worth
 
 
 class TreeSize(NamedTuple):
@@ -146,16 +147,20 @@ class BucketPlanner:
         self._probe_budget += PROBE_SHARE * seconds
         rows = bucket.size.rows
         self._costs[bucket.requests].observe(rows, context, rows * context, seconds)
-        if not paths:
-            return
-        kept = (1 - 1 / _MEMORY) ** len(paths)
+        kept = (1 - 1 / _MEMORY) ** max(len(paths), 1)
         for size in self._accepted:
-            if size.rows <= rows:  # nodes are numbered best first, so a smaller tree would have had the first of them
+            # Nodes are numbered best first, so a smaller tree would have had the first of them.
+            if paths and size.rows <= rows:
                 accepted = sum(node < size.rows for path in paths for node in path[: size.depth])
                 self._accepted[size] = self._accepted[size] * kept + accepted
                 self._rounds[size] = self._rounds[size] * kept + len(paths)
-            else:  # a larger tree would have done at least as well
-                least = self._accepted[bucket.size] / self._rounds[bucket.size]
+            elif self._rounds[size] > _STALE_MEMORY:  # so that a rare probe can overturn it
+                faded = max(kept, _STALE_MEMORY / self._rounds[size])
+                self._accepted[size] *= faded
+                self._rounds[size] *= faded
+        least = self._accepted[bucket.size] / self._rounds[bucket.size]
+        for size in self._accepted:
+            if paths and size.rows > rows:  # a larger tree would have done at least as well
                 self._accepted[size] = max(self._accepted[size], least * self._rounds[size])
 
     def _options(self, demand: Demand) -> list[Bucket]:
