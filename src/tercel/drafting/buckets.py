@@ -117,10 +117,11 @@ class BucketPlanner:
         largest = options[-1]
         if not self._adaptive:
             return largest if demand.drafting or any(demand.host_trees) else options[0]
-        if demand.drafting and self._probe_seconds(demand) <= self._probe_budget:
+        best = self._best(demand)
+        if demand.drafting and self._probe_seconds(best, demand) <= self._probe_budget:
             self._probe_budget = 0.0
             return largest
-        return self._best(demand)
+        return best
 
     def should_read(self, demand: Demand, backlog: Backlog) -> bool:
         """Whether the rest of the answers should repay reading a backlog, or else whether a probe can afford it."""
@@ -129,11 +130,13 @@ class BucketPlanner:
         if not self._adaptive:
             return True
         after = demand._replace(drafting=demand.drafting + backlog.requests)
-        now, then = (self._tokens_per_second(self._best(case), case) for case in (demand, after))
+        best_after = self._best(after)
+        now = self._tokens_per_second(self._best(demand), demand)
+        then = self._tokens_per_second(best_after, after)
         saved = backlog.tokens_left * demand.requests * (1 / now - 1 / then)
         if saved > backlog.seconds:
             return True
-        return not demand.drafting and backlog.seconds + self._probe_seconds(after) <= self._probe_budget
+        return not demand.drafting and backlog.seconds + self._probe_seconds(best_after, after) <= self._probe_budget
 
     def note_reading(self, seconds: float) -> None:
         self._probe_budget = max(self._probe_budget - seconds, 0.0)
@@ -170,9 +173,9 @@ class BucketPlanner:
     def _best(self, demand: Demand) -> Bucket:
         return max(self._options(demand), key=lambda bucket: self._tokens_per_second(bucket, demand))
 
-    def _probe_seconds(self, demand: Demand) -> float:
+    def _probe_seconds(self, best: Bucket, demand: Demand) -> float:
         """What the largest tree costs more than the best."""
-        return self._seconds(self._options(demand)[-1], demand) - self._seconds(self._best(demand), demand)
+        return self._seconds(self._options(demand)[-1], demand) - self._seconds(best, demand)
 
     def _seconds(self, bucket: Bucket, demand: Demand) -> float:
         rows = bucket.size.rows

@@ -27,7 +27,7 @@ from tercel.backends.cuda.tiles import TileChooser
 from tercel.backends.packing import MatrixFormat
 from tercel.backends.recurrent import DeltaNetSpec, Replay, StateSpec, StateWalk
 from tercel.backends.threads import thread_count
-from tercel.core.errors import InvariantError
+from tercel.backends.torch.delta_net import slot_values
 from tercel.core.step import Step
 
 OPERANDS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "int8": torch.bfloat16}
@@ -217,7 +217,7 @@ class CudaBackend:
         return array.contiguous()
 
     def make_state_store(self, layers: int, spec: StateSpec, slots: int) -> StateStore:
-        return StateStore(spec, self._zeros(slots, layers, spec.values, dtype=torch.float32))
+        return StateStore(self._zeros(slots, layers, spec.values, dtype=torch.float32))
 
     def make_delta_net(self, spec: DeltaNetSpec) -> DeltaNet:
         arrays = (np.ascontiguousarray(spec.convolution.T), spec.a_log, spec.dt_bias, spec.norm_weight)
@@ -235,10 +235,10 @@ class CudaBackend:
         states.replay(self.device, store, replays)
 
     def export_state(self, store: StateStore, slot: int, out: Floats) -> None:
-        out[:] = _state(store, slot, len(out)).cpu().numpy()
+        out[:] = slot_values(store.slots, slot, len(out)).cpu().numpy()
 
     def import_state(self, store: StateStore, slot: int, data: Floats) -> None:
-        _state(store, slot, len(data)).copy_(self.device.copy_in(data))
+        slot_values(store.slots, slot, len(data)).copy_(self.device.copy_in(data))
         store.trees.pop(slot, None)
 
     # These read logits on the host. The graph runner samples on the device, and `HostDrivenBackend` has them.
@@ -282,14 +282,6 @@ def on_device(x: base.Tensor | base.Indices | None) -> Tensor:
 def _join_results(parts: list[Tensor], gated: bool) -> Tensor:
     joined = torch.cat(parts, 1)
     return activations.swiglu(joined) if gated else joined
-
-
-def _state(store: StateStore, slot: int, size: int) -> Tensor:
-    checked_indices([slot], len(store.slots), "slot")
-    values = store.slots[slot].view(-1)
-    if size != len(values):
-        raise InvariantError(f"the size of the state's data is {size}, not {len(values)}")
-    return values
 
 
 def _lacks(operation: str) -> NoReturn:

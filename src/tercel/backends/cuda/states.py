@@ -10,14 +10,13 @@ from tercel.backends import Unsupported, base, recurrent
 from tercel.backends.cuda.delta_net import Chain, Chains, DeltaNet, LayerRows, finish_layer, run_chains, start_layer
 from tercel.backends.cuda.device import Gpu, upload_ints
 from tercel.backends.cuda.layout import checked_indices
-from tercel.backends.recurrent import NO_STATE, Replay, Save, StateSpec, StateWalk
+from tercel.backends.recurrent import NO_STATE, Replay, Save, StateWalk
 from tercel.core.errors import InvariantError
 from tercel.core.step import ROOT
 
 
 @dataclass(slots=True)
 class StateStore(recurrent.StateStore):
-    spec: StateSpec
     slots: Tensor  # float32 [slot, layer, value]
     trees: dict[int, "_Tree"] = field(default_factory=dict)  # by live slot
 

@@ -135,11 +135,11 @@ def replay(store: StateStore, replays: Sequence[Replay]) -> None:
 
 
 def export_state(store: StateStore, slot: int, out: Floats) -> None:
-    out[:] = _slot(store, slot, len(out)).numpy()
+    out[:] = slot_values(store.slots, slot, len(out)).numpy()
 
 
 def import_state(store: StateStore, slot: int, data: Floats) -> None:
-    _slot(store, slot, len(data))[:] = torch.tensor(data)
+    slot_values(store.slots, slot, len(data))[:] = torch.tensor(data)
     store.trees.pop(slot, None)
 
 
@@ -231,9 +231,10 @@ def _nodes_along(path: Sequence[int], tree: Sequence[Node]) -> list[Node]:
     return nodes
 
 
-def _slot(store: StateStore, slot: int, size: int) -> Tensor:
-    checked_indices([slot], len(store.slots), "slot")
-    values = store.slots[slot].view(-1)
+def slot_values(slots: Tensor, slot: int, size: int) -> Tensor:
+    """Return a flat view of one slot, which must exist and have `size` values."""
+    checked_indices([slot], len(slots), "slot")
+    values = slots[slot].view(-1)
     if size != len(values):
         raise InvariantError(f"the size of the state's data is {size}, not {len(values)}")
     return values

@@ -5,7 +5,8 @@ import triton
 from torch import Tensor
 
 from tercel.backends.cuda import sampling
-from tercel.backends.cuda.backend import CudaBackend, on_device
+from tercel.backends.cuda.backend import on_device
+from tercel.backends.cuda.device import Gpu
 from tercel.backends.cuda.inputs import MODEL_DRAFTS, NODES, RECORD
 from tercel.backends.cuda.layout import DeviceStep
 from tercel.backends.cuda.trees import ABSENT, Trees, grow, select
@@ -20,8 +21,8 @@ from tercel.runner.graph.drafting import DeviceDrafter, lay_out_groups
 
 
 class BlockDeviceDrafter(DeviceDrafter):
-    def __init__(self, draft: BlockDraft, executor: Executor[Model], shape: DraftShape, backend: CudaBackend) -> None:
-        super().__init__(draft, executor, shape, backend)
+    def __init__(self, draft: BlockDraft, executor: Executor[Model], shape: DraftShape, device: Gpu) -> None:
+        super().__init__(draft, executor, shape, device)
         self._block_model = draft.model
 
     def grow(self, trees: Trees, size: TreeSize) -> None:

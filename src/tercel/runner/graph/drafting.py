@@ -12,8 +12,8 @@ from torch import Tensor
 from tercel.backends import base
 from tercel.backends.cuda import rowwise, sampling
 from tercel.backends.cuda.attention import KVStore
-from tercel.backends.cuda.backend import CudaBackend, on_device
-from tercel.backends.cuda.device import upload_ints
+from tercel.backends.cuda.backend import on_device
+from tercel.backends.cuda.device import Gpu, upload_ints
 from tercel.backends.cuda.layout import DeviceStep, Layout
 from tercel.backends.cuda.trees import MOST_WIDTH, DraftBuffers, Path, Trees, grow, lay_out, select
 from tercel.cache.store import CacheStore
@@ -36,9 +36,8 @@ class _Projecting(Protocol):
 class DeviceDrafter:
     """Runs a drafting algorithm on the device, and owns the static buffers for that."""
 
-    def __init__(self, draft: LoadedDraft, executor: Executor[Model], shape: DraftShape, backend: CudaBackend) -> None:
+    def __init__(self, draft: LoadedDraft, executor: Executor[Model], shape: DraftShape, device: Gpu) -> None:
         assert isinstance(draft.model, _Projecting)
-        device = backend.device
         self.draft = draft
         self.executor = executor
         self.model: _Projecting = draft.model

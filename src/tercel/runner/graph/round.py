@@ -47,9 +47,9 @@ class DeviceRound:
         if isinstance(models.draft, BlockDraft) and executors.draft:
             shape = replace(shape, passes=models.draft.model.drafts)
             block_slots = models.draft.slots
-            self.drafter = BlockDeviceDrafter(models.draft, executors.draft, shape, backend)
+            self.drafter = BlockDeviceDrafter(models.draft, executors.draft, shape, device)
         elif models.draft and executors.draft:
-            self.drafter = DeviceDrafter(models.draft, executors.draft, shape, backend)
+            self.drafter = DeviceDrafter(models.draft, executors.draft, shape, device)
         self.buckets = list_buckets(shape, config.algorithm, config.speculative_adaptive, block_slots)
 
         def zeros(*size: int, dtype: torch.dtype = torch.int32) -> Tensor:
