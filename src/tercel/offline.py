@@ -13,7 +13,6 @@ from tercel.core.output import Delta
 from tercel.engine.build import build_engine
 from tercel.engine.thread import EngineThread, refuse_role
 from tercel.protocol.call import HttpCall
-from tercel.protocol.chat import ChatRenderer
 from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.fields import Object
 from tercel.protocol.flags import read_keywords
@@ -36,12 +35,8 @@ def start_engine(config: EngineConfig, chat: ChatConfig, progress: bool = False)
     """Load a model, and run its engine on a thread. The caller must stop that thread."""
     refuse_role(config)
     loop = build_engine(config, progress)
-    model = ServedModel.in_process(loop.info, loop.tokenizer)
-    overrides = (chat.chat_template, chat.tool_call_parser, chat.reasoning_parser)
-    model.chat = ChatRenderer.from_config(loop.info.model_folder, loop.tokenizer, chat)
-    if chat.sampling_defaults == "openai":
-        model.sampling_defaults = {}
-    if any(overrides):
+    model = ServedModel.from_config(loop.info, loop.tokenizer, chat)
+    if chat.chat_template or chat.tool_call_parser or chat.reasoning_parser:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(loop.close)
             _ = model.chat.format  # read now, so that a bad template stops the start

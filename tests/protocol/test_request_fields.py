@@ -10,6 +10,7 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import ContextLengthExceeded, RequestError
 from tercel.core.info import EngineInfo
 from tercel.core.output import Delta, Finish
+from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.chat import ChatBody, ChatCall
 from tercel.protocol.openai.completions import CompletionCall
@@ -31,9 +32,8 @@ def model(tmp_path_factory):
     """One token for each byte, and a template with <think>."""
     folder = write_model(tmp_path_factory.mktemp("fields") / "model")
     info = EngineInfo(EngineConfig("m"), str(folder), "", "", VOCAB_SIZE, [END_TOKEN], {}, 4096, 8192, "", "")
-    model = ServedModel.in_process(info, Tokenizer(folder))
-    model.chat = replace(model.chat, tool_call_parser="hermes", reasoning_parser="qwen3")
-    return model
+    config = ChatConfig(tool_call_parser="hermes", reasoning_parser="qwen3")
+    return ServedModel.from_config(info, Tokenizer(folder), config)
 
 
 def chat(model, /, **fields):

@@ -63,7 +63,8 @@ class CallBudget:
         if options is None:
             return
         if options.prompt_start is not None:
-            self._prompt_logprobs.add(choices * (len(request.prompt) - options.prompt_start) * _per_token(options))
+            positions = len(request.prompt) - options.prompt_start
+            self._prompt_logprobs.add(choices * positions * logprobs_per_token(options))
         length = _stated_length(sampling) + self._open_share
         if sampling.max_new_tokens is None and len(request.prompt) + length < self._room:
             request.sampling = replace(sampling, max_new_tokens=length)
@@ -75,8 +76,8 @@ def _stated_length(sampling: SamplingParams) -> int:
 
 def _width(prompt: Prompt) -> int:
     """The logprobs that one more token for each choice adds."""
-    return prompt.choices * _per_token(prompt.logprobs) if prompt.logprobs else 0
+    return prompt.choices * logprobs_per_token(prompt.logprobs) if prompt.logprobs else 0
 
 
-def _per_token(options: LogprobOptions) -> int:
+def logprobs_per_token(options: LogprobOptions) -> int:
     return 1 + options.top + len(options.token_ids)

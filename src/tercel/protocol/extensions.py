@@ -1,7 +1,7 @@
-"""SGLang's own fields and figures, which /generate and OpenAI's routes both have."""
+"""SGLang's own fields and figures, which several wire formats have."""
 
 from tercel.protocol.events import Output
-from tercel.protocol.fields import Object
+from tercel.protocol.fields import Object, refuse
 from tercel.protocol.model import check_label
 
 # For `WireStruct.unsupported`.
@@ -12,6 +12,13 @@ UNSUPPORTED_FIELDS: dict[str, object] = {
     **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_prompt_token_ids"), False),
     **dict.fromkeys(("priority", "disagg_prefill_dp_rank"), 0),
 }
+_RENDER_ARGUMENTS = ("messages", "tools", "continue_final_message")
+
+
+def read_template_options(chat_template_kwargs: Object) -> Object:
+    """The template variables in `chat_template_kwargs`, which may not replace those that Tercel itself passes."""
+    refuse(chat_template_kwargs, dict.fromkeys(_RENDER_ARGUMENTS), "chat_template_kwargs")
+    return {name: value for name, value in chat_template_kwargs.items() if name not in _RENDER_ARGUMENTS}
 
 
 def joined_salt(cache_salt: str, extra_key: str) -> str:

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from tercel.core.errors import ContextLengthExceeded, RequestError
 from tercel.core.info import EngineInfo
@@ -10,6 +11,7 @@ from tercel.core.reading import stop_if_abandoned
 from tercel.core.request import Request, SamplingParams
 from tercel.protocol.budget import MAX_CALL_TOKENS, CallBudget
 from tercel.protocol.chat import ChatRenderer
+from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.events import Generation, Output
 from tercel.protocol.request import Chat, GenerationRequest, Prompt
 from tercel.text.parsers import ReplyParser
@@ -33,15 +35,14 @@ class ServedModel:
     encodes_logprobs: bool = False  # whether replies hold them as JSON text, which only a server can use
 
     @classmethod
-    def in_process(cls, info: EngineInfo, tokenizer: Tokenizer, incremental_streaming: bool = False) -> "ServedModel":
-        """The model of an engine in the caller's own program, with its own template and no limits on a call."""
+    def from_config(cls, info: EngineInfo, tokenizer: Tokenizer, config: ChatConfig) -> Self:
+        """The model with the chat flags applied. It has no limits on a call until a server sets them."""
         return cls(
             info.config.model_path,
             info,
             tokenizer,
-            ChatRenderer(info.model_folder, tokenizer),
-            info.sampling_defaults,
-            incremental_streaming=incremental_streaming,
+            ChatRenderer.from_config(info.model_folder, tokenizer, config),
+            info.sampling_defaults if config.sampling_defaults == "model" else {},
         )
 
     def prepare(self, request: GenerationRequest) -> Generation:

@@ -49,6 +49,11 @@ class GenerationRequest:
     rid: str | list[str]  # one name that the prompts are numbered under, or a name for each
 
 
+def named_choice(name: str) -> Object:
+    """The `tool_choice` that forces a call of one function."""
+    return {"type": "function", "function": {"name": name}}
+
+
 def split_prompts(given: str | list[str] | list[int] | list[list[int]]) -> tuple[list[str | list[int]], bool]:
     """The prompts in a field that takes one or several, as text or as token ids; and whether it held a batch."""
     if isinstance(given, str) or _is_token_ids(given):

@@ -47,12 +47,8 @@ class _HttpServer(uvicorn.Server):
 
 
 def serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
-    asyncio.run(_serve(listener, process, config))
-
-
-async def _serve(listener: socket.socket, process: EngineProcess, config: ServerConfig) -> None:
     app = App(ROUTES)
-    await serve_app(listener, app, config, _run_engine(process, app, config, url_of(listener)))
+    asyncio.run(serve_app(listener, app, config, _run_engine(process, app, config, url_of(listener))))
 
 
 async def serve_app(

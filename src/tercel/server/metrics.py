@@ -68,7 +68,7 @@ class Metrics:
         for rates, rank in zip(self._ranks, load.ranks, strict=False):
             rates.observe(rank)
 
-    def observer(self, requests: list[Request], streaming: bool = False) -> Callable[[Delta], None]:
+    def observer(self, requests: list[Request], streaming: bool) -> Callable[[Delta], None]:
         """A function to call with each delta of these requests, which arrive now."""
         arrived = time.monotonic()
         prompt_lengths = {request.rid: len(request.prompt) for request in requests}
@@ -100,7 +100,7 @@ class Metrics:
         """Each gauge's value and description, for the whole engine or for one data-parallel rank."""
         info = self._info
         load = rates.load
-        config = self._info.config
+        config = info.config
         tokens = info.max_total_tokens * max(len(load.ranks), 1)
         return {
             "num_running_reqs": (load.running, "Requests that hold KV."),

@@ -1,10 +1,10 @@
 """What the routes need, once the model has loaded."""
 
 import time
+from dataclasses import replace
 
 from tercel.core.info import EngineInfo
 from tercel.protocol.budget import MAX_CALL_TOKENS
-from tercel.protocol.chat import ChatRenderer
 from tercel.protocol.model import ServedModel
 from tercel.server.config import ServerConfig
 from tercel.server.engine_client import EngineClient
@@ -25,15 +25,11 @@ class Service:
         self.config = config
         self.created = int(time.time())
         self.held_logprobs = HeldLogprobs()
-        tokenizer = Tokenizer(info.model_folder)
-        chat = ChatRenderer.from_config(info.model_folder, tokenizer, config)
-        self.chat_format = chat.format  # read now, so that a bad template or parser stops the start
-        self.model = ServedModel(
-            name=config.served_model_name or info.config.model_path,
-            info=info,
-            tokenizer=tokenizer,
-            chat=chat,
-            sampling_defaults=info.sampling_defaults if config.sampling_defaults == "model" else {},
+        model = ServedModel.from_config(info, Tokenizer(info.model_folder), config)
+        self.chat_format = model.chat.format  # read now, so that a bad template or parser stops the start
+        self.model = replace(
+            model,
+            name=config.served_model_name or model.name,
             incremental_streaming=config.incremental_streaming_output,
             max_call_tokens=max(MAX_CALL_TOKENS, config.max_request_bytes // 2),  # the most ids that a body can hold
             encodes_logprobs=True,

@@ -7,11 +7,12 @@ from msgspec import UNSET, UnsetType, field
 from tercel.core.errors import RequestError
 from tercel.core.request import GrammarSpec
 from tercel.protocol.anthropic.history import Content, Message, read_history
+from tercel.protocol.extensions import read_template_options
 from tercel.protocol.fields import Object, WireStruct
-from tercel.protocol.request import Chat
+from tercel.protocol.request import Chat, named_choice
 from tercel.protocol.sampling import schema_grammar
 from tercel.protocol.turn.body import TurnBody
-from tercel.protocol.turn.transcript import function_tool, named_choice
+from tercel.protocol.turn.transcript import function_tool
 
 
 class Tool(WireStruct):
@@ -63,7 +64,7 @@ class MessagesBody(TurnBody, kw_only=True):
 
     def to_chat(self) -> Chat:
         messages = read_history(self.system, self.messages)
-        options = self.template_options()
+        options = read_template_options(self.chat_template_kwargs)
         if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             options["continue_final_message"] = True  # the client has written the start of the answer
         thinks = self.thinking.type != "disabled"

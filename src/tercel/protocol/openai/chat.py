@@ -11,18 +11,17 @@ from tercel.core.errors import ContextLengthExceeded, RequestError
 from tercel.core.output import TokenLogprob
 from tercel.core.request import LogprobOptions
 from tercel.protocol.events import Event, Output
-from tercel.protocol.fields import Object, WireStruct, refuse
+from tercel.protocol.extensions import read_template_options
+from tercel.protocol.fields import Object, WireStruct
 from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.body import OpenAIBody, TopLogprobs
 from tercel.protocol.openai.reply import Choice, OpenAICall
 from tercel.protocol.openai.thinking import Thinking, ThinkingFields
-from tercel.protocol.request import Chat
+from tercel.protocol.request import Chat, named_choice
 from tercel.text.messages import plain_messages
 from tercel.text.parsers import ToolCall
 from tercel.text.parsers.tools import MAX_TOOLS
 from tercel.text.schemas import schema_source
-
-_RENDER_ARGUMENTS = ("messages", "tools", "continue_final_message")  # which `chat_template_kwargs` may not replace
 
 
 class Function(WireStruct):
@@ -110,7 +109,7 @@ class ChatBody(OpenAIBody, kw_only=True):
             case {"type": "auto" | "none" | "required" as mode}:
                 return mode, None
             case {"type": "function" | "tool", "name": name, **rest} if "function" not in rest:
-                return {"type": "function", "function": {"name": name}}, None
+                return named_choice(name), None
             case {"type": "allowed_tools", **rest}:
                 allowed = AllowedTools.read(rest.get("allowed_tools"), "tool_choice.allowed_tools")
                 return self._only_among(allowed)
@@ -131,8 +130,7 @@ class ChatBody(OpenAIBody, kw_only=True):
         return (allowed.mode, list(map(str, names))) if names else ("none", None)
 
     def _template_options(self) -> Object:
-        refuse(self.chat_template_kwargs, dict.fromkeys(_RENDER_ARGUMENTS), "chat_template_kwargs")
-        options = {name: value for name, value in self.chat_template_kwargs.items() if name not in _RENDER_ARGUMENTS}
+        options = read_template_options(self.chat_template_kwargs)
         named = {
             "continue_final_message": self.continue_final_message,
             "add_generation_prompt": self.add_generation_prompt,

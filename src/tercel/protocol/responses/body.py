@@ -7,6 +7,7 @@ from msgspec import UNSET, UnsetType, field
 
 from tercel.core.errors import RequestError
 from tercel.core.request import GrammarSpec
+from tercel.protocol.extensions import read_template_options
 from tercel.protocol.fields import Object, WireStruct, read_object
 from tercel.protocol.request import Chat
 from tercel.protocol.responses.history import read_history
@@ -73,6 +74,6 @@ class ResponsesBody(TurnBody, kw_only=True):
             allowed_tools=choice.allowed_tools,
             parallel_tool_calls=self.parallel_tool_calls,
             answer_schema=self.text.format.grammar(),
-            template_options=self.template_options(),
+            template_options=read_template_options(self.chat_template_kwargs),
             reasoning_effort=self.reasoning.effort,
         )

@@ -7,7 +7,8 @@ from msgspec import field
 from tercel.core.errors import RequestError
 from tercel.protocol.fields import Object, WireStruct
 from tercel.protocol.model import check_label
-from tercel.protocol.turn.transcript import function_tool, named_choice
+from tercel.protocol.request import named_choice
+from tercel.protocol.turn.transcript import function_tool
 
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from tercel.core.output import Finish, TokenLogprob
 from tercel.core.request import LogprobOptions
+from tercel.protocol.budget import logprobs_per_token
 from tercel.protocol.call import HttpCall
 from tercel.protocol.events import Event, Output
 from tercel.protocol.extensions import speculation_figures
@@ -128,7 +129,7 @@ class _Reply:
         return reply
 
     def _add_logprobs(self, side: str, positions: list[TokenLogprob], options: LogprobOptions) -> None:
-        self._logprob_count += len(positions) * (1 + options.top + len(options.token_ids))
+        self._logprob_count += len(positions) * logprobs_per_token(options)
         for batch in in_batches(positions) if positions else [[]]:  # an empty side still has its keys
             for name, entries in self._columns(batch, options).items():
                 self._logprobs[f"{side}_{name}_logprobs"].extend(entries)

@@ -8,12 +8,10 @@ from msgspec import field
 from tercel.core.errors import ContextLengthExceeded
 from tercel.protocol.events import Generation
 from tercel.protocol.extensions import UNSUPPORTED_FIELDS, joined_salt
-from tercel.protocol.fields import Object, refuse
+from tercel.protocol.fields import Object
 from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.dialects import VLLM_FIELDS, DialectSampling
 from tercel.protocol.request import Chat, GenerationRequest, Prompt
-
-_RENDER_ARGUMENTS = ("messages", "tools", "continue_final_message")
 
 
 class TurnBody(DialectSampling, kw_only=True):
@@ -31,10 +29,6 @@ class TurnBody(DialectSampling, kw_only=True):
     cache_salt: str = ""
     extra_key: str = ""
     speculate: bool = True
-
-    def template_options(self) -> Object:
-        refuse(self.chat_template_kwargs, dict.fromkeys(_RENDER_ARGUMENTS), "chat_template_kwargs")
-        return {name: value for name, value in self.chat_template_kwargs.items() if name not in _RENDER_ARGUMENTS}
 
     def prepare(self, model: ServedModel, chat: Chat, reply_id: str) -> Generation:
         prompt = Prompt(

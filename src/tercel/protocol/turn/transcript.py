@@ -66,8 +66,3 @@ def function_tool(name: str, description: str, parameters: Object, strict: bool 
     if strict:
         function["strict"] = True
     return {"type": "function", "function": function}
-
-
-def named_choice(name: str) -> Object:
-    """The `tool_choice` that forces a call of one function."""
-    return {"type": "function", "function": {"name": name}}
