@@ -10,6 +10,7 @@ from tercel.core.config import EngineConfig
 from tercel.core.errors import ContextLengthExceeded, RequestError
 from tercel.core.info import EngineInfo
 from tercel.core.output import Delta, Finish
+from tercel.protocol.batch import Defaults, read_with_settings
 from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.chat import ChatBody, ChatCall
@@ -17,6 +18,7 @@ from tercel.protocol.openai.completions import CompletionCall
 from tercel.protocol.openai.thinking import ThinkingFields
 from tercel.protocol.sglang.generate import GenerateCall
 from tercel.protocol.sglang.tokenize import tokenize
+from tercel.text.prompt_file import PromptRecord
 from tercel.text.tokenizer import Tokenizer
 from tests.release.model import END_TOKEN, VOCAB_SIZE, write_model
 
@@ -320,3 +322,10 @@ def test_an_odd_value_in_any_field_is_taken_or_refused(model):
         except RequestError:
             refused += 1
     assert 0 < refused < len(bodies)
+
+
+@pytest.mark.parametrize(("fields", "penalty"), [({}, 1.25), ({"repeat_penalty": 1.5}, 1.5)])
+def test_a_batch_records_alias_wins_over_the_models_default(model, fields, penalty):
+    with_default = replace(model, sampling_defaults={"repetition_penalty": 1.25})
+    call = read_with_settings(with_default, PromptRecord(prompt="Hi", fields=fields), Defaults({}, 8))
+    assert call.requests[0].sampling.repetition_penalty == penalty

@@ -11,6 +11,7 @@ from tercel.protocol.fields import Object, read_object
 from tercel.protocol.model import ServedModel
 from tercel.protocol.openai.chat import ChatBody, ChatCall
 from tercel.protocol.openai.completions import CompletionBody, CompletionCall
+from tercel.protocol.openai.dialects import ALIASES
 from tercel.protocol.request import Chat, GenerationRequest, Prompt
 from tercel.protocol.responses.call import ResponsesCall
 from tercel.protocol.sglang.body import SAMPLING_KEYS
@@ -54,7 +55,8 @@ class VerbatimCall(Call):
 def read_body(route: type[HttpCall], model: ServedModel, body: Object, defaults: Defaults) -> HttpCall:
     """The call that a route makes of a body, with the flags for what the body leaves open."""
     given = {key: value for key, value in body.items() if value is not None and key not in ("rid", "stream")}
-    values = _in_openai_names(defaults.sampling) | given
+    stated = {ALIASES.get(key, key) for key in given}  # a default would otherwise win over the body's alias for it
+    values = {key: value for key, value in _in_openai_names(defaults.sampling).items() if key not in stated} | given
     if defaults.max_tokens is None or given.keys() & _LENGTH_KEYS[route]:
         return route.read(model, values)
     call = route.read(model, values | {"max_tokens": None})
