@@ -105,6 +105,7 @@ _KEY = struct.pack("<Q", 1) + b"k"
         (_start() + struct.pack("<Q", MAX_BYTES), "longer than the limit of 64 MB"),
         (_start() + _KEY + struct.pack("<IIQ", 9, 8, 2**23), "values, and the limit"),
         (_start() + _KEY + struct.pack("<IIQ", 9, 9, 1), "unknown type 9"),
+        (_start() + _KEY + struct.pack("<IQ", 8, 3) + b"\xed\xa0\x80", "is not UTF-8"),  # a lone surrogate
         (_start(keys=2) + 2 * (_KEY + struct.pack("<IB", 0, 1)), "lists k twice"),
         (_start(1, 0) + _KEY + struct.pack("<IQIQ", 1, 32, 99, 0), "type 99, which Tercel does not know"),
         (_start(1, 0) + _KEY + struct.pack("<IQIQ", 1, 33, 8, 0), r"Q8_0 tensor k cannot have the shape \[33\]"),

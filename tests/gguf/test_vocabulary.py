@@ -378,7 +378,6 @@ def test_grammars_work(load, kind):
         ({key: value for key, value in small_byte_level().items() if "pre" not in key}, "pre is missing"),
         (small_byte_level(tokens=[]), "tokens is empty"),
         (small_byte_level([("ab", NORMAL)]), "tokens has 'ab' twice, as 256 and 257"),
-        (small_byte_level([("\udcff", NORMAL)]), "tokens is not valid UTF-8"),
         (small_byte_level([("a" * 5000, NORMAL)]), "tokens has a token of more than"),
         (small_byte_level([("x1", 9)]), "token_type has the unknown type 9"),
         (small_byte_level(token_type=[NORMAL]), "token_type has 1 entries for 257 tokens"),
@@ -401,7 +400,7 @@ def test_an_error_names_the_key(metadata, message):
 def test_damaged_metadata_is_refused_or_gives_a_tokenizer_that_works(tmp_path):
     choose = random.Random(0)
     values = [-1, 0, 3, 5, 258, 2**64 - 1, 1.5, float("inf"), float("nan"), True, False, [], [1], ["a"], b"a", None]
-    values += ["", " ", "▁", "a b", "a  b", "\0", "\ud800", "<0xZZ>", "[PAD3]", "gpt2", "llama", "gemma4", "first"]
+    values += ["", " ", "▁", "a b", "a  b", "\0", "<0xZZ>", "[PAD3]", "gpt2", "llama", "gemma4", "first"]
     roles = ("bos", "eos", "eot", "unknown", "padding")
     names = [*(f"{role}_token_id" for role in roles), "add_bos_token", "add_eos_token", "metaspace.prepend_scheme"]
     optional = [*keyed(**dict.fromkeys(names)), "tokenizer.chat_template", "tokenizer.chat_template.a"]

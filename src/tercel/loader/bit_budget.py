@@ -1,8 +1,9 @@
-"""How int4 shares its spare bits among a model's matrices.
+"""Chooses which matrices of an int4 model get 5 or 6 bits, within a fixed budget.
 
-Each part of a layer does about the same share of the harm in any model, whatever its size. So a bit does the most
-good in a part that has few weights, such as the keys and values of grouped heads, or the attention beside many experts.
-Only names and shapes count, so the model's size is known before a weight is read.
+Each kind of projection causes about the same share of the quantisation error in any model, whatever its size. So an
+extra bit does the most good in a projection that has few weights, such as the keys and values of grouped-query
+attention, or the attention beside many experts. The choice depends only on names and shapes, so the model's size is
+known before a weight is read.
 """
 
 import math
@@ -14,9 +15,9 @@ from typing import NamedTuple
 from tercel.backends.base import WeightFormat
 from tercel.loader.experts import expert_index
 
-SPARE_BITS = 0.5  # for each weight, on average. Q4_K_M spends at least this much beyond int4's 4.25.
-_FORMATS: tuple[WeightFormat, ...] = ("int4", "int5", "int6")
-_HARM_LEFT_BY_A_BIT = 0.25  # the rounding error halves, and the harm goes with its square
+_SPARE_BITS = 0.5  # for each weight, on average. Q4_K_M spends at least this much beyond int4's 4.25.
+NARROW_FORMATS: tuple[WeightFormat, ...] = ("int4", "int5", "int6")
+_HARM_LEFT_BY_A_BIT = 0.25  # a bit halves the rounding error, and the KL divergence goes with its square
 
 # Projections that run as one matrix have one role, and so one format.
 _ROLES = {
@@ -32,10 +33,10 @@ _ROLES = {
     "up_proj": "gate_up",
     "down_proj": "down",
 }
-# Percentages of the KL divergence that comes of rounding a whole layer: the mean of the three SmolLM2 models.
+# Each role's harm: its percentage of the KL divergence from rounding a whole layer, averaged over three SmolLM2 models.
 _HARMS = {"query": 5, "key_value": 22, "gate_up": 38, "down": 27}
 _OTHER_HARM = 8  # that of the attention's output projection
-_LAST_MLP_FACTOR = 4  # its errors go straight into the logits
+_LAST_MLP_FACTOR = 4  # the last MLP's errors go straight into the logits
 _LAYER = re.compile(r"layers\.(\d+)\.")
 
 
@@ -48,7 +49,7 @@ class _Part(NamedTuple):
 
 
 def share_bits(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, WeightFormat]:
-    """Give each matrix a format. One bit after another goes to the part where it saves the most harm for its size."""
+    """Give each matrix a format. Extra bits go, greedily, to the parts where they remove the most harm per weight."""
     parts = {name: _part_of(name) for name in shapes}
     sizes = Counter[_Part]()
     for name, part in parts.items():
@@ -57,15 +58,15 @@ def share_bits(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, WeightFormat]
     offers = [
         (_harm(part, last_layer) * _HARM_LEFT_BY_A_BIT**bits / size, part)
         for part, size in sizes.items()
-        for bits in range(len(_FORMATS) - 1)
+        for bits in range(len(NARROW_FORMATS) - 1)
     ]
-    spare = SPARE_BITS * sizes.total()
+    spare = _SPARE_BITS * sizes.total()
     extra_bits = Counter[_Part]()
-    for _, part in sorted(offers, reverse=True):  # of equal offers the deeper wins, which is the more delicate
+    for _, part in sorted(offers, reverse=True):  # in a tie the later layer wins, since it is more sensitive
         if sizes[part] <= spare:
             spare -= sizes[part]
             extra_bits[part] += 1
-    return {name: _FORMATS[extra_bits[part]] for name, part in parts.items()}
+    return {name: NARROW_FORMATS[extra_bits[part]] for name, part in parts.items()}
 
 
 def _part_of(name: str) -> _Part:

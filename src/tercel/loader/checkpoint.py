@@ -9,9 +9,9 @@ from typing import Self
 from tercel.core.errors import LoadError
 from tercel.loader.config import read_config
 from tercel.loader.experts import respell_experts, unstack_experts
+from tercel.loader.folders import read_json, weight_files
 from tercel.loader.formats import list_tensors
 from tercel.loader.gguf.parts import find_parts
-from tercel.loader.hub import read_json, weight_files
 from tercel.loader.quantised.methods import join_quantised
 from tercel.loader.source import is_gguf
 from tercel.models.registry import find_architecture
@@ -26,7 +26,7 @@ _TEXT_MODEL = {
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
 }
-_ROOTS = ("", "model.", "model.language_model.")  # of the other modalities
+_ROOTS = ("", "model.", "model.language_model.")  # the prefixes under which the other modalities are stored
 _OTHER_MODALITIES = (
     "vision_tower",
     "audio_tower",
@@ -40,7 +40,7 @@ _HEAD_MARK = "fc.weight"  # every EAGLE head has it
 
 
 class Checkpoint:
-    # If tensor parallelism has cut this one: the whole checkpoint, and its name for each tensor that was cut.
+    # Set on a tensor-parallel shard: the whole checkpoint, and the original name of each tensor that was sharded.
     cut_from: "tuple[Checkpoint, dict[str, str]] | None" = None
 
     def __init__(self, path: Path) -> None:

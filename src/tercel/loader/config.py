@@ -29,7 +29,7 @@ def read_config(source: Path, context_length: int | None = None) -> ModelConfig:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Turn whatever goes wrong with the values of a config into an error that names its file."""
+    """Turn any error in reading a config's values into a `LoadError` that names the file."""
     try:
         yield
     except KeyError as error:

@@ -19,7 +19,10 @@ _ABANDONED_SECONDS = 600
 
 
 class Repository:
-    """One revision of a repository. The hub's client is imported late, since a start from the cache does without it."""
+    """One revision of a hub repository.
+
+    The methods import the hub's client themselves, since a start from the cache does not need it.
+    """
 
     def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
         from huggingface_hub.constants import HF_HUB_CACHE
@@ -94,14 +97,17 @@ class Repository:
             self._write(self._ref, self._commit)
 
     def bookmark(self, key: str, path: str) -> None:
-        """Remember a fetched path. A ref stays where it is, since moving it would hide an earlier commit's files."""
+        """Record a fetched path under a key, so that `bookmarked` finds it without the network.
+
+        An existing ref is not moved, since that would hide the files of the commit that it points to.
+        """
         self._write(self._bookmark(key), f"{self._commit}/{path}")
         if not self._ref.exists():
             self.move_ref()
 
     @cached_property
     def _commit(self) -> str:
-        """Ask a file for its commit. Where HF_ENDPOINT names a proxy, the model's info may name another."""
+        """The revision's commit, from a file's metadata. Behind a proxy, the repository's info may name another one."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         files = self._list(self._revision)
@@ -128,7 +134,7 @@ class Repository:
         return {file.path: (file.size, file.lfs.sha256 if file.lfs else file.blob_id) for file in files}
 
     def _delete_partial(self, blob: str, idle_since: float) -> None:
-        """A killed download leaves a file under a random name, which the hub's client never resumes or deletes."""
+        """Delete the partial files that killed downloads left. The hub's client never resumes or deletes them."""
         for partial in (self._root / "blobs").glob(f"{blob}.*.incomplete"):
             with suppress(OSError):
                 if partial.stat().st_mtime < idle_since:
@@ -155,7 +161,7 @@ class Repository:
 
     def _write(self, path: Path, text: str) -> None:
         unfinished = self._root / f"unfinished.{os.getpid()}"
-        with suppress(OSError):  # a read-only cache that has the files still serves, with the network's help
+        with suppress(OSError):  # with a read-only cache the model still loads, but a start may ask the hub
             path.parent.mkdir(parents=True, exist_ok=True)
             unfinished.write_text(text)
             unfinished.replace(path)

@@ -1,4 +1,4 @@
-"""The memory for a draft that no flag asked for."""
+"""Checks that a draft which Tercel chose by itself fits in memory, and sizes the KV pool beside it."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from tercel.core.config import DEFAULT_MEM_FRACTION, EngineConfig
 from tercel.core.errors import LoadError
 from tercel.loader.memory import available_memory, gigabytes, size_pool
 
-# A pool that holds less than the context has nothing to spare. A draft may then take half of the default reserve.
+# If the pool cannot give up room for a draft, the draft may take half of the memory that the default leaves free.
 _STRETCHED_FRACTION = (1 + DEFAULT_MEM_FRACTION) / 2
 
 
 class DraftBudget:
-    """Made before the target loads, from the target's cache groups and weights. Raises if those alone do not fit."""
+    """Sizes pools from the memory that was free before the target loaded. Raises if the target alone does not fit."""
 
     def __init__(self, config: EngineConfig, groups: Sequence[CacheGroup], weight_bytes: int) -> None:
         self._config = config
@@ -30,7 +30,7 @@ class DraftBudget:
         return self._size(self._config, groups, weight_bytes)
 
     def pool_with_same_room(self, groups: Sequence[CacheGroup], weight_bytes: int) -> PoolShape:
-        """A pool that holds every request that `plain_pool` holds, or else raise.
+        """Size a pool beside a draft that holds any request which `plain_pool` holds. Raises if there is none.
 
         The draft's weights come out of the pool's share of the memory, so that replicas stay within their own shares.
         """

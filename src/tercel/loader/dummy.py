@@ -42,7 +42,7 @@ def dummy_checkpoints(folder: Path, config: ModelConfig) -> tuple[Checkpoint, Ch
 
 
 class RandomValues:
-    """Values in bfloat16 that keep every activation finite and of an ordinary size. They follow from the names."""
+    """Random bfloat16 weights, seeded by the tensor's name, that keep every activation finite and of ordinary size."""
 
     def __init__(self) -> None:
         self._noise = (_SPREAD * np.random.default_rng(0).standard_normal(_PERIOD)).astype(ml_dtypes.bfloat16)
@@ -50,7 +50,7 @@ class RandomValues:
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredArray:
         if name.endswith(".A_log"):
             values = np.log(np.linspace(1, 16, shape[0]))
-        elif name.endswith(".dt_bias"):  # with A_log, states then fade over one token to a thousand
+        elif name.endswith(".dt_bias"):  # with A_log, this gives states a memory of 1 to 1,000 tokens
             values = np.log(np.expm1(np.geomspace(0.001, 0.1, shape[0])))
         elif name.endswith(".conv1d.weight"):
             values = self._random(name, shape).astype(np.float64) / (_SPREAD * math.sqrt(shape[-1]))
@@ -83,7 +83,7 @@ class _DummyCheckpoint(Checkpoint):
 
 
 class _Listing(CheckpointWeights):
-    """Lets a model name its tensors without packing a matrix, so that the memory budget can count them first."""
+    """Collects the tensors that a model asks for, but packs no matrix, so that their size is known before loading."""
 
     def __init__(self, folder: Path, values: RandomValues) -> None:
         super().__init__(_DummyCheckpoint(folder, values), create_backend("cpu", threads=1), "bf16")

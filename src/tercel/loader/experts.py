@@ -22,7 +22,7 @@ _SPARSE_BLOCK_SPELLINGS = {
     ".mlp.input_linear.weight": ".mlp.experts.gate_up_proj",
     ".mlp.output_linear.weight": ".mlp.experts.down_proj",
 }
-# Tensors of [experts, outputs, inputs], and the matrices that share each expert's outputs.
+# Stacked tensors of [experts, outputs, inputs], and the projections into which each expert's outputs are split.
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _EXPERT = re.compile(r"\.mlp\.experts\.(\d+)\.")
 

@@ -17,7 +17,7 @@ from tercel.models.config import ModelConfig
 def numerics_fingerprint(weights_digest: str, config: ModelConfig, fmt: WeightFormat, backend: Backend) -> str:
     """Hash everything that can change a bit of the target's output, and nothing that belongs to one process."""
     causes = {
-        "weights": weights_digest,  # also the quantiser's gains
+        "weights": weights_digest,  # this covers the quantiser's gains too
         "config": config,
         "format": fmt,
         "instruction set": backend.instruction_set,
@@ -32,7 +32,7 @@ def numerics_fingerprint(weights_digest: str, config: ModelConfig, fmt: WeightFo
 
 
 def _as_json(value: object) -> object:
-    """Describe a part of a config by its type and its values. An unknown type raises, where `repr` would mislead."""
+    """Turn a part of a config into JSON. An unknown type raises, since its `repr` may omit values or hold addresses."""
     kind = type(value).__qualname__
     if dataclasses.is_dataclass(value):
         return {kind: {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}}

@@ -35,7 +35,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def weight_names(folder: Path, names: Collection[str]) -> list[str]:
-    """Choose the weights among the files of a folder or a repository. If those have an index, it is in `folder`."""
+    """Choose the weight files among `names`, the files of a folder or a repository. An index is read from `folder`."""
     for name in (SAFETENSORS, "pytorch_model.bin"):
         index = folder / f"{name}.index.json"
         if name in names:
@@ -50,7 +50,7 @@ def weight_names(folder: Path, names: Collection[str]) -> list[str]:
 
 
 def model_in(folder: Path) -> Path:
-    """Return the folder, or the one GGUF model in it. If it holds something else that is known, say what."""
+    """Return the folder, or the one GGUF model in it. Raises if it holds only an adapter, or is a folder of models."""
     has_config = os.path.exists(folder / "config.json")
     has_adapter = os.path.exists(folder / ADAPTER)
     if has_config and weight_files(folder):
@@ -82,7 +82,7 @@ def _warn_of_adapter(folder: Path) -> None:
 
 
 def _below(folder: Path, pattern: str) -> list[str]:
-    """Look two folders deep, as in OWNER/REPO/ or a cache's snapshots/COMMIT/."""
+    """Find files up to two subfolders deep, which covers OWNER/REPO/ and a cache's snapshots/COMMIT/."""
     found = [path for depth in range(3) for path in folder.glob("*/" * depth + pattern)]
     relative = [path.relative_to(folder) for path in found if os.path.isfile(path)]
     return [str(path) for path in relative if not any(part.startswith(".") for part in path.parts)]

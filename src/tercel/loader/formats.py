@@ -19,14 +19,14 @@ from tercel.models.tensors import StackIndex, StoredTensor, Tensors
 if TYPE_CHECKING:
     import torch
 
-# A parsed header takes many times its bytes, so only a file with many weights may have a large one.
+# A parsed header takes many times its size in memory, so only a large file may have a large header.
 HEADER_ALLOWANCE = 8 << 20  # bytes, which is room for some 60,000 tensors
 _HEADER_SHARE = 0.01  # of the file, on top of the allowance
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_DIMENSIONS = 8
 _LFS_POINTER = b"version https://git-lfs"
 
-# By their names in safetensors. NumPy and torch call them alike.
+# The keys are safetensors' names. torch names these types as NumPy does.
 _NUMPY_DTYPES = {
     "BF16": ml_dtypes.bfloat16,
     "F16": np.float16,
@@ -87,7 +87,7 @@ def _list_safetensors(file: Path) -> Tensors:
         raise LoadError(f"{file} is truncated or damaged: {str(error)[:200]}") from error
     tensors = {}
     for name, entry in entries.items():
-        if len(entry.shape) > 1 and 0 in entry.shape:  # nothing would bound its other sides
+        if len(entry.shape) > 1 and 0 in entry.shape:  # its other dimensions could be huge, at no cost in bytes
             raise LoadError(f"{file} is damaged: the tensor {name} has shape {list(entry.shape)}")
         read = partial(_read, file, name, entry, start)
         tensors[name] = StoredTensor(entry.shape, entry.dtype, read, read_slice=read)
@@ -104,7 +104,7 @@ def _read_header(file: Path) -> tuple[int, dict[str, _Entry]]:
         header = json.loads(stream.read(length).decode())
     if not isinstance(header, dict):
         raise ValueError("its header is not an object")
-    # The library checks this too, but first builds a tree that is many times larger.
+    # The safetensors library checks this too, but only after building a tree many times the size of the header.
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its metadata is not text")
@@ -122,7 +122,8 @@ def _read_entry(name: str, entry: object) -> _Entry:
 def _read(file: Path, name: str, entry: _Entry, start: int, where: StackIndex | None = None) -> StoredArray:
     """Read a tensor, or some rows of one matrix in a stack.
 
-    The library has no NumPy type for FP8, and reads a slice only from a mapping, whose pages count as our memory.
+    The safetensors library cannot do this: it has no NumPy type for FP8, and it reads a slice only by mapping the file,
+    whose pages would count as our memory.
     """
     if entry.dtype not in _NUMPY_DTYPES:
         raise LoadError(f"the tensor {name} in {file} is {entry.dtype}, which is not supported")

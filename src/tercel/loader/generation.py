@@ -25,7 +25,7 @@ def read_generation_defaults(folder: Path) -> tuple[list[int], dict[str, float]]
     defaults = {key: generation[key] for key in _SAMPLING_DEFAULTS if generation.get(key) is not None}
     if defaults.get("top_k") == 0:  # transformers' way to say "no limit"
         del defaults["top_k"]
-    # Kept, such a default would make every chat request fail.
+    # A default of the wrong type would make every chat request fail.
     wrong = [key for key, value in defaults.items() if type(value) not in (int, float) or not math.isfinite(value)]
     wrong += [f"eos_token_id {token!r:.40}" for token in ends if type(token) is not int]
     if wrong:

@@ -11,16 +11,17 @@ from tercel.loader import tags
 from tercel.loader.download import Repository
 from tercel.loader.folders import ADAPTER, adapter_error, model_in, read_json, weight_files, weight_names
 
-__all__ = ["find_file", "find_model", "find_text_files", "is_cached", "is_draft_cached", "read_json", "weight_files"]
+__all__ = ["find_file", "find_model", "find_text_files", "is_cached", "is_draft_cached", "read_json"]
 
-# May refuse weights before they download. It gets the folder of the config (None for GGUF), and the weights' bytes.
+# Called before weights download, and raises to refuse them. It gets the config's folder (None for a GGUF file), and
+# the size of the weights in bytes, which is 0 if they have not been listed yet.
 Check: TypeAlias = Callable[[Path | None, int], None]
 
-# The keys of bookmarks, which no tag or file has.
+# Bookmark keys. The other keys are GGUF tags and file paths, which cannot clash with these.
 _WHOLE_MODEL = ""
 _TEXT_FILES = "/"
 _GGUF_START_BYTES = 4096
-# Other subfolders hold copies of the model in other formats.
+# Only one subfolder is matched, since the others hold copies of the model in other formats.
 _TEXT_FILE = re.compile(
     r"[^/]*(config\.json|\.index\.json|\.jinja)|(tokenizer|special_tokens_map|added_tokens|chat_template)\.json"
     r"|additional_chat_templates/[^/]*\.jinja"
@@ -78,7 +79,7 @@ def find_text_files(
     is_draft: bool = False,
     progress: bool = False,
 ) -> Path:
-    """As `find_model`, for the config, the tokenizer and the templates. Only a GGUF file brings its weights along."""
+    """Like `find_model`, but download only the config, the tokenizer and the templates. A GGUF file comes whole."""
     if local := _find_local(name):
         return local
     name, _, tag = name.partition(":")
@@ -136,19 +137,19 @@ def _find_local(name: str) -> Path | None:
     path = Path(name).expanduser()
     if path.is_dir():
         return model_in(path)
-    if path.is_file() and (tags.is_gguf(name) or _starts_as_gguf(path)):
+    if path.is_file() and (tags.has_gguf_suffix(name) or _starts_as_gguf(path)):
         return path
     if path.exists():
         raise LoadError(f"{name} is not a folder or a .gguf file; if it is part of a model, give the model's folder")
     if path.is_absolute() or name.startswith("."):
         raise LoadError(f"{name} is not a folder or a file")
-    if tags.is_gguf(name) and ":" not in name and name.count("/") != 1:
+    if tags.has_gguf_suffix(name) and ":" not in name and name.count("/") != 1:
         raise LoadError(f"{name} is not a file; for one on the hub, write OWNER/REPO:{path.name}")
     return None
 
 
 def _starts_as_gguf(file: Path) -> bool:
-    """Some programs keep GGUF files under their hashes."""
+    """Whether a file starts with GGUF's magic bytes. Some programs name such files by a hash, without the suffix."""
     with suppress(OSError), file.open("rb") as stream:
         return stream.read(4) == b"GGUF"
     return False
@@ -163,7 +164,10 @@ def _has_text_files(folder: Path, is_draft: bool) -> bool:
 
 
 def _cached_model(repository: Repository, is_draft: bool) -> Path | None:
-    """Another program may have moved the ref to a newer commit, of which it took only some files."""
+    """Find a cached folder that has the whole model.
+
+    The bookmark is tried too, since another program may have moved the ref to a commit that it downloaded only in part.
+    """
     for folder in filter(None, (repository.cached(), repository.bookmarked(_WHOLE_MODEL))):
         weights = weight_files(folder)
         if weights and _all_exist(weights) and _has_text_files(folder, is_draft):
@@ -172,7 +176,11 @@ def _cached_model(repository: Repository, is_draft: bool) -> Path | None:
 
 
 def _cached_text_files(repository: Repository, is_draft: bool) -> Path | None:
-    """A program that wanted only the tokenizer leaves out generation_config.json, with the end tokens in it."""
+    """Find a cached folder that has all the text files.
+
+    A program that wanted only the tokenizer leaves out generation_config.json, which has the end tokens. So a folder
+    without that file counts only if it has the weights, or if Tercel downloaded it.
+    """
     if model := _cached_model(repository, is_draft):
         return model
     folder = repository.cached()
@@ -208,7 +216,10 @@ def _no_model_error(repository: Repository, lack: str) -> LoadError:
 
 
 def _cached_gguf(repository: Repository, tag: str) -> Path | None:
-    """A cache holds only some of a repository's files, so it takes an exact match, or what the tag meant before."""
+    """Find the cached GGUF model that matches the tag exactly, or that the tag was resolved to before.
+
+    A loose match is not accepted, since the hub may have a better one than the cache has.
+    """
     folder = repository.cached()
     found = tags.named_exactly(tag, [str(path.relative_to(folder)) for path in folder.rglob("*")])
     for first in (folder / found[0] if len(found) == 1 else None, repository.bookmarked(tag.lower())):

@@ -1,4 +1,4 @@
-"""Estimates from the weights alone of how large each input of a matrix is, so that int4 can spare the large ones.
+"""Estimates how large each input of a matrix is, from the weights alone, so that int4 can favour the large inputs.
 
 Only sums, products, quotients and square roots are used. NumPy rounds these alike on every CPU, unlike its powers and
 its matrix products.
@@ -14,7 +14,7 @@ from tercel.loader.checkpoint import Checkpoint
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _MIXER_OUTPUTS = ("self_attn.o_proj", "linear_attn.out_proj")
-_ORDINARY_NEURON = 2  # times the median; a neuron that makes a massive activation is at 14 to 60
+_ORDINARY_NEURON = 2  # times the median of |gate row| * |up row|; a massive activation's neuron is at 14 to 60
 _ROWS_AT_ONCE = 64  # so that their float32 copy stays in the CPU's cache
 
 
@@ -23,7 +23,7 @@ class InputSizes:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._written: dict[str, Floats] = {}  # the energy of each row, by the name of a mixer's output projection
+        self._written: dict[str, Floats] = {}  # each row's sum of squares, for each mixer's output projection
 
     def of(self, name: str, after_norm: str | None) -> Floats | None:
         """The sizes of the inputs of a matrix that is about to load, or None if the weights do not tell them."""
@@ -38,11 +38,14 @@ class InputSizes:
         return None
 
     def _of_stream(self, width: int, mixers_before: int, norm: str | None) -> Floats:
-        """A few channels of the residual stream are far larger than the rest. Every mixer has large rows for them."""
+        """Estimate the size of each channel of the residual stream, after `norm` if there is one.
+
+        A few channels are far larger than the rest. They show as large rows in the earlier mixers' output projections.
+        """
         names = [f"model.layers.{layer}.{output}.weight" for layer in range(mixers_before) for output in _MIXER_OUTPUTS]
         written = [self._written_by(name) for name in names if name in self._checkpoint.tensors]
         sizes = _relative(np.sum(written, axis=0)) if written else np.ones(width, np.float32)
-        if norm:  # only the root, since a large weight often makes up for a small input
+        if norm:  # the square root, since a large norm weight often makes up for a small input
             weights = self._checkpoint.find(f"{norm}.weight", (width,)).read().astype(np.float32)
             sizes = sizes * np.sqrt(_relative(np.abs(weights)))
         return np.maximum(sizes, 1)  # an input that is wrongly taken for small does much harm
@@ -53,10 +56,11 @@ class InputSizes:
         return self._written[name]
 
     def _of_neurons(self, mlp: str) -> Floats:
-        """A few neurons fire thousands of times as strongly as the rest, for the token that every layer attends to.
+        """Estimate the size of each input of an MLP's down projection.
 
-        Their rows of the gate and up projections are both large. Beyond that, a small column means a large input, as
-        the quantiser assumes when it has no gains.
+        A few neurons fire thousands of times as strongly as the rest, at the attention sink. They have large rows in
+        both the gate and the up projection. Apart from that, a small column of the down projection is taken to mean a
+        large input, as the quantiser assumes when it has no gains.
         """
         gate, up = (np.sqrt(self._row_energies(f"{mlp}.{part}_proj.weight")) for part in ("gate", "up"))
         excess = np.maximum(_relative(gate * up) / _ORDINARY_NEURON, 1)

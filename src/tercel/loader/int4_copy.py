@@ -1,4 +1,4 @@
-"""The target's own weights in int4, to draft for it."""
+"""An int4 copy of the target, which serves as its draft model."""
 
 import math
 from collections.abc import Callable
@@ -19,9 +19,10 @@ _LEAST_WEIGHT_BYTES = 2 * 10**9
 
 
 def copy_can_pay(target: TargetSource) -> bool:
-    """Whether the target is large, dense and in floats.
+    """Whether an int4 copy could speed the target up. That takes a large, dense, unquantised model without recurrence.
 
-    With experts, each verified row reads further weights. A recurrent state, unlike KV, has no slots to draft in.
+    With experts, each verified row reads more weights. The copy drafts in the target's KV slots, and a recurrent state
+    has no such slots.
     """
     quantised = any(tensor.quantised for tensor in target.checkpoint.tensors.values())
     return (
@@ -34,7 +35,7 @@ def copy_can_pay(target: TargetSource) -> bool:
 
 
 class Int4Copy:
-    """A copy that has yet to be made. It shares the packed cache with `--quantization int4`."""
+    """Sizes the copy, and later makes it. It shares the packed cache with `--quantization int4`."""
 
     def __init__(self, config: EngineConfig, target: TargetSource, backend: Backend) -> None:
         self._checkpoint = target.checkpoint
@@ -42,7 +43,7 @@ class Int4Copy:
         self._backend = backend
         self._use_cache = not config.disable_weight_cache
         self.weight_bytes = packed_size(target.checkpoint, backend, "int4")
-        # A tensor is read whole to be packed. The largest come first, when little else of the copy has been made.
+        # Packing holds a whole tensor in memory. The largest ones load first, while little of the copy exists yet.
         tensors = target.checkpoint.tensors.values()
         largest = max(math.prod(tensor.shape) * (4 if tensor.dtype == "F32" else 2) for tensor in tensors)
         self.peak_bytes = max(self.weight_bytes, 2 * largest)
@@ -54,7 +55,7 @@ class Int4Copy:
 
 
 class _SideWeights(CheckpointWeights):
-    """Packs on a second backend. A backend runs one call at a time, so a step would otherwise wait for a matrix."""
+    """Packs on a backend of its own. A backend runs one call at a time, so packing would otherwise stall steps."""
 
     def __init__(
         self, checkpoint: Checkpoint, backend: Backend, use_cache: bool, before_quantising: Callable[[], None]

@@ -48,13 +48,13 @@ KNOWN_DRAFTS = [
     ),
 ]
 
-# What the name of a converted or quantised copy adds. Any other word may mean a fine-tuned model.
+# What the name of a converted or quantised copy adds before and after the model's. Other words may mean a fine-tune.
 _PUBLISHER = r"(?:[\w-]+_|meta-|models--[^/]+--)?"
 _FORMAT = r"gguf|awq|gptq|ud|dynamic|of|\d{5}|(?:int|b?f|(?:mx)?fp)\d+|w\d+a\d+|i?q\d(?:_\w{1,2}){0,2}"
 
 
 def known_draft(model_path: str) -> KnownDraft | None:
-    """Find a model by the last part of its name or path. A draft that is wrongly matched can only be slow."""
+    """Find a model's draft by the last part of the model's name or path. A wrong match costs only speed."""
     path = PurePath(model_path.partition(":")[0])
     name = path.parent.parent.name if path.parent.name == "snapshots" else path.name
     for draft in KNOWN_DRAFTS:

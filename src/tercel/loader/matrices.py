@@ -12,6 +12,7 @@ from tercel.backends.base import Backend, Floats, Ints, Matrix, StoredArray
 from tercel.backends.coded import CodedMatrix, Coding
 from tercel.backends.packing import CodedBackend, MatrixFormat, PackingBackend
 from tercel.core.errors import LoadError
+from tercel.loader.bit_budget import NARROW_FORMATS
 from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.input_sizes import InputSizes
 from tercel.loader.matrix_formats import MatrixFormats
@@ -19,7 +20,6 @@ from tercel.loader.packed_cache import PackedCache, PackedMatrix
 from tercel.loader.quantization import FLOAT_FORMATS, input_gains
 
 _WORTH_CACHING = 1 << 18  # elements; a smaller matrix is quantised as quickly as it is read
-_NARROW_FORMATS = ("int4", "int5", "int6")
 
 
 class Projection(NamedTuple):
@@ -56,7 +56,10 @@ class _OrdersDiffer(Exception):
 
 
 class MatrixMaker:
-    """`before_quantising` is called before each matrix that takes long, because the cache does not have it."""
+    """Packs matrices, or restores them from the packed cache.
+
+    `before_quantising` is called before each large matrix that has to be quantised, which is the slow case.
+    """
 
     def __init__(
         self,
@@ -115,13 +118,13 @@ class MatrixMaker:
     def _make_in(self, fmt: MatrixFormat, stack: Stack) -> MadeMatrix:
         inputs = self._checkpoint.tensors[stack.tensors[0]].shape[1]
         if not isinstance(fmt, Coding):
-            for name in stack.tensors:  # here too, since nothing is read if the cache has the matrix
+            for name in stack.tensors:  # noted here, since a cache hit never calls `read_floats`
                 self._note_widening(name)
         gains = None
         if stack.after_norm and fmt == "int8":
             gains = input_gains(stack.after_norm, self._checkpoint, inputs)
         matrix, digest = self._pack_or_restore(fmt, stack, gains)
-        # NumPy picks its power routine by the CPU's features, so equal tensors can give other gains elsewhere.
+        # The gains enter the digest, because the last bits of NumPy's powers depend on the CPU.
         return MadeMatrix(matrix, digest + repr(fmt).encode() + _digest([gains]))
 
     def _pack_or_restore(self, fmt: MatrixFormat, stack: Stack, gains: Floats | None) -> MadeMatrix:
@@ -134,7 +137,7 @@ class MatrixMaker:
             self._before_quantising()
             return self._pack(fmt, stack, gains)
         assert self._packing
-        dtypes = [self._checkpoint.tensors[name].dtype for name in shapes]  # a config can change them
+        dtypes = [self._checkpoint.tensors[name].dtype for name in shapes]  # in the key, as a config can change them
         key = repr((shapes, dtypes, fmt, stack.gated, None if stack.rows is None else stack.rows.tolist())).encode()
         if found := self._cache.read(key, gains):
             restore = self._packing.matrix_from_packed
@@ -149,7 +152,7 @@ class MatrixMaker:
         if isinstance(fmt, Coding):
             return self._pack_codes(stack)
         parts = [self.read_floats(name) for name in stack.tensors]
-        if fmt in _NARROW_FORMATS:  # these gains take long, so they are worked out only when the cache misses
+        if fmt in NARROW_FORMATS:  # these gains take long, so they are worked out only when the cache misses
             gains = self._input_sizes.of(self._checkpoint.whole_name(stack.tensors[0]), stack.after_norm)
         picked = [part if stack.rows is None else part[stack.rows] for part in parts]
         matrix = self._backend.make_matrix(picked, fmt, bias=stack.bias, gated=stack.gated, gains=gains)

@@ -32,7 +32,11 @@ def stored_format(checkpoint: Checkpoint) -> WeightFormat:
 
 
 class MatrixFormats:
-    """Codes stay as they are, if the backend runs them. The model's format `fmt` applies to all other matrices."""
+    """Gives each matrix its format.
+
+    A quantised matrix keeps its codes if the backend can run them. The others take the model's format `fmt`, except
+    that the floats beside such codes keep their stored type, unless a flag (`from_flag`) or `fmt` asks for another.
+    """
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend, fmt: WeightFormat, from_flag: bool = False) -> None:
         self._checkpoint = checkpoint
@@ -40,9 +44,9 @@ class MatrixFormats:
         self.model_format = fmt
         has_codes = any(tensor.codes for tensor in checkpoint.tensors.values())
         self._keeps_codes = has_codes and isinstance(backend, CodedBackend)
-        # Whoever quantised a file chose to leave these tensors in their type.
+        # The checkpoint's quantiser left these tensors in their float type on purpose.
         self._keeps_floats = self._keeps_codes and not from_flag and fmt == stored_format(checkpoint)
-        # From the whole checkpoint, so that all ranks choose alike. Other backends refuse int4 by its name.
+        # Planned on the whole checkpoint, so that all ranks agree. A backend that cannot pack refuses int4 itself.
         self._planned = int4_formats(checkpoint.whole) if fmt == "int4" and isinstance(backend, PackingBackend) else {}
 
     def of(self, name: str) -> MatrixFormat:
@@ -71,7 +75,7 @@ class MatrixFormats:
         fmt = self.of_floats(name) if name.endswith(_ALWAYS_WIDENED) else self.of(name)
         if not isinstance(fmt, Coding):
             return self._backend.matrix_bytes(outputs, inputs, fmt)
-        coded: CodedBackend = self._backend  # type: ignore[assignment]  # or `of` would give no coding
+        coded: CodedBackend = self._backend  # type: ignore[assignment]  # `of` gives a coding only for such a backend
         return coded.matrix_bytes(outputs, inputs, fmt)
 
 

@@ -15,9 +15,9 @@ from tercel.core.errors import LoadError
 
 LOOKUP_BYTES_PER_TOKEN = 36  # of an index's capacity
 LOOKUP_BYTES_LIMIT = 256 << 20  # for the indexes of all requests
-RECYCLING_BYTES = 32 << 20  # the table of the target's earlier rows
+RECYCLING_BYTES = 32 << 20  # for lookup's table of the target's earlier predictions
 _LEAST_TOKENS = 512  # an automatic pool below this would serve almost nothing
-# Short requests need as many tokens in a window group as in a full one, and long requests far fewer.
+# The share of its tokens that a window group keeps. Short requests need as many as in a full group, long ones fewer.
 _WINDOWS_KEEP = 0.75
 _STATES_SHARE = 0.5  # the most of the pool's memory that recurrent states take
 # By cgroup version: the limit's file, the usage's file, and the prefix of the page cache's lines in memory.stat.
@@ -33,7 +33,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def size_pool(config: EngineConfig, groups: Sequence[CacheGroup], available: int, weight_bytes: int) -> PoolShape:
-    """The pool that the flags ask for, or that memory allows. `weight_bytes` have yet to be taken from `available`."""
+    """Size the pool that the flags ask for, or that memory allows. `available` still includes `weight_bytes`."""
     if config.max_mamba_cache_size and not any(group.recurrent for group in groups):
         raise LoadError("--max-mamba-cache-size is for models with recurrent layers, and this one has none")
     index_bytes = 0 if config.device == "cuda" else lookup_bytes(config)  # they are never in a GPU's memory
@@ -74,7 +74,10 @@ def lookup_bytes(config: EngineConfig) -> int:
 
 
 def _largest_pool(config: EngineConfig, groups: Sequence[CacheGroup], budget: float) -> PoolShape:
-    """Start from equal tokens in every group. Window groups then give some up, if the full groups can use the room."""
+    """Size the largest useful pool within `budget` bytes.
+
+    Every group starts with the same number of tokens. Window groups then give some up, if the full groups can use them.
+    """
     assert config.context_length
     useful = config.max_running_requests * (config.context_length + config.page_size)
 

@@ -21,7 +21,7 @@ _COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the target's 
 def split_nextn(checkpoint: Checkpoint) -> Checkpoint | None:
     """Take the NEXTN layers out of a checkpoint, and return the first as `layers.0`. It serves every draft step.
 
-    Only the tensors tell: many checkpoints have lost the layer that their config still counts.
+    The layers are found by their tensors, since many checkpoints lack a layer that their config still counts.
     """
     layer = _split_mtp(checkpoint) or _split_last_layers(checkpoint)
     if layer:

@@ -21,9 +21,9 @@ from tercel.core.user_cache import cache_folder
 from tercel.loader.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
-_LEAVE_FREE = 10**9  # bytes of the disk; the int4 copy is cached though nobody asked for it
+_LEAVE_FREE = 10**9  # bytes of disk, since Tercel may cache an int4 copy that the user never asked for
 _MAGIC = b"TERCELPK"
-# Magic, version, the identity of all that the bytes depend on, the digest of the source tensors, a checksum.
+# Magic, version, a hash of all that the packed bytes depend on, the digest of the source tensors, a checksum.
 _HEADER = struct.Struct("<8sQ16s16s16s")
 
 
@@ -33,7 +33,10 @@ class PackedMatrix(NamedTuple):
 
 
 class PackedCache:
-    """A matrix's `key` names its file. Its bytes also depend on the checkpoint, the quantiser and the input gains."""
+    """The cached matrices of one checkpoint in one format.
+
+    A matrix's `key` names its file. The file is valid only for the same checkpoint files, quantiser and input gains.
+    """
 
     def __init__(self, checkpoint: Checkpoint, fmt: str, quantizer: str) -> None:
         """`quantizer` changes whenever the same inputs would be packed into other bytes."""

@@ -17,7 +17,7 @@ from tercel.models.config import ModelConfig
 from tercel.models.registry import architecture_name
 
 _BITS = {"int4": 4, "int8": 8, "bfloat16": 16, "float16": 16, "half": 16}
-_GGUF_LOADED = 0.9  # the rest allows for a file's vocabulary, and for a draft layer that is not used
+_GGUF_LOADED = 0.9  # the least share of a file that is loaded; the rest may be its vocabulary or an unused layer
 _HEAD_NAME = re.compile("eagle|nextn|mtp|assistant|draft|specul", re.IGNORECASE)
 
 
@@ -35,7 +35,10 @@ def find_draft_files(config: EngineConfig, name: str, target: ModelConfig, progr
 
 
 def check_config(folder: Path | None, weight_bytes: int) -> None:
-    """Check what the small files tell. The index lists the tensors, which may be quantised though no config says so."""
+    """Refuse a model by its config, or by the tensor names in its index, which may show an undeclared quantisation.
+
+    This is a `hub.Check`, which is why it takes `weight_bytes`.
+    """
     if folder is None:
         return
     read_config(folder)
@@ -61,7 +64,7 @@ def _check_target(config: EngineConfig, progress: bool, folder: Path | None, wei
 
 
 def least_memory(config: EngineConfig, folder: Path | None, weight_bytes: int) -> int:
-    """A lower bound, so that nothing is refused that would fit. The exact check comes once the tensors are known."""
+    """A lower bound on the bytes that the weights take once loaded. The exact check comes after the download."""
     bits = _BITS.get(config.quantization or config.dtype)
     if folder is None:
         return int(weight_bytes * _GGUF_LOADED * (bits or 32) / 32)  # the file may be in float32
@@ -75,7 +78,7 @@ def least_memory(config: EngineConfig, folder: Path | None, weight_bytes: int) -
 
 
 def _check_draft(flags: EngineConfig, target: ModelConfig | None, folder: Path | None, weight_bytes: int) -> None:
-    """Check the config of a whole model or a block drafter. Only an EAGLE head's tensors say what it is."""
+    """Check the config of a whole model or a block drafter. An EAGLE head cannot be checked without its tensors."""
     if folder is None:
         return
     if algorithm := block_algorithm(folder):

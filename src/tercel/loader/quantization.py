@@ -18,7 +18,8 @@ _VOCABULARY = re.compile(r"(embed_tokens\w*|lm_head)\.weight$")
 _HEAD = "lm_head.weight"
 # These are tiny. An error in a router swaps a whole expert, and one in a delta net's decay stays in its state.
 _KEPT_IN_FLOATS = (ROUTER_SUFFIX, ".in_proj_b.weight", ".in_proj_a.weight")
-_TRUST = 0.6  # a large weight often makes up for a small input; this exponent was best for SmolLM2-135M and 1.7B
+# The exponent of int8's gains. It is below 1, since a large norm weight often makes up for a small input.
+_TRUST = 0.6  # the best value for SmolLM2-135M and 1.7B
 
 
 def format_of(name: str, checkpoint: Checkpoint, fmt: WeightFormat) -> WeightFormat:
@@ -37,7 +38,7 @@ def int4_formats(checkpoint: Checkpoint) -> dict[str, WeightFormat]:
 
 
 def head_format(fmt: WeightFormat) -> WeightFormat:
-    """The format of an LM head, whose weights do six times the harm of the others."""
+    """The format of an LM head. Rounding its weights costs six times as much accuracy as rounding others."""
     return "int6" if fmt == "int4" else fmt
 
 

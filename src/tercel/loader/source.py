@@ -1,6 +1,6 @@
-"""A model comes from a folder or from a GGUF file. This gives either the text files of a folder.
+"""Gives a model's text files (config, tokenizer and templates) as a folder, whether it is a folder or a GGUF file.
 
-Those of a GGUF file are written to the cache once, since building a tokenizer takes seconds, and Dynamo needs files.
+A GGUF file's are written to the cache once, since building a tokenizer takes seconds, and Dynamo needs real files.
 """
 
 import tempfile
@@ -14,14 +14,15 @@ import xxhash
 from tercel.core.numerics import NUMERICS_HASH
 from tercel.core.run_folder import RunFolder
 from tercel.core.user_cache import cache_folder
+from tercel.loader.folders import read_json
 from tercel.loader.gguf.parts import find_parts
-from tercel.loader.hub import read_json
 
 FORMAT_VERSION = 1
 _CHECKSUM = "checksum"
 
 
 def is_gguf(source: Path) -> bool:
+    """Whether a path that `find_model` returned is a GGUF file. The only other thing that it returns is a folder."""
     return source.is_file()
 
 
@@ -52,12 +53,15 @@ def metadata_folder(source: Path) -> Path:
 
 @cache
 def _temporary_root() -> RunFolder:
-    """It is removed when the process ends."""
+    """A stand-in for the cache, which is removed when the process ends."""
     return RunFolder()
 
 
 def _filled(folder: Path, gguf: Path) -> Path:
-    """Write the folder unless it is whole. Processes that do so at once replace each file by an equal one."""
+    """Write a GGUF file's text files to the folder, unless they are there and match their checksum.
+
+    Several processes may do this at once, since each replaces a file atomically with the same content.
+    """
     with suppress(OSError):
         if (folder / _CHECKSUM).read_bytes() == _checksum(folder):
             return folder

@@ -9,18 +9,18 @@ from tercel.core.errors import LoadError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)\w*", re.IGNORECASE)
-# A vision projector, a quantiser's statistics, or a draft layer: each is named after the model that it goes with.
+# Files that are named after a model but are not one: a vision projector, an importance matrix, an MTP layer.
 _COMPANION = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
 
 
-def is_gguf(path: str) -> bool:
+def has_gguf_suffix(path: str) -> bool:
     return path.lower().endswith(".gguf")
 
 
 def gguf_models(paths: Iterable[str]) -> list[str]:
     """The GGUF models among these files. A split model is listed by its first part."""
-    models = {parts_of(path)[0] for path in paths if is_gguf(path) and not _COMPANION.search(PurePosixPath(path).name)}
-    return sorted(models)
+    models = (path for path in paths if has_gguf_suffix(path) and not _COMPANION.search(PurePosixPath(path).name))
+    return sorted({parts_of(path)[0] for path in models})
 
 
 def parts_of(path: str) -> list[str]:
@@ -32,9 +32,9 @@ def parts_of(path: str) -> list[str]:
 
 
 def named_exactly(tag: str, paths: Sequence[str]) -> list[str]:
-    """The models that have this very tag, or the file that has it as its path or its name."""
+    """The models whose path, file name or tag is exactly `tag`, ignoring case. They are tried in that order."""
     tag = tag.lower()
-    files = {parts_of(path)[0] for path in paths if is_gguf(path) and f"/{path.lower()}".endswith(f"/{tag}")}
+    files = {parts_of(path)[0] for path in paths if has_gguf_suffix(path) and f"/{path.lower()}".endswith(f"/{tag}")}
     if tag in map(str.lower, files):
         return [file for file in files if file.lower() == tag]
     return sorted(files) or [model for model in gguf_models(paths) if _tag_of(model).lower() == tag]

@@ -39,7 +39,7 @@ class Target:
     model: CausalLM
     folder: Path  # holds the tokenizer and the chat template
     weight_bytes: int
-    weight_format: str  # in words
+    weight_format: str  # for people, such as "Q4_K + Q6_K"
     cache_groups: tuple[CacheGroup, ...]  # this rank's share
     end_tokens: list[int]
     suppressed_tokens: list[int]

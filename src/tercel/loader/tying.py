@@ -12,7 +12,10 @@ _HEAD = "lm_head.weight"
 
 
 def settle_tying(checkpoint: Checkpoint, config: ModelConfig) -> ModelConfig:
-    """Return the config with its true tying. The checkpoint of a tied model is left with the embedding alone."""
+    """Return the config, untied if the checkpoint's LM head differs from its embedding.
+
+    If the model stays tied, its checkpoint is changed to hold the matrix once, as the embedding.
+    """
     tensors = checkpoint.tensors
     if not config.tied_embeddings or _HEAD not in tensors:
         return config

@@ -36,7 +36,7 @@ class CheckpointWeights:
         self.format = fmt
         self.dispatcher = dispatcher
         self.sharding = sharding
-        self.expert_digests: dict[tuple[str, int], bytes] = {}  # by MLP and index; ranks join theirs
+        self.expert_digests: dict[tuple[str, int], bytes] = {}  # by MLP and expert; ranks exchange these
         self._on_read = on_read
         self._unused = dict.fromkeys(checkpoint.tensors)
         self._digest = xxhash.xxh3_128(fmt.encode())
@@ -129,6 +129,7 @@ class CheckpointWeights:
         return self._make(Stack(projections, gated, rows, after_norm))
 
     def _make(self, stack: Stack) -> tuple[Matrix, bytes]:
+        """Overridden for dummy weights, whose tensors are listed before anything is packed."""
         return self._matrices.make(stack)
 
     def _use_matrices(self, outputs: Mapping[str, int], inputs: int) -> None:

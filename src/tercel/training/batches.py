@@ -24,7 +24,7 @@ class Rows(NamedTuple):
     tokens: Tensor
     teacher: Tensor  # the target's final state at token i + 1
     labels: Tensor
-    sources: Tensor  # of the labels
+    sources: Tensor  # where each label came from: GIVEN, SYNTHETIC or ANSWER
     positions: Tensor
     before: Tensor  # how many rows of its conversation come before this one
     after: Tensor  # and how many come after
@@ -90,7 +90,7 @@ def as_rows(conversation: Conversation, hidden_size: int) -> Rows:
 
 
 def _pad(column: Tensor, rows: int) -> Tensor:
-    """Append rows that do not count, because their labels were given."""
+    """Append padding rows. Their source is GIVEN, so they do not count in the loss."""
     return pad(column, (0, rows) if column.ndim == 1 else (0, 0, 0, rows), value=GIVEN)
 
 

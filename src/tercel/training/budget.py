@@ -13,7 +13,7 @@ from tercel.training.init import head_shape
 from tercel.training.recipes import Recipe
 from tercel.training.settings import TrainingSettings
 
-_MOST_CONVERSATIONS = 64  # at once; a larger batch is no faster on a CPU
+_MOST_CONVERSATIONS = 64  # running at once; a larger batch is no faster on a CPU
 _TYPICAL_TOKENS = 768  # a generous mean for a conversation
 _STATES_PER_CONVERSATION = 3  # of a hybrid: the live one, and two snapshots
 _GB = 1e9
@@ -43,7 +43,7 @@ def plan_budget(settings: TrainingSettings, target: ModelConfig, recipe: Recipe,
     needed = max(student_bytes, 2 * ROWS * token_bytes)
     if memory < needed:
         raise TercelError(f"this model needs --max-memory-gb {needed / _GB + 0.05:.1f} or more")
-    # The optimizer's state, twice while it is replaced, and the finished head.
+    # Disk for the optimizer's state, which is there twice while it is replaced, and for the finished head.
     reserved = 18 * parameters + 2 * min(settings.draft_vocab_size, target.vocab_size) * hidden
     corpus_bytes = int(settings.max_disk_gb * _GB) - reserved
     least = 4 * ROWS * feature_bytes

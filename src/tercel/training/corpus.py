@@ -34,7 +34,7 @@ class Corpus:
         self.next_number = 0
         self.bytes = 0
         self._held_out_bytes = 0
-        self.full = False  # an old conversation has had to make room
+        self.full = False  # whether an old conversation has been deleted to make room
         self.token_counts = torch.zeros(vocab_size)  # of what the target wrote in the training conversations
         for number in sorted(int(path.stem) for path in folder.glob("[0-9]*.safetensors")):
             try:

@@ -61,12 +61,12 @@ class Recorder(Drafter):
         self._room = min(self._loop.info.room, ROWS)  # a conversation must fit in one training batch
 
     def record(self, first_number: int, seed: int, go_on: Callable[[], bool]) -> Iterator[tuple[int, Conversation]]:
-        """Yield numbered conversations as they end, and at last the unfinished ones."""
+        """Run conversations while `go_on()` is true. Yield each with its number as it ends, and last the unfinished."""
         info = self._loop.info
         number = first_number
         while go_on():
             if len(self._recordings) < info.config.max_running_requests:
-                # One at a time, so that the first ones are finished even if the time is short.
+                # Only one starts in each step, so that the first ones finish even if the time is short.
                 features = np.empty((self._room, self._width), ml_dtypes.bfloat16)
                 self._recordings[str(number)] = _Recording(self._prompts(number), features)
                 if not self._start_turn(str(number), seed):
@@ -116,7 +116,7 @@ class Recorder(Drafter):
         if delta.finish.reason == "error":
             raise TercelError(f"the target failed: {delta.finish.message}")
         recording.turns.pop(0)
-        if delta.finish.reason == "stop" and recording.turns:  # the next lead-in closes the turn
+        if delta.finish.reason == "stop" and recording.turns:  # drop the end token, since the next lead-in has its own
             recording.tokens.pop()
             recording.sources.pop()
         return True

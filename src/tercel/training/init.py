@@ -1,8 +1,9 @@
-"""The shape and the first weights of a new head.
+"""The shape and the initial weights of a new head.
 
 An EAGLE-3 head sees its token only through attention. From random weights, most of a short run goes into learning to
-look at its own row, and then to copy from the context. So a head starts with both circuits in place. Each KV head has
-two query heads: one finds its own row, and the other finds the rows where the same token came before.
+attend to the row's own token, and then to copy from the context. So the weights are set up to do both from the start.
+Each KV head has two query heads: one attends to its own row, and the other is an induction head, which attends to
+the rows that follow earlier occurrences of the row's token.
 """
 
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from tercel.models.settings import Settings
 from tercel.training.recipes import Recipe
 
 OUTPUT_MAP = "output_map"  # between the head's state and the target's LM head; folded into `lm_head` at the end
-# The first attention scores, for a row's own key and for the key after an earlier repeat of its token.
+# The initial attention scores: for a row's own key, and for the key that follows an earlier occurrence of its token.
 _SELF_SCORE = 12.0
 _MATCH_SCORE = 9.0
 _SELF_GAIN = 0.8
@@ -72,7 +73,7 @@ def head_config(target: ModelConfig, recipe: Recipe) -> Settings:
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
         "max_position_embeddings": target.context_length,
-        "rope_theta": 1e8,  # the slower half of the pairs hardly turns, so it matches tokens at any distance
+        "rope_theta": 1e8,  # so large that the slower half of the pairs hardly rotates, and can match at any distance
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
         "fc_norm": True,
@@ -113,7 +114,7 @@ def initialise(
         put(f"fc_norm.{index}", scale)
     inputs = (parts * scales).flatten(1)
 
-    # The state's first dimensions hold a code for the token before, which the lowest tap gives away.
+    # The state's first dimensions get a code for the previous token, which is regressed from the lowest tap.
     code = _rotation(half, hidden) @ centre
     fc = _rotation(hidden, inputs.shape[1])
     fc[:half] = 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tercel.training.recipes import Recipe
 
-VECTOR_RATE = 0.005
+_VECTOR_RATE = 0.005
 _SQUARES_DECAY = 0.99
 _WEIGHT_DECAY = 0.1
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -41,7 +41,7 @@ class Optimizer:
             if parameter.ndim == 1:
                 squares = self.state[f"squares/{name}"].lerp_(gradient.square(), 1 - _SQUARES_DECAY)
                 scale = (squares / (1 - _SQUARES_DECAY**steps)).sqrt() + 1e-10
-                value.sub_(mean / scale, alpha=rate * VECTOR_RATE / (1 - momentum**steps))
+                value.sub_(mean / scale, alpha=rate * _VECTOR_RATE / (1 - momentum**steps))
             else:
                 update = _orthogonalise(gradient.lerp_(mean, momentum).to(parameter.dtype), self._recipe)
                 value.mul_(1 - matrix_rate * _WEIGHT_DECAY).sub_(update, alpha=matrix_rate)

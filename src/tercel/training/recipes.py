@@ -13,10 +13,10 @@ _AMPLE_THREAD_MINUTES = 2000  # enough for about a thousand full steps at a widt
 class Recipe(NamedTuple):
     most_mlp_size: int
     most_kv_heads: int
-    chains: tuple[int, ...]  # that go on at each draft step. They are the likeliest ones, as in a draft tree
+    chains: tuple[int, ...]  # how many chains are continued at each draft step: the likeliest, as in a draft tree
     matrix_rate: float
     momentum: float
-    # Muon orthogonalises blocks of rows, and its work grows with their height: the larger of these two.
+    # Muon orthogonalises blocks of rows, and its work grows with their height. The larger of these two limits that.
     block_rows: int
     block_share: float  # of a matrix's inputs
 
@@ -42,7 +42,7 @@ LEAN = Recipe(
 
 
 def suitable_recipes(hidden_size: int, settings: TrainingSettings, threads: int) -> list[Recipe]:
-    """The recipes for a target of this width, best first. In a short run, more steps gain more than a larger head."""
+    """The recipes for a target of this width, best first. A short run gains more from steps than from a larger head."""
     if hidden_size <= _WIDEST_CHEAP_HEAD:
         return [FULL]
     is_short = settings.device == "cpu" and settings.minutes * threads < _AMPLE_THREAD_MINUTES

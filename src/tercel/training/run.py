@@ -86,7 +86,7 @@ class Run:
             self._progress = workspace.progress
             corpus = Corpus(workspace.folder, self.budget.corpus_bytes, self._target.vocab_size)
             corpus.budget = usable_disk(workspace.folder, corpus.budget, corpus.bytes)
-            # There is more than one round only if the disk budget holds less than the target can write.
+            # The loop repeats only if --max-disk-gb holds less than the target can write in its time.
             while not self.interrupted.is_set():
                 if self._generation_is_due(corpus) or not corpus.training:
                     self._generate(corpus)
@@ -96,14 +96,14 @@ class Run:
         return False
 
     def _generate(self, corpus: Corpus) -> None:
-        # A shorter context would give a target with LongRoPE other factors than it is served with.
+        # The context length is left alone, since a shorter one would change a LongRoPE target's factors.
         config = EngineConfig(
             str(self._checkpoint.path),
             device="cpu",
             threads=self._threads,
             # A large batch is bound by arithmetic, which int8 about halves, and the states hardly change.
             quantization="int8",
-            disable_weight_cache=True,  # it would lie outside --max-disk-gb
+            disable_weight_cache=True,  # the cache would lie outside --max-disk-gb
             max_total_tokens=self.budget.pool_tokens,
             max_running_requests=self.budget.conversations,
             max_mamba_cache_size=self.budget.states,
@@ -159,7 +159,7 @@ class Run:
 
         # Measuring costs about as much as a training step for each held-out batch.
         closing_steps = 3 + sum(len(corpus.read(number).tokens) for number in corpus.held_out) / ROWS
-        step_seconds: deque[float] = deque(maxlen=5)  # their median, so that one stall does not end the run
+        step_seconds: deque[float] = deque(maxlen=5)  # the median is used, so that one stall does not end the run
         self._tick()
         saved = progress.seconds
         measured = progress.seconds
@@ -199,7 +199,7 @@ class Run:
         return in_time and (not corpus.full or generated <= self._trained_share(0))
 
     def _trained_share(self, closing_seconds: float) -> float:
-        """The share of the training time that has been used."""
+        """The share of the training time that has been used. `closing_seconds` are set aside for finishing the run."""
         progress = self._progress
         allowed = self._total - max(self._generation_total, progress.generation_seconds) - closing_seconds
         return (progress.seconds - progress.generation_seconds) / allowed if allowed > 0 else 1.0
@@ -212,7 +212,7 @@ class Run:
         return self._ticked - before
 
     def _choose_recipe(self, out: Path) -> Recipe:
-        """An interrupted run keeps its head's shape, whatever time and threads it gets now."""
+        """Choose the best recipe, or the one that an interrupted run began with, since a head's shape cannot change."""
         recipes = suitable_recipes(self._target.hidden_size, self.settings, self._threads)
         begun = recorded_identity(out).get("head shape")
         return next((recipe for recipe in recipes if head_config(self._target, recipe) == begun), recipes[0])

@@ -18,7 +18,7 @@ from tercel.training.init import OUTPUT_MAP, head_shape, initialise
 from tercel.training.recipes import Recipe
 from tercel.training.unrolled import Chains, TorchMatrix, TrainableWeights, UnrolledBackend
 
-_SAMPLED_TOKENS = 2560  # stand in for the vocabulary in the loss; more than a batch can hold
+_SAMPLED_TOKENS = 2560  # the sampled softmax's size; above ROWS, so that every label of a batch fits
 _TEACHER_TEMPERATURE = 0.8
 MEASURED_STEPS = 4
 _SCORED_AT_ONCE = 256
@@ -50,7 +50,7 @@ class Student:
         self._embedding = _read(checkpoint, "model.embed_tokens.weight", target)
         lm_head = self._embedding if target.tied_embeddings else _read(checkpoint, "lm_head.weight", target)
         lm_head = lm_head.mul(target.logit_scale)
-        # Softmax ignores the mean row, which would only use up the logits' few bits.
+        # Subtracting the mean row leaves the softmax unchanged, and keeps the logits small enough for bf16.
         self._lm_head = (lm_head - lm_head[:: len(lm_head) // 8192 + 1].float().mean(0).bfloat16()).to(device)
         self.weights = TrainableWeights(UnrolledBackend(device, self.dtype))
         embedding = TorchMatrix(self._embedding.to(device))
@@ -72,7 +72,7 @@ class Student:
         teacher_logits = torch.addmm(offsets, rows.teacher.to(self.dtype), lm_head.T, alpha=1 / _TEACHER_TEMPERATURE)
         teacher = teacher_logits.softmax(1)
         del teacher_logits
-        path_probs = torch.ones(ROWS, device=self.device)  # that the head gave to each chain's real tokens
+        path_probs = torch.ones(ROWS, device=self.device)  # the probability that the head gave each chain's tokens
         outputs = []
         gradients = []
         loss = 0.0
@@ -83,7 +83,7 @@ class Student:
                 probabilities = torch.addmm(offsets, output, lm_head.T).softmax(1)
                 label_probs = probabilities.gather(1, labels[at, None])[:, 0].float()
                 path_probs[origins] *= torch.where(counted, label_probs, 0)
-                # The gradient of the cross-entropy, with no graph of vocabulary-wide tensors.
+                # The cross-entropy's gradient is computed directly, so that autograd keeps no tensors of logits.
                 gradient = probabilities.sub_(teacher.index_select(0, at) if step else teacher) @ lm_head
             outputs.append(output)
             gradients.append(gradient * counted[:, None])
@@ -160,9 +160,10 @@ def token_frequencies(counts: Tensor) -> Tensor:
 
 
 def _sample_tokens(labels: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Choose the labels and a priority sample of other tokens. Returns them, their logit offsets and label columns.
+    """Sample the tokens of a sampled softmax: all the labels, and others by priority sampling on their frequencies.
 
-    A token that had one chance in n of being drawn counts n times, so that a softmax has the right sum on average.
+    Returns the tokens, an offset for each token's logit, and each label's index among the tokens.
+    A token that had one chance in n of being drawn gets the offset log n, so the softmax's sum is right on average.
     """
     weights = frequencies.index_fill(0, labels, torch.inf)
     drawn = weights / torch.rand_like(weights).clamp(min=1e-9)

@@ -29,7 +29,7 @@ class TorchNorm(Norm):
 
 @dataclass(slots=True)
 class Chains(Batch):
-    """One chain of drafts starts at each row of a packed batch. Only some are continued at each step.
+    """The batch of an unrolled draft step. A chain of drafts starts at each row, and only some continue at each step.
 
     At step 0, a row sees its conversation up to itself. At later steps it sees the same, and its own earlier steps.
     """
@@ -121,11 +121,11 @@ class TrainableWeights:
     def __init__(self, backend: UnrolledBackend) -> None:
         self.backend = backend
         self.sharding = WHOLE
-        self.parameters: dict[str, Tensor] = {}  # a stack goes by its parts' names, joined by +
+        self.parameters: dict[str, Tensor] = {}  # stacked matrices go by their parts' names, joined by +
         self.tensors: dict[str, Tensor] = {}  # views of the parameters, under their names in a checkpoint
 
     def for_head(self) -> Weights:
-        """Pass for `Weights`. A new head has one dense layer, which asks for nothing that this object lacks."""
+        """Cast to `Weights`. That is safe, since a new head's one dense layer uses only what this class has."""
         return cast(Weights, self)
 
     def matrix(

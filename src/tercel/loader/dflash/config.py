@@ -38,7 +38,7 @@ def read_dflash_config(folder: Path, algorithm: Algorithm, target: ModelConfig) 
         config = _parse(settings, algorithm, target.num_layers)
     check_target("hidden size", config.hidden_size, target.hidden_size, path)
     check_target("vocabulary", config.vocab_size, target.vocab_size, path)
-    # Beside the first key, as TorchSpec writes them, the second counts the taps.
+    # TorchSpec writes both keys, and then `num_target_layers` counts the taps, not the target's layers.
     layers = settings.get("target_num_hidden_layers", settings.get("num_target_layers", target.num_layers))
     check_target("layer count", layers, target.num_layers, path)
     return config
@@ -50,7 +50,7 @@ def _parse(settings: Settings, algorithm: Algorithm, target_layers: int) -> DFla
     if type(mask_token) is not int or not 0 <= mask_token < vocab_size:
         raise LoadError(f"mask_token_id must be a token of the vocabulary of {vocab_size}, not {mask_token!r}")
     is_dspark = algorithm.name == "DSPARK"
-    shifted = is_dspark or settings.get("shift_label")  # SpecForge's DSpark is shifted even where this key is false
+    shifted = is_dspark or settings.get("shift_label")  # DSpark drafts from its anchor even if shift_label is false
     capped = settings.get("final_logit_softcapping")
     config = DFlashConfig(
         vocab_size=vocab_size,
@@ -96,7 +96,11 @@ def _attentions(settings: Settings) -> tuple[BlockAttentionConfig, ...]:
 
 
 def _without_copied_rope(settings: Settings) -> Settings:
-    """A config may copy its target's partial rotation. Engines disagree on that, unless `rope_dim` overrules it."""
+    """Return the settings with whole heads rotated, if `rope_dim` says so.
+
+    A config may copy its target's `partial_rotary_factor`. Engines disagree on whether that applies to the draft, so
+    without `rope_dim` it is left in place, for `read_attention` to refuse.
+    """
     rope = rope_settings(settings)
     if SLIDING in rope:
         raise LoadError("rope_parameters for each type of layer are not supported")
@@ -108,7 +112,7 @@ def _without_copied_rope(settings: Settings) -> Settings:
 
 
 def _taps(settings: Settings, target_layers: int) -> tuple[int, ...]:
-    """An id in `target_layer_ids` names a layer's output. In the key of `speculators` it names a layer's input."""
+    """Read the taps. `target_layer_ids` names layers' outputs, and `speculators`' key names their inputs."""
     key = "target_layer_ids" if "target_layer_ids" in settings else "aux_hidden_state_layer_ids"
     if key not in settings:
         return _spread_taps(len(layer_indices(settings)), target_layers)

@@ -1,9 +1,8 @@
 """Loads a block drafter from its checkpoint, and attaches it to its target."""
 
 from tercel.backends.base import Ints
-from tercel.core.errors import LoadError
 from tercel.loader.checkpoint import Checkpoint
-from tercel.loader.eagle.loading import borrow_head, read_draft_tokens
+from tercel.loader.eagle.loading import borrow_head, read_logit_tokens
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.causal_lm import CausalLM
 from tercel.models.dflash.config import DFlashConfig, MarkovConfig, SelectorConfig
@@ -11,7 +10,7 @@ from tercel.models.dflash.links import CandidateSelector, MarkovHead
 from tercel.models.dflash.model import DFlashModel
 from tercel.models.eagle import Vocabulary
 
-# Training reads the first three. In place of a confidence head, the planner learns how often drafts are accepted.
+# Only training reads the first three. The planner learns how often drafts are accepted, so it needs no confidence head.
 _UNUSED = ("verifier_lm_head.", "verifier_norm.", "t2d", "confidence_head.")
 
 
@@ -31,15 +30,13 @@ def load_dflash(
     """Load a checkpoint whose tensors have their common names. `token_ids` cuts its output vocabulary down."""
     tensors = weights.checkpoint.tensors
     hidden = config.hidden_size
-    draft_tokens = read_draft_tokens(weights, config.vocab_size, config.draft_vocab_size)
-    if draft_tokens is not None and token_ids is not None:
-        raise LoadError(f"--speculative-token-map does not apply: {weights.origin} has its own draft vocabulary")
-    columns = token_ids if draft_tokens is None else draft_tokens
-    # What is borrowed comes without the target's scales, such as Gemma's on its embedding.
+    columns = read_logit_tokens(weights, config.vocab_size, config.draft_vocab_size, token_ids)
+    has_own_vocabulary = columns is not None and token_ids is None
+    # A borrowed embedding or LM head is used without the target's scales, such as Gemma's on its embedding.
     embedding = target.embedding
     if "embed_tokens.weight" in tensors:
         embedding = weights.matrix({"embed_tokens": config.vocab_size}, hidden)
-    if "lm_head.weight" in tensors or draft_tokens is not None:
+    if "lm_head.weight" in tensors or has_own_vocabulary:
         head = weights.matrix({"lm_head": config.draft_vocab_size}, hidden, rows=token_ids)
     else:
         head = borrow_head(target, target_checkpoint, weights.format, token_ids)

@@ -1,4 +1,4 @@
-"""Tells a block drafter by its config.json, and refuses the variants that Tercel does not compute."""
+"""Recognises a block drafter by its config.json, and refuses the variants that Tercel does not implement."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,7 @@ _ARCHITECTURES = {
 }
 _ANY_BLOCK_DRAFTER = re.compile("dflash|dspark|domino|lilicorr|MuseGlimmerAssistant", re.IGNORECASE)
 _NESTED = ("transformer_layer_config", "dflash_config", "dspark_config")  # later ones overrule
-# Keys that change what a model computes, each with the values that leave it as it is.
+# Keys that change what a model computes, each with the values that are supported.
 _PLAIN: dict[str, tuple[object, ...]] = {
     "attention_mode": ("gqa", "mha"),
     "attention_sink_bias": (False,),

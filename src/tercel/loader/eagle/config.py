@@ -100,7 +100,7 @@ def _style(model_type: object) -> EagleLayerStyle:
 def _layers(
     config: Settings, algorithm: Algorithm, tensors: Collection[str], style: EagleLayerStyle
 ) -> tuple[DecoderLayerConfig, ...]:
-    """Read a head's layers. Many keys may be copied from the target, so the tensors have a say too."""
+    """Read a head's layers. Its config often copies the target's keys, so biases and norms also go by the tensors."""
 
     def has(*names: str) -> bool:
         return any(f"layers.0.self_attn.{name}" in tensors for name in names)
@@ -139,7 +139,7 @@ def _taps(config: Settings, layers: int, path: Path) -> tuple[int, ...]:
     nested = _section(config, "eagle_config", path)
     if not nested.get("use_aux_hidden_state", True):
         return (layers,)
-    # Under `eagle_config` an id names a layer's output. At the top level, as `speculators` has it, a layer's input.
+    # Under `eagle_config`, id i means the output of layer i. At the top level, as in `speculators`, it means the input.
     ids = nested.get(LAYER_IDS) or config.get(LAYER_IDS)
     shift = 1 if nested.get(LAYER_IDS) else 0
     if ids and not (isinstance(ids, list) and all(type(index) is int for index in ids)):

@@ -25,7 +25,7 @@ def common_name(name: str) -> str:
 
 
 def head_algorithm(checkpoint: Checkpoint) -> Algorithm | None:
-    """The kind of head, or None for an ordinary model. Only the tensors tell: many heads call themselves Llama."""
+    """The kind of head, or None for an ordinary model. It goes by the tensors, since many heads' configs say Llama."""
     names = set(map(common_name, checkpoint.tensors))
     if names & {"layers.0.hidden_norm.weight", "d2t"}:
         return "EAGLE3"

@@ -9,7 +9,7 @@ from tercel.loader.checkpoint import Checkpoint
 from tercel.loader.eagle.config import parse_head_config
 from tercel.loader.eagle.layouts import common_name, head_algorithm
 from tercel.loader.eagle.stamp import check_stamp
-from tercel.loader.hub import read_json
+from tercel.loader.folders import read_json
 from tercel.loader.matrix_formats import MatrixFormats
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.base import FeatureHead
@@ -51,10 +51,8 @@ def load_head(
     embedding = target.embedding
     if config.own_embedding:
         embedding = weights.matrix({"embed_tokens": target.vocab_size}, hidden)
-    draft_tokens = read_draft_tokens(weights, config.vocab_size, config.draft_vocab_size or config.vocab_size)
-    if draft_tokens is not None and token_ids is not None:
-        raise LoadError(f"--speculative-token-map does not apply: {checkpoint.path} has its own draft vocabulary")
-    columns = token_ids if draft_tokens is None else draft_tokens
+    draft_vocab_size = config.draft_vocab_size or config.vocab_size
+    columns = read_logit_tokens(weights, config.vocab_size, draft_vocab_size, token_ids)
     tied = config.tied_embeddings and hidden == target.config.hidden_size
     if config.draft_vocab_size is None or (tied and "lm_head.weight" not in checkpoint.tensors):
         head = borrow_head(target, target_checkpoint, fmt, columns)
@@ -69,8 +67,16 @@ def load_head(
     return model
 
 
-def read_draft_tokens(weights: CheckpointWeights, vocab_size: int, size: int) -> Ints | None:
-    """Read the token of each of `size` logit columns, which is i + d2t[i]. None if every column is its own token."""
+def read_logit_tokens(weights: CheckpointWeights, vocab_size: int, size: int, token_ids: Ints | None) -> Ints | None:
+    """The token of each logit column: the draft's own vocabulary of `size` tokens if it has one, else `token_ids`."""
+    own = _read_draft_vocabulary(weights, vocab_size, size)
+    if own is not None and token_ids is not None:
+        raise LoadError(f"--speculative-token-map does not apply: {weights.origin} has its own draft vocabulary")
+    return token_ids if own is None else own
+
+
+def _read_draft_vocabulary(weights: CheckpointWeights, vocab_size: int, size: int) -> Ints | None:
+    """Read the token of each of `size` logit columns, which is i + d2t[i]. None if column i is simply token i."""
     folder = weights.checkpoint.path
     if size == vocab_size and "d2t" not in weights.checkpoint.tensors:
         return None
@@ -89,7 +95,10 @@ def read_draft_tokens(weights: CheckpointWeights, vocab_size: int, size: int) ->
 
 
 def borrow_head(target: CausalLM, checkpoint: Checkpoint, fmt: WeightFormat, rows: Ints | None) -> Matrix:
-    """Return the target's LM head, or a smaller copy. The copy is worth its memory: it is most of a draft pass."""
+    """Return the target's LM head, or a copy if `fmt` or `rows` makes that smaller.
+
+    A smaller copy is worth its memory, since reading the LM head takes most of a draft pass.
+    """
     backend = target.backend
     hidden = target.config.hidden_size
     name = f"{target.head_name}.weight"

@@ -13,8 +13,8 @@ from tercel.loader.source import is_gguf
 from tercel.models.tensors import StoredTensor
 
 FORMAT_VERSION = 1
-# A layer's key projection is small, and any fine-tuning changes it.
-_WITNESS = re.compile(r"model\.layers\.(\d+)\.self_attn\.(?:k_proj|kv_a_proj_with_mqa)\.weight")
+# The tensor that identifies a target. A key projection is small, and any fine-tuning changes it.
+_KEY_PROJECTION = re.compile(r"model\.layers\.(\d+)\.self_attn\.(?:k_proj|kv_a_proj_with_mqa)\.weight")
 
 
 def make_stamp(name: str, target: Checkpoint) -> dict[str, str | int]:
@@ -39,7 +39,7 @@ def check_stamp(stamp: object, target: Checkpoint, path: Path) -> None:
             f"the head in {path.parent} was made for another target, {stamp.get('target')}, whose weights differ "
             f"from those in {target.path}"
         )
-    # Rounding moves weights further than fine-tuning does, so nothing tells the two apart.
+    # Quantisation changes weights more than fine-tuning does, so a quantised copy looks like another model.
     logging.getLogger("tercel").warning(
         "The head in %s was made for %r. It drafts well only if %s is that model in another number format",
         path.parent,
@@ -49,18 +49,21 @@ def check_stamp(stamp: object, target: Checkpoint, path: Path) -> None:
 
 
 def is_rounded(target: Checkpoint) -> bool:
-    """Whether the target may be a rounded copy of a model. GGUF's usual float16 loses bfloat16's smallest weights."""
-    witness = _witness(target)
-    return witness.quantised or (witness.dtype == "F16" and is_gguf(target.path))
+    """Whether the target may be a rounded copy of a model: it is quantised, or it is a GGUF file in float16.
+
+    The converter usually writes float16, which loses the smallest weights of a bfloat16 model.
+    """
+    keys = _first_key_projection(target)
+    return keys.quantised or (keys.dtype == "F16" and is_gguf(target.path))
 
 
 def target_digest(target: Checkpoint) -> str:
-    """Hash the first layer's key projection. It is rounded first, so that a wider format gives the same digest."""
-    return xxhash.xxh3_64_hexdigest(_witness(target).read().astype(ml_dtypes.bfloat16).tobytes())
+    """Hash the first key projection. It is rounded to bfloat16 first, so that a wider format gives the same digest."""
+    return xxhash.xxh3_64_hexdigest(_first_key_projection(target).read().astype(ml_dtypes.bfloat16).tobytes())
 
 
-def _witness(target: Checkpoint) -> StoredTensor:
-    witnesses = {int(match[1]): match[0] for match in filter(None, map(_WITNESS.fullmatch, target.tensors))}
-    if not witnesses:
+def _first_key_projection(target: Checkpoint) -> StoredTensor:
+    names = {int(match[1]): match[0] for match in filter(None, map(_KEY_PROJECTION.fullmatch, target.tensors))}
+    if not names:
         raise LoadError(f"the tensor model.layers.0.self_attn.k_proj.weight is missing from {target.path}")
-    return target.tensors[witnesses[min(witnesses)]]
+    return target.tensors[names[min(names)]]

@@ -1,7 +1,8 @@
 """Where `tercel train` keeps heads, so that a later start finds them by the target's weights.
 
-A head's folder is `heads-v1/NORMS/NUMBER-FORM`. NORMS is a digest of some norms' weights, which quantisation leaves as
-they are. FORM tells apart the models that share those. NUMBER counts the runs, so that none overwrites another.
+A head's folder is `heads-v1/NORMS/NUMBER-FORM`. NORMS is a digest of three norms' weights, which quantisation leaves as
+they are. FORM is the target's digest, which tells apart models with the same norms, or `rounded` for a quantised copy.
+NUMBER counts the runs, so that none overwrites another.
 """
 
 import os

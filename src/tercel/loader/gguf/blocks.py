@@ -32,7 +32,10 @@ def _layout(**fields: str | int) -> np.dtype[np.void]:
 
 
 def _unpack(packed: NDArray[Any], bits: int, run: int) -> Bytes:
-    """Give each number a byte. The lowest bits of `run` bytes hold that many neighbours, and so on upwards."""
+    """Unpack numbers of `bits` bits into a byte each.
+
+    In each `run` of bytes, the lowest bits hold the first `run` numbers, the next bits the next `run`, and so on.
+    """
     flat = np.ascontiguousarray(packed).reshape(-1)
     # Moving a run as one item is several times quicker than a loop over its bytes.
     item = np.dtype((np.void, run))
@@ -99,7 +102,7 @@ def _q3_k(blocks: Blocks) -> Arrays:
 
 
 def _q4_k(blocks: Blocks) -> Arrays:
-    # The first four groups have a byte for each multiplier. Its two spare bits are the top of a later group's.
+    # Each of the first four groups' 6-bit multipliers has a byte, whose top two bits belong to a group four later.
     first = np.ascontiguousarray(blocks["first_multipliers"])
     last = _joined(_unpack(blocks["last_multipliers"], 4, run=4), 4, first >> 6)
     both = np.stack([(first & 63).view("<u4"), last.view("<u4")], axis=2).view(np.int8)

@@ -9,14 +9,18 @@ from tercel.loader.gguf.header import MAX_ENTRIES, Header, TensorInfo, read_head
 from tercel.loader.gguf.parts import find_parts
 from tercel.loader.gguf.reading import is_readable, stored
 
-# Far above any published model's. A damaged value must not size a list or an array.
+# Limits far above any published model's values, so that a damaged value cannot make a huge list or array.
 MAX_COUNT = 1 << 12  # of layers, heads, experts, and the dimensions of a head
 MAX_WIDTH = 1 << 20  # of a layer
 MAX_TOKENS = 1 << 26
 
 
 class GgufFile:
-    """Keys are given without the architecture that they start with, and a missing one without a default is an error."""
+    """The metadata and the tensor list of all of a model's parts.
+
+    Methods take a key without its architecture prefix: `block_count` for `llama.block_count`. Those that check a value
+    raise if the key is missing and has no default.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -68,7 +72,7 @@ class GgufFile:
         return any(name.endswith(f".{suffix}") for name in self.tensors)
 
     def factors(self, name: str) -> list[float]:
-        """Read a short vector that belongs in the config."""
+        """Read a short 1-D tensor that belongs in the config, such as RoPE's factors."""
         tensor = self.tensor(name)
         if len(tensor.shape) > 1 or tensor.shape[0] > MAX_COUNT:
             raise self.error(f"the tensor {name} cannot have the shape {list(tensor.shape)}")

@@ -1,6 +1,6 @@
 """The header of a GGUF file: its metadata, and where its tensors are.
 
-The `gguf` package's reader takes seconds for a large vocabulary, maps the file, and believes every count in it.
+The `gguf` package's reader is not used: it takes seconds for a large vocabulary, maps the file, and trusts every count.
 """
 
 import math
@@ -24,7 +24,7 @@ MAX_BYTES = 64 << 20
 MAX_VALUES = 4 << 20
 MAX_ENTRIES = 1 << 16  # keys, or tensors
 _MAX_DIMENSIONS = 4
-_MAX_NAME_BYTES = 256
+_MAX_NAME_CHARACTERS = 256
 _VERSIONS = (2, 3)
 _NUMBERS: dict[int, str] = {
     GGUFValueType.UINT8: "u1",
@@ -40,7 +40,7 @@ _NUMBERS: dict[int, str] = {
     GGUFValueType.BOOL: "?",
 }
 _LENGTH = struct.Struct("<Q")
-_FIRST_PIECE = re.compile(r"\.part0*1of\d+$")  # some publishers cut a large file at any byte, unlike llama-gguf-split
+_FIRST_PIECE = re.compile(r"\.part0*1of\d+$")  # of a file that was split by bytes, not by llama-gguf-split
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +117,7 @@ class _Parser:
 
     def _new_name(self, taken: dict[str, Any]) -> str:
         (name,) = self._strings(1)
-        if len(name) > _MAX_NAME_BYTES or not name.isprintable():
+        if len(name) > _MAX_NAME_CHARACTERS or not name.isprintable():
             raise self._damaged(f"{name[:40]!r} is no name for a key or a tensor")
         if name in taken:
             raise self._damaged(f"it lists {name} twice")
@@ -164,7 +164,7 @@ class _Parser:
         return TensorInfo(self._path, shape, kind, self._integer(8))
 
     def _placed(self, tensors: dict[str, TensorInfo], alignment: object) -> dict[str, TensorInfo]:
-        """Count the offsets from the start of the file. As in llama.cpp, each tensor must follow the last."""
+        """Make the offsets relative to the file's start. As in llama.cpp, each tensor must follow the one before."""
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise self._damaged("general.alignment is not a power of two")
         start = self._position + -self._position % alignment

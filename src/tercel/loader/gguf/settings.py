@@ -9,7 +9,6 @@ from tercel.models.registry import ARCHITECTURES
 from tercel.models.settings import Settings
 
 ROPE_FACTORS = "rope_freqs.weight"
-TRAINED_CONTEXT = "rope.scaling.original_context_length"
 
 
 def model_settings(file: GgufFile, architecture: str) -> Settings:
@@ -31,7 +30,7 @@ def model_settings(file: GgufFile, architecture: str) -> Settings:
 
 
 def usual_settings(file: GgufFile, architecture: str, rope: Settings | None = None) -> Settings:
-    """Read a model whose layers all have the same attention. `rope` is for a family that reads that itself."""
+    """Read a model whose layers all have the same attention. A family with its own RoPE settings passes `rope`."""
     settings = model_settings(file, architecture)
     heads = settings["num_attention_heads"]
     head_dim = file.size("attention.key_length", settings["hidden_size"] // heads)
@@ -48,6 +47,11 @@ def usual_settings(file: GgufFile, architecture: str, rope: Settings | None = No
 
 def expert_settings(file: GgufFile, total_key: str) -> Settings:
     return {total_key: file.size("expert_count"), "num_experts_per_tok": file.size("expert_used_count")}
+
+
+def trained_context(file: GgufFile) -> int:
+    """The context length that the model had before RoPE scaling."""
+    return file.size("rope.scaling.original_context_length", file.get("context_length"), most=MAX_TOKENS)
 
 
 def rope_settings(file: GgufFile) -> Settings:
@@ -69,7 +73,7 @@ def rope_settings(file: GgufFile) -> Settings:
 
 
 def layer_types(file: GgufFile, layers: int, period: int) -> list[str]:
-    """Which layers slide. Unless the file says otherwise, all do but the last of each `period`."""
+    """Read which layers have a sliding window. By default all do but the last of every `period` layers."""
     key = "attention.sliding_window_pattern"
     if isinstance(file.get(key), list):
         slides = file.for_each_layer(key, layers, least=0, most=1)
@@ -81,7 +85,7 @@ def layer_types(file: GgufFile, layers: int, period: int) -> list[str]:
 
 def _yarn(file: GgufFile, factor: float) -> Settings:
     rope: Settings = {
-        "original_max_position_embeddings": file.size(TRAINED_CONTEXT, file.get("context_length"), most=MAX_TOKENS),
+        "original_max_position_embeddings": trained_context(file),
         "beta_fast": file.number("rope.scaling.yarn_beta_fast", 32),
         "beta_slow": file.number("rope.scaling.yarn_beta_slow", 1),
     }
@@ -89,8 +93,8 @@ def _yarn(file: GgufFile, factor: float) -> Settings:
         rope["truncate"] = bool(truncate)
     if file.get("rope.scaling.yarn_attn_factor"):
         scale = file.number("rope.scaling.yarn_attn_factor")
-        # The converter also puts a config's `attn_factor` here, which multiplies YaRN's scale instead of replacing it.
-        # DeepSeek-R1-0528-Qwen3 has one that cancels that scale. llama.cpp and transformers both ignore it.
+        # The converter also stores a config's `attn_factor` under this key, though that is meant to multiply YaRN's
+        # scale. DeepSeek-R1-0528-Qwen3 has one that cancels the scale, which llama.cpp and transformers both ignore.
         if not math.isclose(scale * yarn_magnitude(factor, 1.0), 1, rel_tol=1e-4):
             rope["attention_factor"] = scale
     if file.get("rope.scaling.yarn_log_multiplier"):  # a file does not keep `mscale`

@@ -17,8 +17,8 @@ from tercel.loader.gguf.settings import ROPE_FACTORS
 from tercel.models.tensors import StoredTensor, Tensors
 
 Infos: TypeAlias = dict[str, TensorInfo]
-# GGUF's names and ours, both without `blk.N.` or `model.layers.N.`, and without `.weight` or `.bias` if they share it.
-# A name with {} is a stack of experts, and None drops a tensor.
+# Maps GGUF's tensor names to ours. Both leave out `blk.N.` or `model.layers.N.`, and an entry without `.weight` or
+# `.bias` covers both. A name with {} is a stack of experts, and None drops the tensor.
 Names: TypeAlias = Mapping[str, str | None]
 
 USUAL_NAMES: Names = {
@@ -108,7 +108,7 @@ def unfuse_attention(infos: Infos, rows_per_query: int = 1) -> Infos:
 
 
 def swapped(shape: tuple[int, ...], first: int, second: int) -> list[int]:
-    """The order that swaps two axes, among rows that are laid out in this shape."""
+    """The permutation of rows that reshapes them to `shape`, swaps two of its axes, and flattens them again."""
     if math.prod(shape) > MAX_WIDTH:
         raise LoadError(f"its metadata describes a matrix of {math.prod(shape)} rows")
     order: list[int] = np.arange(math.prod(shape)).reshape(shape).swapaxes(first, second).ravel().tolist()
@@ -126,19 +126,8 @@ def reordered(tensors: Tensors, order: Sequence[int], *suffixes: str, axis: int 
     return result
 
 
-def take(tensors: Tensors, name: str) -> StoredTensor:
-    if name not in tensors:
-        raise LoadError(f"the tensor {name} is missing")
-    return tensors.pop(name)
-
-
-def owners(tensors: Tensors, suffix: str) -> list[str]:
-    """What comes before the suffix, in each name that has it."""
-    return [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]
-
-
 def computed(shape: tuple[int, ...], compute: Callable[..., StoredArray], *sources: StoredTensor) -> StoredTensor:
-    """A tensor that is made of the values of others, and so has no codes."""
+    """A tensor whose values `compute` makes from those of the sources. Quantised sources are widened for that."""
     quantised = next((source.dtype for source in sources if source.quantised), None)
     alike = len({source.dtype for source in sources}) == 1
 

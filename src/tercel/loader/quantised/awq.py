@@ -8,10 +8,11 @@ from msgspec import Struct
 from tercel.backends.base import StoredArray
 from tercel.core.errors import LoadError
 from tercel.loader.quantised.integers import Codes, Integers, Layout, check_group_size
-from tercel.loader.quantised.parts import FLOATS, GroupSize, owners, pieces, put, take
+from tercel.loader.quantised.parts import FLOATS, GroupSize, pieces, put, take
+from tercel.loader.tensor_names import owners
 from tercel.models.tensors import StoredTensor, Tensors
 
-_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of a word's eight outputs: the even ones come first
+_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # where each of a word's eight outputs is; the even ones are the low half
 
 
 class Awq(Struct):

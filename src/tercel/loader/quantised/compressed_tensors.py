@@ -21,12 +21,12 @@ from tercel.loader.quantised.parts import (
     Size,
     find_block,
     grid,
-    owners,
     put,
     scale_shapes,
     take,
     take_optional,
 )
+from tercel.loader.tensor_names import owners
 from tercel.models.tensors import StoredTensor, Tensors
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
@@ -116,7 +116,7 @@ class CompressedTensors(Struct):
 def _packed_matrix(tensors: Tensors, name: str, schemes: list[Scheme]) -> StoredTensor:
     codes = take(tensors, f"{name}_packed", ["I32"])
     outputs, row_words = codes.sides(2)
-    # The header does not tell 4 bits from 8 on half as many inputs, so these two numbers are read at once.
+    # The packed shape cannot tell 4 bits from 8 bits on half as many inputs, so the true shape is read while listing.
     shape = take(tensors, f"{name}_shape", _INDICES).shaped((2,))
     stated_outputs, inputs = shape.read().tolist()
     schemes = [scheme for scheme in schemes if words(inputs, scheme.num_bits) == row_words]
@@ -148,7 +148,7 @@ class _Grouping:
         self._block = find_block(self._scales, shape, sorted(scheme.block for scheme in schemes))
         self._grid = down, across = grid(shape, self._block)
         schemes = [scheme for scheme in schemes if self._scales.shape in scale_shapes(shape, scheme.block)]
-        bits = max(scheme.num_bits for scheme in schemes)  # a byte does not tell, and the widest holds any
+        bits = max(scheme.num_bits for scheme in schemes)  # unpacked bytes do not show their bits, so take the most
         if self._zero_points:
             packed = self._zero_points.tensor.dtype == "I32"
             self._zero_points.shaped((words(down, bits), across) if packed else self._scales.shape)
@@ -175,7 +175,7 @@ class _Grouping:
 
 
 def _read_signed(part: Part, bits: int) -> Codes:
-    """Read signed bytes as codes, which count from the lowest value."""
+    """Read signed bytes as unsigned codes, in which 0 stands for the lowest value."""
     codes: Codes = part.read().reshape(part.shape or 1).view(np.uint8) + np.uint8(middle(bits))
     if bits < 8 and codes.max() >> bits:
         raise part.error(f"has a value that does not fit the config's num_bits, {bits}")

@@ -44,7 +44,7 @@ def join_fp8(tensors: Tensors, blocks: Collection[Block]) -> None:
 def _widened(tensors: Tensors, name: str, blocks: Collection[Block]) -> StoredTensor:
     codes = take(tensors, name, [FP8])
     shape = codes.sides(2, 3)
-    # Whatever the name says, a code is multiplied by either.
+    # Codes are multiplied by the scale, even if it is called `_scale_inv`.
     scale_name = f"{name}_scale" if f"{name}_scale" in tensors else f"{name}_scale_inv"
     scales = take(tensors, scale_name, (*FLOATS, "F8_E8M0"))
     zero_points = take_optional(tensors, f"{name}_zero_point", (*FLOATS, FP8))

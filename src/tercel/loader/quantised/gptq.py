@@ -12,12 +12,12 @@ from tercel.loader.quantised.parts import (
     MOST_SCHEMES,
     GroupSize,
     Part,
-    owners,
     pieces,
     put,
     take,
     take_optional,
 )
+from tercel.loader.tensor_names import owners
 from tercel.models.tensors import StoredTensor, Tensors
 
 _V1 = "gptq"  # stores each zero point less one
@@ -74,7 +74,7 @@ class Gptq(Struct):
             put(tensors, f"{module}.weight", self._matrix(tensors, module, schemes))
 
     def _schemes(self) -> set[_Scheme]:
-        """Every way in which a module may be quantised. Its shapes tell which, so no pattern of `dynamic` is run."""
+        """Every way in which a module may be quantised. Its shapes tell which, so `dynamic`'s patterns are not used."""
         overrides = [entry for entry in (self.dynamic or {}).values() if isinstance(entry, Override)]
         return {
             _Scheme(
@@ -114,7 +114,7 @@ class Gptq(Struct):
             return unpack(packed, bits, layout.outputs).T
         if bits == 3:
             return (unpack(packed, bits, layout.outputs).T + np.uint8(1)) & np.uint8(largest)
-        # GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
+        # GPTQModel subtracts the ones from whole packed words, with borrows, so they are added back in the same way.
         ones = np.uint32(0xFFFFFFFF // largest)
         return unpack(packed.view(np.uint32) + ones, bits, layout.outputs).T
 

@@ -44,10 +44,10 @@ class Layout:
     scale_dtype: str
 
     def tensor(self, method: str, read: Callable[[], Integers]) -> StoredTensor:
-        """The matrix. If no kernel's block divides its groups, it is one to be widened."""
+        """Describe the matrix as a `StoredTensor`. It keeps its codes if a kernel's block size divides its groups."""
         shape = self.outputs, self.inputs
         one_group = self.group_size == self.inputs
-        # The packed cache tells readings of the same file apart by this.
+        # The packed cache's key includes this name, so that a changed config does not get a stale matrix.
         dtype = f"{method} int{self.bits}" + ("" if one_group else f" (groups of {self.group_size})")
         block = next((block for block in _KERNEL_BLOCKS if one_group or self.group_size % block == 0), None)
         coding = Coding(

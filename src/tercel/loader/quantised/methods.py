@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tercel.core.errors import LoadError
-from tercel.loader.hub import read_json
+from tercel.loader.folders import read_json
 from tercel.models.settings import Settings
 from tercel.models.tensors import Tensors
 
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 _FILES_BESIDE = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 _ADVICE = "use AWQ, GPTQ, compressed-tensors, FP8, MXFP4 or GGUF, or the original with --quantization"
 
-# These say how to round activations and KV. Tercel does that in its own way, or not at all.
+# Scales for quantising activations and KV. They are dropped, since Tercel rounds those in its own way or not at all.
 _ACTIVATION_SCALES = re.compile(r"(\.|_proj_)(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
-# How the name of a tensor ends that only a format has. The first match counts, as a format may have later ones too.
+# Suffixes of tensor names that reveal an unsupported format. The first match counts, since a format may have several.
 _UNSUPPORTED = {
     ".weight_scale_2": "NVFP4",
     ".weight_global_scale": "NVFP4",
@@ -36,7 +36,7 @@ _UNSUPPORTED = {
     ".smooth_scale": "smoothing scales",
     ".act.scales": "smoothing scales",
 }
-# Likewise, for tensors that a reader would have taken if the config had named their format.
+# Suffixes that reveal a quantised tensor which no reader has taken, because the config does not describe it.
 _UNDESCRIBED = {
     ".weight_packed": "compressed-tensors",
     ".qweight": "AWQ or GPTQ",
@@ -86,7 +86,7 @@ def refuse_unsupported(names: Iterable[str], folder: Path) -> None:
 
 
 def is_empty_bias(name: str, tensors: Tensors) -> bool:
-    """AutoGPTQ gave each matrix a bias, of zeros if the model has none."""
+    """Whether a tensor is a bias of zeros. AutoGPTQ stores one for each matrix, even if the model has no biases."""
     return name.endswith(".bias") and not tensors[name].read().any()
 
 
@@ -100,7 +100,7 @@ def _find_settings(config: Settings, path: Path) -> tuple[Settings, str]:
         raise LoadError(f"{path}: quantization_config must be an object")
     for file, method in _FILES_BESIDE.items():
         beside = path.with_name(file)
-        # A config's copy of these settings may leave out the packing.
+        # The file is read even if config.json has settings for its method, since those may leave out the packing.
         if path.name == "config.json" and (not settings or settings.get("quant_method") == method) and beside.exists():
             older = read_json(beside)
             nested = older.get("quantization")

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from tercel.backends.coded import CodedMatrix, Coding
 from tercel.loader.quantised.integers import unpack
-from tercel.loader.quantised.parts import Part, owners, put, take
+from tercel.loader.quantised.parts import Part, put, take
+from tercel.loader.tensor_names import owners
 from tercel.models.tensors import StoredTensor, Tensors
 
 # The levels are twice the 4-bit floats, which makes them integers. So each scale is half its power of two.

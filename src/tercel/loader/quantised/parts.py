@@ -1,4 +1,4 @@
-"""What every reader does with the tensors that together stand for one matrix."""
+"""What the readers share for checking the tensors (codes, scales, zero points) that together store one matrix."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from tercel.backends.base import StoredArray
 from tercel.core.errors import LoadError
+from tercel.loader.tensor_names import pop_tensor
 from tercel.models.tensors import StoredTensor, Tensors
 
 Size: TypeAlias = Annotated[int, Meta(ge=1, le=1 << 30)]
@@ -17,7 +18,7 @@ Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = tuple[int, int]  # the rows and the columns that share a scale
 
 WHOLE = 1 << 40  # as a side of a block: all the rows, or all the columns
-MOST_SCHEMES = 256  # different ones in a config; each is tried on every matrix
+MOST_SCHEMES = 256  # the most distinct schemes in a config, since each is tried on every matrix
 FLOATS = ("F16", "BF16", "F32")
 
 
@@ -64,10 +65,8 @@ class Part:
 
 
 def take(tensors: Tensors, name: str, dtypes: Collection[str]) -> Part:
-    """Take a tensor out of `tensors`."""
-    if name not in tensors:
-        raise LoadError(f"the tensor {name} is missing")
-    part = Part(name, tensors.pop(name))
+    """Take a tensor out of `tensors`. It must be there, and have one of these types."""
+    part = Part(name, pop_tensor(tensors, name))
     if part.tensor.dtype not in dtypes:
         raise part.error(f"is {part.tensor.dtype}, not {' or '.join(dtypes)}")
     return part
@@ -81,11 +80,6 @@ def put(tensors: Tensors, name: str, matrix: StoredTensor) -> None:
     if name in tensors:
         raise LoadError(f"the tensor {name} is stored both quantised and plain")
     tensors[name] = matrix
-
-
-def owners(tensors: Tensors, suffix: str) -> list[str]:
-    """What stands before `suffix` in the names that end with it."""
-    return [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]
 
 
 def pieces(length: int, step: int) -> int:
@@ -111,7 +105,7 @@ def scale_shapes(shape: Shape, block: Block) -> list[Shape]:
 
 
 def find_block(scales: Part, shape: Shape, blocks: Iterable[Block]) -> Block:
-    """The one block, of those that the config names, that gives a tensor of this shape these scales."""
+    """Find the block size of a tensor from the shape of its scales, among the `blocks` that the config names."""
     shapes = {block: scale_shapes(shape, block) for block in blocks}
     scales.shaped(*(form for forms in shapes.values() for form in forms))
     rows, columns = shape[-2:]

@@ -6,8 +6,9 @@ from gguf import ExpertGatingFuncType
 from tercel.backends.base import StoredArray
 from tercel.loader.gguf.file import MAX_WIDTH, GgufFile
 from tercel.loader.gguf.settings import expert_settings, model_settings, rope_settings, usual_settings
-from tercel.loader.gguf.tensors import Infos, computed, misshapen, owners, renamed, take
+from tercel.loader.gguf.tensors import Infos, computed, misshapen, renamed
 from tercel.loader.gguf.translation import Translation
+from tercel.loader.tensor_names import owners, pop_tensor
 from tercel.models.settings import Settings
 from tercel.models.tensors import Tensors
 
@@ -25,7 +26,7 @@ _NAMES = {
 
 def _experts(file: GgufFile) -> Settings:
     file.only("expert_gating_func", ExpertGatingFuncType.SIGMOID)
-    if not file.has("exp_probs_b.bias"):  # a missing key proves nothing: GLM-4.7-Flash's first files lack it too
+    if not file.has("exp_probs_b.bias"):  # expert_gating_func cannot tell: early GLM-4.7-Flash files lack it, like V2's
         raise file.error("its experts are not routed as DeepSeek-V3's are; DeepSeek-V2 is not supported")
     return expert_settings(file, "n_routed_experts") | {
         "intermediate_size": file.size("feed_forward_length", most=MAX_WIDTH),
@@ -47,7 +48,7 @@ def _glm(file: GgufFile) -> Settings:
 def _deepseek(file: GgufFile) -> Settings:
     file.only("attention.temperature_scale", 0)
     rope = rope_settings(file)
-    if "mscale_all_dim" in rope:  # here the file has a tenth of it, and every release has an equal `mscale`
+    if "mscale_all_dim" in rope:  # the file stores a tenth of this value, and in every release `mscale` equals it
         rope |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * rope["mscale_all_dim"], 6))
     rotated = file.size("rope.dimension_count")
     mla = "_mla" if file.get("attention.key_length_mla") else ""
@@ -71,7 +72,7 @@ def _tensors(infos: Infos, settings: Settings) -> Tensors:
     shapes = {"k_b_proj": (heads, latent, plain), "v_b_proj": (heads, value_dim, latent)}
     tensors = renamed(infos, _NAMES)
     for attention in owners(tensors, ".k_b_proj.weight"):
-        halves = {part: take(tensors, f"{attention}.{part}.weight") for part in shapes}
+        halves = {part: pop_tensor(tensors, f"{attention}.{part}.weight") for part in shapes}
         for part, half in halves.items():
             if half.shape != shapes[part]:
                 raise misshapen(f"{attention}.{part}.weight", half.shape)

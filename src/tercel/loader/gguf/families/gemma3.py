@@ -15,7 +15,7 @@ def _settings(file: GgufFile) -> Settings:
     settings = usual_settings(file, "Gemma3ForCausalLM")
     layers = settings["num_hidden_layers"]
     window = file.count("attention.sliding_window", MAX_TOKENS)
-    # A file does not keep this scalar. It is the size of a head in every release but one.
+    # A file does not store query_pre_attn_scalar. It equals head_dim in every release but the 27B.
     hidden_per_head = settings["hidden_size"] // settings["num_attention_heads"]
     return settings | {
         "query_pre_attn_scalar": hidden_per_head if layers == _LAYERS_OF_27B else settings["head_dim"],

@@ -1,4 +1,4 @@
-"""Gemma 4 and its assistant. The converter drops an assistant's clusters, so that it scores every token."""
+"""Gemma 4 and its assistant. The converter drops an assistant's token clusters, so it scores the whole vocabulary."""
 
 from tercel.loader.gguf.families.gemma3 import NORMS, logit_cap, sliding_rope
 from tercel.loader.gguf.file import MAX_TOKENS, MAX_WIDTH, GgufFile

@@ -4,8 +4,9 @@ import numpy as np
 
 from tercel.loader.gguf.file import MAX_TOKENS, MAX_WIDTH, GgufFile
 from tercel.loader.gguf.settings import expert_settings, layer_types, usual_settings
-from tercel.loader.gguf.tensors import Infos, computed, misshapen, owners, renamed, take
+from tercel.loader.gguf.tensors import Infos, computed, misshapen, renamed
 from tercel.loader.gguf.translation import Translation
+from tercel.loader.tensor_names import owners, pop_tensor
 from tercel.models.settings import Settings
 from tercel.models.tensors import Tensors
 
@@ -31,8 +32,8 @@ def _settings(file: GgufFile) -> Settings:
 def _tensors(infos: Infos, settings: Settings) -> Tensors:
     tensors = renamed(infos, _NAMES)
     for experts in owners(tensors, ".gate_proj_bias"):
-        gate = take(tensors, f"{experts}.gate_proj_bias")
-        up = take(tensors, f"{experts}.up_proj_bias")
+        gate = pop_tensor(tensors, f"{experts}.gate_proj_bias")
+        up = pop_tensor(tensors, f"{experts}.up_proj_bias")
         if len(up.shape) != 2 or up.shape != gate.shape:
             raise misshapen(f"{experts}.up_proj_bias", up.shape)
         shape = (up.shape[0], 2 * up.shape[1])

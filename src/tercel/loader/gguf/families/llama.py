@@ -1,7 +1,7 @@
 """Llama, Mistral, Mixtral, Ministral 3 and SmolLM3. The converter reorders their queries and keys."""
 
-from tercel.loader.gguf.file import MAX_TOKENS, GgufFile
-from tercel.loader.gguf.settings import TRAINED_CONTEXT, expert_settings, usual_settings
+from tercel.loader.gguf.file import GgufFile
+from tercel.loader.gguf.settings import expert_settings, trained_context, usual_settings
 from tercel.loader.gguf.tensors import Infos, renamed, reordered, swapped
 from tercel.loader.gguf.translation import Translation
 from tercel.models.settings import Settings
@@ -21,7 +21,7 @@ def _mistral3(file: GgufFile) -> Settings:
     settings = usual_settings(file, "Ministral3ForCausalLM")
     settings["rope_parameters"] |= {
         "llama_4_scaling_beta": file.number("attention.temperature_scale"),
-        "original_max_position_embeddings": file.size(TRAINED_CONTEXT, file.get("context_length"), most=MAX_TOKENS),
+        "original_max_position_embeddings": trained_context(file),
     }
     return settings
 
@@ -35,7 +35,10 @@ def _smollm3(file: GgufFile) -> Settings:
 
 
 def unpermuted(infos: Infos, settings: Settings) -> Tensors:
-    """In the file, the two dimensions that rotate together are neighbours. Here they are half a head apart."""
+    """Rename the tensors, and undo the converter's permutation of the query and key rows.
+
+    In the file, the two dimensions that RoPE rotates together are neighbours. Layers expect them half a head apart.
+    """
     tensors = renamed(infos)
     for projection, heads in (("q_proj", "num_attention_heads"), ("k_proj", "num_key_value_heads")):
         order = swapped((settings[heads], settings["head_dim"] // 2, 2), 1, 2)

@@ -1,7 +1,7 @@
 """Phi-3, Phi-3.5 and Phi-4. LongRoPE's factors are tensors, and `ffn_up` holds the gate too."""
 
 from tercel.loader.gguf.file import MAX_TOKENS, GgufFile
-from tercel.loader.gguf.settings import TRAINED_CONTEXT, usual_settings
+from tercel.loader.gguf.settings import trained_context, usual_settings
 from tercel.loader.gguf.tensors import Infos, cut, renamed
 from tercel.loader.gguf.translation import Translation
 from tercel.models.settings import Settings
@@ -14,7 +14,7 @@ _LONG = "rope_factors_long.weight"
 def _settings(file: GgufFile) -> Settings:
     settings = usual_settings(file, "Phi3ForCausalLM", _longrope(file) if _LONG in file.tensors else None)
     return settings | {
-        "original_max_position_embeddings": file.size(TRAINED_CONTEXT, file.get("context_length"), most=MAX_TOKENS),
+        "original_max_position_embeddings": trained_context(file),
         "sliding_window": file.count("attention.sliding_window", MAX_TOKENS) or None,
     }
 

@@ -79,7 +79,7 @@ def _tensors(infos: Infos, settings: Settings) -> Tensors:
 
 
 def _regrouped(tensors: Tensors, settings: Settings) -> Tensors:
-    """Put the value heads that share a key head side by side again. In the file they take turns."""
+    """Put the value heads that share a key head side by side again. In the file they are interleaved."""
     key_heads = settings["linear_num_key_heads"]
     turns = (settings["linear_num_value_heads"] // key_heads, key_heads)
     if turns[0] == 1:
@@ -96,7 +96,7 @@ def _regrouped(tensors: Tensors, settings: Settings) -> Tensors:
 def _restored(name: str, tensor: StoredTensor, file: Path) -> StoredTensor:
     if name.endswith(".A_log"):
         return StoredTensor(tensor.shape, "F32", lambda: _a_log(tensor.read(), file))
-    if name.endswith(".conv1d.weight"):  # these two have lost an axis of 1
+    if name.endswith(".conv1d.weight"):  # the converter drops an axis of size 1 from this tensor and the next
         return computed((tensor.shape[0], 1, *tensor.shape[1:]), np.asarray, tensor)
     if name.endswith(".shared_expert_gate.weight") and len(tensor.shape) == 1:
         return computed((1, *tensor.shape), np.asarray, tensor)

@@ -4,7 +4,7 @@ from tercel.loader.gguf.vocabulary.tokens import Tokens, TokenType
 
 _ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
-# Ends of any type, since fine-tunes often add them as ordinary tokens.
+# These end a reply whatever their token type, since fine-tunes often add them as ordinary tokens.
 _MARKERS = (
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -24,14 +24,14 @@ _MARKERS = (
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 
-# Ends only as control tokens: to Qwen and Gemma, for one, `</s>` is an HTML tag.
+# These end a reply only if they are control tokens. To Qwen and Gemma, for example, `</s>` is an HTML tag.
 _CONTROLS = (
     "</s>",
     "<eos>",
     "<EOT>",
     "[EOT]",
     "[EOS]",
-    # What follows the middle that a code model fills in: padding, another repository or another file.
+    # In fill-in-the-middle, the middle ends at padding, or at the start of another repository or file.
     "<|fim_pad|>",
     "<fim-pad>",
     "<fim_pad>",

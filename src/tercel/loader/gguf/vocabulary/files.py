@@ -14,7 +14,7 @@ _TEMPLATE_NAME = re.compile(r"[A-Za-z0-9_]{1,100}")  # it becomes a file's name
 
 # The names by which a chat template knows the tokens, and the same roles in GGUF.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_FIRST_INDENT = re.compile(r"^[ \t]+(?=\{[%#])")  # Jinja drops it only while it starts a line
+_FIRST_INDENT = re.compile(r"^[ \t]+(?=\{[%#])")  # Jinja strips this indent, but not once BOS stands before it
 
 
 def tokenizer_files(metadata: Metadata) -> dict[str, str]:
@@ -47,7 +47,10 @@ def _template_files(metadata: Metadata) -> dict[str, str]:
 
 
 def _with_bos(source: str, bos: str) -> str:
-    """llama.cpp adds BOS to a chat prompt too, so some exporters, such as Unsloth, take it out of the template."""
+    """Make a template start with BOS, unless it writes one already.
+
+    llama.cpp adds BOS to a chat prompt itself, so some exporters, such as Unsloth, take it out of the template.
+    """
     if "bos_token" in source or bos in source:
         return source
     return "{{ bos_token }}" + _FIRST_INDENT.sub("", source)

@@ -22,8 +22,6 @@ def read_value(metadata: Metadata, key: str, kind: type[T], default: T | None = 
     value: T = metadata.get(key, default)
     if type(value) is not kind:
         raise damaged(key, f"must be {_TYPE_NAMES[kind]}")
-    if isinstance(value, str):
-        _check_utf8(key, value)
     return value
 
 
@@ -37,13 +35,4 @@ def read_list(metadata: Metadata, key: str, kind: type[T], token_count: int | No
         raise damaged(key, f"must be an array in which each entry is {_TYPE_NAMES[kind]}")
     if token_count is not None and len(values) != token_count:
         raise damaged(key, f"has {len(values)} entries for {token_count} tokens")
-    if kind is str:
-        _check_utf8(key, "".join(values))
     return values
-
-
-def _check_utf8(key: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise damaged(key, "is not valid UTF-8") from None

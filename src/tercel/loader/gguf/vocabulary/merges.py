@@ -20,9 +20,13 @@ def listed_merges(metadata: Metadata, tokens: Tokens) -> list[tuple[str, str]]:
 
 
 def merges_from_scores(metadata: Metadata, tokens: Tokens) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best piece, so each way to cut a piece in two is a merge."""
+    """Derive the merges from SentencePiece's scores.
+
+    SentencePiece joins the two neighbours that make the piece with the best score. So each way to cut a piece into two
+    other pieces is a merge, ranked by the whole piece's score.
+    """
     scores = _piece_scores(metadata, tokens)
-    # Of equal scores it takes the leftmost. Ranking longer pieces first does the same for runs of spaces, which tie.
+    # SentencePiece breaks a tie by taking the leftmost pair. For runs of spaces, which tie, longest first matches that.
     ranked = sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
     return [
         (piece[:cut], piece[cut:])

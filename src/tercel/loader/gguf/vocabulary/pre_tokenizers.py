@@ -90,6 +90,7 @@ _NAMES = {
 }
 PRE_TOKENIZERS = {name: rules for rules, names in _NAMES.items() for name in names}
 
-# The converter's probe text cannot tell these rules from those that it names, but a token in the vocabulary can.
+# The converter identifies rules by tokenizing a probe text, and so confuses some. A token in the vocabulary tells them
+# apart. This maps the stored name and that token to the right name.
 # Granite 3 leaves the last of several spaces to the digit after them, and StarCoder does not.
 MISNAMED = {("refact", "<|start_of_role|>"): "gpt-2"}

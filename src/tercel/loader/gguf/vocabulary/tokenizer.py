@@ -95,7 +95,10 @@ def _sentencepiece(metadata: Metadata, tokens: Tokens, merges: list[tuple[str, s
 
 
 def _prepend_scheme(metadata: Metadata, tokens: Tokens) -> str:
-    """Say which stretches of text between added tokens get a space. With "legacy" all do, even if they have one."""
+    """Choose which stretches of text between added tokens get a leading space.
+
+    With "legacy" all do, even one that starts with a space. The other values are those of `Metaspace`.
+    """
     if _PREPEND_SCHEME not in metadata:
         # Mistral's templates write the space after this control token themselves.
         return "first" if "[INST]" in tokens.ids else "legacy"
@@ -119,7 +122,7 @@ def _added_tokens(tokens: Tokens) -> list[AddedToken]:
 
 
 def _strips(tokens: Tokens, token: int) -> bool:
-    """Phi-3's markers swallow the whitespace after them. No key says so, so it is known by its vocabulary."""
+    """Whether a token swallows the whitespace after it. No key says so; only Phi-3's do, known by its vocabulary."""
     return "<|placeholder1|>" in tokens.ids and tokens.texts[token] not in ("<unk>", "<s>", "<|endoftext|>")
 
 

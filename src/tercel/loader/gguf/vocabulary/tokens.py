@@ -15,7 +15,7 @@ _TYPES = "tokenizer.ggml.token_type"
 _ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # its defaults, which old files leave out
 _NO_TOKEN = (-1, 2**32 - 1)
-_MAX_TOKEN_CHARACTERS = 4096  # finding a token's merges takes time in the square of its length
+_MAX_TOKEN_CHARACTERS = 4096  # finding a token's merges takes time quadratic in its length
 # Gemma 3 is stored as `gpt2` with one of these names if it was converted without its tokenizer.model.
 _GEMMA_PRE_TOKENIZERS = ("gemma4", "granite-embed-multi-311m")
 
@@ -49,7 +49,7 @@ class Tokens:
         roles = _read_roles(metadata, len(stored))
         types = _read_types(metadata, len(stored))
         texts = [text or _padding(token) for token, text in enumerate(stored)]
-        if is_gemma_as_gpt2(metadata):  # the converter respells its runs of spaces, but not the merges that make them
+        if is_gemma_as_gpt2(metadata):  # the converter writes runs of spaces plainly in tokens, but as SPACE in merges
             texts = [text.replace(" ", SPACE) if text.isspace() else text for text in texts]
         for token, text in enumerate(texts):
             if text == _padding(token):  # older converters gave padding other types
