@@ -13,7 +13,8 @@ from tercel.text.prompt_file import PromptRecord
 
 T = TypeVar("T")
 
-_WAVES_PER_TURN = 4  # a turn ends with a thinning batch, so a turn should be several times the concurrency
+# A server's turn has this many times `concurrency` requests, so that little of it is spent on a draining batch.
+_WAVES_PER_TURN = 4
 
 
 def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
@@ -47,7 +48,7 @@ def run_load(
     """Send every query to every endpoint, after one untimed request each. The timings are in the queries' order.
 
     Only one endpoint works at a time. The turns rotate, so that a machine's drift hits all endpoints alike.
-    `on_round` is called whenever each has had a turn.
+    `on_round` is called after each round, in which every endpoint has had one turn.
     """
 
     async def run() -> dict[str, list[Timing]]:
@@ -74,7 +75,7 @@ def _queries_per_turn(concurrency: int) -> int:
 
 
 async def _warm_up(http: httpx.AsyncClient, endpoint: Endpoint, like: Query) -> Endpoint:
-    """Send a short request to the same route as `like`. Return the endpoint with its model named."""
+    """Send a short request to the same route as `like`. Return the endpoint with `model` in its fields."""
     if "model" not in endpoint.fields:
         endpoint = replace(endpoint, fields=endpoint.fields | {"model": await served_model(http, endpoint)})
     greeting = {"messages": [{"role": "user", "content": "Hi"}]} if "messages" in like.body else {"prompt": "Hi"}

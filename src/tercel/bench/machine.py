@@ -43,7 +43,7 @@ class ReadRate:
         self._samples.append(self._backend.read_rates())
 
     def median(self) -> float:
-        """Bytes a second, with the access pattern whose median is best."""
+        """The median rate, in bytes a second, of the fastest access pattern."""
         return float(np.median(self._samples, axis=0).max())
 
 

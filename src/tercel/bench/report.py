@@ -21,7 +21,7 @@ class Spread:
 class Summary:
     """The figures of a set of requests.
 
-    Speeds are in output tokens a second. Failed requests add nothing but their time to `throughput`.
+    Speeds are in output tokens a second. A failed request's tokens are not counted, but its time lowers `throughput`.
     """
 
     requests: int

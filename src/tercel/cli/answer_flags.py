@@ -1,4 +1,4 @@
-"""The flags with which `tercel generate` and `tercel chat` steer their answers."""
+"""The system message and sampling flags that `tercel generate` and `tercel chat` share."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -66,9 +66,9 @@ def run() -> None:
 def _run_command() -> None:
     try:
         app(prog_name="tercel")
-    except SystemExit:  # how every command ends
+    except SystemExit:  # Typer ends every command this way, even one that succeeds
         with suppress(BrokenPipeError):
-            print(end="", flush=True)  # a full disk may show only now
+            print(end="", flush=True)  # flush here, so that a full disk is reported as an ordinary error
         raise
 
 
@@ -76,6 +76,6 @@ def _fail(message: str, status: int) -> NoReturn:
     print(f"error: {message}", file=sys.stderr)
     try:
         print(end="", flush=True)
-    except OSError:  # Python would try again at exit, and report that too
+    except OSError:  # discard the buffered output, or Python's own flush at exit would print a second error
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)

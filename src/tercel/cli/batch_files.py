@@ -1,4 +1,4 @@
-"""What a batch's output and its journal share: locks, and lines that are written whole or not at all."""
+"""File helpers for a batch's output and its journal: locks, and appends that are written whole or not at all."""
 
 import contextlib
 import json
@@ -10,21 +10,20 @@ from pathlib import Path
 from filelock import FileLock
 
 from tercel.core.errors import TercelError
-from tercel.protocol.fields import Object
 
 
-def json_line(value: Object) -> bytes:
+def json_line(value: object) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
 def open_to_append(path: Path, permissions: int) -> FileIO:
-    """Open a file without a buffer. `permissions` are for a new one."""
+    """Open a file, unbuffered, for reading and appending. `permissions` apply only if the file is created."""
     return FileIO(path, "a+", opener=lambda name, flags: os.open(name, flags, permissions))
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep other runs from a path. Raises `TimeoutError` if one has it."""
+    """Lock a path against other runs. Raises `TimeoutError` at once if another run holds the lock."""
     lock_path = path.with_name(f".{path.name}.lock")
     with FileLock(lock_path, blocking=False):
         try:

@@ -1,24 +1,27 @@
-"""All that can change a batch's answers. A run resumes only from a journal that has the same identity."""
+"""A run's identity: everything that can change its answers. A run resumes only from a journal with that identity."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
 import xxhash
 
+from tercel.cli.batch_files import json_line
 from tercel.cli.batches import Batch
 from tercel.core.config import EngineConfig, as_option
 from tercel.protocol.chat_config import ChatConfig
 from tercel.protocol.fields import Object
 from tercel.protocol.model import ServedModel
 
-# The files, and not the prompts that they make, since a template may print the date.
+# These files are hashed in place of the rendered prompts, because a template may put today's date in a prompt.
 _TEXT_FILES = ("tokenizer*.json", "*_tokens*.json", "chat_template.*", "additional_chat_templates/*.jinja")
 
 
 def run_identity(config: EngineConfig, chat: ChatConfig, batch: Batch, model: ServedModel, longest: int) -> Object:
-    """Each cause, under the name that a message gives it. `longest` is the result of `Batch.check`."""
+    """Return the settings that can change an answer. `longest` is the result of `Batch.check`.
+
+    The keys are stored in the journal, and are shown to the user when another run's journal differs.
+    """
     info = model.info
     flags = asdict(chat) | asdict(batch.answers)
     flags["max_tokens"] = batch.defaults.max_tokens
@@ -28,7 +31,7 @@ def run_identity(config: EngineConfig, chat: ChatConfig, batch: Batch, model: Se
     flags["chat_template"] = chat.chat_template and digest([model.chat.template.source])
     if batch.verbatim:  # such answers are not parsed, and have no logprobs
         flags |= dict.fromkeys(("tool_call_parser", "reasoning_parser", "return_original_logprob"))
-    # A pool that is sized from free memory differs at every start, so only a limit that was asked for counts.
+    # A KV pool that is sized from free memory differs at every start, so only an explicit --max-total-tokens counts.
     room = min(info.context_length, config.max_total_tokens or info.context_length)
     return {
         "the input": digest(batch.contents()),
@@ -43,7 +46,7 @@ def run_identity(config: EngineConfig, chat: ChatConfig, batch: Batch, model: Se
 def digest(values: Iterable[object]) -> str:
     state = xxhash.xxh3_64()
     for value in values:
-        state.update(json.dumps(value).encode() + b"\n")
+        state.update(json_line(value))
     return state.hexdigest()
 
 

@@ -1,6 +1,6 @@
 """The journal of an unfinished batch: its answers in the order in which they finished.
 
-It has JSON lines. The first is the run's identity, and each other has an `index`, an `error` and an `answer`.
+The file has JSON lines. The first is the run's identity. Each later line has an `index`, an `error` and an `answer`.
 """
 
 import contextlib
@@ -22,7 +22,10 @@ _MARK = ".unfinished-"
 
 
 class Journal:
-    """Its name has a hash of the identity, so a run can neither read nor overwrite the answers of another."""
+    """Saves answers as they finish, and reads them back by index.
+
+    The file's name includes a hash of the run's identity, so a run cannot read or overwrite a different run's answers.
+    """
 
     def __init__(self, output: Path, identity: Object, total: int, permissions: int) -> None:
         self._output = output
@@ -59,7 +62,7 @@ class Journal:
         return f"{self.count} of {len(self._lengths)} answers are kept in {self.path}; the same command resumes the run"
 
     def warn_of_others(self) -> None:
-        """Name the journals that other runs have left for this output. The caller must hold its lock."""
+        """Warn of the journals that other runs have left for this output. The caller must hold the output's lock."""
         for name in glob.glob(glob.escape(f"{self._output}{_MARK}") + "*"):
             with contextlib.suppress(OSError):
                 if (other := Path(name)) != self.path:
@@ -73,9 +76,9 @@ class Journal:
     def _load(self) -> None:
         with self.path.open("rb") as file:
             for line in file:
-                if not line.endswith(b"\n"):  # a kill cut it short
+                if not line.endswith(b"\n"):  # the run was killed while it wrote this line
                     break
-                match _parse(line):  # a damaged entry is passed over, and so is answered again
+                match _parse(line):  # a damaged entry is skipped, so its prompt is answered again
                     case {"index": int(index), "error": error, "answer": dict()} if 0 <= index < len(self._lengths):
                         self._note(index, error, self._size, len(line))
                 self._size += len(line)

@@ -1,4 +1,4 @@
-"""A batch's output file. Answers come in any order, and are written in the input's."""
+"""A batch's output file. Answers finish in any order, and are written in the order of the input."""
 
 import contextlib
 import errno
@@ -15,7 +15,10 @@ from tercel.protocol.fields import Object
 
 
 class AnswerFile:
-    """A file that holds the start of this run's answers, and nothing else. Its journal is beside it."""
+    """Writes answers to a file, which always holds this run's first answers and nothing else.
+
+    Each answer goes to a journal beside the file first, and is copied to the file once all earlier ones are there.
+    """
 
     def __init__(self, path: Path, identity: Object, total: int) -> None:
         self._path = path
@@ -25,7 +28,8 @@ class AnswerFile:
         self._size = 0  # their bytes
         with writing(path), contextlib.ExitStack() as files:
             self._file = files.enter_context(FileIO(path, "a"))
-            self._permissions = path.stat().st_mode & 0o666 | 0o600  # no copy of the answers is less private
+            # The journal and the backup get the file's permissions, so that they keep its answers as private.
+            self._permissions = path.stat().st_mode & 0o666 | 0o600
             self._journal = files.enter_context(contextlib.closing(Journal(path, identity, total, self._permissions)))
             self._journal.warn_of_others()
             if not self._continue_file():
@@ -60,7 +64,7 @@ class AnswerFile:
         self._files.close()
 
     def _continue_file(self) -> bool:
-        """Find how many of the journal's answers the file has. Returns False if it holds anything else."""
+        """Count the journal's answers that the file already has. Return False if the file holds anything else."""
         with self._path.open("rb") as file:
             while self._written in self._journal:
                 expected = self._line(self._written)
@@ -75,8 +79,11 @@ class AnswerFile:
             return not file.read(1)
 
     def _back_up(self) -> None:
-        """Copy the file, which may hold a finished run's answers. A rename would leave its readers and links behind."""
-        if self._backup.exists():  # no run has finished since then, so the file has only answers of some journal
+        """Copy the file before it is emptied, since it may hold a finished run's answers.
+
+        The file is not renamed, because open readers and hard links would then follow the backup.
+        """
+        if self._backup.exists():  # no run has finished since that backup, so the file has only journalled answers
             return
         partial = self._path.with_name(f".{self._path.name}.partial")
         try:
@@ -92,6 +99,7 @@ class AnswerFile:
         self._size = 0
 
     def _catch_up(self) -> None:
+        """Copy answers from the journal to the file, up to the first one that is missing."""
         while self._written in self._journal:
             with writing(self._path):
                 line = self._line(self._written)
@@ -110,7 +118,7 @@ class AnswerFile:
 
 @contextlib.contextmanager
 def claim_file(output: Path | None) -> Iterator[Path | None]:
-    """Keep other runs from the output. Yields its real path, or None if it can only be written as a stream."""
+    """Lock the output against other runs, and yield its real path. Yield None if it must be written as a stream."""
     if output is None or _is_stream(output):
         yield None
         return
@@ -118,7 +126,7 @@ def claim_file(output: Path | None) -> Iterator[Path | None]:
     with contextlib.ExitStack() as lock:
         can_add_files = True
         with writing(path):
-            path.parent.stat()  # the lock would create a mistyped folder
+            path.parent.stat()  # fail for a missing folder, which taking the lock would create
             try:
                 lock.enter_context(locked(path))
             except TimeoutError:

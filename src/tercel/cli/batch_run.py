@@ -1,4 +1,4 @@
-"""Answers a file. The answers go to --output or standard output, and everything else to standard error."""
+"""Answers a file of prompts. The answers go to --output or standard output, and everything else to standard error."""
 
 import contextlib
 import logging
@@ -27,7 +27,7 @@ from tercel.server.errors import failure_of
 
 logger = logging.getLogger("tercel")
 
-_OPEN_JOBS_PER_SLOT = 4  # of --max-running-requests, so that the engine's queue does not run dry
+_OPEN_JOBS_PER_SLOT = 4  # jobs are submitted up to this many times --max-running-requests, to keep the engine busy
 
 
 class _Signalled(BaseException):
@@ -53,9 +53,9 @@ def answer_file(config: EngineConfig, chat: ChatConfig, batch: Batch, output: Pa
                 summary = _complete(session, batch, answers)
     except _Signalled as stop:
         signal.raise_signal(stop.number)  # so that the caller sees the signal's own exit status
-        raise typer.Exit(128 + stop.number) from None  # a container's first process outlives that
+        raise typer.Exit(128 + stop.number) from None  # PID 1, as in a container, survives the signal
     print(summary, file=sys.stderr)
-    if batch.warning:  # again, since the answers may have pushed it off the screen
+    if batch.warning:  # repeated, since the answers may have pushed the first warning off the screen
         logger.warning(batch.warning)
     if answers.errors:
         index = min(answers.errors)
@@ -75,7 +75,8 @@ def _complete(session: Session, batch: Batch, answers: Answers) -> str:
     jobs = (batch.job(session.model, index) for index in missing)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     console = Console(stderr=True)
-    # A signal waits behind the answers that are yet to be saved, unless a write may block for ever, as on a pipe.
+    # For a file, a signal joins the inbox, so that the answers that have already finished are saved first.
+    # A write to a stream may block for ever, so there the signal raises at once.
     with _catching_signals(inbox.put if isinstance(answers, AnswerFile) else _raise):
         # On a terminal, printed answers must pass through the progress bar, which would otherwise draw over them.
         with Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=sys.stdout.isatty()) as bar:
@@ -106,7 +107,7 @@ def _as_finished(session: Session, jobs: Iterable[Job], inbox: _Inbox) -> Iterat
             continue
         try:
             session.engine.tracker.submit(job.call.requests, partial(deliver, job))
-        except TercelError as error:  # it waits its turn, behind the answers that came before it
+        except TercelError as error:  # queued, so that the answers that have already finished are saved first
             deliver(job, error)
         open_jobs += 1
         if open_jobs == most_open:
@@ -117,7 +118,7 @@ def _as_finished(session: Session, jobs: Iterable[Job], inbox: _Inbox) -> Iterat
 
 
 def _next_finished(inbox: _Inbox) -> Job:
-    """Take in what the engine sends, until that ends a job."""
+    """Apply the engine's messages to their jobs until one job is done, and return that job."""
     while True:
         message = inbox.get()
         if isinstance(message, _Signalled):
@@ -141,7 +142,7 @@ def _raise(stop: _Signalled) -> None:
 
 @contextlib.contextmanager
 def _catching_signals(on_signal: Callable[[_Signalled], None]) -> Iterator[None]:
-    """Pass on the first Ctrl-C or SIGTERM. A second one acts as usual."""
+    """Call `on_signal` for the first Ctrl-C or SIGTERM. A second signal has its usual effect."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def restore() -> None:
@@ -153,7 +154,7 @@ def _catching_signals(on_signal: Callable[[_Signalled], None]) -> Iterator[None]
         on_signal(_Signalled(number))
 
     for number, handler in handlers.items():
-        if handler != signal.SIG_IGN:  # as a shell sets it for a job in the background
+        if handler != signal.SIG_IGN:  # a shell starts a background job with SIGINT ignored
             signal.signal(number, catch)
     try:
         yield

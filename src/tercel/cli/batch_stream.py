@@ -16,9 +16,10 @@ logger = logging.getLogger("tercel")
 
 
 class AnswerStream:
-    """A stream cannot be read back, so a resumed run writes every answer again.
+    """Writes answers to a stream, in the input's order.
 
-    Its journal is in the user's cache. Trouble there does not stop the run, whose output may be on another disk.
+    A stream cannot be read back, so a resumed run writes every answer again. The journal is in the user's cache folder.
+    If the journal cannot be written the run goes on, since the output may be on another disk.
     """
 
     def __init__(self, path: Path | None, identity: Object, total: int) -> None:
@@ -27,7 +28,7 @@ class AnswerStream:
         self._written = 0
         self._unsaved: dict[int, Object] = {}  # answers that wait for an earlier one, and that the journal lacks
         self._files = contextlib.ExitStack()
-        self._file: TextIO | None = None  # None is the `sys.stdout` of the moment, which a progress bar may replace
+        self._file: TextIO | None = None  # None prints to the current `sys.stdout`, which a progress bar may replace
         if path is not None:
             with writing(path):
                 self._file = self._files.enter_context(path.open("w", encoding="utf-8"))
@@ -58,7 +59,7 @@ class AnswerStream:
         return f"{kept}. The first {self._written} answers were written"
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # what is left in the buffer has failed before
+        with contextlib.suppress(OSError):  # anything still buffered is from a write that has already failed
             self._files.close()
 
     def _open_journal(self, identity: Object) -> Journal | None:

@@ -20,7 +20,7 @@ from tercel.text.user_file import display_name
 
 @dataclass(slots=True)
 class Job:
-    """One entry of a file, on its way to an answer."""
+    """One entry of the input file: its call to the engine, and the function that makes its line of the output."""
 
     index: int
     call: Call | None  # None if the entry was refused
@@ -47,14 +47,17 @@ class Batch(ABC):
 
     @abstractmethod
     def job(self, model: ServedModel, index: int) -> Job:
-        """The job for an entry. It takes far more memory than the entry, so it is made only when it is due."""
+        """Make the job for an entry. A job takes far more memory than its entry, so callers do not keep many."""
 
     @abstractmethod
     def contents(self) -> Iterator[object]:
-        """What each entry says, however the file was saved."""
+        """Each entry's content, for the run's identity. The file's layout and line endings do not affect it."""
 
     def check(self, model: ServedModel) -> int:
-        """Raise for an entry that stops the run. Returns the most tokens that a prompt and its answer may come to."""
+        """Check every entry against the model, and raise for one that must stop the run.
+
+        Return the most tokens that any prompt and its answer may have together, or `sys.maxsize` if that is unknown.
+        """
         longest = 0
         for index in range(len(self.entries)):
             call = self.job(model, index).call
@@ -71,7 +74,7 @@ class Batch(ABC):
 
 
 class RecordBatch(Batch):
-    """Tercel's own records. A bad one stops the run before it starts."""
+    """A file of Tercel's own records. A bad record stops the run before it starts."""
 
     def __init__(
         self, path: Path, records: list[PromptRecord], answers: AnswerFlags, max_tokens: int, record_settings: bool
@@ -112,7 +115,7 @@ class RecordBatch(Batch):
 
 
 class OpenAIBatch(Batch):
-    """OpenAI's lines. A bad body is answered with its error, and the others run."""
+    """A file in OpenAI's batch format. A bad body is answered with its error, and the other lines still run."""
 
     def __init__(self, path: Path, lines: list[BatchLine], answers: AnswerFlags, max_tokens: int | None) -> None:
         super().__init__(path, lines, answers, max_tokens)
@@ -143,6 +146,6 @@ def open_batch(
     path: Path, answers: AnswerFlags, max_tokens: int, limit_was_given: bool, record_settings: bool
 ) -> Batch:
     records, lines = read_entries(path)
-    if lines:  # their users expect each route's own default length
+    if lines:  # as at OpenAI, a body without a limit gets its route's default length
         return OpenAIBatch(path, lines, answers, max_tokens if limit_was_given else None)
     return RecordBatch(path, records, answers, max_tokens, record_settings)

@@ -77,7 +77,7 @@ def bench(
 
 
 def _refuse_unused_options(context: typer.Context, machine: bool) -> None:
-    """Refuse an option that belongs to the other mode: --threads is for --machine, and --report is for both."""
+    """Refuse an option that would be ignored. --threads needs --machine, which allows only that and --report."""
     for option in context.command.params:
         name = option.name or ""
         given = context.params[name] not in (option.default, None, (), [])

@@ -72,7 +72,7 @@ class _Conversation:
         finally:
             reply = generation.outputs[0].reply
             if reply.content:
-                # Templates that keep earlier reasoning then give a prompt that continues the cached one.
+                # The reasoning is kept so that, if the template shows it, the next prompt extends the cached text.
                 answer = {"role": "assistant", "content": reply.content, "reasoning_content": reply.reasoning or None}
                 self._messages += [question, answer]
             display.finish(generation)
@@ -106,7 +106,7 @@ class _Display:
         ending = _ENDINGS.get(finish.reason if finish else "", "Stopped. ")
         usage = generation.usage
         figures = self._stopwatch.summary()
-        if usage.completion_tokens:  # the count of cached tokens comes with the first one
+        if usage.completion_tokens:  # the count of cached tokens arrives with the first output token
             figures += f"; {usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached"
         _note(f"[{ending}{figures}]\n")
 
@@ -135,7 +135,7 @@ def _typed_lines() -> Iterator[str]:
 def _ask(prompt: str) -> str:
     if sys.stdout.isatty():
         return input(prompt)
-    typer.echo(prompt, nl=False, err=True)  # `input` would put it among the answers
+    typer.echo(prompt, nl=False, err=True)  # `input` would write the prompt to standard output, among the answers
     return input()
 
 

@@ -1,4 +1,4 @@
-"""The class of every command. Typer would stop at the first bad flag, and list all flags under one heading."""
+"""A Typer command that reports all bad flags together, reads --config, and groups the flags in --help."""
 
 from typing import Any
 

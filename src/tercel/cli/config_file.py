@@ -15,14 +15,14 @@ _NULL = "tag:yaml.org,2002:null"
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    name: str  # as a keyword
+    name: str  # in snake_case, without leading dashes
     value: str  # as it would be typed
     is_list: bool  # then `value` has its items, separated by commas
     line: int
 
 
 def read_config_file(path: str) -> list[Entry]:
-    """The flags that the file sets. Values stay text, since YAML would take the key `0123` for the number 83."""
+    """The flags that the file sets. Values stay text, since YAML would read `api-key: 0123` as the number 83."""
     try:
         root = yaml.compose(read_user_text(path), yaml.SafeLoader)
         if root is None:

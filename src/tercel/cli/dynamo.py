@@ -10,7 +10,7 @@ from tercel.fleet.dynamo.config import DynamoConfig
 from tercel.protocol.flags import make_config
 from tercel.server.config import ServerConfig
 
-# Dynamo's frontend talks to the clients and routes, so a worker takes these only at their defaults.
+# Dynamo's frontend handles the clients and the routing, so a worker accepts these flags only at their defaults.
 _FRONTEND_FLAGS = (
     "api_key",
     "allowed_origins",

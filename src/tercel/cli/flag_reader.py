@@ -1,4 +1,4 @@
-"""Reads a command line and its config file into the command's own flags, and gathers all that is wrong with them."""
+"""Reads a command line and its config file, resolves other servers' flag names, and collects every error."""
 
 import difflib
 import logging
@@ -31,9 +31,9 @@ class UsageError(LoadError):
 class _Given:
     """A flag as the user wrote it."""
 
-    name: str  # as a keyword, or as typed if it has one dash
+    name: str  # in snake_case without its dashes; a flag with one dash, such as -tp, stays as typed
     value: str | None  # None for a switch that stands alone, or if the line ended too soon
-    place: str = ""  # in a config file: its name and the line, ready to start a message
+    place: str = ""  # "FILE, line N: " for a flag from a config file, and empty for one on the command line
     is_list: bool = False
 
 
@@ -48,7 +48,7 @@ class FlagReader:
     def __init__(self, context: Any) -> None:
         self.wants_help = False
         self._problems: list[str] = []
-        self._rejected: set[str] = set()  # the typed flags that could not be taken
+        self._rejected: set[str] = set()  # the flags on the command line that were unknown, refused or malformed
         self._context = context
         self._options = _options_by_name(context.command)
         self._configs = getattr(context.command.callback, "configs", ())
@@ -70,12 +70,16 @@ class FlagReader:
         self._check_configs()
 
     def raise_problems(self) -> None:
-        """Scripts rely on the exit status, which is 1 whenever one of SGLang's flags is refused."""
+        """Raise one error for all the problems, if there are any.
+
+        A rejected flag on the command line gives exit status 2. If any is one of SGLang's refused flags, the status is
+        1, which scripts rely on.
+        """
         refused = self._rejected & self._foreign.keys() & _REFUSED_OF_SGLANG
         raise_together(self._problems, UsageError if self._rejected and not refused else LoadError)
 
     def own_arguments(self) -> list[str]:
-        """The command line in the command's own words."""
+        """The command line for Typer to parse: each flag under its main name, without the ignored flags."""
         words = []
         for setting in self._settings.values():
             option = setting.option
@@ -137,6 +141,7 @@ class FlagReader:
         return [_Given(entry.name, entry.value, f"{paths[0]}, line {entry.line}: ", entry.is_list) for entry in entries]
 
     def _take(self, given: _Given) -> None:
+        """Record a flag's value, or ignore the flag, or raise `LoadError`."""
         name = ALIASES.get(given.name, given.name)
         if given.place and name == "config":
             raise LoadError("a config file cannot name another")
@@ -163,6 +168,7 @@ class FlagReader:
             raise LoadError(f"{as_typed(given.name)} {given.value!r}: {error.message}") from None
 
     def _screen(self, given: _Given, takes_value: bool) -> None:
+        """Ignore or refuse a flag of SGLang, vLLM or llama.cpp that Tercel does not have."""
         if takes_value or given.name in llama_cpp.FLASH_ATTENTION:
             screen_foreign_flag(given.name, given.value or "")
         elif _TRUTH.get((given.value or "").lower(), True):
@@ -189,7 +195,7 @@ class FlagReader:
 
     def _commands_with(self, name: str) -> list[str]:
         commands = self._context.find_root().command.commands
-        return [word for word, command in commands.items() if name in _options_by_name(command, hidden=False)]
+        return [word for word, command in commands.items() if name in _options_by_name(command, with_hidden=False)]
 
     def _describe_unknown(self, given: str) -> str:
         typed = as_typed(given)
@@ -197,17 +203,17 @@ class FlagReader:
         name = ALIASES.get(given, given)
         if others := self._commands_with(name):
             return f"{problem}; {as_typed(name)} is for " + ", ".join(f"`tercel {other}`" for other in others)
-        listed = _options_by_name(self._context.command, hidden=False)
+        listed = _options_by_name(self._context.command, with_hidden=False)
         known = {own: own for own in listed} | {alias: own for alias, own in ALIASES.items() if own in listed}
         nearest = difflib.get_close_matches(given, known, n=1, cutoff=0.7)
         return problem + "".join(f"; did you mean {as_typed(known[near])}?" for near in nearest)
 
 
-def _options_by_name(command: Any, hidden: bool = True) -> dict[str, TyperOption]:
+def _options_by_name(command: Any, with_hidden: bool = True) -> dict[str, TyperOption]:
     return {
         _as_name(spelling): option
         for option in command.params
-        if isinstance(option, TyperOption) and (hidden or not option.hidden)
+        if isinstance(option, TyperOption) and (with_hidden or not option.hidden)
         for spelling in (*option.opts, *option.secondary_opts)
     }
 

@@ -75,7 +75,7 @@ def generate(
 
 
 def _warn_of_parsers(chat: ChatConfig) -> None:
-    """These are not refused, since a config file may also be a server's."""
+    """Warn that the parser flags have no effect. They are no error, since a server may share the config file."""
     for name in ("tool_call_parser", "reasoning_parser"):
         if getattr(chat, name) is not None:
             logger.warning("%s is ignored: only --record-settings and OpenAI's batches parse replies", as_option(name))

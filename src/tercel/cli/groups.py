@@ -9,7 +9,7 @@ from tercel.fleet.dynamo.config import DynamoConfig
 from tercel.protocol.chat_config import ChatConfig
 from tercel.server.config import ServerConfig
 
-# A dataclass comes before those that inherit from it.
+# A field gets the heading of the first dataclass that has it, so a base class must come before its subclasses.
 _BY_DATACLASS: dict[type, str] = {
     AnswerFlags: "Answers",
     ChatConfig: "Chat format",
@@ -18,7 +18,7 @@ _BY_DATACLASS: dict[type, str] = {
     DynamoConfig: "Dynamo",
     EngineConfig: "Memory, caching and scheduling",
 }
-# The engine has too many flags for one heading. These take those whose names start so.
+# The engine has too many flags for one heading. Each heading here takes the flags that start with its prefixes.
 _BY_PREFIX = {
     "Model": ("model_", "revision", "download_", "load_", "dtype", "quantization", "disable_weight_", "context_"),
     "Device": ("device", "threads", "cuda_", "disable_cuda_", "disable_overlap_"),

@@ -1,4 +1,4 @@
-"""The form of the log's lines, for each process that a command starts."""
+"""Sets the log format, in each process that a command starts."""
 
 import logging
 

@@ -57,7 +57,7 @@ def with_flags(
 
 
 def engine_config_for(context: typer.Context, model: str | None, flags: dict[str, Any]) -> EngineConfig:
-    """`model` is the positional form of --model-path. It wins over a config file's."""
+    """Make the engine's config. `model` is the positional form of --model-path, and overrides a config file's."""
     if model is None:
         return engine_config(flags)
     if flags["model_path"] not in (None, model, context.lookup_default("model_path")):

@@ -1,4 +1,4 @@
-"""Shows a model's text on a terminal, which would obey any control sequence in it."""
+"""Helpers for showing an answer on a terminal: escaping its control characters, and timing its tokens."""
 
 import time
 

@@ -42,7 +42,8 @@ def train(
     from tercel.training.display import Display
 
     checkpoint = Checkpoint(folder)
-    is_found = out is None and split_nextn(checkpoint) is None  # a checkpoint's own layer comes before a head
+    # `serve` finds a head in the default folder, but prefers a checkpoint's own draft layer if there is one.
+    serve_finds_head = out is None and split_nextn(checkpoint) is None
     out = out or folder_for_training(checkpoint)
     run = Run(model, folder, out, settings)
     print(
@@ -57,5 +58,6 @@ def train(
     if not finished:
         print("Interrupted. The same command resumes the run.", file=sys.stderr)
         raise typer.Exit(130)
-    serve = shlex.join(["tercel", "serve", model, *([] if is_found else ["--speculative-draft-model-path", str(out)])])
+    draft_flags = [] if serve_finds_head else ["--speculative-draft-model-path", str(out)]
+    serve = shlex.join(["tercel", "serve", model, *draft_flags])
     print(f"The head is in {out}. To use it:\n  {serve}")

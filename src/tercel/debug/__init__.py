@@ -1,1 +1,1 @@
-"""Fix reverts: known bugs put back on purpose, to prove that their guards work."""
+"""Fix reverts: known bugs put back on purpose, to prove that the tests that guard against them work."""

@@ -1,4 +1,4 @@
-"""Converts GBNF to Lark. llguidance does that in Python and in quadratic time, so a child process takes long ones."""
+"""Converts GBNF to Lark. llguidance's converter is Python and quadratic, so long grammars go to a child process."""
 
 import json
 import re
@@ -10,14 +10,14 @@ from tercel.core.children import exit_with_parent, start_child
 from tercel.core.deadline import Deadline
 from tercel.core.errors import RequestError
 
-_LONGEST_IN_PROCESS = 1024  # characters; a few milliseconds, where a child takes a tenth of a second to start
+_LONGEST_IN_PROCESS = 1024  # characters; these take a few milliseconds, and starting a child takes 0.1 s
 
 
 def gbnf_as_lark(gbnf: str, deadline: Deadline) -> str:
-    """Raise `ValueError` if the grammar is not valid. A grammar that is in Lark already stays as it is."""
+    """Convert a grammar, or raise `ValueError` if it is not valid. A grammar that is already Lark is unchanged."""
     if len(gbnf) <= _LONGEST_IN_PROCESS:
         return _convert(gbnf)
-    try:  # in a session of its own, since Ctrl-C lets a server finish its requests
+    try:  # a new session keeps Ctrl-C from the child, since the server finishes its open requests after Ctrl-C
         child = start_child(__name__, stdout=subprocess.PIPE, start_new_session=True)
     except OSError as error:
         raise RequestError(f"cannot start the process that converts a long ebnf: {error}") from None

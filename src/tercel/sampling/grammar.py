@@ -3,8 +3,9 @@
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -60,6 +61,17 @@ def grammar_definition(spec: GrammarSpec) -> str:
         return _definition(spec, deadline)
 
 
+@contextmanager
+def reporting_invalid(spec: GrammarSpec) -> Iterator[None]:
+    """Turn a failure to read this grammar into a `RequestError` that says that the grammar is not valid."""
+    try:
+        yield
+    except RequestError:  # also a ValueError, but its cause, such as a deadline, need not be an invalid grammar
+        raise
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the {spec.kind} is not valid: {str(error)[:MAX_ERROR_CHARACTERS]}") from None
+
+
 class GrammarCompiler:
     """Compiles grammars for one vocabulary. Threads may share a compiler, and it holds the GIL only for moments."""
 
@@ -71,11 +83,11 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def compile(self, spec: GrammarSpec) -> GrammarState:
-        """Compile a grammar for one use."""
+        """Compile a grammar for a single request, without the cache."""
         return GrammarState(self.compile_shared(spec, compile_deadline()), spec)
 
     def compile_shared(self, spec: GrammarSpec, deadline: Deadline) -> CompiledGrammar:
-        """The deadline starts once the vocabulary has its index."""
+        """Compile a grammar that many requests may use. Indexing the vocabulary does not count against `deadline`."""
         index = self._token_index()
 
         def build(definition: str) -> CompiledGrammar:
@@ -86,13 +98,9 @@ class GrammarCompiler:
 
         with deadline:
             deadline.check()
-            try:
+            with reporting_invalid(spec):
                 definition = _definition(spec, deadline)
                 definition.encode()  # raises for a lone surrogate
-            except RequestError:  # which is a ValueError, but need not be the grammar's fault
-                raise
-            except (ValueError, RecursionError) as error:
-                raise RequestError(f"the {spec.kind} is not valid: {str(error)[:MAX_ERROR_CHARACTERS]}") from None
             return _on_deep_stack(lambda: build(definition))
 
     def _token_index(self) -> TokenIndex:

@@ -14,7 +14,8 @@ from tercel.sampling.grammar_state import CompiledGrammar
 
 _COMPILED_AT_ONCE = 8
 _KEPT_GRAMMARS = 64
-_KEPT_SECONDS = 2.0  # of compiling. llguidance does not tell a grammar's size, which grows with that time
+# A limit on the kept grammars' total compile time. That stands in for their memory, which llguidance does not report.
+_KEPT_SECONDS = 2.0
 
 _Key: TypeAlias = tuple[str, str, str]
 
@@ -24,17 +25,20 @@ class Compilation:
     key: _Key
     grammar: Future[CompiledGrammar]
     deadline: Deadline
-    thread: ThreadPoolExecutor | None = None  # which lasts while it is referred to
+    thread: ThreadPoolExecutor | None = None  # keeps the thread alive, since the cache refers to it only weakly
     users: int = 0
 
 
 class GrammarCache:
-    """It is not thread-safe. A hit shows in a reply's timing, so requests with different salts share nothing."""
+    """Compiles grammars on other threads, and keeps the recently used ones. Only one thread may call it.
+
+    A reply's timing reveals a cache hit, so requests with different `cache_salt`s share no grammar.
+    """
 
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
         self._slots = threading.Semaphore(_COMPILED_AT_ONCE)
-        # One for each call, so that a call with a thousand grammars takes one slot.
+        # One thread for each API call, so that a call with a thousand grammars takes only one of the slots.
         self._threads = WeakValueDictionary[str, ThreadPoolExecutor]()
         self._in_use: dict[_Key, Compilation] = {}
         self._kept: OrderedDict[_Key, Compilation] = OrderedDict()  # the least recently used first
@@ -53,7 +57,7 @@ class GrammarCache:
         return compilation
 
     def release(self, compilation: Compilation) -> None:
-        """When its last user has left, a grammar is kept if it has compiled, and else dropped."""
+        """Remove one user. After the last, an unfinished compilation is cancelled, and a finished one may be kept."""
         compilation.users -= 1
         if compilation.users:
             return

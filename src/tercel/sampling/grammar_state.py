@@ -1,8 +1,8 @@
-"""One request's place in its grammar.
+"""One request's position in its grammar, and the mask of the tokens that may come next.
 
-Nothing bounds how long llguidance takes over a mask. The engine's thread computes masks while they are quick, because
-handing one to another thread takes longer than most do. Slow ones go to other threads, and the engine goes on without
-that request until its mask is there.
+llguidance can take any length of time to compute a mask. Most masks take less time than a hand-over to another thread,
+so the engine's thread computes them while they stay quick. Slow masks go to other threads, and the engine leaves that
+request out of its steps until the mask is ready.
 """
 
 import copy
@@ -20,11 +20,11 @@ from tercel.core.request import GrammarSpec
 from tercel.sampling.mask_timing import LONGEST_PAUSE, Allowance, Watchdog
 from tercel.sampling.matcher import Matcher
 
-MASK_SECONDS = 3.0  # this also bounds memory, which long forced text fills at some 500 MB a second
+MASK_SECONDS = 3.0  # the limit for one mask. It also bounds memory: long forced text takes about 500 MB a second
 _THREADS_PER_GRAMMAR = 2
 _WORK = "finding the tokens that the grammar allows"
 _watchdog = Watchdog()
-# For each byte of a bitmask, the ceilings of its eight logits. `np.fmin` takes NaN for no ceiling.
+# For each value of a bitmask's byte, upper bounds for eight logits: -inf bans a token, and `np.fmin` ignores NaN.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _CEILINGS = np.where(_BITS, np.nan, -np.inf).astype(np.float32)
 
@@ -49,23 +49,27 @@ class CompiledGrammar:
     start: Position
     vocab_size: int
     eos_token_ids: list[int]
-    seconds: float  # of processor time, that it took to compile
+    seconds: float  # the processor time that compiling took
     allowance: Allowance = field(default_factory=Allowance)
     threads: Executor = field(default_factory=lambda: ThreadPoolExecutor(_THREADS_PER_GRAMMAR, "mask"))
 
 
 class GrammarState:
-    """`mask`, `allowed`, `forced_tokens` and `fork` block unless it is `ready`, and raise any `RequestError`."""
+    """Follows one request's tokens through its grammar.
+
+    Until `ready` returns True, `mask`, `allowed`, `forced_tokens` and `fork` may block. They raise `RequestError` if
+    the mask could not be computed.
+    """
 
     def __init__(self, grammar: CompiledGrammar, spec: GrammarSpec) -> None:
         self._grammar = grammar
-        self._position = grammar.start  # the latest that is known
-        self._owns_matcher = False  # or else it is copied before it advances
-        self.pending: Future[Position] | None = None  # the next, if that comes from another thread, or has failed
+        self._position = grammar.start  # the latest position whose mask has been computed
+        self._owns_matcher = False  # a shared matcher must be copied before it advances
+        self.pending: Future[Position] | None = None  # the next position from another thread, or its failure
         self._unread: list[int] = []  # accepted, but not yet given to the matcher
-        self._read: list[list[int]] = []  # the tokens between one mask and the next
+        self._read: list[list[int]] = []  # all tokens given to the matcher, in one list for each mask, for a replay
         self._seconds_spent = 0.0  # by the engine's thread, on the masks after those tokens
-        self._was_interrupted = False
+        self._was_interrupted = False  # a mask overran on the engine's thread, so later ones go to other threads
         self._deadline: Deadline | None = None  # of the latest mask on another thread
         self._after_token = spec.after_token
         self._reasoning_token = spec.reasoning_token  # may come first, in place of the grammar's own tokens
@@ -81,7 +85,7 @@ class GrammarState:
             self._unread.append(token)
 
     def ready(self) -> bool:
-        """Work on the next mask, for as long as the grammar's allowance lasts. Return whether that work has ended."""
+        """Start on the next mask, wait for it within the grammar's time allowance, and return whether it is done."""
         if self._unread:
             allowance = self._grammar.allowance
             allowance.earn()
@@ -117,7 +121,7 @@ class GrammarState:
         return self._bitmask()[:words]
 
     def forced_tokens(self) -> list[int]:
-        """Return the usual tokens of the text that must come next, without advancing."""
+        """Return the text that must come next, as the tokenizer would encode it. The state does not advance."""
         if self._in_reasoning or self._reasoning_token is not None:
             return []
         return list(takewhile(lambda token: token < self._grammar.vocab_size, self._reached().forced))
@@ -140,6 +144,7 @@ class GrammarState:
         return allowed
 
     def _reached(self) -> Position:
+        """Return the position after all accepted tokens, waiting for another thread if need be."""
         self.ready()
         if self.pending:
             self._position = self.pending.result()
@@ -147,6 +152,7 @@ class GrammarState:
         return self._position
 
     def _advance_here(self) -> None:
+        """Compute the next mask on the calling thread, and move the work to another if it takes too long."""
         deadline = Deadline(LONGEST_PAUSE, _WORK)
         try:
             self._position = _advance(self._position, self._owns_matcher, [self._unread], deadline)
@@ -159,7 +165,7 @@ class GrammarState:
                 self.pending.set_exception(error)
 
     def _start_again_elsewhere(self) -> None:
-        """A cancelled matcher is lost, so a new one goes the whole way again."""
+        """Replay all tokens from the grammar's start on another thread, since a cancelled matcher cannot be reused."""
         self._was_interrupted = True
         self._position = self._grammar.start
         self._owns_matcher = False
@@ -185,7 +191,7 @@ def _advance(start: Position | Future[Position], in_place: bool, runs: list[list
     deadline.on_expiry(matcher.cancel)
     _watchdog.watch(deadline)
     try:
-        for run in runs:  # no mask is skipped, since llguidance's limits count from the last one
+        for run in runs:  # a replay computes every mask again, since llguidance counts its work limits per mask
             for token in run:
                 matcher.consume(token)
             position = Position.of(matcher)

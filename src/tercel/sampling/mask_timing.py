@@ -13,9 +13,10 @@ _IDLE_TICKS = 250
 
 
 class Allowance:
-    """The seconds that the engine may spend on a grammar's masks now. All its requests draw on it together.
+    """A token bucket of the seconds that the engine may spend on masks. All requests with one grammar share it.
 
-    It grows with each mask, and with the time between masks, since a slow model can afford slower ones.
+    It refills by a fixed amount for each mask, and with the time between masks, since a slow model can afford slower
+    masks.
     """
 
     def __init__(self) -> None:
@@ -28,7 +29,7 @@ class Allowance:
         self._updated = now
 
     def spend(self) -> float:
-        """Pay for the time since `earn`, and return that time."""
+        """Deduct the time since `earn`, and return that time."""
         spent = time.monotonic() - self._updated
         self.seconds = max(self.seconds - spent, 0.0)
         self._updated += spent
@@ -36,7 +37,7 @@ class Allowance:
 
 
 class Watchdog:
-    """Expires deadlines from one thread that looks now and then. Waking a timer would cost more than most masks do."""
+    """Expires deadlines from one polling thread. A timer for each deadline would cost more than most masks do."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -51,7 +52,7 @@ class Watchdog:
             self._ticks_left = _IDLE_TICKS
 
     def meet(self, deadline: Deadline) -> None:
-        """Say that the watched work has ended. This raises if that is too late."""
+        """Stop watching a deadline whose work has ended. Raises `RequestError` if the deadline had expired."""
         with self._lock:
             del self._due[deadline]
         deadline.meet()

@@ -1,7 +1,7 @@
 """llguidance through its C interface, which its Python package also exports.
 
-The Python classes will not do. They hold the GIL for seconds while they index a vocabulary, they cannot be cancelled,
-and their copies share one lexer, so that a request that exhausts it fails every other request with that grammar.
+Its Python classes have three faults. They hold the GIL for seconds while they index a vocabulary. They cannot be
+cancelled. And their copies share one lexer, so a request that exhausts the lexer fails all others with that grammar.
 """
 
 import ctypes
@@ -90,7 +90,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 
 class TokenIndex:
-    """A vocabulary as llguidance searches it. `encode` gives the usual tokens of a text that a grammar forces."""
+    """llguidance's index of a vocabulary. llguidance calls `encode` to tokenise the text that a grammar forces."""
 
     def __init__(
         self, spellings: Sequence[bytes], eos_token_ids: Sequence[int], encode: Callable[[str], list[int]]
@@ -130,7 +130,7 @@ class TokenIndex:
 
 
 class Matcher:
-    """A place in a grammar. Its failure is a `RequestError`. Only `copy` and `cancel` are safe for several threads."""
+    """A position in a grammar. Methods raise `RequestError` on failure. Only `copy` and `cancel` are thread-safe."""
 
     def __init__(self, index: TokenIndex, pointer: int) -> None:
         self._index = index
@@ -144,7 +144,7 @@ class Matcher:
 
     @classmethod
     def compile(cls, index: TokenIndex, definition: str) -> "Matcher":
-        if "\0" in definition:  # which would end a C string
+        if "\0" in definition:  # a NUL would end the C string, so send the grammar as JSON, which escapes it
             definition = json.dumps({"grammars": [{"lark_grammar": definition}]})
         init = _MatcherInit()
         index.library.llg_constraint_init_set_defaults(ctypes.byref(init), index.pointer)

@@ -44,11 +44,11 @@ class Sampler:
         self._bias_values = np.array(list(self.biases.values()), np.float32)
 
     def ready(self) -> bool:
-        """Whether `prepare` would return at once. It would not while a grammar is slow over its next mask."""
+        """Whether `prepare` would return at once. It would block while another thread computes the grammar's mask."""
         return self.grammar is None or self.grammar.ready()
 
     def prepare(self, logits: Floats, row: int, position: int) -> Draw:
-        """Adjust this row in place, and say how to draw from it the token at this absolute position."""
+        """Adjust `logits[row]` in place, and return the settings for drawing the token at this absolute position."""
         request = self._request
         params = request.sampling
         self._original = logits[row].copy() if request.logprobs and self._original_logprobs else None
@@ -57,7 +57,7 @@ class Sampler:
         return Draw(row, params.temperature, params.top_k, params.top_p, params.min_p, key)
 
     def accept(self, logits: Floats, token: int) -> TokenLogprob | None:
-        """Take the token that was drawn from the prepared row. Returns its logprobs, if the request wants them."""
+        """Record the token drawn from `logits`, the prepared row. Return its logprobs, if the request wants them."""
         request = self._request
         if token < 0:
             raise RequestError(NO_TOKEN)

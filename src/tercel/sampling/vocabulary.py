@@ -1,4 +1,4 @@
-"""Describes a model's vocabulary to llguidance, with the result that its own reader of tokenizer.json would give."""
+"""Builds llguidance's index of a model's vocabulary. The result matches llguidance's own reading of tokenizer.json."""
 
 import json
 import time
@@ -18,13 +18,13 @@ _USUAL_ENDS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")
 # Forced text is encoded again after each of its tokens, and only the first few tokens are used.
 _LONGEST_ENCODED = 4096
 _KEPT_TEXTS = 256  # a schema forces the same keys again and again
-# The engine takes the GIL back after every kernel. A thread that never rests would make it wait 5 ms each time.
+# The engine takes the GIL back after every kernel. Unless indexing pauses, the engine waits 5 ms each time.
 _TOKENS_BETWEEN_RESTS = 1024
 _REST_SECONDS = 0.001
 
 
 def index_vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> TokenIndex:
-    """Build the index, while other threads go on."""
+    """Build the index, without holding the GIL for long."""
     pipeline = _pipeline(tokenizer)
     encoder = _continuing_encoder(tokenizer, pipeline)
 

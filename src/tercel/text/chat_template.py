@@ -13,10 +13,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tercel.core.errors import LoadError, RequestError
+from tercel.text.messages import REASONING_KEYS
 from tercel.text.tokenizer_config import named_tokens, read_object, read_text, read_tokenizer_config
 
 MAX_RENDERED_CHARACTERS = 2**25  # a template can repeat or indent a small request into gigabytes
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CUT = "TERCEL_CONTINUES_HERE"  # marks the end of a final message that the model should continue
 
 
@@ -124,7 +124,7 @@ def _read_override(override: str) -> str:
 
 
 def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop null fields, because templates test for keys, and give earlier reasoning every name that they use."""
+    """Drop null fields, because templates test for keys, and repeat the reasoning under each key that they read."""
     given = {key: value for key, value in message.items() if value is not None}
     for key in REASONING_KEYS:
         if key in given:

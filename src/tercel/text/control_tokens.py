@@ -5,10 +5,10 @@ import re
 from tercel.text.parsers.registry import REASONING_FORMATS, TOOL_FORMATS
 from tercel.text.tokenizer import Tokenizer
 
-_SWITCH = re.compile(r"/\w+")  # for users to type, as GLM's /nothink is
+_SWITCH = re.compile(r"/\w+")  # a special token that users are meant to type, such as GLM's /nothink
 _TAG = re.compile(r"[<\[].+[>\]]")
-_BARRED_TAG = re.compile("<[|\uff5c].+>|<.+[|\uff5c]>")  # no markup but a model's looks like this
-_HTML = ("<code>", "</code>")  # SmolLM3's template mentions them
+_BARRED_TAG = re.compile("<[|\uff5c].+>|<.+[|\uff5c]>")  # such as <|user|>; ordinary markup never looks like this
+_HTML = ("<code>", "</code>")  # ordinary text, although SmolLM3's template contains them
 _FORMAT_TAGS = frozenset(
     [tag.strip() for form in TOOL_FORMATS for tag in (*form.tags, *form.result_tags)]
     + [tag for form in REASONING_FORMATS for tag in form.tags]
@@ -18,8 +18,8 @@ _FORMAT_TAGS = frozenset(
 def control_tokens(tokenizer: Tokenizer, template: str) -> dict[str, int]:
     """Return the id of each control token by its text.
 
-    Being marked special is not enough to go by: DeepSeek's roles and Qwen's tool tags are not, just as Gemma's
-    HTML tags and runs of spaces are not.
+    The `special` flag alone cannot decide this. DeepSeek's roles and Qwen's tool tags are control tokens without that
+    flag, while Gemma's HTML tags and runs of spaces, which also lack it, are ordinary text.
     """
     added = tokenizer.native.get_added_tokens_decoder()
     return {

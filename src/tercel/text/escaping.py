@@ -1,7 +1,8 @@
 """Keeps the control tokens in a user's or a tool's text from being read as tokens.
 
-A template's output does not say who wrote which part. So each such token is broken with a mark before the template
-sees it. The tokens that are still whole in the prompt are the real ones, and the marks go before it is tokenised.
+A template's output does not say who wrote which part. So before the template runs, a mark (a random string of digits)
+is inserted into each control token in such text. The control tokens that are still whole in the prompt are then the
+real ones. They are replaced with stand-ins, the marks are removed, and the prompt is tokenised.
 """
 
 import re
@@ -17,11 +18,13 @@ from tokenizers import AddedToken
 from tercel.text.control_tokens import control_tokens
 from tercel.text.tokenizer import Tokenizer, check_encodable
 
-# Digits pass unchanged through `tojson`, `string`, `upper` and `trim`. Whoever learns them can only break more tokens.
+# Digits pass unchanged through `tojson`, `string`, `upper` and `trim`. A client that learns the mark can use it only
+# to escape more tokens, never to forge one.
 MARK = f"{secrets.randbelow(10**20):020}"
 OTHER_MARK = MARK.translate(str.maketrans("0123456789", "1234567890")) + "0"  # differs in length, and at every digit
 _STAND_IN = f"\0{secrets.token_hex(8)}{{}}\0"  # for a real control token, by its id; no template sees it
-_WRITES_TAGS = re.compile(r"""(?:['"]|\\n)</?['"]""")  # as Qwen3-Coder's template does with a schema's keys
+# Finds a template that builds tags from data. Qwen3-Coder's writes each key of a schema as <key>...</key>.
+_WRITES_TAGS = re.compile(r"""(?:['"]|\\n)</?['"]""")
 _TOOL_KEYS = ("type", "function", "name", "description", "parameters", "properties")  # templates look these up
 
 
@@ -41,7 +44,7 @@ class Escaper:
         self._first_character = re.compile("|".join(starts) or _any_of([]))
 
     def escape(self, value: Any, mark: str = MARK) -> Any:
-        """Return JSON with a mark inside each control token. It equals `value` if that has none."""
+        """Copy a JSON value, with a mark after the first character of each control token in its strings and keys."""
         if isinstance(value, str):
             return self._first_character.sub(lambda match: match[0] + mark, value)
         if isinstance(value, dict):
@@ -57,6 +60,7 @@ class Escaper:
         return self._encoder.encode(text)
 
     def _escape_key(self, key: Any, mark: str) -> Any:
+        """Escape a key, and also mark one that would become a control token if the template wrote it as a tag."""
         may_be_tag = self._writes_tags and key not in _TOOL_KEYS
         becomes_token = may_be_tag and any(self._whole.match(f"{start}{key}>") for start in ("<", "</"))
         return f"{mark}{self.escape(key, mark)}" if becomes_token else self.escape(key, mark)
@@ -77,7 +81,7 @@ class _StandInEncoder:
         self._native = tokenizers.Tokenizer(model)
         self._native.normalizer = native.normalizer
         self._native.pre_tokenizer = native.pre_tokenizer
-        # New ids start at the vocabulary's size, so they would collide with the last ones if it had gaps.
+        # Added tokens get ids from the vocabulary's size on. If its ids have gaps, fillers take the ids that collide.
         ids = native.get_vocab(with_added_tokens=False).values()
         self._native.add_tokens([_STAND_IN.format(f"gap{index}") for index in range(max(ids) + 1 - len(ids))])
         added = {
@@ -86,7 +90,7 @@ class _StandInEncoder:
         }
         self._native.add_tokens(list(added.values()))
         self._real_ids = {self._native.token_to_id(entry.content): [token] for token, entry in added.items()}
-        # Merges may still lead to a control token that is in the base vocabulary. It is then spelled out.
+        # BPE merges can still make a control token of the base vocabulary. Replace that with its characters' tokens.
         for text, token in controls.items():
             if model.token_to_id(text) == token and text != getattr(model, "unk_token", None):
                 self._real_ids[token] = [piece.id for letter in text for piece in model.tokenize(letter)]
@@ -101,9 +105,10 @@ def _stand_in(token: int, entry: AddedToken) -> AddedToken:
 
 
 def _any_of(texts: Collection[str], or_start: bool = False) -> str:
-    """A pattern for the longest of these texts. With `or_start`, also for the start of one at the end of the string.
+    """Return a regex that matches any of these texts, and prefers the longest.
 
-    It has the shape of a trie, so its speed does not depend on how many there are.
+    With `or_start`, it also matches a prefix of a text that only whitespace follows, to the end of the string. The
+    regex has the shape of a trie, so its speed does not depend on the number of texts.
     """
     branches = [
         re.escape(first) + _any_of([text[1:] for text in group], or_start)

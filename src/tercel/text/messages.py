@@ -1,6 +1,6 @@
 """Checks OpenAI's messages, from a request or a file, and gives them the one form that chat templates understand.
 
-Whatever a server returned may be sent back, or the conversation would be stuck.
+Any reply that a server may have returned is accepted in a history, since refusing it would end the conversation.
 """
 
 import json
@@ -11,10 +11,10 @@ from tercel.core.errors import RequestError
 
 Message: TypeAlias = dict[str, Any]
 
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as keys of a message, and as types of its parts
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # of a message, and types of its parts
 
 
 def plain_messages(messages: list[Any], name: str = "messages") -> list[Message]:
@@ -70,11 +70,11 @@ def _plain_message(message: Any, name: str) -> Message:
 def _plain_reply(message: Message, name: str) -> Message:
     """Put an earlier reply's text in `content` and its reasoning in `reasoning_content`, wherever a server put them."""
     content = message.get("content", message.get("refusal", ""))
-    thoughts = [message.pop(key) for key in _REASONING_KEYS if key in message]
+    thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
     if isinstance(content, list) and all(map(_is_part, content)):
-        parts = [part for part in content if part["type"] in _REASONING_KEYS]
+        parts = [part for part in content if part["type"] in REASONING_KEYS]
         thoughts += ["\n".join(tool_result_text(part.get(part["type"], part.get("text"))) for part in parts)]
-        shown = [part for part in content if part["type"] not in (*_REASONING_KEYS, "redacted_thinking")]
+        shown = [part for part in content if part["type"] not in (*REASONING_KEYS, "redacted_thinking")]
         content = tool_result_text(shown)
     texts = [thought for thought in thoughts if isinstance(thought, str) and thought]
     if texts:

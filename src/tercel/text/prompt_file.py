@@ -98,7 +98,7 @@ def _from_json(text: str) -> tuple[list[PromptRecord], list[BatchLine]]:
 
 
 def _json_values(text: str) -> Iterator[tuple[Any, int, str]]:
-    """Each value or array item, with its line, and its place as a message names it."""
+    """Yield each top-level value or array item, with its line number and a description of its place for errors."""
     decoder = json.JSONDecoder()
     line = 1
     start = 0

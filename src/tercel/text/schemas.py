@@ -17,10 +17,10 @@ logger = logging.getLogger("tercel")
 
 MAX_SCHEMA_DEPTH = 64
 _QUICK_SECONDS = 0.5  # enough for hundreds of ordinary schemas
-_MAX_KEY_PATTERN = 1024  # it is copied to each place that refers to its list
+_MAX_KEY_PATTERN = 1024  # characters; a pattern made from an enum is copied to each place that refers to the enum
 
 Schema: TypeAlias = dict[str, Any]
-Rewrite: TypeAlias = Callable[[Schema], Schema]  # of one schema object, without those inside it
+Rewrite: TypeAlias = Callable[[Schema], Schema]  # rewrites one schema object, but not the schemas nested in it
 FindError: TypeAlias = Callable[[Schema], str | None]
 
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
@@ -81,7 +81,7 @@ def _enforceable_source(source: str, strict: bool, _salt: Hashable) -> str:
     find_error = partial(_error_in_time, current_reading())
     if find_error(schema) is None:
         return source
-    schema = _everywhere(schema, _without_idle_keywords, partial(_names_as_pattern, schema))
+    schema = _everywhere(schema, _without_no_op_keywords, partial(_names_as_pattern, schema))
     relaxed, keywords = _relax(schema, find_error)
     if keywords and strict:
         raise _Unenforceable(f"has {', '.join(keywords)}, which cannot be enforced here; remove that, or unset strict")
@@ -91,7 +91,10 @@ def _enforceable_source(source: str, strict: bool, _salt: Hashable) -> str:
 
 
 def _error_in_time(reading: Reading, schema: Schema) -> str | None:
-    """One check cannot be interrupted, but a body may need thousands."""
+    """Return `schema_error(schema)`, or raise if this request's schema checks have used up their time.
+
+    One check cannot be interrupted, but a request may need thousands, so the time is tested before each.
+    """
     stop_if_abandoned()
     now = time.monotonic()
     reading.schemas_started = reading.schemas_started or now
@@ -114,7 +117,7 @@ def _relax(schema: Schema, find_error: FindError) -> tuple[Schema, list[str]]:
             raise _Unenforceable(f"cannot be used: {error}")
         needed.append(rewrite)
         relaxed = _everywhere(relaxed, rewrite)
-    for rewrite in needed[:-1]:  # the last one was needed, but an earlier one may have been in vain
+    for rewrite in needed[:-1]:  # the last rewrite was needed, but an earlier one may have been unnecessary
         others = [other for other in needed if other is not rewrite]
         if find_error(_everywhere(schema, *others)) is None:
             needed = others
@@ -147,16 +150,16 @@ def _everywhere(node: Any, *rewrites: Rewrite) -> Any:
     return result
 
 
-def _without_idle_keywords(node: Schema) -> Schema:
+def _without_no_op_keywords(node: Schema) -> Schema:
     """Drop the keywords that rule nothing out."""
-    idle = [key for key, value in node.items() if key in _ANNOTATIONS or value in _ALWAYS_TRUE.get(key, ())]
+    no_ops = [key for key, value in node.items() if key in _ANNOTATIONS or value in _ALWAYS_TRUE.get(key, ())]
     if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
-        idle.append("format")
-    return _without(node, *idle)
+        no_ops.append("format")
+    return _without(node, *no_ops)
 
 
 def _names_as_pattern(root: Schema, node: Schema) -> Schema:
-    """Say with `patternProperties` that a dictionary's keys come from a list, as with Pydantic's `dict[Enum, ...]`."""
+    """Turn `propertyNames` with an enum or a pattern into `patternProperties`, as for Pydantic's `dict[Enum, ...]`."""
     names = node.get("propertyNames")
     if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
         return node
@@ -194,7 +197,7 @@ def _one_of_as_any_of(node: Schema) -> Schema:
 
 
 def _without_bad_values(find_error: FindError, node: Schema) -> Schema:
-    """Drop such values as a pattern that looks ahead, a bound of 1e308, and `required: true` of old drafts."""
+    """Drop keywords whose values llguidance refuses: a lookahead, a bound of 1e308, draft 3's `required: true`."""
     bad = [key for key in _SOMETIMES_ENFORCED if key in node and find_error({key: node[key]})]
     if isinstance(node.get("required"), bool):
         bad.append("required")
@@ -206,7 +209,7 @@ def _without_property_counts(node: Schema) -> Schema:
 
 
 def _without_pattern_properties(node: Schema) -> Schema:
-    """Names that matched a pattern become additional properties, so those must be free too."""
+    """Drop `patternProperties`, and also `additionalProperties`, which would now apply to the names that matched."""
     return _without(node, "patternProperties", "additionalProperties") if "patternProperties" in node else node
 
 
@@ -216,7 +219,7 @@ def _without_outside_reference(node: Schema) -> Schema:
 
 
 def _reference_alone(node: Schema) -> Schema:
-    """A reference within a cycle cannot be combined with other keywords."""
+    """Drop the object keywords beside a `$ref`, since llguidance cannot combine a cyclic reference with them."""
     return _without(node, "type", "properties", "required", "additionalProperties") if "$ref" in node else node
 
 

@@ -40,6 +40,7 @@ class TextStream:
         return released + held
 
     def _release(self, new: str) -> str:
+        """Search the answer's new text for stop strings, and return the part that cannot be the start of one."""
         stops = self._sampling.stop
         if self.matched is not None:
             return ""
@@ -68,13 +69,13 @@ def _partial_match_start(text: str, markers: Sequence[str]) -> int:
 
 
 class _Reasoning:
-    """Follows a reply to the start of its answer. The whitespace after the last mark counts as reasoning."""
+    """Splits streamed text into reasoning and answer. The whitespace after the last closing tag is reasoning."""
 
     def __init__(self, marks: ReasoningMarks) -> None:
-        self._opening = marks.opening  # until it is known whether the reply starts with it
-        self._ends = list(marks.ends)  # those still to come
+        self._opening = marks.opening  # the tag that must start any reasoning; cleared once it has been seen
+        self._ends = list(marks.ends)  # the closing tags that are still to come, in order
         self._is_over = not marks.ends
-        self._held = ""  # may be the start of a mark
+        self._held = ""  # may be the start of a tag
 
     def split(self, new: str, ended: bool = False) -> tuple[str, str]:
         """Return the reasoning and the answer that have become final with this text."""
@@ -130,7 +131,10 @@ class _Decoder:
         return text
 
     def _last_whole_token(self, prompt: Sequence[int]) -> list[int]:
-        """The bytes of a token that holds part of a character would leak into the output."""
+        """Return the prompt's last shown token that has only whole characters, as a list of at most one.
+
+        The bytes of a token that holds part of a character would leak into the output.
+        """
         tried: set[int] = set()
         for token in filterfalse(tried.__contains__, reversed(prompt)):
             if self._is_shown(token) and "\ufffd" not in self._tokenizer.token_text(token):

@@ -10,12 +10,12 @@ from tercel.text.tokenizer_config import named_tokens, read_object
 
 _USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# Their models were trained with a BOS that transformers 4 added by `add_bos_token`, whatever tokenizer.json said.
+# For these classes transformers 4 added a BOS by `add_bos_token`, whatever tokenizer.json said, so models expect one.
 _CLASSES_WITH_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 
 
 def add_bos(native: Tokenizer, config: dict[str, Any]) -> None:
-    """Start a text with BOS where SGLang does. transformers 5 leaves it out, as for DeepSeek-V3."""
+    """Make the tokenizer start a text with BOS wherever SGLang does. transformers 5 omits it, as for DeepSeek-V3."""
     has_bos = str(config.get("tokenizer_class")).removesuffix("Fast") in _CLASSES_WITH_BOS
     text = named_tokens(config).get("bos_token")
     token = native.token_to_id(text) if text else None
@@ -62,7 +62,7 @@ def _special_tokens(config: dict[str, Any]) -> tuple[list[AddedToken], list[Adde
 def _declared_tokens(
     config: dict[str, Any], folder: Path, present: dict[str, AddedToken], special: set[str]
 ) -> dict[str, AddedToken]:
-    """The tokens that come with ids, in the order of those. Older folders list them in a file of their own."""
+    """The added tokens that are declared with ids, sorted by id. Older folders list them in added_tokens.json."""
     if "added_tokens_decoder" in config:
         entries = sorted(config["added_tokens_decoder"].items(), key=lambda entry: int(entry[0]))
         return {entry["content"]: _token(entry) for _, entry in entries}

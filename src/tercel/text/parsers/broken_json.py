@@ -1,18 +1,18 @@
-"""Makes an object of the arguments of an earlier call, whatever became of them."""
+"""Turns the arguments of an earlier tool call into an object, even if they are cut off or are not JSON."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-# A string, which may be cut off, or a bracket or a comma. The group is the string without a broken escape.
+# A bracket, a comma, or a string that may be cut off. Group 1 is the string up to its closing quote or a broken escape.
 _PART = re.compile(r'("(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*+)(?:"|.*)|[][{},]', re.DOTALL)
 _CLOSERS = {"{": "}", "[": "]"}
 _MAX_DEPTH = 64
 
 
 def arguments_object(arguments: object) -> dict[str, Any]:
-    """Decode JSON text, and close it if it was cut off. What is still no object becomes the member `arguments`."""
+    """Decode JSON text, and close it if it was cut off. A value that is no object becomes {"arguments": value}."""
     value = arguments
     for _ in range(2):  # some servers encode twice
         if isinstance(value, str):
@@ -26,7 +26,7 @@ def _decoded(text: str) -> object:
     for candidate in _completions(text):
         try:
             value = json.loads(candidate, strict=False)
-            # An escaped character may have been cut in half, and no prompt can hold that.
+            # The cut may have split a surrogate pair, and a prompt cannot hold a lone surrogate.
             return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
         except (ValueError, RecursionError):
             continue

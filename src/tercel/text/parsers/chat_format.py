@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from tercel.core.errors import RequestError
 from tercel.core.request import GrammarSpec, SamplingParams
+from tercel.text.messages import Message
 from tercel.text.parsers.history import fit_history
 from tercel.text.parsers.reasoning_format import ReasoningFormat, ReasoningStart
 from tercel.text.parsers.registry import find_reasoning_format, find_tool_format, named_parsers
 from tercel.text.parsers.reply_parser import ReplyParser
 from tercel.text.parsers.template_probes import find_limits
 from tercel.text.parsers.tool_format import CallConstraint, ToolFormat
-from tercel.text.parsers.tool_messages import Message
 from tercel.text.parsers.tools import JsonObject, Tools, ToolUse, arguments_schema
 from tercel.text.schemas import enforceable
 from tercel.text.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")  # a template reads one or 
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """What one model does about tools and reasoning. Messages and tools have OpenAI's shapes."""
+    """One model's formats for tool calls and reasoning. Messages and tools have OpenAI's shapes."""
 
     tokenizer: Tokenizer
     template_source: str
@@ -67,15 +67,19 @@ class ChatFormat:
 
     @property
     def result_tags(self) -> tuple[str, str]:
-        """The tags that Tercel puts around a tool's result unless the client has. Most templates write their own."""
+        """The tags that Tercel puts around a tool's result. They are empty if the template marks results itself."""
         if self.tool_format is None or not find_limits(self.template_source).unmarked_results:
             return "", ""
         before, after = self.tool_format.result_tags
         return before.strip(), after.strip()
 
     def shown_tools(self, use: ToolUse) -> Tools:
-        """Return the tools for the prompt, or None. So that the cache hits, even those that may not be called."""
-        if not use.tools or not (use.functions or self._can_bar_calls):
+        """Return the tools for the prompt, or None.
+
+        Tools that may not be called are shown too, so that a change of `tool_choice` still hits the prefix cache. The
+        exception is a request that allows no call, to a model whose calls cannot be banned.
+        """
+        if not use.tools or not (use.functions or self._can_ban_calls):
             return None
         return list(map(self._require_tool_format().shown_tool, use.tools))
 
@@ -86,7 +90,10 @@ class ChatFormat:
         return fit_history(messages, tools, find_limits(self.template_source), self.tool_format)
 
     def with_thinking(self, options: JsonObject, thinking: bool | None, effort: str | None) -> dict[str, Any]:
-        """Add a request's wishes to a template's options, unless those have their own. An effort implies `thinking`."""
+        """Add the request's thinking switch and effort to the template's options. Options that are already set win.
+
+        If `thinking` is None, the effort "none" turns thinking off, and any other effort turns it on.
+        """
         if thinking is None and effort is not None:
             thinking = effort != "none"
         efforts = self.reasoning_format.efforts if self.reasoning_format else {}
@@ -139,7 +146,11 @@ class ChatFormat:
         return grammar
 
     def for_parsing(self, sampling: SamplingParams, use: ToolUse, start: ReasoningStart) -> SamplingParams:
-        """Make the engine show the tags, end the reply at a call's end token, and ignore stop strings in reasoning."""
+        """Adjust the sampling parameters so that the reply can be parsed.
+
+        The engine then keeps the tags that are special tokens, stops at the token that ends a call, and ignores stop
+        strings in reasoning.
+        """
         changes: dict[str, Any] = {}
         if self._special_tags(use):
             changes["skip_special_tokens"] = False
@@ -160,11 +171,11 @@ class ChatFormat:
         )
 
     @property
-    def _can_bar_calls(self) -> bool:
-        """Whether a call starts as no answer does.
+    def _can_ban_calls(self) -> bool:
+        """Whether calls can be banned without harm to answers, because no answer starts as a call does.
 
-        If it starts with ordinary text, a bar on its first character spoils HTML or JSON, and a bar on more makes the
-        model misspell the call.
+        If a call starts with ordinary text, banning its first character spoils answers in HTML or JSON, and banning a
+        longer prefix only makes the model misspell the call.
         """
         form = self.tool_format
         return form is not None and (form.covers_reasoning or form.opening_token(self.tokenizer) is not None)

@@ -1,20 +1,19 @@
 """Fits a conversation to what its chat template can take.
 
-A message changes only by what is next to it, and nothing moves to the front. So a turn's prompt stays a prefix of the
-next one's, and the cache hits.
+How a message is changed depends only on its neighbours, and no message moves to the front. So each turn's prompt is a
+prefix of the next turn's, and the prefix cache hits.
 """
 
 from collections.abc import Sequence
 from itertools import groupby
 
-from tercel.text.chat_template import REASONING_KEYS
+from tercel.text.messages import REASONING_KEYS, Message
 from tercel.text.parsers import tool_messages
 from tercel.text.parsers.template_probes import TemplateLimits
 from tercel.text.parsers.tool_format import ToolFormat
-from tercel.text.parsers.tool_messages import Message
 from tercel.text.parsers.tools import JsonObject, Tools
 
-_NO_TEXT = " "  # for a turn that a template demands, since some refuse an empty one
+_NO_TEXT = " "  # the content of a filler turn, since some templates refuse an empty message
 
 
 def fit_history(
@@ -54,19 +53,20 @@ def _fit_tool_loops(chat: list[Message], limits: TemplateLimits, tool_format: To
     if limits.unmarked_results and tool_format:
         chat = [tool_messages.with_marked_result(message, tool_format) for message in chat]
     if limits.omits_calls:
-        keep_other_keys = not limits.omits_tools  # as in 0.1.0's prompts
+        keep_other_keys = not limits.omits_tools  # keeps these prompts the same as in release 0.1.0
         chat = [tool_messages.with_written_calls(message, tool_format, keep_other_keys) for message in chat]
     if limits.no_text_beside_calls:
         chat = list(map(tool_messages.with_text_as_reasoning, chat))
     elif limits.text_after_results:
-        # Such text would end the open turn. In earlier turns it stays, because their reasoning is not shown.
+        # Text that the template puts after the results would end the model's current turn, so it becomes reasoning.
+        # Earlier turns keep their text, because the template drops their reasoning.
         start = max((index for index, message in enumerate(chat) if message["role"] == "user"), default=0)
         chat[start:] = map(tool_messages.with_text_as_reasoning, chat[start:])
     return list(map(tool_messages.with_short_ids, chat)) if limits.short_call_ids else chat
 
 
 def _with_later_systems_folded(chat: Sequence[Message]) -> list[Message]:
-    """Add each later system message to the message before it. After the model's own, it starts the user's next turn."""
+    """Join each later system message to the message before it, or after an assistant's, to the next user's message."""
     runs: list[list[Message]] = []
     for message in chat:
         first_role = runs[-1][0]["role"] if runs else None

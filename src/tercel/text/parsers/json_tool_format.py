@@ -31,14 +31,15 @@ class JsonToolFormat(ToolFormat):
             scanner.forget()
 
     def call_rule(self, lark: Lark, name: str, schema: JsonObject) -> str:
-        # These are JSON's own lexemes. The lexer is greedy, so a longer one would shut out an answer that is JSON.
+        # The call's start is split into JSON's own lexemes. The lexer is greedy, so one long lexeme would rule out a
+        # JSON answer that starts in the same way.
         head = ["{", '"name"', ": ", quoted(name), ", ", quoted(self.arguments_key), ": "]
         return f'{" ".join(map(quoted, head))} {lark.json(schema)} "}}"'
 
     def _read_call(self, scanner: Scanner, reply: ReplyBuilder) -> Reading[bool]:
         """Read the members of one object, in any order, and tell whether it was a call.
 
-        Without a tag, an object that names no offered function is a call only if it has arguments.
+        In a format without tags, an object that names no offered function is a call only if it has arguments.
         """
         name = None
         begun = False
@@ -66,10 +67,11 @@ class JsonToolFormat(ToolFormat):
 
 
 def _read_arguments(scanner: Scanner, emit: Callable[[str], None]) -> Reading[None]:
+    """Pass on arguments that are an object, or JSON inside a string. Any other value, such as null, becomes {}."""
     if (yield from scanner.peek()) == "{":
         yield from scanner.json_value(emit)
         return
-    inside_string = yield from _read_string(scanner)  # or null
+    inside_string = yield from _read_string(scanner)
     if inside_string or not (yield from scanner.at_cut()):
         emit(inside_string or "{}")
 

@@ -11,7 +11,8 @@ from tercel.text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
 
-# References let a small schema ask for the same rules again and again, which the size of the result would not show.
+# With `$ref`, a small schema can ask for the same rules very many times. The grammar's size would not show that work,
+# so the work has a limit of its own.
 _MAX_WORK = 8 * MAX_GRAMMAR_CHARACTERS["lark"]
 
 
@@ -24,7 +25,7 @@ class Lark:
 
     def __init__(self, tokenizer: Tokenizer, tags: Iterable[str]) -> None:
         self._tags = [tag for tag in tags if tag]
-        self._tokens = {tag: token for tag in self._tags if (token := control_token(tokenizer, tag)) is not None}
+        self._tokens = {tag: token for tag in self._tags if (token := _opaque_token(tokenizer, tag)) is not None}
         self._names: dict[str, str] = {}
         self._rules: list[str] = []
         self._work = 0  # characters
@@ -92,7 +93,7 @@ class Lark:
         return first
 
 
-def control_token(tokenizer: Tokenizer, tag: str) -> int | None:
+def _opaque_token(tokenizer: Tokenizer, tag: str) -> int | None:
     """Return a tag's token, if llguidance matches that by its id alone and never by its text."""
     token = tokenizer.token_id(tag)
     return token if token in tokenizer.special_ids or (tag.startswith("<") and tag.endswith(">")) else None

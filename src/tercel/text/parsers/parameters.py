@@ -53,7 +53,7 @@ class Schema:
 
     @property
     def key(self) -> str:
-        """Identifies this part while its tool's parameters exist, without a walk through it."""
+        """A cheap identity for this schema. It is made of `id`s, so it is valid only while `root` is alive."""
         return str((id(self.root), *((keyword, id(value)) for keyword, value in self.keywords.items())))
 
     def allows(self, kind: str) -> bool:

@@ -9,7 +9,8 @@ from tercel.text.parsers.reply import ReplyBuilder
 from tercel.text.parsers.scanner import Reading, Scanner
 from tercel.text.tokenizer import Tokenizer
 
-# Whether a reply starts with reasoning: never, only if it starts with the opening tag, or with or without that tag.
+# Whether a reply starts with reasoning. "if tagged": only if the model writes the opening tag. "already": yes, whether
+# or not it writes that tag.
 ReasoningStart = Literal["never", "if tagged", "already"]
 
 _PROMPT_TAIL = 64  # characters: enough for a tag and the whitespace after it
@@ -69,8 +70,8 @@ class ReasoningFormat:
     def read(self, scanner: Scanner, reply: ReplyBuilder, start: ReasoningStart, call_tag: str) -> Reading[None]:
         """Read the reasoning, if there is any, and leave the scanner at the start of the answer.
 
-        Models sometimes go from reasoning to a call without the closing tag. So what follows `call_tag` waits, and is
-        the answer if the model ends its reply before it closes its reasoning.
+        Models sometimes go from reasoning to a call without the closing tag. So the text from `call_tag` on is held
+        back. It is the answer if the model ends its reply without the closing tag, and otherwise it is reasoning.
         """
         space = yield from scanner.space()
         tagged = yield from scanner.accept(self.open_tag)

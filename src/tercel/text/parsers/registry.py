@@ -57,7 +57,8 @@ def find_tool_format(name: str | None, template: str) -> ToolFormat | None:
     matching = (form for form in TOOL_FORMATS if form.matches(template))
     if name is None:
         return next(matching, None)
-    return next((form for form in matching if form.name == name), TOOL_CALL_PARSERS[name])  # Mistral has two
+    # Two formats have the name "mistral", and the template chooses between them.
+    return next((form for form in matching if form.name == name), TOOL_CALL_PARSERS[name])
 
 
 def find_reasoning_format(name: str | None, template: str) -> ReasoningFormat | None:

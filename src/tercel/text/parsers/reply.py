@@ -18,7 +18,7 @@ class ToolCall:
 
 @dataclass(slots=True)
 class Parsed:
-    """What some text added to a reply. `extend` joins such parts into the whole."""
+    """A parsed reply, or the part of one that a piece of text added. `extend` joins such parts."""
 
     content: str = ""
     reasoning: str = ""

@@ -1,7 +1,7 @@
 """Reads text that arrives in pieces.
 
-Each reading method is a generator that yields while it needs more text. A parser written with these methods cannot see
-where the pieces were cut.
+Each reading method is a generator that yields while it needs more text, and then returns its result. A parser calls
+them with `yield from`, and so cannot see where the pieces were cut.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -35,13 +35,13 @@ class Scanner:
 
     @contextmanager
     def recording(self) -> Iterator[list[str]]:
-        """Collect in a list all that is read within the block."""
+        """Collect in a list all that is read within the block, so that text which proves to be no call can be kept."""
         self._record = []
         yield self._record
         self._record = None
 
     def forget(self) -> None:
-        """Empty the list of `recording`."""
+        """Drop what `recording` has collected so far, because that text was a call or its tags."""
         if self._record is not None:
             self._record.clear()
 
@@ -63,7 +63,7 @@ class Scanner:
     def at(self, *literals: str) -> Reading[str]:
         """Return the first of `literals` that comes next, or "", without reading it.
 
-        If a limit ended the text inside one of them, that piece is dropped.
+        If a limit ended the text partway through one of them, the partial literal is dropped.
         """
         for literal in filter(None, literals):
             while (ahead := self._text[self._at : self._at + len(literal)]) != literal and literal.startswith(ahead):
@@ -81,7 +81,7 @@ class Scanner:
         return self._advance(len(found))
 
     def accept_words(self, text: str) -> Reading[bool]:
-        """Read `text`, with any whitespace in place of its own and before it. A mismatch leaves a part read."""
+        """Read the words of `text`, with any whitespace before each. On a mismatch, the earlier words stay consumed."""
         for word in text.split():
             yield from self.space()
             if not (yield from self.accept(word)):
@@ -98,9 +98,9 @@ class Scanner:
         return "".join(run)
 
     def text_before(self, tags: Sequence[str], emit: Callable[[str], None]) -> Reading[str | None]:
-        """Pass on the text up to one of `tags`, and leave that unread.
+        """Pass the text up to one of `tags` to `emit`, and leave the tag unread.
 
-        The whitespace before the tag is returned, not passed on. If no tag comes, the result is None.
+        The whitespace before the tag is returned, not emitted. If no tag comes, the result is None.
         """
         while True:
             space = yield from self.space()

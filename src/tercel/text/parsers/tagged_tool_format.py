@@ -24,7 +24,7 @@ class TaggedToolFormat(NamedToolFormat):
     padding = ""  # on each side of a value
     after_argument = ""
     forgets_to_close = False  # the model sometimes leaves out `after_value`
-    spellings: ClassVar[Mapping[str, str]] = {}  # the model's own, by the JSON that they stand for
+    spellings: ClassVar[Mapping[str, str]] = {}  # JSON literal -> the model's spelling of it, such as True
 
     @property
     def arguments_tag(self) -> str:
@@ -75,7 +75,7 @@ class TaggedToolFormat(NamedToolFormat):
     def _read_value(
         self, scanner: Scanner, reply: ReplyBuilder, variants: Sequence[Schema], unread: Set[str], is_enforced: bool
     ) -> Reading[bool]:
-        """Tell whether the value was whole. One that can only be a string streams, and others wait for their end."""
+        """Read a value, and return whether it was complete. A plain string streams; others are sent when they end."""
         yield from scanner.accept(self.padding)
         streams = all(variant.is_text and variant.keywords.get("type") == "string" for variant in variants)
         parts: list[str] = []
@@ -107,7 +107,8 @@ class TaggedToolFormat(NamedToolFormat):
         if not is_json(source):
             return quoted(text) if strings else python_as_json(source) or quoted(text)
         kind = type_of(json.loads(source))
-        if kind == "string":  # the quotes are the value's own, unless a grammar put them there or a choice has none
+        if kind == "string":
+            # The quotes are part of the value, unless a grammar required them or the schema lists the allowed strings.
             is_raw = any(one.is_text or not (is_enforced or one.keywords.keys() & {"const", "enum"}) for one in strings)
             return quoted(text) if is_raw else source
         return source if not strings or any(variant.allows(kind) for variant in variants) else quoted(text)
@@ -145,7 +146,7 @@ class TaggedToolFormat(NamedToolFormat):
 
 
 def _variants_of_member(objects: Sequence[Schema], key: str) -> list[Schema]:
-    """Of a union of objects, those that describe the member decide its type."""
+    """Return a member's possible schemas in a union of objects. Objects that do not describe it are ignored."""
     members = [schema.member(key) for schema in objects]
     described = [member for member in members if member.keywords] or [Schema.of({})]
     return [variant for member in described for variant in member.variants()]

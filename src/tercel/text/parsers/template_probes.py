@@ -29,12 +29,12 @@ class TemplateLimits:
     omits_tools: bool = False
     omits_calls: bool = False
     omits_results: bool = False
-    omits_lone_results: bool = False  # those that follow no call
-    unmarked_results: bool = False  # it shows them just as it shows a user's words
+    omits_lone_results: bool = False  # results that follow no call
+    unmarked_results: bool = False  # it shows a result exactly as it shows a user's message
     one_call_per_message: bool = False
-    short_call_ids: bool = False  # of nine letters or digits
-    no_text_beside_calls: bool = False  # if the message has reasoning too
-    text_after_results: bool = False  # that is where it puts the text beside calls
+    short_call_ids: bool = False  # it takes only ids of nine letters or digits
+    no_text_beside_calls: bool = False  # it refuses a message that has text, reasoning and calls together
+    text_after_results: bool = False  # it moves the text of a message with calls to after their results
     reasoning_in_content: bool = False  # it reads reasoning only as a part of type `thinking`
     omits_first_system: bool = False
     system_only_before_user: bool = False  # it drops the system message unless a user's message is the last
@@ -117,6 +117,6 @@ def _shows_result_as_users_words(probe: _Probe, result: dict[str, Any]) -> bool:
 
 
 def _shows_thinking_part(probe: _Probe, message: dict[str, Any]) -> bool:
-    """A template that prints the list of parts whole has not read it."""
+    """Tell whether the template renders a part of type `thinking`. Printing the raw list of parts does not count."""
     prompt = probe.render(_QUESTION, message) or ""
     return _THOUGHT in prompt and re.search(r"""['"]thinking['"]""", prompt) is None

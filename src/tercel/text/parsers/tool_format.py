@@ -18,7 +18,7 @@ class CallConstraint:
     schemas: Schemas
     required: bool  # the reply must call a function
     parallel: bool  # the reply may have several calls
-    answer_schema: object = None  # of a reply without calls; None allows any text
+    answer_schema: object = None  # the JSON schema of a reply without calls; None allows any text
 
 
 class ToolFormat(ABC):

@@ -4,14 +4,12 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, TypeAlias
 
 from tercel.core.errors import RequestError
+from tercel.text.messages import Message
 from tercel.text.parsers.broken_json import arguments_object
 from tercel.text.parsers.tool_format import ToolFormat
 from tercel.text.parsers.tools import JsonObject
-
-Message: TypeAlias = dict[str, Any]
 
 _MAX_NAME = 256  # characters of an earlier call's name, which some templates repeat for each result
 
@@ -20,15 +18,11 @@ def with_decoded_calls(message: Message) -> Message:
     """Turn each call's arguments from OpenAI's JSON text into the object that templates expect."""
     if not message.get("tool_calls"):
         return _without_calls(message)
-    return {
-        **message,
-        "content": message.get("content") or "",
-        "tool_calls": list(map(_decoded, message["tool_calls"])),
-    }
+    return {**message, "tool_calls": list(map(_decoded, message["tool_calls"]))}
 
 
 def with_short_ids(message: Message) -> Message:
-    """Replace the id of each call, or of a result, with nine letters and digits that depend on nothing else."""
+    """Replace the id of each call, or of a result, with nine letters and digits derived from that id alone."""
     if "tool_calls" in message:
         return {**message, "tool_calls": [{**call, "id": _short(call.get("id"))} for call in message["tool_calls"]]}
     return {**message, "tool_call_id": _short(message.get("tool_call_id"))} if _is_result(message) else message
@@ -79,14 +73,14 @@ def with_written_calls(message: Message, tool_format: ToolFormat | None, keep_ot
 
 
 def with_marked_result(message: Message, tool_format: ToolFormat) -> Message:
-    """Put a result between the format's tags, unless the client has."""
+    """Put a result between the format's tags, unless the client has already done so."""
     before, after = tool_format.result_tags
     if not _is_result(message) or message["content"].startswith(before.strip()):
         return message
     return {**message, "content": before + message["content"] + after}
 
 
-def with_written_results(messages: Sequence[Message], only_lone: bool = False) -> Iterator[Message]:
+def with_written_results(messages: Sequence[Message], only_lone: bool) -> Iterator[Message]:
     """Turn each run of tool results into one user's message. With `only_lone`, just the runs that follow no call."""
     follows_call = False
     for are_results, group in groupby(messages, _is_result):

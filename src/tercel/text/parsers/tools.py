@@ -21,7 +21,7 @@ class ToolUse:
     """What a request lets the reply do."""
 
     tools: Sequence[JsonObject]
-    functions: Functions  # of those tools that may be called
+    functions: Functions  # only those that may be called
     required: bool  # the reply must call a function
     parallel: bool  # the reply may have several calls
 
@@ -31,11 +31,11 @@ class ToolUse:
     ) -> Self:
         """Check a request's fields. `allowed` narrows the tools by name, and a named choice is one call."""
         tools = tools or []
-        functions = {function["name"]: function for function in (function_of(tool, "a tool") for tool in tools)}
+        functions = {function["name"]: function for function in (_function_of(tool, "a tool") for tool in tools)}
         if len(tools) > MAX_TOOLS or len(functions) < len(tools):
             raise RequestError(f"there may be at most {MAX_TOOLS} tools, each with its own name")
         if isinstance(choice, Mapping):
-            named = _narrowed(functions, [function_of(choice, "tool_choice")["name"]])
+            named = _narrowed(functions, [_function_of(choice, "tool_choice")["name"]])
             return cls(tools, named, required=True, parallel=False)
         if choice not in (None, "auto", "none", "required"):
             raise RequestError(f"tool_choice must be auto, none, required or a function, not {choice!r}")
@@ -62,7 +62,7 @@ def _narrowed(functions: Functions, names: Sequence[str]) -> dict[str, JsonObjec
     return {name: functions[name] for name in names}
 
 
-def function_of(entry: object, what: str) -> JsonObject:
+def _function_of(entry: object, what: str) -> JsonObject:
     """Return the `function` of a tool or a choice. An error calls the entry `what`."""
     match entry:
         case {"function": dict({"name": str(name)}) as function, **others} if name:

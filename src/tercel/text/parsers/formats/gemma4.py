@@ -115,7 +115,7 @@ def _write_key(key: str) -> str:
 
 
 def _in_order(members: JsonObject) -> list[str]:
-    """The template sorts keys, so the model has learned to."""
+    """Sort the keys as the template does, since that is the order that the model has learned."""
     return sorted(members, key=str.lower)
 
 

@@ -1,13 +1,12 @@
-"""gpt-oss's Harmony format. A reply has several messages, whose headers say: reasoning, a call or the answer."""
+"""gpt-oss's Harmony format. A reply has several messages. Each one's header marks it as reasoning, call or answer."""
 
 import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from tercel.core.errors import RequestError
 from tercel.core.request import GrammarSpec, ReasoningMarks
-from tercel.sampling.grammar import grammar_definition
+from tercel.sampling.grammar import grammar_definition, reporting_invalid
 from tercel.text.parsers.lark import ANY_TEXT, Lark, quoted
 from tercel.text.parsers.reasoning_format import ReasoningFormat, ReasoningStart
 from tercel.text.parsers.reply import ReplyBuilder
@@ -29,7 +28,7 @@ _RECIPIENT = " to=functions."
 
 
 class Harmony(ToolFormat):
-    """A call ends the reply, so there is one at most."""
+    """Harmony's tool calls. A call ends the reply, so a reply has at most one."""
 
     name = "gpt-oss"
     between_blocks = _CALL + _NEXT_MESSAGE
@@ -51,7 +50,7 @@ class Harmony(ToolFormat):
         yield from _read_messages(scanner, reply, separate_reasoning=False)
 
     def call_rule(self, lark: Lark, name: str, schema: JsonObject) -> str:
-        """The model names the function after the channel, and the template names it before."""
+        """Allow the function's name after the channel, as the model writes it, or before, as the template does."""
         channel = lark.literal(f"{_CHANNEL}commentary")
         recipient = f"{quoted(_RECIPIENT)} {quoted(name)}"
         return f"({channel} {recipient} | {recipient} {channel}) {_end_of_header_rule(lark)} {lark.json(schema)}"
@@ -69,7 +68,7 @@ class Harmony(ToolFormat):
         return f"{_message_rule(lark, 'analysis')}? {lark.either(replies)}"
 
     def shown_tool(self, tool: JsonObject) -> JsonObject:
-        """The template fails without a description, and on a choice whose default is not a string."""
+        """Add a description if there is none, and make the default of an enum or oneOf text, or the template fails."""
         function = {**tool["function"], "description": tool["function"].get("description") or ""}
         match function:
             case {"parameters": {"properties": dict(properties)} as parameters}:
@@ -79,7 +78,7 @@ class Harmony(ToolFormat):
 
 
 class HarmonyReasoning(ReasoningFormat):
-    """The model always reasons, so the least that can be asked for is a low effort."""
+    """Harmony's analysis channel. The model always reasons, so a request for no reasoning gets a low effort."""
 
     name = "gpt-oss"
     open_tag = _NEXT_MESSAGE
@@ -100,21 +99,19 @@ class HarmonyReasoning(ReasoningFormat):
         return ReasoningMarks([f"{_CHANNEL}final", _MESSAGE])
 
     def earlier_answer(self, content: str) -> str:
-        """The template refuses content with headers."""
+        """Keep only the last message of an unparsed reply, without its header, which the template would refuse."""
         return re.sub(
             rf"{re.escape(_CHANNEL)}(analysis|final){re.escape(_MESSAGE)}", "", content.rpartition(_NEXT_MESSAGE)[2]
         )
 
     def after_reasoning(self, tokenizer: Tokenizer, grammar: GrammarSpec, start: ReasoningStart) -> GrammarSpec:
-        """No one token starts the answer, so the grammar goes inside one that has the headers."""
+        """Nest the grammar in one that describes the whole reply, since no single token marks the answer's start."""
         lark = Lark(tokenizer, _TAGS)
-        try:
+        with reporting_invalid(grammar):
             if grammar.kind == "json_schema":
                 answer = lark.json(json.loads(grammar.source))
             else:
                 answer = lark.rule(f"%lark {{\n{grammar_definition(grammar)}\n}}")
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"the {grammar.kind} is not valid: {error}") from None
         return GrammarSpec("lark", lark.source(f"{_message_rule(lark, 'analysis')}? {_final_rule(lark, answer)}"))
 
     def read(self, scanner: Scanner, reply: ReplyBuilder, start: ReasoningStart, call_tag: str) -> Reading[None]:
@@ -140,7 +137,7 @@ def _read_messages(scanner: Scanner, reply: ReplyBuilder, separate_reasoning: bo
 
 
 def _read_arguments(scanner: Scanner, reply: ReplyBuilder) -> Reading[None]:
-    """The model's built-in tools, such as `python`, take plain text. That becomes the argument `input`."""
+    """Read JSON arguments, or the plain text that built-in tools such as `python` take, as the argument `input`."""
     yield from scanner.space()
     if (yield from scanner.at("{")):
         yield from scanner.json_value(reply.add_arguments)

@@ -13,14 +13,14 @@ class Granite(JsonToolFormat):
     after_open = "["
     separator = ", "
     before_close = "]"
-    other_opening = "<tool_call>"  # 3.1's, whatever its template says
+    other_opening = "<tool_call>"  # Granite 3.1 writes this, whatever its template says
 
     def matches(self, template: str) -> bool:
         return self.open_tag in template
 
 
 class GraniteReasoning(Qwen3):
-    """The answer has tags of its own."""
+    """Qwen3's reasoning, followed by an answer in <response> tags, which are removed."""
 
     name = "granite"
 

@@ -21,7 +21,7 @@ class MistralList(JsonToolFormat):
 
 
 class Mistral(NamedToolFormat):
-    """Reads the older form too, so it is the one that the name selects if the template does not tell."""
+    """The newer form. It parses the older one too, so `mistral` selects it when the template matches neither."""
 
     name = "mistral"
     open_tag = "[TOOL_CALLS]"

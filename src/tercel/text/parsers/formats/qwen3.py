@@ -13,11 +13,11 @@ class Qwen3(ReasoningFormat):
         return self.close_tag in template
 
     def is_on_by_default(self, template: str) -> bool:
-        # A model that never reasons may have the tags in its template too, but it has no switch.
+        # A model that never reasons may have the tags in its template too, but not this switch.
         return "enable_thinking" in template
 
 
 class Qwen3Thinking(DeepSeekR1):
-    """The Qwen3 models that always reason write R1's format. A server reports it under the name that it was given."""
+    """R1's format, for the Qwen3 models that always reason. A class of its own lets a server report this name."""
 
     name = "qwen3-thinking"
