@@ -104,6 +104,17 @@ def test_a_bad_grammar_inside_harmonys_is_a_clear_error(vocabulary):
         )
 
 
+def test_a_valid_grammar_inside_harmonys_is_not_blamed_for_the_servers_failure(vocabulary, monkeypatch):
+    def no_processes(*_, **__):
+        raise OSError("too many processes")
+
+    monkeypatch.setattr("tercel.sampling.gbnf.start_child", no_processes)
+    sampling = SamplingParams(grammar=GrammarSpec("ebnf", f'root ::= "{"a" * 2000}"'))
+    with pytest.raises(RequestError) as error:
+        turn_of(vocabulary, "gpt-oss", "<|start|>assistant", sampling=sampling)
+    assert str(error.value) == "cannot start the process that converts a long ebnf: too many processes"
+
+
 @pytest.mark.parametrize(
     ("name", "fields", "expected"),
     [
