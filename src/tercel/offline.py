@@ -23,7 +23,7 @@ from tercel.protocol.sglang.body import EngineArguments, PromptFields
 from tercel.protocol.sglang.generate import GenerateCall
 
 _GENERATE_OPTIONS = EngineArguments.known_keys() | PromptFields.known_keys()
-# OpenAI's fields that the chat route takes and has no use for.
+# OpenAI's fields that the chat route accepts and ignores.
 _BOOKKEEPING = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "verbosity"),
     *("prompt_cache_key", "prompt_cache_retention"),
@@ -119,12 +119,12 @@ class Engine:
         return GenerateCall(self._model, EngineArguments.read(values), values)
 
     def _read_chat(self, messages: object, options: Object) -> ChatCall:
-        if unknown := options.keys() - _CHAT_OPTIONS:  # the route ignores these, but here they are likely mistyped
+        if unknown := options.keys() - _CHAT_OPTIONS:  # the route ignores unknown fields; here they are likely typos
             raise RequestError(f"chat() has no argument {min(unknown)}; it takes the fields of /v1/chat/completions")
         return ChatCall.read(self._model, {"messages": messages} | options)
 
     def _answer(self, call: HttpCall) -> Object | list[Object] | Iterator[Object]:
-        """Run a call. Returns its chunks if it streams, and else its whole reply."""
+        """Run a call. Returns its chunks if it streams, and otherwise its whole reply."""
         chunks = self._chunks(call)
         if call.stream:
             return chunks

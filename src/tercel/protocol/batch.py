@@ -40,7 +40,7 @@ class Defaults:
 
 
 class VerbatimCall(Call):
-    """A prompt that only the flags steer. Its reply is the model's text, with reasoning and calls left in."""
+    """A call whose settings come only from the flags. Its reply is unparsed, with reasoning and tool calls left in."""
 
     def __init__(self, model: ServedModel, index: int, record: PromptRecord, defaults: Defaults) -> None:
         values: Object = {**model.sampling_defaults, **defaults.sampling, "max_new_tokens": defaults.max_tokens}
@@ -53,7 +53,7 @@ class VerbatimCall(Call):
 
 
 def read_body(route: type[HttpCall], model: ServedModel, body: Object, defaults: Defaults) -> HttpCall:
-    """The call that a route makes of a body, with the flags for what the body leaves open."""
+    """Read a body as `route` would, with `defaults` for the settings that the body omits."""
     given = {key: value for key, value in body.items() if value is not None and key not in ("rid", "stream")}
     stated = {ALIASES.get(key, key) for key in given}  # a default would otherwise win over the body's alias for it
     values = {key: value for key, value in _in_openai_names(defaults.sampling).items() if key not in stated} | given
@@ -67,7 +67,7 @@ def read_body(route: type[HttpCall], model: ServedModel, body: Object, defaults:
 
 
 def read_with_settings(model: ServedModel, record: PromptRecord, defaults: Defaults) -> HttpCall:
-    """The call for a record whose other keys steer its answer: a chat, or a completion for raw text."""
+    """The call for a record that has settings of its own: a chat for messages, or a completion for raw text."""
     settings = {key: value for key, value in record.fields.items() if key in _CHAT_KEYS and value is not None}
     nested = read_object("sampling_params", settings.pop("sampling_params", {}))
     if unknown := nested.keys() - SAMPLING_KEYS - set(_OPENAI_NAMES.values()):

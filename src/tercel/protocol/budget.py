@@ -8,10 +8,10 @@ from tercel.core.reading import stop_if_abandoned
 from tercel.core.request import LogprobOptions, Request, SamplingParams
 from tercel.protocol.request import Prompt
 
-# The engine gets a copy of these for each choice.
+# Tokens and characters count once for each choice, because the engine gets a copy for each.
 MAX_CALL_TOKENS = 2**22
 MAX_CALL_CHARACTERS = 2**25
-# Alternatives count too. A prompt's logprobs come all at once, and so cost more memory than the output's.
+# Top alternatives count as logprobs. A prompt's logprobs come all at once, so they cost more memory than the output's.
 MAX_PROMPT_LOGPROBS = 2_000_000
 MAX_OUTPUT_LOGPROBS = 2**23
 
@@ -38,7 +38,7 @@ class Total:
 
 
 class CallBudget:
-    """Counts one call. Building it checks what is known before tokenising, and `admit` checks the rest."""
+    """Checks one call's totals. The constructor checks what is known before tokenising, and `admit` checks the rest."""
 
     def __init__(self, prompts: Sequence[Prompt], room: int, max_tokens: int) -> None:
         self._room = room
@@ -50,10 +50,11 @@ class CallBudget:
         output = Total("output logprobs, with alternatives and choices counted", MAX_OUTPUT_LOGPROBS)
         output.add(sum(_width(prompt) * min(_stated_length(prompt.sampling), room) for prompt in prompts))
         open_width = sum(_width(prompt) for prompt in prompts if prompt.sampling.max_new_tokens is None)
-        self._open_share = output.left // max(open_width, 1)  # further tokens for each sequence that states no length
+        # Sequences without `max_new_tokens` share what is left of the limit: each may have this many more tokens.
+        self._open_share = output.left // max(open_width, 1)
 
     def admit(self, request: Request, choices: int) -> None:
-        """Count a prompt. If it has logprobs and no stated length, it gets the longest output that the limit allows."""
+        """Count a request. If it has logprobs and no `max_new_tokens`, cap its output at its share of the limit."""
         sampling = request.sampling
         options = request.logprobs
         lists = (request.prompt, request.prediction, sampling.logit_bias, sampling.stop_token_ids)

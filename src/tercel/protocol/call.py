@@ -1,7 +1,7 @@
 """What a wire format implements.
 
 A format's `HttpCall` reads a body into a `GenerationRequest` (request.py), has the `ServedModel` (model.py) prepare it,
-and writes the `Event`s that follow (events.py) as chunks or as one reply. Its `Framing` spells streams and errors.
+and writes the `Event`s that follow (events.py) as chunks or as one reply. Its `Framing` encodes streams and errors.
 """
 
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from tercel.protocol.model import ServedModel
 class Failure:
     """Why a call was refused or broke off."""
 
-    status: int  # HTTP's
+    status: int  # the HTTP status
     message: str
     code: str | None = None  # OpenAI's name for the cause, such as "context_length_exceeded"
     prompt_tokens: int | None = None  # of a request that does not fit the context
@@ -31,7 +31,7 @@ class Failure:
 
 
 class Framing(Protocol):
-    """How a wire format spells server-sent events and errors."""
+    """How a wire format encodes server-sent events and errors."""
 
     end_of_stream: bytes  # follows the last chunk, also after an error; may be empty
 
@@ -75,7 +75,7 @@ class HttpCall(Call):
         self.stream = stream
 
     def keep_alive_chunks(self) -> list[Object]:
-        """The chunks for a stream that has been silent for long. With none, it gets an empty event."""
+        """The chunks to send when the stream has been silent too long. If there are none, an empty event is sent."""
         return []
 
     def failure_chunks(self, failure: Failure) -> list[Object]:

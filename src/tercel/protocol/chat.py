@@ -23,8 +23,8 @@ class RenderedChat:
     text: str  # with its special tokens
     sampling: SamplingParams
     new_parser: Callable[[], ReplyParser] | None  # each choice needs a parser of its own
-    tools: Tools = None  # those that the text shows
-    ending: str = ""  # what the text has after the template's output
+    tools: Tools = None  # the tools that the prompt shows
+    ending: str = ""  # what was appended to the template's output to make `text`
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class ChatRenderer:
             sampling = form.without_calls(sampling)
         ending = ""
         if form.reasoning_format and sampling.grammar and sampling.grammar.reasoning_token is not None:
-            ending = form.reasoning_format.before_open(text)  # a grammar allows that tag only as the first token
+            ending = form.reasoning_format.before_open(text)  # the grammar needs the opening tag to come first
 
         if not chat.separate_reasoning:
             start = "never"
@@ -87,7 +87,8 @@ class ChatRenderer:
             return self.tokenizer.encode(rendered.text, add_special_tokens=False)
         text = escaped.replace(MARK, "")
         if text != rendered.text:
-            # That is right if the template looked for a token, and wrong if it counted or cut the marks.
+            # Escaping changed the template's output. That is fine if the template only searched for a control token,
+            # but not if it measured or cut the marked text. A mark of another length tells the two cases apart.
             other = self._escaped_prompt(chat, rendered, OTHER_MARK) or ""
             if other.replace(OTHER_MARK, "") != text:
                 raise RequestError(

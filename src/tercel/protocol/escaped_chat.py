@@ -1,6 +1,6 @@
-"""Says which parts of a chat are only text: all that users, tools and documents wrote.
+"""Escapes control tokens in the untrusted parts of a chat: the text of users, tools and documents.
 
-The system's text is the operator's and the assistant's is the model's, so both may hold markup.
+System messages come from the operator and assistant messages from the model, so both keep their control tokens.
 """
 
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from tercel.protocol.request import Chat
 
 Escape: TypeAlias = Callable[[Any], Any]
 
-_KEPT = ("role", "tool_call_id")  # the id must still equal its call's
+_KEPT = ("role", "tool_call_id")  # never escaped: a result's id must still equal the id of its tool call
 
 
 def escaped_chat(chat: Chat, escape: Escape, result_tags: tuple[str, str]) -> Chat:
-    """Escape the messages and documents. A client may itself put `result_tags` around a tool's result."""
+    """Escape the messages and documents, except for `result_tags` that the client put around a tool's result."""
     messages = [_escaped_message(message, escape, result_tags) for message in chat.messages]
     return replace(chat, messages=messages, template_options=_with_escaped(chat.template_options, "documents", escape))
 
@@ -46,7 +46,7 @@ def _escaped_result(content: str, escape: Escape, before: str, after: str) -> st
 
 
 def _with_escaped_name(call: Any, escape: Escape) -> Any:
-    """The model only repeats a name, which is the tool's own text."""
+    """Escape a tool call's name. The model only copied it from the tool's definition, which is escaped too."""
     match call:
         case {"function": dict(function)}:
             return call | {"function": _with_escaped(function, "name", escape)}

@@ -1,4 +1,4 @@
-"""What a client gets back, in no wire format's words: the engine's deltas, parsed and counted."""
+"""What a client gets back, independent of the wire format: the engine's deltas, parsed and counted."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from tercel.text.parsers import Parsed, ReplyParser, ToolCall
 
 
 class Usage(NamedTuple):
-    """A call's tokens so far. A prompt counts once: that its later choices hit the cache is no saving."""
+    """A call's tokens so far. A prompt and its cache hit count once, for its first choice, however large `n` is."""
 
     prompt_tokens: int
     cached_tokens: int = 0
@@ -18,7 +18,7 @@ class Usage(NamedTuple):
 
 
 class Output:
-    """One sequence of a call, as far as it has come. Logprobs are large, so a format that needs them keeps them."""
+    """One sequence's output so far. Logprobs are large and are not kept here; a format that needs them keeps them."""
 
     def __init__(self, index: int, request: Request, parser: ReplyParser | None = None) -> None:
         self.index = index  # among the call's sequences

@@ -46,7 +46,7 @@ def speculation_figures(output: Output) -> Object:
 
 
 def salt_of(values: Object) -> int:
-    """A digest of the salts in a body that is not checked yet. /generate may give one for each prompt."""
+    """A hash of an unvalidated body's `cache_salt` and `extra_key`. In /generate, either may be a list."""
     given = (values.get("cache_salt"), values.get("extra_key"))
     lists = (each if isinstance(each, list) else [each] for each in given)
     return hash(tuple(label for labels in lists for label in labels if isinstance(label, str)))

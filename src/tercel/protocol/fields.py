@@ -36,7 +36,7 @@ class WireStruct(msgspec.Struct):
     not checked.
     """
 
-    # Fields that would change the answer if they were ignored, each with its value for "off", or a tuple of those.
+    # Fields that would change the answer if they were ignored, each with its "off" value (or a tuple of them).
     unsupported: ClassVar[Mapping[str, object]] = {}
 
     @classmethod

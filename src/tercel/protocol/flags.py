@@ -49,7 +49,7 @@ def make_config(kind: type[Config], flags: Mapping[str, Any]) -> Config:
 
 
 def config_problems(kind: type, flags: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """All that a dataclass refuses among these flags: the name of each flag at fault, and the message.
+    """Every error that the dataclass `kind` raises for these flags, as pairs of flag name and message.
 
     A dataclass stops at its first error. So the flag that the error names is left out, and the rest are tried again.
     """

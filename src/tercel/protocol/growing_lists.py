@@ -1,7 +1,7 @@
 """The lists of logprobs in a reply, which can have millions of entries.
 
 A server keeps them as JSON text. That takes a fifth of the memory, gives the garbage collector nothing to walk, and
-spreads the encoding over the steps, where one call at the end would hold the GIL for seconds.
+spreads the encoding over the steps, whereas encoding it all at the end would hold the GIL for seconds.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,11 +14,11 @@ T = TypeVar("T")
 
 _POSITIONS_PER_BATCH = 32
 _PIECE_BYTES = 64 << 10
-_GAP = b"\0"  # JSON text never has this byte
+_GAP = b"\0"  # marks where an encoded list goes; JSON text never has this byte
 
 
 class ObjectList:
-    """A growing list for a caller in this process."""
+    """A growing list of Python objects, for a caller in this process."""
 
     def __init__(self) -> None:
         self._items: list[object] = []
@@ -31,7 +31,7 @@ class ObjectList:
 
 
 class EncodedList:
-    """A growing list whose snapshots only `encode` and `encode_in_pieces` can read."""
+    """A growing list kept as JSON text. Only `encode` and `encode_in_pieces` can read its snapshots."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []

@@ -5,14 +5,15 @@ import msgspec
 from tercel.core.errors import RequestError
 from tercel.protocol.fields import Object, read_object
 
-# Each takes 3 bytes to send, 70 to hold, and microseconds to check. An agent's history of a million tokens has fewer.
+# An object or list takes only 3 bytes to send, but 70 to hold and microseconds to check. An agent's history of a
+# million tokens stays within this limit.
 MAX_CONTAINERS = 2**17
-MAX_KEYS = 2**18  # in one object, each takes most of a microsecond to parse, with the GIL held
+MAX_KEYS = 2**18  # each key of a large object takes most of a microsecond to parse, with the GIL held
 _SLICE_BYTES = 64 << 10
 
 
 def decode_body(body: bytes | bytearray) -> Object:
-    """Raises `RequestError`."""
+    """Parse a body as a JSON object. Raises `RequestError` if it is not one, or has too many containers or keys."""
     for marks, name, limit in ((b"[{", "objects and lists", MAX_CONTAINERS), (b":", "keys", MAX_KEYS)):
         if _count(body, marks) > limit and (count := count_outside_strings(body, marks)) > limit:
             raise RequestError(f"the body has {count} {name}; the limit is {limit}")

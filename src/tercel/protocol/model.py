@@ -18,8 +18,8 @@ from tercel.text.parsers import ReplyParser
 from tercel.text.tokenizer import Tokenizer
 
 MAX_LABEL_LENGTH = 256
-MAX_CHARACTERS_PER_TOKEN = 32  # lets a hopeless prompt be refused without the time and memory of tokenising it
-_SAMPLE_CHARACTERS = 16 << 10  # of such a prompt, from which its tokens are estimated
+MAX_CHARACTERS_PER_TOKEN = 32  # a prompt with more than this per token of context is refused without being tokenised
+_SAMPLE_CHARACTERS = 16 << 10  # how much of such a prompt is tokenised, to estimate its length for the error
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class ServedModel:
     max_sequences: int | None = None  # in one call: prompts times choices. None lifts every limit on a call.
     incremental_streaming: bool = False  # whether /generate streams only what is new
     max_call_tokens: int = MAX_CALL_TOKENS
-    encodes_logprobs: bool = False  # whether replies hold them as JSON text, which only a server can use
+    encodes_logprobs: bool = False  # whether replies hold logprobs as JSON text, which only a server can use
 
     @classmethod
     def from_config(cls, info: EngineInfo, tokenizer: Tokenizer, config: ChatConfig) -> Self:
@@ -103,7 +103,7 @@ class ServedModel:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _first_choice(self, prompt: Prompt, prediction: list[int]) -> tuple[Request, Callable[[], ReplyParser] | None]:
-        """The prompt as an engine request without a name, and a maker of parsers if its replies are to be parsed."""
+        """The prompt as an engine request with no `rid` yet, and a parser factory if its replies are to be parsed."""
         sampling = prompt.sampling
         new_parser = None
         if isinstance(prompt.content, Chat):

@@ -32,7 +32,7 @@ def read_line(model: ServedModel, line: BatchLine, defaults: Defaults) -> HttpCa
 
 
 def answer_line(line: BatchLine, call: HttpCall | None, failure: Failure | None) -> Object:
-    """A failure is told twice: OpenAI's readers look at the response, and vLLM's at `error`."""
+    """An output line. A failure is given twice: OpenAI's clients look in `response`, and vLLM's in `error`."""
     status = 200
     body: object = None
     error = None

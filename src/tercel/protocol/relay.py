@@ -20,9 +20,9 @@ from tercel.protocol.model import MAX_LABEL_LENGTH, ServedModel
 from tercel.protocol.openai.framing import OPENAI_FRAMING
 from tercel.protocol.request import MAX_CHOICES, Prompt
 
-# Raise it when a field of `Request` or `Delta`, or of a part of one, is removed, renamed, made required or changes its
-# meaning. A router of another version then uses /generate. A new optional field keeps the version, because earlier
-# releases ignore it: say in docs/compatibility.md what they do without it.
+# Raise this when a field of `Request`, `Delta` or a struct inside them is removed, renamed, made required or given a
+# new meaning. A router of another version then uses /generate. A new optional field keeps the version, because
+# earlier releases ignore it: say in docs/compatibility.md what they do without it.
 RELAY_VERSION = 1
 
 
@@ -66,17 +66,17 @@ class RelayCall(HttpCall):
 
 
 def relay_body(request: Request, numerics_fingerprint: str) -> Object:
-    """What a router sends."""
+    """The body that a router posts to /relay."""
     return {"version": RELAY_VERSION, "numerics_fingerprint": numerics_fingerprint, "request": request}
 
 
 def read_relayed(chunk: Object) -> Delta:
-    """What a router makes of a chunk."""
+    """Decode a chunk of a /relay stream, for the router."""
     return msgspec.convert(chunk, Delta)
 
 
 def _check_limits(request: Request, vocab_size: int) -> None:
-    """Check the fields that other formats bound as they read a body."""
+    """Apply the limits that the other wire formats enforce while they read a body, a step that /relay skips."""
     grammar = request.sampling.grammar
     marks = request.sampling.stop_after
     for name, value, most in (

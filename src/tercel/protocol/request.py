@@ -1,4 +1,4 @@
-"""What a client asks for, in no wire format's words. `ServedModel.prepare` turns it into the engine's requests."""
+"""What a client asks for, independent of the wire format. `ServedModel.prepare` turns it into engine requests."""
 
 from dataclasses import dataclass, field
 from typing import TypeGuard
@@ -40,13 +40,13 @@ class Prompt:
     speculate: bool = True
     prediction: str = ""  # text that the answer probably repeats
     hand_off: HandOff | None = None  # where the prompt's KV waits, for a decode worker
-    fit_to_context: bool = False  # lower `max_new_tokens` to the room that is left, in place of a refusal
+    fit_to_context: bool = False  # lower `max_new_tokens` to the room that is left, instead of refusing
 
 
 @dataclass(slots=True)
 class GenerationRequest:
     prompts: list[Prompt]
-    rid: str | list[str]  # one name that the prompts are numbered under, or a name for each
+    rid: str | list[str]  # an id for each prompt, or one id that gets the suffixes _0, _1... if there are several
 
 
 def named_choice(name: str) -> Object:
@@ -62,5 +62,5 @@ def split_prompts(given: str | list[str] | list[int] | list[list[int]]) -> tuple
 
 
 def _is_token_ids(given: list[str] | list[int] | list[list[int]]) -> TypeGuard[list[int]]:
-    """Whether a list is one prompt's ids. Its items were checked to be of one type, so the first tells."""
+    """Whether a list is one prompt's ids. Its items were checked to be of one type, so only the first is tested."""
     return not given or isinstance(given[0], int)

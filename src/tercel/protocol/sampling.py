@@ -1,4 +1,4 @@
-"""Sampling parameters and grammars, which every wire format spells almost alike."""
+"""Sampling parameters and grammars, which are almost the same in every wire format."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from tercel.text.schemas import enforceable
 
 ANY_OBJECT = GrammarSpec("json_schema", '{"type": "object"}')
 _NO_LIMIT = (-1, -2)  # llama.cpp's values of `max_tokens` for "as many as fit"
-_MAX_SCHEMA_TEXT = 8 * MAX_GRAMMAR_CHARACTERS["json_schema"]  # before parsing, when indentation still counts
+_MAX_SCHEMA_TEXT = 8 * MAX_GRAMMAR_CHARACTERS["json_schema"]  # checked before parsing, so it allows for indentation
 
 Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 
@@ -97,13 +97,13 @@ class SamplingFields(WireStruct, kw_only=True):
         return grammars
 
     def _in_own_words(self, message: str) -> str:
-        """Replace the names of `SamplingParams` in a message with this format's."""
+        """Replace the field names of `SamplingParams` in an error message with this wire format's names."""
         spelling = dict(zip(self.__struct_fields__, self.__struct_encode_fields__, strict=True))
         return re.sub(r"\w+\b(?! string)", lambda word: spelling.get(word[0], word[0]), message)
 
 
 def only_grammar(*grammars: GrammarSpec | None) -> GrammarSpec | None:
-    """The one grammar that is given, if any is. A client that suits several servers may give it in several fields."""
+    """The one grammar that is given, if any is. A client written for several servers may repeat it in other fields."""
     given = [grammar for grammar in grammars if grammar is not None]
     if any(grammar != given[0] for grammar in given):
         raise RequestError(

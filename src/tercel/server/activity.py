@@ -10,7 +10,10 @@ INTERVAL_SECONDS = 10
 
 
 class ActivityLog:
-    """Reports on the front end's clock, not after steps, because one step of a long prefill can outlast an interval."""
+    """Logs the engine's recent work and its state.
+
+    `report` is called by a timer, not after each step, because one step of a long prefill can outlast an interval.
+    """
 
     def __init__(self, tracker: RequestTracker) -> None:
         self.new_requests = 0  # since the last report; health probes are not counted

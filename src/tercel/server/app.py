@@ -1,4 +1,4 @@
-"""The ASGI application: Starlette's router over a list of routes, with refusals that say what was wrong."""
+"""The ASGI application: Starlette's router over a list of routes, with 404s and 405s that say what was wrong."""
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,7 +19,7 @@ MATCHED = "tercel.matched"  # a key of the ASGI scope: the method and the patter
 
 
 class ApiRoute(Route):
-    """A route that takes exactly these methods, and whose errors are spelled by `framing`."""
+    """A route that takes exactly these methods, and whose errors are formatted by `framing`."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class App:
         return self.service
 
     def framing_for(self, scope: Scope) -> Framing:
-        """The framing of the route at this request's path, for errors that arise before the route runs or in it."""
+        """The framing for this request's errors: that of the route at its path, or OpenAI's if there is no route."""
         matching = (route for route in self._routes if route.matches(scope)[0] is not Match.NONE)
         return next((route.framing for route in matching), OPENAI_FRAMING)
 

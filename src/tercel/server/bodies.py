@@ -25,11 +25,12 @@ from tercel.server.config import ServerConfig
 T = TypeVar("T")
 
 _SMALL_BODY = 16 << 10
+# Bodies that are not small may together take this many times --max-request-bytes, and never less than these bytes.
 _LARGEST_BODIES_HELD = 16
 _LEAST_BYTES_HELD = 16 << 20
-# Bodies are read off the event loop, so that they delay no stream: even a small one may hold a slow schema. Each size
-# has its own threads, so that a chat never waits for a huge batch. Larger ones are read one at a time, because the
-# tokenizer needs about a hundred times a text's size in memory.
+# Bodies are parsed and tokenised on threads, so that they delay no stream: even a small body may hold a slow schema.
+# Each size class has its own threads, so that a chat never waits for a huge batch. The larger classes have one thread
+# each, because the tokenizer needs about a hundred times a text's size in memory.
 _READERS_BY_SIZE = {
     _SMALL_BODY: ThreadPoolExecutor(4, "tercel-small-reader"),
     512 << 10: ThreadPoolExecutor(1, "tercel-reader"),
@@ -39,9 +40,12 @@ _SLOW_READER = ThreadPoolExecutor(1, "tercel-slow-reader")  # for bodies of any 
 
 
 class _HeldBody:
-    """A body from its first byte until it has been read. Only bytes that came count, so a promise takes no room."""
+    """Buffers a body until it has been parsed, within a limit on the bytes of all such buffers.
 
-    _total = 0  # of this process's bodies, but for the small ones
+    Only received bytes count, so a client cannot reserve the room by declaring a large Content-Length.
+    """
+
+    _total = 0  # bytes of all the bodies that this process holds, not counting small bodies
 
     def __init__(self, config: ServerConfig) -> None:
         self.data = bytearray()
@@ -96,6 +100,7 @@ async def _receive(request: Request, config: ServerConfig, body: _HeldBody) -> N
 
 
 async def _read_while_wanted(request: Request, body: _HeldBody, read: Callable[[Object], T]) -> T:
+    """Decode the body and run `read` on a thread. Raises `ClientDisconnect` if the client leaves first."""
     readers = next(readers for size, readers in _READERS_BY_SIZE.items() if len(body.data) < size)
     left = threading.Event()
 
@@ -120,7 +125,7 @@ async def _read_while_wanted(request: Request, body: _HeldBody, read: Callable[[
             raise ClientDisconnect from None
         raise
     except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # they hold the decoded body, in a cycle with the future
+        traceback.clear_frames(error.__traceback__)  # the frames hold the decoded body, in a cycle with the future
         raise
     finally:
         leaving.cancel()

@@ -1,4 +1,4 @@
-"""Tells a foreign web page's request from that of the server's own page, of a person, or of a program."""
+"""Detects requests from other sites' pages, as opposed to the server's own page, the address bar or a program."""
 
 import re
 from collections.abc import Collection
@@ -14,9 +14,9 @@ HIDDEN_ORIGIN = "null"  # what browsers send for a page that has no origin, or w
 
 _ACTING_PATHS = ("/flush_cache", "/health_generate")  # where a GET does more than read
 
-# Any other name could be a foreign site's, which its DNS now points at this server (DNS rebinding).
+# Localhost or an IP address. Any other name could be a foreign site's that now resolves to this server (DNS rebinding).
 _FIXED_HOST = re.compile(r"(([\w-]+\.)*localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?")
-# Desktop apps and extensions have schemes of their own, which no site can take. Tauri on Windows has a name instead.
+# Desktop apps and extensions have URL schemes that no site can use. Tauri on Windows has a fixed host name instead.
 _APP_ORIGIN = re.compile(r"(?!(https?|ftp|ipfs|ipns):)[a-z][a-z\d+.-]*://.*|https?://tauri\.localhost")
 _ORIGIN_OF_URL = re.compile(r"https?://[^/?#]*")
 
@@ -43,7 +43,7 @@ def _is_own(origin: str, headers: Headers) -> bool:
 def _implied_origin(scope: Scope, headers: Headers, allowed: Collection[str]) -> str | None:
     """The origin behind a request without Origin, such as an image, a link, or a script's GET to its own host.
 
-    None if no page sent it, or if a page that did could neither read the reply nor change anything.
+    Returns None if no page sent the request, or if the page could neither read the reply nor change anything.
     """
     if not _may_be_from_page(headers):
         return None
@@ -62,20 +62,23 @@ def _implied_origin(scope: Scope, headers: Headers, allowed: Collection[str]) ->
 
 
 def _may_be_from_page(headers: Headers) -> bool:
-    """For a request without Origin."""
+    """Whether a web page may have sent this request, which has no Origin header."""
     match headers.get("sec-fetch-site"):
-        case None:  # browsers send it only to loopback and over HTTPS
+        case None:  # browsers send this header only to loopback and over HTTPS
             return _is_browser(headers)
         case "none":  # the address bar, an extension or an app's main process, unless a page asked for a prefetch
             return "sec-purpose" in headers
         case "same-origin":
             return True
-    return headers.get("sec-fetch-mode") != "cors"  # that is an app with CORS off: a page would have sent Origin
+    return headers.get("sec-fetch-mode") != "cors"  # "cors" is an app: a page would have sent Origin
 
 
 def _is_browser(headers: Headers) -> bool:
-    """Many programs borrow a browser's User-Agent, and some send Accept-Language, but few do both."""
-    if "accept-language" not in headers or "sec-fetch-mode" in headers:  # Node's fetch sends both
+    """Guess whether a browser sent a request that has no Sec-Fetch-Site.
+
+    Many programs borrow a browser's User-Agent, and some send Accept-Language, but few do both.
+    """
+    if "accept-language" not in headers or "sec-fetch-mode" in headers:  # Node's fetch sends both of these
         return False
     agent = headers.get("user-agent", "")
     return ("AppleWebKit/" in agent or "Gecko/" in agent) and "Electron/" not in agent

@@ -1,4 +1,4 @@
-"""Keeps connections within the limit on open files, and closes those that never ask for anything."""
+"""Keeps connections within the limit on open files, and closes those that never send a request."""
 
 import asyncio
 import logging
@@ -20,23 +20,27 @@ logger = logging.getLogger("tercel")
 
 
 class ConnectionLimits:
-    """One server's limits, and its connections that have no request in progress, the longest idle first."""
+    """One server's limits, and its idle connections in two groups, each ordered with the longest idle first."""
 
     def __init__(self, most: int, header_timeout: float) -> None:
         self.most = most
         self.header_timeout = header_timeout
-        self.unused: OrderedDict[LimitedProtocol, None] = OrderedDict()
+        self.unused: OrderedDict[LimitedProtocol, None] = OrderedDict()  # yet to send their first request
         self.between_requests: OrderedDict[LimitedProtocol, None] = OrderedDict()
 
     def least_needed(self) -> "LimitedProtocol":
-        """A flood of silent connections displaces only its own. Closing one with bytes to send would free no file."""
+        """The idle connection to close to make room for a new one.
+
+        During a flood of unused connections only those are closed, so that real clients keep theirs. A connection
+        with unsent bytes is skipped, because closing it would not free its file until they are sent.
+        """
         is_flood = len(self.unused) > NEWCOMERS
         idle = chain(() if is_flood else self.between_requests, self.unused)
         return next(each for each in idle if not each.transport.get_write_buffer_size())
 
 
 class LimitedProtocol(H11Protocol):
-    """Uvicorn's connection, which by itself waits for ever for a request's headers. h11 limits their size."""
+    """Uvicorn's connection, with a limit on connections and a timeout for headers. h11 already limits their size."""
 
     def __init__(self, limits: ConnectionLimits, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -62,7 +66,7 @@ class LimitedProtocol(H11Protocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self in self._limits.between_requests:  # the first byte has ended uvicorn's own wait for the next request
+        if self in self._limits.between_requests:  # any received byte cancels uvicorn's keep-alive timeout
             self._await_headers()
 
     def on_response_complete(self) -> None:

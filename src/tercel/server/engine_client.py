@@ -47,7 +47,7 @@ class EngineClient:
 
     @property
     def refusal(self) -> str | None:
-        """Why no request is taken now, or None if requests are taken."""
+        """Why new requests are refused now, or None if they are accepted."""
         return self.tracker.failure or ("the server is shutting down" if self._draining else None)
 
     @property
@@ -125,7 +125,7 @@ class ProcessClient(EngineClient):
             self.tracker.fail(cause)
 
     async def drain(self, give_up: asyncio.Event) -> None:
-        """Also let the engine write its last pages to --prompt-cache-dir, since it is killed afterwards."""
+        """Drain, then wait for the engine's last writes to --prompt-cache-dir, since it is killed afterwards."""
         await super().drain(give_up)
         if not self.tracker.still_saving():
             return
@@ -174,7 +174,7 @@ class _ProcessWatcher:
 
 
 async def _wait_while(condition: Callable[[], bool], seconds: float, give_up: asyncio.Event) -> bool:
-    """Return whether the condition ended before the time did, and before `give_up` was set."""
+    """Wait until `condition` is false, and return True. Return False if `seconds` pass or `give_up` is set first."""
     deadline = time.monotonic() + seconds
     while condition():
         if time.monotonic() >= deadline or give_up.is_set():

@@ -42,11 +42,11 @@ def _reason(scope: Scope, status: int, failure: Failure | None) -> str:
         return "there is no such route"
     if failure is None:
         return "see the reply"
-    if failure.code == ContextLengthExceeded.code:  # its words hold only counts
+    if failure.code == ContextLengthExceeded.code:  # this message holds only counts, and none of the client's text
         return failure.message
     return without_client_text(failure.message)
 
 
 def _if_plain(name: str) -> str:
-    """A method, path or origin shows which client is set up wrongly, but only a short and plain one is repeated."""
+    """A method, path or origin for the log, or "..." unless it is short and plain, since the client chose it."""
     return name if _PLAIN_NAME.fullmatch(name) else "..."

@@ -1,6 +1,7 @@
 """Bounds the logprobs that all open calls have gathered.
 
-It counts what has come. Reserving what `max_tokens` allows would turn away ordinary calls, which end long before that.
+Logprobs are counted as they arrive. Reserving all that `max_tokens` allows would turn away ordinary calls, most of
+which end long before that limit.
 """
 
 from collections.abc import Callable
@@ -9,11 +10,11 @@ from tercel.protocol.budget import MAX_OUTPUT_LOGPROBS
 
 MAX_HELD_LOGPROBS = 8 * MAX_OUTPUT_LOGPROBS
 
-Evict = Callable[[], None]  # ends a call, and stands for it here
+Evict = Callable[[], None]  # ends a call, and also serves as that call's key
 
 
 class HeldLogprobs:
-    """Past the limit, the call that has the most is evicted."""
+    """Counts each open call's logprobs. When the total passes the limit, the call with the most is evicted."""
 
     def __init__(self) -> None:
         self._counts: dict[Evict, int] = {}
@@ -23,7 +24,7 @@ class HeldLogprobs:
         self._counts[call] = 0
 
     def add(self, call: Evict, count: int) -> None:
-        if call not in self._counts:  # the engine's last deltas come after a call has ended
+        if call not in self._counts:  # the engine's last deltas may come after a call has ended
             return
         self._counts[call] += count
         self._total += count

@@ -26,7 +26,7 @@ def launch(engine: EngineConfig, config: ServerConfig, child_module: str) -> Non
 
 
 def listen(config: ServerConfig) -> socket.socket:
-    """Open the server's port, and make room for its connections. Raises `LoadError` if it is taken."""
+    """Raise the limit on open files, and open the server's port. Raises `LoadError` if the port cannot be opened."""
     raise_file_limit()
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
@@ -34,7 +34,7 @@ def listen(config: ServerConfig) -> socket.socket:
     except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
         raise LoadError(f"cannot listen on {config.host} port {config.port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit these options
-    if sys.platform == "linux":  # without this, the last bytes for a client that never reads stay in our memory
+    if sys.platform == "linux":  # time out a client that never reads, or its unsent bytes would stay in memory
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(config.client_timeout * 1000))
     warn_if_exposed(listener.getsockname()[0], config)
     return listener

@@ -31,18 +31,20 @@ logger = logging.getLogger("tercel")
 
 _SECONDS_TO_REPORT_DEATH = 3  # health says 503 for this long; then the exit lets a supervisor start a new server
 _SECONDS_TO_FLUSH = 5
-_GIL_SWITCH_SECONDS = 0.0005  # while a thread reads a body, the event loop waits this long after each system call
+_GIL_SWITCH_SECONDS = 0.0005  # while a thread parses a body, the event loop waits this long to get the GIL back
 
 
 class _HttpServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Leave signals to us. Uvicorn would close the port at once, where load balancers should see a 503."""
+        """Install no handlers. Uvicorn's would close the port at once, and load balancers should see a 503 first."""
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        for listener in sockets or ():  # asyncio has one setting for the backlog and for how many it accepts at once
+        # asyncio has one setting for the backlog and for how many connections it accepts at once. It was given the
+        # small number, so restore the large backlog.
+        for listener in sockets or ():
             listener.listen(open_files.BACKLOG)
 
 
@@ -54,7 +56,7 @@ def serve(listener: socket.socket, process: EngineProcess, config: ServerConfig)
 async def serve_app(
     listener: socket.socket, app: App, config: ServerConfig, work: Coroutine[None, None, None], is_router: bool = False
 ) -> None:
-    """Answer until a signal comes or `work` fails. `work` gives the app its service."""
+    """Serve HTTP until `work` fails, or until a signal comes and open requests drain. `work` sets `app.service`."""
     signalled = watch_signals()
     log_guard = guard_log()
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
@@ -121,7 +123,7 @@ async def _run_engine(process: EngineProcess, app: App, config: ServerConfig, ur
     engine_client = await ProcessClient.connect(process, config)
     service = Service(engine_client, engine_client.info, _with_queue_that_fits(config, engine_client.capacity))
     app.service = service
-    gc.freeze()  # later collections, which stall every stream, need not walk the imports
+    gc.freeze()  # later collections, which stall every stream, need not scan the objects made at start-up
     log_settings(service)
     logger.info("Ready at %s: %s", url, service.model.name)
     cause = await engine_client.run(service.metrics.observe_load)
@@ -131,7 +133,7 @@ async def _run_engine(process: EngineProcess, app: App, config: ServerConfig, ur
 
 
 def _with_queue_that_fits(config: ServerConfig, capacity: int) -> ServerConfig:
-    """The flags for /server_info to report."""
+    """The config, with --max-queued-requests lowered to what the limit on open files allows, for /server_info."""
     most = open_files.max_open_requests(is_router=False)
     if capacity <= most:
         return config

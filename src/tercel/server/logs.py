@@ -7,7 +7,7 @@ import traceback
 logger = logging.getLogger("tercel")
 
 MOST_ALIKE = 5  # warnings of one kind between two summaries
-NEVER_HELD_BACK = {"never_held_back": True}  # the `extra` of a warning that no client can cause at will
+NEVER_HELD_BACK = {"never_held_back": True}  # pass as `extra` to exempt a warning that clients cannot cause at will
 _MOST_CHARACTERS = 2000
 
 # Error messages have a client's text only in these places: after a colon, as the wrong value, or in quotes.
@@ -42,7 +42,7 @@ class LogGuard(logging.Filter):
         return count < MOST_ALIKE
 
     def summarise(self) -> None:
-        """Say what was held back, and start counting anew."""
+        """Log how many warnings of each kind were held back, and reset the counts."""
         seen = self._seen
         self._seen = {}
         for count, line in seen.values():

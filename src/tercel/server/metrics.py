@@ -32,20 +32,22 @@ class Metrics:
         self._cached_total = 0
         self._transferred_total = 0
         self._registry = CollectorRegistry()
-        self._http_requests = self._counter("http_requests", "HTTP requests.", "endpoint", "method")
-        self._http_responses = self._counter("http_responses", "HTTP responses.", "endpoint", "method", "status_code")
-        self._finished = self._total("num_requests", "Requests that ended.")
-        self._aborted = self._series("num_aborted_requests", "Requests that were aborted.")
-        self._prompt_tokens = self._total("prompt_tokens", "Prompt tokens of requests that ended.")
-        # A router reports the sum of its workers' output tokens, which a load does not split by `is_streaming`.
-        self._output_tokens = None if is_router else self._total("generation_tokens", "Output tokens.")
-        cached = self._counter("cached_tokens", "Prompt tokens that were cached.", *self._labels, "cache_source")
+        self._http_requests = self._counter_family("http_requests", "HTTP requests.", "endpoint", "method")
+        self._http_responses = self._counter_family(
+            "http_responses", "HTTP responses.", "endpoint", "method", "status_code"
+        )
+        self._finished = self._counters("num_requests", "Requests that ended.")
+        self._aborted = self._counter("num_aborted_requests", "Requests that were aborted.")
+        self._prompt_tokens = self._counters("prompt_tokens", "Prompt tokens of requests that ended.")
+        # A router reports the sum of its workers' output tokens instead (see `collect`), without `is_streaming`.
+        self._output_tokens = None if is_router else self._counters("generation_tokens", "Output tokens.")
+        cached = self._counter_family("cached_tokens", "Prompt tokens that were cached.", *self._labels, "cache_source")
         self._cached_in_memory = cached.labels(**self._labels, cache_source="device")
         self._cached_on_disk = cached.labels(**self._labels, cache_source=_DISK_SOURCE)
-        self._first_token = self._timing("time_to_first_token_seconds", "From arrival to the first token.")
+        self._first_token = self._histograms("time_to_first_token_seconds", "From arrival to the first token.")
         self._inter_token = self._histogram("inter_token_latency_seconds", "A step's time, shared among its tokens.")
         self._per_token = self._histogram("request_time_per_output_token_seconds", "A request's mean time per token.")
-        self._latency = self._timing("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._latency = self._histograms("e2e_request_latency_seconds", "From arrival to the last token.")
         self._queue_time = self._histogram("queue_time_seconds", "Waiting for admission.")
         self._prompt_length = self._histogram("prompt_tokens_histogram", "Prompt lengths.", _TOKENS)
         self._output_length = self._histogram("generation_tokens_histogram", "Output lengths.", _TOKENS)
@@ -127,6 +129,7 @@ class Metrics:
         }
 
     def collect(self) -> Iterator[Metric]:
+        """The gauges and running totals. Prometheus's registry calls this on each scrape."""
         load = self._whole.load
         totals = {
             "transferred_tokens": (self._transferred_total, "Prompt tokens whose KV came from a prefill worker."),
@@ -155,29 +158,31 @@ class Metrics:
         self._cached_total += delta.cached_tokens
         self._transferred_total += delta.transferred_tokens
         self._prompt_tokens[streaming].inc(prompt)
-        disk_tokens = min(delta.disk_tokens, delta.cached_tokens)  # after a failover, the two are different workers'
+        disk_tokens = min(delta.disk_tokens, delta.cached_tokens)  # a counter raises on a negative increment
         self._cached_in_memory.inc(delta.cached_tokens - disk_tokens)
         self._cached_on_disk.inc(disk_tokens)
         self._prompt_length.observe(prompt)
         self._output_length.observe(output)
 
-    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+    def _counter_family(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(f"sglang:{name}", description, labels, registry=self._registry)
 
-    def _series(self, name: str, description: str) -> Counter:
-        return self._counter(name, description, *self._labels).labels(**self._labels)
+    def _counter(self, name: str, description: str) -> Counter:
+        return self._counter_family(name, description, *self._labels).labels(**self._labels)
 
     def _histogram(self, name: str, description: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
         family = Histogram(f"sglang:{name}", description, self._labels, registry=self._registry, buckets=buckets)
         return family.labels(**self._labels)
 
-    def _timing(self, name: str, description: str) -> dict[bool, Histogram]:
+    def _histograms(self, name: str, description: str) -> dict[bool, Histogram]:
+        """A histogram of seconds for each value of `is_streaming`."""
         labels = [*self._labels, "is_streaming"]
         family = Histogram(f"sglang:{name}", description, labels, registry=self._registry, buckets=_SECONDS)
         return self._by_streaming(family)
 
-    def _total(self, name: str, description: str) -> dict[bool, Counter]:
-        return self._by_streaming(self._counter(name, description, *self._labels, "is_streaming"))
+    def _counters(self, name: str, description: str) -> dict[bool, Counter]:
+        """A counter for each value of `is_streaming`."""
+        return self._by_streaming(self._counter_family(name, description, *self._labels, "is_streaming"))
 
     def _by_streaming(self, family: M) -> dict[bool, M]:
         """The family's series for calls that stream, and for those that do not."""

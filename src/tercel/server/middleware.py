@@ -51,7 +51,7 @@ def _with_cors(inner: ASGIApp, origins: list[str]) -> ASGIApp:
 
 @dataclass(frozen=True)
 class MetricsMiddleware:
-    """Counts each request, and logs it if it failed or if asked to."""
+    """Counts each request, and logs it if it failed or --log-requests is set."""
 
     inner: ASGIApp
     app: App
@@ -72,7 +72,7 @@ class MetricsMiddleware:
         try:
             await self.inner(scope, receive, send_noting_status)
         finally:
-            # The route's pattern, because the client's text could make series without end and forge log lines.
+            # Use the route's pattern, not the path: a client's paths could create endless series and forge log lines.
             method, endpoint = scope.get(MATCHED, ("other", "other"))
             if metrics:
                 metrics.http_active -= 1
@@ -101,14 +101,17 @@ class ErrorMiddleware:
 
 @dataclass(frozen=True)
 class OriginMiddleware:
-    """Refuses foreign web pages, wherever no key keeps them out. CORS would only hide the replies from them."""
+    """Refuses requests from other sites' pages, unless an API key guards the route.
+
+    CORS is not enough: it hides the reply from such a page, but the request still runs.
+    """
 
     inner: ASGIApp
     allowed: list[str]
     has_key: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = not self.has_key or scope["path"] == "/health_generate"  # it needs no key, yet runs the model
+        is_open = not self.has_key or scope["path"] == "/health_generate"  # needs no key, yet runs the model
         if is_open and (origin := foreign_origin(scope, self.allowed)) is not None:
             scope[REFUSED_ORIGIN] = origin
             raise HTTPException(403, _refusal(origin))
@@ -132,7 +135,8 @@ class ApiKeyMiddleware:
         if scope["path"] in HEALTH_PATHS or self._has_key(scope):
             await self.inner(scope, receive, send)
         elif scope["path"] == "/":
-            # A browser cannot send the key for the page. The page holds no data, so it is the refusal, and asks for it.
+            # A browser cannot send a key as it opens a URL. So the 401's body is the chat page, which holds no data
+            # and asks the user for the key.
             scope[FAILURE] = Failure(401, "the page asks for the API key")
             response = page(401)
             response.headers.update(_CHALLENGE)
@@ -144,7 +148,7 @@ class ApiKeyMiddleware:
             raise HTTPException(401, message, _CHALLENGE)
 
     def _has_key(self, scope: Scope) -> bool:
-        """Either header will do: a client may fill the other with a placeholder."""
+        """Whether Authorization or x-api-key has the key. A client may fill the other header with a placeholder."""
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))

@@ -24,7 +24,7 @@ def read_origins(text: str) -> list[str]:
 
 
 def _as_browsers_send(origin: str) -> str:
-    """Origins are compared as text, so a capital, a last slash or a default port would make one never match."""
+    """Normalise an origin. Origins are compared as text, so capitals, a final slash or a default port never match."""
     if origin == ANY_ORIGIN:
         return origin
     parts = _ORIGIN.fullmatch(origin.lower())

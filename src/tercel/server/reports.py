@@ -10,7 +10,7 @@ from tercel.protocol.sglang import status
 from tercel.server.rates import Rates
 from tercel.server.service import Service
 
-_FIRST_TOOL_PARSERS = ("hermes", "llama3", "smollm2")  # all that 0.1.0 detects
+_FIRST_TOOL_PARSERS = ("hermes", "llama3", "smollm2")  # the tool parsers that release 0.1.0 can detect
 
 
 def model_card(service: Service) -> Object:
@@ -41,8 +41,8 @@ def server_info(service: Service) -> Object:
 def parser_report(service: Service) -> Object:
     """The parsers, for /server_info. Those in use are under `parsers`.
 
-    A router of 0.1.0 adopts the two other keys, and exits on a name that it lacks. So unless a flag named the parser,
-    they hold what that release detects.
+    A router of 0.1.0 reads `tool_call_parser` and `reasoning_parser`, and exits on a name that it does not know. So
+    those two keys hold what 0.1.0 would detect, unless a flag named the parser.
     """
     form = service.chat_format
     detected = {

@@ -41,7 +41,7 @@ HEALTH_PATHS = ("/health", "/health_generate", "/ready")
 
 
 class AbortBody(WireStruct):
-    rid: str = ""  # a prefix
+    rid: str = ""  # aborts every request whose id starts with this
     abort_all: bool = False
 
 
@@ -50,7 +50,7 @@ def call_route(path: str, call_type: type[HttpCall], methods: Sequence[str] = PO
 
     async def handler(request: Request) -> ASGIApp:
         service = service_of(request)
-        service.engine_client.check_room(1)  # before the work of reading a request that would be refused
+        service.engine_client.check_room(1)  # refuse early, to save parsing and tokenising the body
         call = await read_body(request, service.config, partial(call_type.read, service.model))
         return CallResponse(call, service)
 
@@ -60,7 +60,7 @@ def call_route(path: str, call_type: type[HttpCall], methods: Sequence[str] = PO
 def _query_route(
     path: str, answer: Callable[[ServedModel, Object], Object], framing: Framing = OPENAI_FRAMING
 ) -> ApiRoute:
-    """A route that answers a body without the engine."""
+    """A POST route whose answer needs the model's tokenizer or template, but not the engine."""
 
     async def handler(request: Request) -> Response:
         service = service_of(request)
@@ -86,7 +86,10 @@ async def _health(request: Request) -> Response:
 
 
 async def _health_generate(request: Request) -> Response:
-    """Have an idle engine generate a token. A busy engine proves itself by its output, and a probe would only queue."""
+    """Check health, after having an idle engine generate a token.
+
+    A busy engine gets no probe: its updates show that it is alive, and a probe would wait behind its requests.
+    """
     engine_client = service_of(request).engine_client
     if engine_client.healthy and not len(engine_client.tracker):
         inbox: asyncio.Queue[Delta | TercelError] = asyncio.Queue()

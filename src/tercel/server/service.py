@@ -39,6 +39,6 @@ class Service:
         self.metrics = Metrics(info, engine_client.tracker.load, self.model.name, is_router)
 
     def set_capacity(self, wanted: int) -> None:
-        """Admit this many open requests, or as many as the limit on open files has room for."""
+        """Allow up to `wanted` open requests, or fewer if the limit on open files has no room for so many."""
         self.engine_client.capacity = min(wanted, self._max_open_requests)
         self.model.max_sequences = min(MAX_SEQUENCES_PER_CALL, self.engine_client.capacity)

@@ -1,4 +1,4 @@
-"""The log's account of what the flags and the model's files came to."""
+"""Logs the settings in effect at start-up, as resolved from the flags and the model's files."""
 
 import logging
 

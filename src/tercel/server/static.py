@@ -27,7 +27,7 @@ def is_page(path: str) -> bool:
 
 
 def page(status: int) -> Response:
-    """The page, which says by itself that the model is loading or that it needs the key."""
+    """The chat page with any status. Its script tells the user if the model is loading or a key is needed."""
     return _file("index.html", status)
 
 

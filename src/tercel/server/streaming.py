@@ -24,9 +24,9 @@ logger = logging.getLogger("tercel")
 
 KEEP_ALIVE_SECONDS = 15.0  # agents give up after 300 s of silence, and proxies often after 60
 
-_HEAVY_ITEMS = 2048  # writing more tokens and logprobs than this at once takes milliseconds, and goes to a thread
+_HEAVY_ITEMS = 2048  # formatting this many tokens and logprobs takes milliseconds, so it is done on a thread
 _BYTES_PER_SEND = 256 << 10
-_EMPTY_EVENT = b"\n\n"  # not a comment: SGLang's benchmark clients parse every line that is not blank as JSON
+_EMPTY_EVENT = b"\n\n"  # not an SSE comment, since SGLang's benchmark clients parse every non-blank line as JSON
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -35,18 +35,18 @@ _STREAM_HEADERS = [
 
 
 class _ClientGone(Exception):
-    pass
+    """Nothing more can be sent: the client left or stopped reading, or the reply was cut off midway."""
 
 
 class _Evicted(EngineUnavailable):
-    pass
+    """The call was ended to keep the server within its limit on held logprobs."""
 
 
 class CallResponse:
     """The ASGI response to a call.
 
     The engine never waits for a client. While a client is slow, its deltas gather here, for at most --client-timeout.
-    The limits on a call bound them, as they do a reply that is not streamed.
+    The per-call limits (protocol/budget.py) bound their memory, as they do for a reply that is not streamed.
     """
 
     def __init__(self, call: HttpCall, service: Service) -> None:
@@ -110,7 +110,7 @@ class CallResponse:
         keep_alive_due = asyncio.get_running_loop().time() + KEEP_ALIVE_SECONDS
         with contextlib.suppress(TimeoutError):
             while self._unfinished and not events:
-                async with asyncio.timeout_at(keep_alive_due):  # not around the writing, which must not be cut off
+                async with asyncio.timeout_at(keep_alive_due):  # excludes `_advance`, which must not be cancelled
                     await self._changed.wait()
                 events = await self._advance()
         return events
@@ -131,13 +131,13 @@ class CallResponse:
         return list(map(self._call.framing.frame, chunks))
 
     async def _send(self, send: Send, pieces: list[bytes], is_last: bool) -> None:
-        """Send a little at a time, so that no copy is large and a slow reader has time for each part."""
+        """Send the bytes in parts, so that no copy is large and --client-timeout applies to each part separately."""
         parts = _regrouped(pieces)
         part = next(parts)
         for following in parts:
             await self._send_part(send, part, is_last=False)
             await asyncio.sleep(0)
-            if isinstance(self._error, _ClientGone | _Evicted):  # in the middle of a text, no error can be told
+            if isinstance(self._error, _ClientGone | _Evicted):  # an error cannot be sent in the middle of JSON
                 raise _ClientGone
             part = following
         await self._send_part(send, part, is_last)
@@ -176,7 +176,10 @@ async def _off_loop_if_heavy(items: int, write: Callable[[], T]) -> T:
 
 
 def _count_logprobs(delta: Delta) -> int:
-    """The last position stands for all, since a prompt's first has no alternatives."""
+    """Count a delta's logprobs, alternatives included.
+
+    Every position is taken to be as wide as the last. The first will not do, since a prompt's has no alternatives.
+    """
     count = 0
     for positions in (delta.prompt_logprobs, delta.logprobs):
         if positions:

@@ -1,4 +1,4 @@
-"""Tells an engine process that is in a long step from one that hangs."""
+"""Detects a hung engine process, without mistaking a long step for a hang."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ from tercel.core.messages import Command
 from tercel.engine.process import EngineProcess
 
 _TICK_SECONDS = 0.25
-_LONGEST_STEP_SECONDS = 3600  # past this, computing is taken for an endless loop
-_LEAST_CORE_SHARE = 0.05  # background threads use less than this while the engine waits
+_LONGEST_STEP_SECONDS = 3600  # a step that computes for longer is taken for an endless loop
+_LEAST_CORE_SHARE = 0.05  # of one core; background threads use less than this while the engine waits
 _CPU_CLOCK_ERROR = 0.025  # user and system time are each counted in hundredths of a second
 
 
@@ -39,7 +39,7 @@ class Watchdog:
             if self._has_answered:
                 self._has_answered = False
                 step_seconds = 0.0
-                self._process.send(Command())  # an idle engine speaks only when asked
+                self._process.send(Command())  # an idle engine sends an update only in reply to a command
             await asyncio.sleep(tick)
             step_seconds += tick
             cpu_seconds = self._cpu_seconds()
@@ -50,7 +50,7 @@ class Watchdog:
                 self.stalled_seconds += tick
 
     def _has_computed(self, cpu_seconds: dict[int, float]) -> bool:
-        """Whether any rank has computed since the last sign of life. The others may be waiting for it."""
+        """Whether any rank has computed since the last sign of life. One is enough: the others may wait for it."""
         least = _CPU_CLOCK_ERROR + _LEAST_CORE_SHARE * self.stalled_seconds
         before = self._cpu_seconds_at_last_life
         return any(seconds - before.get(pid, seconds) > least for pid, seconds in cpu_seconds.items())

@@ -86,7 +86,7 @@ class MessagesBody(TurnBody, kw_only=True):
                 if not tool.name:
                     raise RequestError(f"tools[{index}].name is required")
                 functions.append(function_tool(tool.name, tool.description, tool.input_schema, tool.strict))
-            elif tool.type == "function":  # left out like Anthropic's own tools, it would silently never be called
+            elif tool.type == "function":  # if skipped like Anthropic's own tools, it would silently never be called
                 raise RequestError(f"tools[{index}] has OpenAI's shape; this route takes a name and an input_schema")
         return functions
 

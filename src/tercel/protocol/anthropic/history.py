@@ -14,7 +14,7 @@ from tercel.text.messages import tool_result_text
 
 Content = str | list[Object]
 
-# Claude Code starts its system prompt with this line. It may differ in each request, and then nothing hits the cache.
+# Claude Code starts its system prompt with this line. It may differ in each request, which would defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
@@ -59,7 +59,10 @@ def _add_system(transcript: Transcript, content: Content, path: str) -> None:
 
 
 def _add_user(transcript: Transcript, content: Content, path: str) -> None:
-    """Results go first, since they must follow their calls. A block beside them may be a tool's image too."""
+    """Add a user's message. Its tool results go first, since they must directly follow their calls.
+
+    Beside a tool result, an image may be the tool's output, so it becomes a notice there instead of an error.
+    """
     results = [(name, block) for name, block in _blocks(content, path) if block.get("type") == "tool_result"]
     for name, block in results:
         result = ToolResult.read(block, name)
@@ -71,7 +74,7 @@ def _add_user(transcript: Transcript, content: Content, path: str) -> None:
 
 
 def _add_assistant(transcript: Transcript, content: Content, path: str) -> None:
-    """Other kinds of block, such as redacted thinking, came from another server and mean nothing to this model."""
+    """Add an assistant's message. Blocks that only another server understands, like redacted thinking, are skipped."""
     for name, block in _blocks(content, path):
         match block.get("type"):
             case "thinking":
@@ -84,7 +87,7 @@ def _add_assistant(transcript: Transcript, content: Content, path: str) -> None:
 
 
 def _blocks(content: Content, path: str) -> Iterator[tuple[str, Object]]:
-    """Each block, after its name in errors. Content without blocks is an empty text."""
+    """Pairs of a block's name, for errors, and the block. A string or an empty list becomes one text block."""
     blocks = [{"type": "text", "text": content or ""}] if isinstance(content, str) or not content else content
     return ((f"{path}[{index}]", block) for index, block in enumerate(blocks))
 
@@ -112,6 +115,6 @@ def _as_text(block: Object) -> Object:
 
 
 def _with_heading(block: Object, text: str) -> Object:
-    """A model can cite a document or a search result only by what it is shown."""
+    """A text block that starts with the title, source and context, so that the model can cite them."""
     heading = [f"{key}: {block[key]}" for key in ("title", "source", "context") if isinstance(block.get(key), str)]
     return {"type": "text", "text": "\n".join([*heading, text])}

@@ -22,7 +22,11 @@ def count_tokens(model: ServedModel, values: Object) -> Object:
 
 
 class MessagesCall(BlockCall):
-    """A call's arguments are held until it ends, unless its tool asks otherwise: the SDKs raise on malformed JSON."""
+    """A call to /v1/messages.
+
+    A tool call's arguments are sent once they are complete, because the SDKs raise on malformed JSON. They are
+    streamed only if the tool sets `eager_input_streaming`.
+    """
 
     framing = ANTHROPIC_FRAMING
 
@@ -98,7 +102,7 @@ def _content_block(block: Block) -> Object:
 
 
 def _input(call: Block) -> Object:
-    """It must be an object, so anything else is wrapped in one. The client's tool can then answer with an error."""
+    """A tool call's `input`, which must be an object. Other text is wrapped in one, for the tool to report an error."""
     if not call.text:
         return {}
     arguments = decoded_arguments(call)

@@ -1,6 +1,6 @@
 """The form in which another server's flags are listed.
 
-A flag goes by its name as a keyword (`max_model_len`), or as it is typed if it has one dash (`-ngl`).
+A flag is listed under its keyword name (`max_model_len`), or as it is typed if it has a single dash (`-ngl`).
 """
 
 from dataclasses import dataclass

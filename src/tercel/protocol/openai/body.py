@@ -41,7 +41,7 @@ class NamedSchema(WireStruct):
 class ResponseFormat(WireStruct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: object = field(default_factory=dict)  # a `NamedSchema`, read only if `type` asks for it
-    schema: object = None  # where llama.cpp has it
+    schema: object = None  # llama.cpp's place for the schema
 
     def grammar(self) -> GrammarSpec | None:
         if self.type == "text":

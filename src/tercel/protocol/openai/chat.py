@@ -39,7 +39,7 @@ class AllowedTools(WireStruct):
 
 
 class ChatBody(OpenAIBody, kw_only=True):
-    """The body also has `ThinkingFields`."""
+    """The fields of a chat request, apart from those that `ThinkingFields` reads from the same body."""
 
     unsupported: ClassVar[Mapping[str, object]] = {
         **OpenAIBody.unsupported,
@@ -79,7 +79,8 @@ class ChatBody(OpenAIBody, kw_only=True):
             raise RequestError(f"there may be at most {MAX_TOOLS} tools, not {len(self.tools)}")
         for index, tool in enumerate(self.tools):
             path = f"tools[{index}]"
-            schema_source(Tool.read(tool, path).function.parameters, f"{path}.function.parameters")  # for its limits
+            parameters = Tool.read(tool, path).function.parameters
+            schema_source(parameters, f"{path}.function.parameters")  # called only to check its size and depth
         tool_choice, allowed_tools = self._read_tool_choice()
         return Chat(
             plain_messages(self.messages),
@@ -102,7 +103,7 @@ class ChatBody(OpenAIBody, kw_only=True):
         return None
 
     def _read_tool_choice(self) -> tuple[str | Object | None, list[str] | None]:
-        """The choice in OpenAI's plain forms, and the names of the tools that may be called, if only some may."""
+        """`tool_choice` as a mode or one named function, and the names of the callable tools if it restricts them."""
         match self.tool_choice:
             case "any" | {"type": "any"}:  # Mistral's and Anthropic's word
                 return "required", None

@@ -65,7 +65,7 @@ class _CompletionChoice(Choice):
         self._name = name
         self._begun = False
         self._offset = len(echo)
-        # An event's text will not do for offsets: it lags while the start of a stop string is held back.
+        # Offsets need their own stream: an event's text lags while a possible start of a stop string is held back.
         unstopped = SamplingParams(skip_special_tokens=output.request.sampling.skip_special_tokens)
         self._offset_stream = TextStream(model.tokenizer, unstopped, output.request.prompt)
 
@@ -100,7 +100,7 @@ class _CompletionChoice(Choice):
     def _entry(self, position: TokenLogprob, offset: int) -> Object:
         top: dict[str, float] = {}
         for token, logprob in position.top:
-            # A letter and its fallback byte share a name, which goes to the likelier token.
+            # A letter's token and its byte-fallback token have the same name. Keep the likelier one, which is first.
             top.setdefault(self._name(token), logprob)
         return {
             "tokens": self._name(position.token),
@@ -111,7 +111,7 @@ class _CompletionChoice(Choice):
 
 
 def _token_name(tokenizer: Tokenizer, token: int) -> str:
-    """The token's text. Parts of a character are spelled as OpenAI spells them, so that they stay apart as keys."""
+    """The token's text. Part of a character is spelled in bytes, as OpenAI does, so such tokens are distinct keys."""
     raw = tokenizer.token_bytes(token)
     try:
         return raw.decode()

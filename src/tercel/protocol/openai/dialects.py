@@ -10,7 +10,7 @@ from tercel.core.request import MAX_GRAMMAR_CHARACTERS, GrammarSpec
 from tercel.protocol.fields import Object, WireStruct, field_path
 from tercel.protocol.sampling import ANY_OBJECT, SamplingFields, schema_grammar
 
-# Their names for fields that Tercel has. Its own name wins if a body has both.
+# The other servers' names for fields that Tercel has. Tercel's name wins if a body has both.
 ALIASES = {
     "include_stop_str_in_output": "no_stop_trim",
     "n_predict": "max_tokens",
@@ -44,7 +44,7 @@ _OFF_IF_NEGATIVE = (
     "thinking_budget_tokens",
 )
 _RANDOM_SEED = -1
-_USUAL_WINDOWS = (None, -1, 64)  # of llama.cpp's penalties: all of the text, or its default
+_USUAL_WINDOWS = (None, -1, 64)  # accepted values of `repeat_last_n`: absent, all of the text, llama.cpp's default
 # The samplers of llama.cpp that Tercel always runs, in their default order there, by the letters that also name them.
 _SAMPLERS = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 
@@ -128,7 +128,10 @@ def _is_negative(value: object) -> bool:
 
 
 def _check_penalty_window(values: Object) -> None:
-    """llama.cpp's penalties look at the last `repeat_last_n` tokens, and Tercel's at all of the output."""
+    """Refuse an unusual `repeat_last_n` that could change the answer.
+
+    llama.cpp's penalties look at that many of the last tokens, and Tercel's at all of the output.
+    """
     has_penalty = values.get("repetition_penalty") not in (None, 1)
     has_penalty |= any(values.get(name) for name in ("frequency_penalty", "presence_penalty"))
     window = values.get("repeat_last_n")
@@ -139,7 +142,11 @@ def _check_penalty_window(values: Object) -> None:
 
 
 def _check_samplers(samplers: object) -> None:
-    """Clients send the default order with every request. The other samplers in it are off, or refused by name."""
+    """Refuse a llama.cpp `samplers` list unless it has Tercel's samplers in Tercel's order.
+
+    Clients send the default list with every request. Other samplers in it are ignored, since the fields that would
+    turn them on are checked separately.
+    """
     if isinstance(samplers, str):
         samplers = [_SAMPLERS.get(letter, letter) for letter in samplers]
     usual = list(_SAMPLERS.values())

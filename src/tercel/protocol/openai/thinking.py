@@ -20,12 +20,12 @@ class Reasoning(WireStruct):
 class Thinking(NamedTuple):
     enabled: bool | None  # None leaves it to the template
     effort: str | None
-    is_separate: bool  # from the answer
-    is_shown: bool
+    is_separate: bool  # the reasoning is parsed out of the answer's text
+    is_shown: bool  # the reply includes the reasoning that was parsed out
 
 
 class ThinkingFields(WireStruct):
-    """A chat body has these fields too. Where they disagree, the earlier one wins."""
+    """The fields of a chat body that control thinking. Where two disagree, the one listed first wins."""
 
     thinking: object = None  # Anthropic's and DeepSeek's {"type": ...}, or a boolean
     enable_thinking: bool | None = None

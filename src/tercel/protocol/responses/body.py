@@ -63,7 +63,7 @@ class ResponsesBody(TurnBody, kw_only=True):
         return body
 
     def to_chat(self, toolbox: Toolbox) -> Chat:
-        """The chat, whose tools are also added to `toolbox`."""
+        """Build the chat, and add its tools to `toolbox`."""
         toolbox.add(self.tools, "tools")
         messages = read_history(self.instructions, self.input, toolbox)
         choice = read_choice(self.tool_choice)

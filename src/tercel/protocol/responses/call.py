@@ -51,7 +51,7 @@ class ResponsesCall(BlockCall):
         return self._numbered({"type": "response.created", "response": self._response("in_progress")}, self._progress())
 
     def keep_alive_chunks(self) -> list[Object]:
-        """A real event, because Codex's idle timer counts only those."""
+        """Send a real event, because an empty one does not reset Codex's idle timer."""
         return self.begin() or self._numbered(self._progress())
 
     def block_opened(self, block: Block) -> list[Object]:

@@ -64,7 +64,7 @@ def read_history(instructions: str, items: str | list[Object], toolbox: Toolbox)
 
 
 def _add_item(transcript: Transcript, toolbox: Toolbox, item: Object, path: str) -> None:
-    """Other kinds of item, such as `web_search_call`, tell of tools that this model is not offered."""
+    """Add one item. Those about tools that this model is not offered, such as `web_search_call`, are skipped."""
     match Item.read(item, path).type:
         case "message":
             _add_message(transcript, Message.read(item, path), path)

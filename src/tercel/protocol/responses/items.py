@@ -19,7 +19,7 @@ class OutputItem(ABC):
         self.id = f"{self.id_prefix}_{block.id}"
 
     def to_object(self) -> Object:
-        """The item as far as it has come."""
+        """The item in its current state."""
         return {"type": self.type, "id": self.id, "status": _STATUSES[self.block.state], **self.fields()}
 
     @abstractmethod
@@ -117,7 +117,7 @@ class _FunctionCall(_ToolCall):
 
 
 class _CustomCall(_ToolCall):
-    """The model wrote its input as a JSON string, which is decoded once it is whole."""
+    """A call of a custom tool. The model writes the input as a JSON string, which is decoded once it is complete."""
 
     type = "custom_tool_call"
     id_prefix = "ctc"
@@ -136,7 +136,7 @@ class _CustomCall(_ToolCall):
         ]
 
     def _input(self) -> str:
-        """Arguments of another shape go to the tool as they are, so that it can answer with an error."""
+        """The decoded input, or the raw arguments if they lack one, so that the tool can answer with an error."""
         text = (decoded_arguments(self.block) or {}).get(CUSTOM_INPUT)
         return text if isinstance(text, str) else self.block.text
 

@@ -1,6 +1,6 @@
 """Carries reasoning in `encrypted_content`, the only part of a reasoning item that some clients send back.
 
-It is encoded and not encrypted, because the client was shown the same text.
+The reasoning is only base64-encoded, not encrypted, because the client was shown the same text.
 """
 
 import base64
@@ -13,7 +13,7 @@ def pack_reasoning(text: str) -> str:
 
 
 def unpack_reasoning(packed: str) -> str:
-    """The reasoning, or nothing if another server packed it."""
+    """The reasoning, or an empty string if another server packed it."""
     if not packed.startswith(_PREFIX):
         return ""
     try:

@@ -1,4 +1,4 @@
-"""Shows Responses' kinds of tool to a model that knows only functions."""
+"""Presents the Responses API's custom and namespaced tools as functions, the only kind that a model knows."""
 
 from typing import Literal, NamedTuple
 
@@ -75,7 +75,7 @@ class Toolbox:
                 check_label(f"{name}.name", group.name)  # each of its tools gets a copy
                 self.add(group.tools, f"{name}.tools", group)
             elif kind in ("function", "custom"):
-                preface = namespace.description if namespace and index == 0 else ""  # once is enough
+                preface = namespace.description if namespace and index == 0 else ""  # shown once, with the first tool
                 self._add_function(Tool.read(given, name), kind, namespace.name if namespace else "", preface)
 
     def tool_name(self, function: str) -> ToolName:

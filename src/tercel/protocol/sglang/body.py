@@ -16,7 +16,7 @@ from tercel.protocol.model import ServedModel
 from tercel.protocol.request import GenerationRequest, Prompt, split_prompts
 from tercel.protocol.sampling import SamplingFields
 
-# The last two need no code: no spaces are added, and every step is streamed.
+# The two extra keys are accepted and ignored: no spaces are added, and every step is streamed.
 SAMPLING_KEYS = SamplingFields.known_keys() | {"spaces_between_special_tokens", "stream_interval"}
 
 
@@ -35,7 +35,7 @@ class PromptFields(WireStruct):
     prediction: str = ""
 
     def with_values(self, values: Object) -> Self:
-        """A copy with these fields replaced. Only they are checked."""
+        """A copy with these fields replaced. Only the new values are validated."""
         checked = self.read(values)
         return replace(self, **{name: getattr(checked, name) for name in values})
 

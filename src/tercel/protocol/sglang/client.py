@@ -1,4 +1,4 @@
-"""/generate from the caller's side, for a router before SGLang: an engine request out, and deltas back."""
+"""A router's client for a worker's /generate: turns an engine request into a body, and chunks into deltas."""
 
 from dataclasses import fields
 from itertools import zip_longest
@@ -22,7 +22,7 @@ def generate_body(request: Request) -> Object:
     grammar = sampling.pop("grammar")
     if grammar is not None:
         sampling[grammar.kind] = grammar.source
-    # SGLang's seeds are signed, and SGLang knows nothing of the prompt's other choices.
+    # Add the choice to the seed, since the worker sees each choice as a separate request. SGLang's seeds are signed.
     sampling["sampling_seed"] = (sampling["sampling_seed"] + request.choice) % 2**63
     sampling = {name: value for name, value in sampling.items() if value not in ([], {})}
     body = {"rid": request.rid, "input_ids": request.prompt, "sampling_params": sampling, "stream": True}

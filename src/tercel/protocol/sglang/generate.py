@@ -18,7 +18,8 @@ from tercel.protocol.sglang.body import GenerateBody
 from tercel.text.tokenizer import Tokenizer
 
 WEIGHT_VERSION = "default"  # SGLang's value until weights are replaced, which Tercel never does
-# A cumulative chunk repeats every logprob so far. It waits until it has a new token for each this many.
+# A cumulative chunk repeats every logprob so far. To bound that cost, a chunk is held back until it would repeat at
+# most this many logprobs per new token.
 _REPEATED_LOGPROBS_PER_TOKEN = 16384
 
 
@@ -39,7 +40,7 @@ class GenerateCall(HttpCall):
         return cls(model, GenerateBody.read(values), values)
 
     def write(self, events: list[Event]) -> list[Object]:
-        """One chunk for each sequence that moved, however far it moved."""
+        """At most one chunk for each sequence that has events, however many it has."""
         for event in events:
             self._replies[event.index].add(event)
         if not self.stream:
@@ -70,7 +71,7 @@ class _Reply:
         self._ids: list[int] = []
         self._logprobs: dict[str, GrowingList] = defaultdict(new_list)
         self._logprob_count = 0
-        self._repeated_logprobs = 0  # those that a snapshot had, and that the next will have again
+        self._repeated_logprobs = 0  # how many of the last snapshot's logprobs the next one will repeat
         self._tokens_shown = 0
         self._meta: Object = {
             "id": output.request.rid,
@@ -115,7 +116,7 @@ class _Reply:
             meta |= speculation_figures(self._output)
 
     def render(self, forget: bool) -> Object:
-        """A snapshot that later events leave alone. With `forget`, the next snapshot starts where this one ends."""
+        """A copy of the reply so far. With `forget`, the next snapshot starts where this one ends."""
         logprobs = {key: entries.snapshot() for key, entries in self._logprobs.items()}
         text = self._output.reply.content[self._text_start :]
         reply = {"text": text, "output_ids": list(self._ids), "meta_info": self._meta | logprobs}

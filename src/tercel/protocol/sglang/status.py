@@ -1,4 +1,4 @@
-"""What /server_info and /model_info say, and their twins on `Engine`."""
+"""The replies of /server_info and /model_info, and of `Engine.get_server_info` and `Engine.get_model_info`."""
 
 from dataclasses import asdict
 

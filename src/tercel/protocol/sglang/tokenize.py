@@ -41,7 +41,7 @@ def detokenize(model: ServedModel, values: Object) -> Object:
     body = DetokenizeBody.read(values)
     batch, is_batch = split_prompts(body.tokens)
     model.check_count(len(batch))
-    total = Total("characters", MAX_CALL_CHARACTERS)  # a token may have hundreds
+    total = Total("characters", MAX_CALL_CHARACTERS)  # one token may have hundreds of characters
     texts = []
     for ids in batch:
         assert not isinstance(ids, str)
@@ -55,5 +55,5 @@ def detokenize(model: ServedModel, values: Object) -> Object:
 
 
 def _chat_tokens(model: ServedModel, values: Object) -> list[int]:
-    body = ChatBody.read(values | {"add_special_tokens": None})  # the template has put them in
+    body = ChatBody.read(values | {"add_special_tokens": None})  # ignored: the template adds special tokens
     return model.chat_tokens(body.to_chat(model, ThinkingFields.read(values).resolve()))

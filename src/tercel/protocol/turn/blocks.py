@@ -22,13 +22,13 @@ class Block:
     index: int
     kind: BlockKind
     name: str = ""  # of the function that is called
-    text: str = ""  # so far; a call's is its arguments
+    text: str = ""  # the text so far; for a tool call, its arguments
     state: Literal["open", "whole", "cut off"] = "open"
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 class BlockCall(HttpCall):
-    """A call with one sequence. One block is open at a time, and a format says which chunks tell of each change."""
+    """A call with one sequence, whose reply has one open block at a time. Subclasses write the chunks for blocks."""
 
     def __init__(self, generation: Generation, stream: bool) -> None:
         super().__init__(generation, stream)
@@ -64,7 +64,11 @@ class BlockCall(HttpCall):
         return self.opening_chunks()
 
     def push(self, deltas: Iterable[Delta]) -> list[Object]:
-        """Take one token at a time. An event has no order between text and calls, so drafts would change the blocks."""
+        """Push the deltas one token at a time.
+
+        An event does not record the order of its text and tool calls. With several tokens in an event, the blocks
+        would depend on how many drafts each step accepted.
+        """
         return super().push(token for delta in deltas for token in _single_tokens(delta))
 
     def write(self, events: list[Event]) -> list[Object]:

@@ -14,7 +14,7 @@ class _Message:
     texts: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Object] = field(default_factory=list)
-    answered_call: Object = field(default_factory=dict)  # of a tool's result
+    answered_call: Object = field(default_factory=dict)  # for a tool's result: the id and name of its call
 
     def to_object(self) -> Object:
         message = {"role": self.role, "content": "\n".join(filter(None, self.texts)), **self.answered_call}
@@ -60,7 +60,7 @@ class Transcript:
 
 
 def function_tool(name: str, description: str, parameters: Object, strict: bool = False) -> Object:
-    """A tool in the shape that chat templates take. Some of them fail without a description or properties."""
+    """A tool in the shape that chat templates take. Some templates fail without a description or properties."""
     parameters = parameters or {"type": "object", "properties": {}}
     function: Object = {"name": name, "description": description, "parameters": parameters}
     if strict:

@@ -8,7 +8,7 @@ import { Reply } from "./reply.js";
 import { readSettings } from "./settings.js";
 
 const TOKEN_DETAILS = { logprobs: true, top_logprobs: 5, return_spec_tokens_details: true };
-const FOLLOW_PIXELS = 40; // a reader who has scrolled up by more is left in peace
+const FOLLOW_PIXELS = 40; // a reader who has scrolled up by more is not scrolled back down
 
 let turns = []; // each has its `question`, its latest `answer` or null, and its `element`
 let running = null; // the `AbortController` of the open request

@@ -8,7 +8,7 @@ import { directionOf } from "./passage.js";
 
 const message = byId("message");
 
-// A click replaces the button, so the second click of a double click would land on another one.
+// Ignores the second click of a double click. The first click replaces the button, so it would hit another button.
 function onSingleClick(element, action) {
   element.addEventListener("click", (event) => {
     if (event.detail <= 1) action();

@@ -5,7 +5,7 @@ import { showRates } from "./plots.js";
 const RECENT_PASSES = 8;
 
 export class Meter {
-  #totals = []; // after each pass
+  #totals = []; // the running totals after each pass
 
   // Takes in one chunk's tokens, and returns the answer's figures in words.
   add(tokens) {
@@ -19,7 +19,7 @@ export class Meter {
     this.#totals.push(now);
 
     const words = `${now.tokens} ${now.tokens === 1 ? "token" : "tokens"}, ${now.drafted} drafted`;
-    const first = this.#totals[0]; // rates leave out the first token, whose wait is the prompt's
+    const first = this.#totals[0]; // rates leave out the first token, which waits for the prefill
     const whole = ratesBetween(first, now);
     const recent = ratesBetween(this.#totals.at(-1 - RECENT_PASSES) ?? first, now);
     if (!Number.isFinite(recent.speed)) return words;

@@ -1,5 +1,5 @@
-// Matches a reply's text to its tokens. The server sends them apart, and the tokens also spell what the text leaves
-// out: the tags around the reasoning, the blank lines beside them, and the token that ends the reply.
+// Matches a reply's text to its tokens. The server sends the two separately, and the tokens also spell what the text
+// leaves out: the tags around the reasoning, the blank lines beside them, and the token that ends the reply.
 
 const STRICT_DECODER = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
 
@@ -17,7 +17,8 @@ export class TokenQueue {
     this.#partial = beginsCharacter(bytes) ? [token] : [];
   }
 
-  // Cuts `text` into pieces. The first text of a passage is sought from the end, since a tag before it may hold it too.
+  // Cuts `text` into pieces, each with the queued tokens that spell it. A passage's first text is searched for from the
+  // end of the queue, because a preceding tag such as <think> may contain the same characters.
   take(text, isFirst) {
     const spelled = this.#pieces.map((piece) => piece.text).join("");
     const start = isFirst ? spelled.lastIndexOf(text) : spelled.indexOf(text);
