@@ -62,6 +62,13 @@ def test_admission_reserves_a_share_of_the_remaining_output(conservativeness, ad
     assert len(loop.scheduler.plan()) == admitted
 
 
+def test_infinite_conservativeness_reserves_all_of_the_output_also_if_that_is_none():
+    loop = fake_engine(tokens=256, page_size=1, schedule_conservativeness=float("inf"))
+    for rid, length in enumerate([0, 120, 120, 120]):
+        loop.add(request([rid + 1], rid, max_new_tokens=length))
+    assert len(loop.scheduler.plan()) == 3
+
+
 def test_decoding_goes_on_while_a_long_prompt_is_prefilled_in_chunks():
     loop = fake_engine(chunked_prefill_size=8)
     answers = {}

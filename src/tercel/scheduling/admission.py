@@ -171,7 +171,8 @@ class Admission:
 
     def _reservation(self, seq: SequenceState) -> Reservation:
         outlook = min(max(seq.generated, _SHORTEST_OUTLOOK), _LONGEST_OUTLOOK)
-        expected = self._config.schedule_conservativeness * min(_RESERVED_SHARE * seq.remaining, outlook)
+        likely = min(_RESERVED_SHARE * seq.remaining, outlook)
+        expected = self._config.schedule_conservativeness * likely if likely else 0  # the flag may be infinite
         length = len(seq.tokens) + int(min(expected, seq.remaining))
         return Reservation(seq.lease, length, run=min(seq.pending, self._config.chunk_size))
 
