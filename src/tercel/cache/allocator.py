@@ -17,6 +17,8 @@ class Allocator(ABC):
         self.index = index
         self.lazy = group.lazy
         self.window = group.window
+        self.recurrent = group.recurrent
+        self.sparse = bool(group.window) or group.recurrent  # a node of the radix tree may lack this group's page
         self.size = size
         self.before_eviction: Callable[[CachedPage], None] = lambda page: None
         self._page_size = page_size
@@ -42,16 +44,12 @@ class Allocator(ABC):
         """The first page that rows from `resume_page` on need."""
 
     @abstractmethod
-    def resumable(self, path: Sequence[Node], length: int) -> int:
-        """The longest prefix, of at most `length` nodes, for which the group has what later rows need."""
-
-    @abstractmethod
     def resumes_after(self, node: Node) -> bool:
         """Whether the group has what the rows after this node need."""
 
     @abstractmethod
     def open(self, lease: Lease) -> None:
-        """Lock what a new lease needs of its shared nodes."""
+        """Lock the cached pages that a new lease needs from its prefix hit."""
 
     @abstractmethod
     def missing(self, lease: Lease, length: int) -> int:
@@ -63,11 +61,11 @@ class Allocator(ABC):
 
     @abstractmethod
     def reserved(self, lease: Lease, expected_length: int, run: int) -> int:
-        """How many more pages the lease should get to hold at once, in steps that add at most `run` tokens."""
+        """How many more pages to set aside for the lease to reach this length, in steps of at most `run` tokens."""
 
     @abstractmethod
     def can_resume(self, lease: Lease, page: int) -> bool:
-        """Whether the lease has a place for all that rows from this page on need."""
+        """Whether the lease holds the earlier pages, or the snapshot slot, that rows from this page on need."""
 
     @abstractmethod
     def numbers(self, lease: Lease, end: int) -> list[int | None]:
@@ -80,6 +78,22 @@ class Allocator(ABC):
     @abstractmethod
     def _holdings(self, lease: Lease) -> tuple[list[CachedPage], list[int]]:
         """The lease's locked pages, and its private ones."""
+
+    def resumable(self, path: Sequence[Node], length: int) -> int:
+        """The longest prefix, of at most `length` nodes, for which the group has what later rows need."""
+        return self.last_resume_page(lambda index: path[index].pages[self.index] is not None, 0, length)
+
+    def last_resume_page(self, has_page: Callable[[int], bool], first: int, end: int) -> int:
+        """The last page up to `end` at which a request can resume, if the group has only the pages of `has_page`.
+
+        The pages before `first` count as present.
+        """
+        index = end - 1
+        while index >= max(self.first_needed(end), first):
+            if not has_page(index):
+                end = index
+            index -= 1
+        return end
 
     def take(self) -> int:
         """Take a free page."""
@@ -144,3 +158,13 @@ class Allocator(ABC):
         page.locks -= 1
         if not page.locks:
             self._evictable[page] = None
+
+
+def common_resume_page(groups: Sequence[Allocator], last_of: Callable[[Allocator, int], int], end: int) -> int:
+    """The last page up to `end` at which all groups can resume. `last_of(group, end)` is the same for one group.
+
+    A group that can resume at one page may be unable to at an earlier one, so this repeats until all agree.
+    """
+    while (served := min((last_of(group, end) for group in groups), default=end)) < end:
+        end = served
+    return end

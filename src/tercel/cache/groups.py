@@ -42,7 +42,7 @@ class CacheGroup:
 
     @property
     def window(self) -> int | None:
-        """How many tokens back the group keeps pages. A lazy group keeps all, for its model to catch up on."""
+        """The sliding window behind which pages are released, if any. A lazy group keeps all, to catch up later."""
         return self.spec.window if isinstance(self.spec, CacheSpec) and not self.lazy else None
 
     @property

@@ -1,4 +1,8 @@
-"""Which tokens identify a page. The off-by-one of bigram keys lives here and nowhere else."""
+"""Which tokens identify a page.
+
+An EAGLE head's KV in slot i depends on token i + 1. So with bigram keys, a page is identified by its own tokens and by
+the first token of the next page. The pool, the prompt cache, hand-offs and the router all get that rule from here.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +15,7 @@ class KeyScheme:
     lookahead: int  # the KV in slot i depends on the tokens up to i + lookahead
 
     def whole_pages(self, tokens: int, page_size: int) -> int:
-        """How many pages this many tokens identify."""
+        """How many pages of a text with this many tokens have a complete key."""
         return max(tokens - self.lookahead, 0) // page_size
 
     def key_length(self, page_size: int) -> int:
@@ -22,7 +26,7 @@ class KeyScheme:
         return tuple(tokens[page * page_size : (page + 1) * page_size + self.lookahead])
 
     def units(self, key: Sequence[int]) -> list[tuple[int, ...]]:
-        """For each slot of a page, its own token and those that it looks ahead to."""
+        """Split a page's key by slot, as KV events list it: a pair of tokens under bigram keys, else one token."""
         return list(zip(*(key[offset:] for offset in range(self.lookahead + 1)), strict=False))
 
 

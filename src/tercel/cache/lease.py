@@ -17,7 +17,11 @@ class PageTable:
 
 
 class Lease:
-    """The leading pages of every table are shared through the radix tree, and stay locked there."""
+    """One request's pages and recurrent states.
+
+    The leading pages of every table belong to the radix tree's nodes in `shared`, and stay locked there. The later
+    pages are private.
+    """
 
     def __init__(self, groups: int, page_size: int, salt: str) -> None:
         self.page_size = page_size
@@ -27,9 +31,9 @@ class Lease:
         self.states: dict[int, StateSlots] = {}  # by recurrent group
         self.shared: list[Node] = []
         self.prompt_length = 0
-        # After how many pages later requests are likely to leave this text, besides at its end.
+        # Where, in pages, later requests are likely to branch off this text. The text's end is not listed.
         self.resume_pages: dict[int, Worth] = {}
-        self.hand_off_page = 0  # after how many pages a peer will resume, if one will
+        self.hand_off_page = 0  # the page at which a decode worker will resume, or 0 without a hand-off
         self.length = 0  # slots that the next step may use
 
     @property

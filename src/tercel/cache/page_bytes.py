@@ -20,20 +20,23 @@ class Pages:
     def __init__(self, pool: PagePool, stores: Sequence[CacheStore]) -> None:
         self._pool = pool
         self._stores = {group: store for store in stores for group in store.groups}
-        self.groups = self._stores.keys()  # all but the one that stands in for a full group, if there is one
-        self._values = {  # in one page
+        self.groups = self._stores.keys()  # without the empty full group that `PoolShape` may add
+        self._values = {  # by group, the 16-bit values in one page
             group: store.shape.groups[group].bytes_per_page(pool.page_size) // KV_BYTES
             for group, store in self._stores.items()
         }
-        # In a page that every group of KV has. A recurrent state comes only with the last page.
-        self.kv_values = sum(values for group, values in self._values.items() if pool.groups[group] not in pool.states)
+        # The values in one page of all KV groups. Recurrent states are left out, since only the last page has them.
+        self.kv_values = sum(values for group, values in self._values.items() if not pool.groups[group].recurrent)
 
     def of(self, lease: Lease, end: int) -> list[Page]:
         """The lease's first `end` pages."""
         return list(zip(*(group.numbers(lease, end) for group in self._pool.groups), strict=True))
 
     def needed(self, pages: Sequence[Page], first: int, end: int) -> list[Page] | None:
-        """What a peer that has the pages before `first` needs to resume at `end`, or None if `pages` lack some."""
+        """The pages from `first` to `end`, each with only the groups that a peer needs to resume at `end`.
+
+        Returns None if `pages` lack something that the peer needs.
+        """
         if end > len(pages):
             return None
         oldest = [group.first_needed(end) for group in self._pool.groups]

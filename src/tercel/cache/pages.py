@@ -1,6 +1,6 @@
 """The pages of a cache group that keeps KV, and the group's page table in each lease."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tercel.cache.allocator import Allocator
 from tercel.cache.lease import Lease
@@ -12,19 +12,11 @@ from tercel.core.errors import InvariantError
 class PageAllocator(Allocator):
     @property
     def null_page(self) -> int:
-        """A window group's store has one page more, which is never written."""
+        """The number that stands for a page that has left the window. It is an extra page, which is never written."""
         return self.size
 
     def first_needed(self, resume_page: int) -> int:
         return 0 if self.window is None else max(resume_page * self._page_size - self.window, 0) // self._page_size
-
-    def resumable(self, path: Sequence[Node], length: int) -> int:
-        index = length - 1
-        while index >= self.first_needed(length):
-            if path[index].pages[self.index] is None:
-                length = index
-            index -= 1
-        return length
 
     def resumes_after(self, node: Node) -> bool:
         assert self.window
@@ -75,7 +67,7 @@ class PageAllocator(Allocator):
     def slide(self, lease: Lease, resume_page: int) -> None:
         """Let go of the pages that no row from `resume_page` on can see.
 
-        Shared ones stay cached, but are the first to be evicted, unless a later request is likely to resume there.
+        Shared pages stay cached, but are the first to be evicted, unless a later request is likely to resume there.
         """
         table = lease.tables[self.index]
         first = self.first_needed(resume_page)

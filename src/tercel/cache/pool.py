@@ -15,7 +15,7 @@ from tercel.cache.snapshots import StateAllocator
 
 
 class Reservation(NamedTuple):
-    """What a request is expected to need."""
+    """The room that admission sets aside for a request."""
 
     lease: Lease
     expected_length: int
@@ -23,7 +23,7 @@ class Reservation(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """Tokens, which add up to the pool's size."""
+    """The pool's tokens by state. The three counts add up to the pool's size."""
 
     free: int
     evictable: int
@@ -31,7 +31,7 @@ class Usage(NamedTuple):
 
 
 class PoolWatcher(Protocol):
-    """Sees pages enter and leave the prefix cache, while their memory is still theirs."""
+    """Is told when pages enter and leave the prefix cache, before their memory is reused."""
 
     def committed(self, lease: Lease, tokens: Sequence[int]) -> None: ...
     def closing(self, lease: Lease) -> None: ...
@@ -39,7 +39,10 @@ class PoolWatcher(Protocol):
 
 
 class PagePool:
-    """`reuse` turns the prefix cache on. A `journal` is told of every change to it."""
+    """Opens, grows and closes leases in all cache groups together.
+
+    `reuse` turns the prefix cache on. A `journal` is told of every change to that cache.
+    """
 
     def __init__(self, shape: PoolShape, keys: KeyScheme, reuse: bool = True, journal: Journal | None = None) -> None:
         self.page_size = shape.page_size
@@ -77,10 +80,10 @@ class PagePool:
         return self.keys.whole_pages(tokens, self.page_size)
 
     def open(self, tokens: Sequence[int], usable: int, salt: str, generated: int = 0, hand_off: bool = False) -> Lease:
-        """Lock the longest prefix of the first `usable` tokens that every group can serve.
+        """Open a lease that locks the longest prefix of the first `usable` tokens that every group can serve.
 
-        The last `generated` tokens are a reply's. With `hand_off`, the lease will keep all that a peer needs to resume
-        after the same tokens.
+        The last `generated` tokens are output, as after a retraction. With `hand_off`, the lease will keep all that a
+        decode worker needs to resume after the `usable` tokens.
         """
         pages = self.whole_pages(usable)
         path = self.cache.match(tokens, pages, salt)
@@ -126,7 +129,7 @@ class PagePool:
         lease.resume_pages[page] = max(lease.resume_pages.get(page, Worth.FORK), Worth.FORK)
 
     def plan_snapshots(self, runs: Sequence[tuple[Lease, int]]) -> None:
-        """Find slots for the snapshots of a step, given each lease and the end of its run. Some may get none."""
+        """Allocate slots for a step's snapshots, the most valuable first. `runs` has each lease and its run's end."""
         for group in self.states:
             wanted = [(worth, lease, page) for lease, end in runs for page, worth in group.wanted(lease, end).items()]
             for worth, lease, page in sorted(wanted, key=lambda entry: -entry[0]):
@@ -135,7 +138,11 @@ class PagePool:
                     group.add_snapshot(lease, page)
 
     def commit(self, lease: Lease, tokens: Sequence[int], length: int, trim: bool = True) -> None:
-        """Share what the first `length` slots fill, and let go of what is behind. `trim` frees the later slots."""
+        """Record that the lease's first `length` slots are computed.
+
+        Their whole pages enter the prefix cache. Pages that have left a window, and snapshots that the lease no longer
+        needs, are released. `trim` also frees the slots after `length`.
+        """
         if trim:
             kept = self.pages_for(length)
             for paged in self._paged:
@@ -145,7 +152,7 @@ class PagePool:
             for _ in range(len(lease.shared), self.whole_pages(length)):
                 self.cache.share(lease, tokens)
         for window in self._windows:
-            # The same tokens, sent again or handed off, would resume here.
+            # Keep the window at which the same tokens would resume if they were sent again, or handed off.
             window.slide(lease, self.whole_pages(length - 1))
         for group in self.states:
             if not group.lazy:
@@ -157,9 +164,10 @@ class PagePool:
             self._watcher.committed(lease, tokens)
 
     def prepare_to_receive(self, lease: Lease, end: int, ends: Mapping[int, int]) -> bool:
-        """Make room for what a source sends so that the lease can resume at page `end`: KV, last windows, and states.
+        """Allocate the pages and snapshot slots that a `KVConnector` must fill for the lease to resume at page `end`.
 
         `ends` has the page at which each group's part ends. That is `end`, or less for a lazy group.
+        Returns False if there is no room. The lease may have changed by then, and must be opened anew.
         """
         for window in self._windows:
             window.slide(lease, end)
@@ -175,7 +183,7 @@ class PagePool:
         return True
 
     def can_resume(self, lease: Lease, page: int) -> bool:
-        """Whether the lease has all that rows from this page on need, if a source's pages have arrived up to there."""
+        """Whether the lease can resume at this page, once a `KVConnector` has filled the pages before it."""
         return all(group.lazy or group.can_resume(lease, page) for group in self.groups)
 
     def mark_received(self, lease: Lease, ends: Mapping[int, int], arrived: int) -> None:
@@ -212,7 +220,10 @@ class PagePool:
             group.audit(nodes, leases)
 
     def _rewind_draft(self, lease: Lease) -> None:
-        """Keep a lazy draft's state from being ahead of its KV, which may be another request's unwritten pages."""
+        """Rewind a lazy draft's recurrent state if it is ahead of the draft's KV.
+
+        That happens when the lease shares pages that another request's draft has not written yet.
+        """
         for group in self.states:
             if group.lazy:
                 written = lease.written(other.index for other in self.groups if other.lazy)

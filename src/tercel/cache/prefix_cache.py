@@ -1,18 +1,20 @@
-"""The prefix cache: which prefixes the radix tree can serve, which it gives up, and which it tells routers of."""
+"""The prefix cache: which prefixes the radix tree can serve, which it evicts, and which it announces to routers."""
 
 from collections.abc import Hashable, Sequence
 
-from tercel.cache.allocator import Allocator
+from tercel.cache.allocator import Allocator, common_resume_page
 from tercel.cache.events import Journal
 from tercel.cache.keys import KeyScheme
 from tercel.cache.lease import Lease
 from tercel.cache.pages import PageAllocator
 from tercel.cache.radix import Node, RadixTree
-from tercel.cache.snapshots import StateAllocator
 
 
 class PrefixCache:
-    """`full` is a group that has a page in every node. A `journal` is told which prefixes requests can resume from."""
+    """Matches prefixes in the radix tree, adds the leases' pages to it, and evicts from it.
+
+    `full` is a group that has a page in every node. A `journal` is told which prefixes requests can resume from.
+    """
 
     def __init__(
         self, groups: Sequence[Allocator], full: Allocator, keys: KeyScheme, page_size: int, journal: Journal | None
@@ -25,9 +27,8 @@ class PrefixCache:
         self._page_size = page_size
         self._journal = journal
         self._paged = [group for group in groups if isinstance(group, PageAllocator)]
-        self._states = [group for group in groups if isinstance(group, StateAllocator) and not group.lazy]
-        # A hit needs these groups, and they may lack a node's page.
-        self._sparse: list[Allocator] = [*self._states, *(group for group in groups if group.window)]
+        self._states = [group for group in groups if group.recurrent and not group.lazy]
+        self._sparse = [group for group in groups if group.sparse and not group.lazy]  # these can shorten a hit
 
     def match(self, tokens: Sequence[int], pages: int, salt: str) -> list[Node]:
         """The longest path that follows the first `pages` pages of these tokens."""
@@ -35,10 +36,7 @@ class PrefixCache:
 
     def resumable(self, path: Sequence[Node]) -> int:
         """The length of the path's longest prefix that every group can serve."""
-        length = len(path)
-        while (served := min((group.resumable(path, length) for group in self._sparse), default=length)) < length:
-            length = served
-        return length
+        return common_resume_page(self._sparse, lambda group, end: group.resumable(path, end), len(path))
 
     def share(self, lease: Lease, tokens: Sequence[int]) -> None:
         """Put the lease's first private page of KV in the tree."""
@@ -67,7 +65,7 @@ class PrefixCache:
         if group.free:
             return
         node = group.next_to_evict()
-        if group.window or isinstance(group, StateAllocator):  # the node stays: a longer prefix may not need this page
+        if group.sparse:  # the node stays: a longer prefix may not need this page
             group.evict(node)
             self.prune(node)
         else:
@@ -75,7 +73,10 @@ class PrefixCache:
             self.prune(node.parent)
 
     def prune(self, node: Node | None) -> None:
-        """From this node up, evict the leaves from which no request could resume, and withdraw what leads nowhere."""
+        """From this node up, evict the leaves from which no request could resume.
+
+        Then tell the journal to remove the nodes that stay in the tree, but have no snapshot at or below them.
+        """
         while node and not node.children and self._full.is_evictable(node):
             if all(group.resumes_after(node) for group in self._sparse):
                 return

@@ -29,7 +29,7 @@ END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
 
 
 class EventPublisher:
-    """Publishes what its `journal` collects. `publish` belongs to the loop's thread, and never blocks."""
+    """Publishes what its `journal` collects. Only the engine loop's thread calls `publish`, which never blocks."""
 
     def __init__(self, config: EventsConfig, keys: KeyScheme, page_size: int, dp_rank: int = 0) -> None:
         self._dp_rank = dp_rank

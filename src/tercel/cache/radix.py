@@ -14,7 +14,7 @@ class CachedPage:
     locks: int = 1
     worth: int = 0  # of a snapshot; this and `expiry` are explained in `StateAllocator`
     expiry: float = 0
-    prompt_tail: tuple[int, ...] = ()  # of a snapshot before a header: the rest of that prompt
+    prompt_tail: tuple[int, ...] = ()  # of a `Worth.HEADER` snapshot: the prompt's tokens after the snapshot
     on_disk: bool = False  # it has been written to --prompt-cache-dir, or read from there
 
 
@@ -25,7 +25,7 @@ class Node:
     pages: list[CachedPage | None]  # by cache group; only a window group or a recurrent group may have none
     children: dict[Hashable, "Node"] = field(default_factory=dict)
     forked: bool = False  # it has had two children at once
-    digest: bytes = b""  # with --prompt-cache-dir: names the files of its pages
+    digest: bytes = b""  # with --prompt-cache-dir: the hash in the names of its pages' files
 
 
 class RadixTree:

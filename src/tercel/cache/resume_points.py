@@ -1,40 +1,42 @@
-"""Where later requests are likely to leave a request's text, and what it is worth to be able to resume there."""
+"""Resume points: where later requests are likely to branch off a text, and what a snapshot is worth there."""
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 from tercel.cache.radix import Node
 
-# A template renders an earlier turn without the end of its generation header, which is shorter than this.
+# A chat prompt ends in a generation header, which opens the assistant's turn, and is shorter than this. When the next
+# turn's prompt is rendered, the template may leave out that header's end.
 _HEADER_TOKENS = 16
-# Each further point is this many times as far from the prompt's end, so a late edit costs little.
+# Each `Worth.EDIT` point is this many times as far from the prompt's end as the last, so a late edit costs little.
 _SPACING = 8
 
 
 class Worth(IntEnum):
     """Under pressure, a snapshot stays cached for a time in proportion to its worth."""
 
-    EDIT = 1  # inside a prompt
+    EDIT = 1  # inside a prompt, for a request that changes what follows
     PROMPT_END = 2
     TEXT_END = 3
-    FORK = 8  # where a second text leaves a first
+    FORK = 8  # where a second text branches off a first
     # Before the generation header. It serves every kind of next turn, at worst by reading one reply again.
     HEADER = 16
-    # Where a third text leaves too, as after a system prompt. Every request that passes through it renews it.
+    # Where a third text branches off too, as after a system prompt. Every request that passes through it renews it.
     SHARED = 17
 
 
 def resume_points(
     path: Sequence[Node], hit: int, usable: int, length: int, whole_pages: Callable[[int], int]
 ) -> dict[int, Worth]:
-    """A prompt's points, in pages, for a model with recurrent layers.
+    """A prompt's resume points, in pages. Snapshots are taken there, and the prompt cache saves the windows there.
 
-    The prompt has `length` tokens. Of the request's tokens, `usable` may come from the cache. They follow `path` in the
-    radix tree, and the request resumes after `hit` nodes of it. After a retraction, all these may reach into the reply.
+    The prompt has `length` tokens. The request's first `usable` tokens may come from the cache. They match `path` in
+    the radix tree, and the request resumes after `hit` nodes of that path. After a retraction, `usable`, `path` and
+    `hit` may reach into the reply.
     """
     end = whole_pages(usable)
     header = whole_pages(length - _HEADER_TOKENS)
-    if header < hit <= whole_pages(length):  # the request will not pass the earlier page
+    if header < hit <= whole_pages(length):  # the hit has skipped that page, so no snapshot can be taken there
         header = hit
     points = [(end, Worth.PROMPT_END), (header, Worth.HEADER)]
     if path and len(path) < end:

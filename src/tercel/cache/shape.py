@@ -8,11 +8,11 @@ from tercel.cache.groups import CacheGroup, CacheSpec
 from tercel.core.config import EngineConfig
 from tercel.core.step import MAX_TREE_NODES
 
-# Beyond what the running requests need, a window group gets this share of a full group's pages, for the prefix cache.
+# If the running requests need less, a window group still gets this share of a full group's pages, for the prefix cache.
 _CACHED_SHARE = 0.25
 # A running request has use for a live state, its latest snapshot and its next one.
 _STATES_PER_REQUEST = 3
-_TOKENS_PER_SNAPSHOT = 512  # in the prefix cache
+_TOKENS_PER_SNAPSHOT = 512  # the prefix cache gets a state for so many tokens of KV
 _LEAST_STATES = 4
 # The radix tree is bounded by a group that keeps every token. A model whose layers all slide gets this empty one.
 _NO_LAYERS = CacheGroup(CacheSpec(kv_heads=0, head_dim=0), layers=0)
@@ -35,9 +35,10 @@ class PoolShape:
         window_tokens: int | None = None,
         state_bytes: float = math.inf,
     ) -> "PoolShape":
-        """A pool whose running requests may have `tokens` tokens in all, or fewer if `window_tokens` is a limit.
+        """A pool whose full groups hold `tokens` tokens.
 
-        `state_bytes` limits the recurrent groups together, unless a flag sets their size.
+        `window_tokens` limits each window group. `state_bytes` limits the recurrent groups together, unless
+        --max-mamba-cache-size sets their size.
         """
         if not any(group.keeps_every_token for group in groups):
             groups = (*groups, _NO_LAYERS)
@@ -76,7 +77,7 @@ def most_pages_held(window: int, new_slots: int, page_size: int) -> int:
 
 
 def _window_pages(window: int, full: int, limit: int, config: EngineConfig) -> int:
-    """What the group can use, up to `limit`. One request's largest step always fits."""
+    """The pages that a window group can use, up to `limit`, but enough for one request's largest step."""
     decoding = most_pages_held(window, MAX_TREE_NODES, config.page_size)
     prefilling = most_pages_held(window, config.chunk_size, config.page_size)
     useful = max(config.max_running_requests * decoding + prefilling, int(_CACHED_SHARE * full))
@@ -84,7 +85,7 @@ def _window_pages(window: int, full: int, limit: int, config: EngineConfig) -> i
 
 
 def _states(tokens: int, groups: Sequence[CacheGroup], budget: float, config: EngineConfig) -> int:
-    """What the recurrent groups can use, up to `budget` bytes."""
+    """The slots that each recurrent group can use, within `budget` bytes for all of them."""
     useful = _STATES_PER_REQUEST * config.max_running_requests + tokens // _TOKENS_PER_SNAPSHOT
     affordable = budget / sum(group.bytes_per_state for group in groups)
     return max(int(min(useful, affordable)), _LEAST_STATES)

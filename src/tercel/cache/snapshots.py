@@ -16,19 +16,20 @@ class StateAllocator(Allocator):
     """Hands out the group's slots. A snapshot is the state at the end of a page, and is its node's page in this group.
 
     A request needs a live slot, and one more if it is to be handed off. Other snapshots are taken if there is room:
-    at its resume points, and at the latest page edge, in case its text ends there. One at an edge has no worth while
-    the text goes on, and the next one replaces it.
+    at its resume points, and at the latest page edge, in case its text ends there. Such an edge snapshot has a worth
+    of 0 while the text goes on, and the next snapshot replaces it.
 
-    The snapshot with the earliest expiry is evicted first. Time is counted in requests, and a snapshot before a header
-    expires after as many as there are slots.
+    The snapshot with the earliest expiry is evicted first. Time is counted in requests. A `Worth.HEADER` snapshot
+    expires after as many requests as the group has slots, and the others in proportion to their worth.
     """
 
-    _requests = 0
+    _requests = 0  # the clock of expiries
 
     def first_needed(self, resume_page: int) -> int:
         return resume_page - 1
 
     def resumable(self, path: Sequence[Node], length: int) -> int:
+        """A faster form of the general search, since this one runs in decoding steps."""
         while length and not self.resumes_after(path[length - 1]):
             length -= 1
         return length
@@ -65,7 +66,7 @@ class StateAllocator(Allocator):
             self.add_snapshot(lease, lease.hand_off_page)
 
     def reserved(self, lease: Lease, expected_length: int, run: int) -> int:
-        """What the lease needs, and while the target reads a prompt, a slot for a snapshot of it."""
+        """The lease's missing slots, and one for a snapshot while the target has a resume point ahead of it."""
         reads_prompt = not self.lazy and any(self._is_ahead(lease, page) for page in lease.resume_pages)
         return self.missing(lease, expected_length) + reads_prompt
 
@@ -73,9 +74,9 @@ class StateAllocator(Allocator):
         """The pages at whose ends the next step should take snapshots.
 
         The text may end, or be retracted, after any step. So the page edges on both sides of the run's end are wanted.
-        A prompt's steps are many, and it seldom ends in one, so only some of them take a slot for that.
-        A long accepted path may pass later edges too. Slots for those would evict more than they save.
-        A lazy draft may not run at all, and asks for less.
+        A request seldom ends inside its prompt, so there they are wanted only every `_PROMPT_SPACING` tokens.
+        A long accepted path may pass later edges too, but slots for those would evict more than they save.
+        A lazy draft may not run at all, so it skips the resume points that are worth less than a fork.
         """
         edge = run_end // self._page_size
         points = {}
@@ -91,7 +92,7 @@ class StateAllocator(Allocator):
         }
 
     def has_room_for(self, worth: Worth) -> bool:
-        """Whether a slot is free, or its snapshot would expire no later than a new one of this worth."""
+        """Whether a slot is free, or an evictable snapshot expires no later than a new one of this worth would."""
         return bool(self.free or (self.evictable and self._next_to_expire().expiry <= self._expiry(worth)))
 
     def next_to_evict(self) -> Node:
@@ -104,7 +105,7 @@ class StateAllocator(Allocator):
     def commit(self, lease: Lease, tokens: Sequence[int], whole_pages: int) -> None:
         """Give the new snapshots to their nodes, and let go of every slot that the lease has no more use for.
 
-        The lease's tokens identify `whole_pages` pages. A snapshot after those has to wait for its node.
+        `whole_pages` pages have complete keys. A snapshot after those stays private until its node can be made.
         """
         written = lease.tables[self.index].written
         for position in sorted(lease.states[self.index].snapshots):
@@ -134,7 +135,7 @@ class StateAllocator(Allocator):
             slots.live = NO_STATE
 
     def close(self, lease: Lease) -> None:
-        """The latest snapshot now marks the end of the text."""
+        """Release the lease's slots. Its latest cached snapshot now marks the end of a text, and gets that worth."""
         self._release_all(lease)
         self.release_live(lease)
         if last := self.resumable(lease.shared, len(lease.shared)):
@@ -152,6 +153,7 @@ class StateAllocator(Allocator):
         return locked, private
 
     def _last_snapshot(self, lease: Lease) -> int:
+        """The position, in tokens, of the last cached snapshot on the lease's path, or 0."""
         return self.resumable(lease.shared, len(lease.shared)) * self._page_size
 
     def _is_ahead(self, lease: Lease, page: int) -> bool:
@@ -178,8 +180,9 @@ class StateAllocator(Allocator):
     def _take_over_from_earlier_turns(self, lease: Lease, tokens: Sequence[int], page: int) -> None:
         """Demote the snapshots before earlier turns' headers, now that this turn has its own after `page` pages.
 
-        A chat then keeps about one. Turns that only add to the text, as in a tool loop, keep their first one too:
-        templates drop the reasoning of all those turns at the user's next message, which resumes from there.
+        A chat then keeps about one header snapshot. If the turns only append to the text, as in a tool loop, the first
+        turn's snapshot is kept too. At the user's next message, templates drop the reasoning of all those turns, so
+        that request resumes from the first turn.
         """
         tail = tuple(tokens[page * self._page_size : lease.prompt_length])
         self._page_of(lease.shared[page - 1]).prompt_tail = tail
@@ -211,7 +214,7 @@ class StateAllocator(Allocator):
         return self._requests + self.size * worth / Worth.HEADER
 
     def _next_to_expire(self) -> CachedPage:
-        """Of equals, the least recently used."""
+        """The evictable snapshot with the earliest expiry, and among equals the least recently used."""
         return min(self._evictable, key=lambda snapshot: snapshot.expiry)
 
     def _cached(self, lease: Lease, position: int) -> CachedPage | None:

@@ -9,7 +9,7 @@ from tercel.core.step import Span, StateSlots
 
 
 class RecurrentStates:
-    """Turns spans into the backend's walks. `group` is the cache group's number in the pool."""
+    """Holds the states, and turns each span into a `StateWalk`. `group` is the cache group's number in the pool."""
 
     def __init__(self, backend: Backend, group: int, layers: int, spec: StateSpec, slots: int) -> None:
         self.group = group

@@ -14,7 +14,7 @@ from tercel.core.step import ModelInput, Span, StateSlots, Step
 
 
 class CacheStore:
-    """`groups` are the model's own, among those of the pool."""
+    """Holds one model's KV and recurrent states. `groups` has the numbers of its cache groups in the pool."""
 
     def __init__(self, backend: Backend, shape: PoolShape, groups: range) -> None:
         self.shape = shape
@@ -31,7 +31,10 @@ class CacheStore:
         self._windows = {index: window for index in groups if (window := shape.groups[index].window)}
 
     def prepare(self, step: ModelInput, walks: Batch | None = None) -> list[Batch]:
-        """Where the step's rows are, for each of the model's groups. A GPU's round brings its recurrent `walks`."""
+        """Make a batch for each of the model's groups, which tells the kernels where the step's rows are cached.
+
+        A GPU's captured round prepares the recurrent group's batch itself, and passes it as `walks`.
+        """
         for group, window in self._windows.items():
             for span in step.spans if isinstance(step, Step) else ():
                 self._check_window(span, group, window)
@@ -44,7 +47,7 @@ class CacheStore:
         return [batches[group] for group in self.groups]
 
     def probe_span(self, context: int, tokens: Sequence[int]) -> Span:
-        """A run after `context` tokens of whatever page 0 holds. It is for timing, before the pool is in use."""
+        """A span for timing a pass before the pool is in use. Its `context` tokens and its run all lie on page 0."""
         length = context + len(tokens)
         tables = [[0] * (length // self.shape.page_size + 1)] * self.groups.stop
         states = {self.states.group: StateSlots(live=0, snapshots={context: 1})} if self.states else {}

@@ -1,4 +1,4 @@
-"""The two states that disaggregation adds: pages that wait to be collected, and a sequence that fetches them."""
+"""Hand-offs: a prefill worker offers a prompt's pages, and a decode worker fetches them into a sequence's lease."""
 
 import hashlib
 import json
@@ -84,7 +84,7 @@ class HandOffs:
             return None
         pool = self._pool
         first = len(seq.lease.shared)
-        end = min(hand_off.pages, pool.keys.whole_pages(seq.reusable, pool.page_size))
+        end = min(hand_off.pages, pool.whole_pages(seq.reusable))
         if first < end:
             ends = dict.fromkeys(self._pages.groups, end)
             if pool.prepare_to_receive(seq.lease, end, ends):
@@ -100,7 +100,7 @@ class HandOffs:
         request = seq.request
         if request.hand_off and seq.cached_tokens is None:  # it was never admitted
             self._decline(request.hand_off, request)
-        count = self._pool.keys.whole_pages(len(request.prompt), self._pool.page_size)
+        count = self._pool.whole_pages(len(request.prompt))
         if not (request.prefill_only and completed and count):
             return None
         self._catch_up(seq)
@@ -153,7 +153,8 @@ class HandOffs:
         return self.transport.fetch((hand_off.host, hand_off.port), self._key(hand_off, request), first, pages)
 
     def _key(self, hand_off: HandOff, request: Request) -> bytes:
-        """Name the pages. Each side hashes its own prompt and pairing, so a key opens only pages that suit both."""
+        """The offer's key. Each side hashes its own prompt and pairing, so keys match only if the pages suit both."""
+        # The offered pages are keyed as one long page, which includes the extra token of a bigram key.
         tokens = self._pool.keys.page_key(request.prompt, 0, hand_off.pages * self._pool.page_size)
         parts = hand_off.secret, self._pairing, request.cache_salt, tokens
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()

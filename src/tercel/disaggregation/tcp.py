@@ -1,7 +1,7 @@
 """The transport over TCP, on one thread of its own.
 
 The fetcher sends `_QUESTION`. The answer is one byte, `_YES` or `_NO`, and then chunks of pages, each followed by its
-checksum. Both sides work out every size from their own page size, so a peer cannot make the other allocate.
+checksum. Both sides work out every size from their own page size, so a peer cannot choose how much is allocated.
 """
 
 import asyncio
@@ -26,14 +26,15 @@ _NO = b"\0"
 _CHECKSUM_BYTES = 8
 _CHUNK_BYTES = 2**20  # or one page, if that is more
 _SILENT_SECONDS = 10.0  # after which a peer counts as dead
-_MOST_STRANGERS = 256  # connections that have named no key yet; the oldest makes room
+_MOST_STRANGERS = 256  # connections that have sent no key yet; beyond this many, the oldest is closed
 
 
 class _Transfer:
     def __init__(self, pages: Sequence[Page]) -> None:
         self.pages = list(pages)
         self.moved = 0
-        self.done = self.stopped = False
+        self.done = False
+        self.stopped = False
         self.failure: str | None = None
         self.copying = threading.Lock()  # held for one chunk's copy, never while waiting for the peer
 
@@ -48,22 +49,23 @@ class TcpTransport:
         self._pages = pages
         self._timeout = timeout
         self._ended = threading.Event()
-        self._events = asyncio.new_event_loop()
+        self._event_loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._offers: dict[bytes, asyncio.Future[tuple[socket.socket, int, int]]] = {}
         self._strangers: dict[socket.socket, asyncio.Task[None]] = {}
-        self._thread = threading.Thread(target=self._events.run_forever, name="tercel-transfer", daemon=True)
+        self._thread = threading.Thread(target=self._event_loop.run_forever, name="tercel-transfer", daemon=True)
         self._thread.start()
 
     def listen(self, host: str, port: int) -> Address:
         listener = socket.create_server((host, port), family=_family(host), backlog=_MOST_STRANGERS)
         listener.setblocking(False)
-        self._events.call_soon_threadsafe(self._start, self._accept(listener))
+        self._event_loop.call_soon_threadsafe(self._start, self._accept(listener))
         return host, listener.getsockname()[1]
 
     def offer(self, key: bytes, pages: Sequence[Page]) -> _Transfer:
         transfer = _Transfer(pages)
-        self._offers[key] = claim = self._events.create_future()  # now, since the key may come at any moment
+        claim = self._event_loop.create_future()
+        self._offers[key] = claim  # on the caller's thread, since a peer may send the key before `_send` has started
         return self._run(transfer, self._send(transfer, key, claim))
 
     def fetch(self, peer: Address, key: bytes, first: int, pages: Sequence[Page]) -> _Transfer:
@@ -80,10 +82,10 @@ class TcpTransport:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
-        asyncio.run_coroutine_threadsafe(cancel_all(), self._events).result()
-        self._events.call_soon_threadsafe(self._events.stop)
+        asyncio.run_coroutine_threadsafe(cancel_all(), self._event_loop).result()
+        self._event_loop.call_soon_threadsafe(self._event_loop.stop)
         self._thread.join()
-        self._events.close()
+        self._event_loop.close()
 
     def _run(self, transfer: _Transfer, work: Coroutine[None, None, None]) -> _Transfer:
         async def until_deadline() -> None:
@@ -99,11 +101,11 @@ class TcpTransport:
                 transfer.done = True
                 self._ended.set()
 
-        self._events.call_soon_threadsafe(self._start, until_deadline())
+        self._event_loop.call_soon_threadsafe(self._start, until_deadline())
         return transfer
 
     def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := self._events.create_task(work))
+        self._tasks.add(task := self._event_loop.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
 
@@ -111,7 +113,7 @@ class TcpTransport:
         with listener:
             while True:
                 try:
-                    peer, _ = await self._events.sock_accept(listener)
+                    peer, _ = await self._event_loop.sock_accept(listener)
                 except OSError:  # out of file descriptors, say
                     await asyncio.sleep(0.1)
                     continue
@@ -131,7 +133,7 @@ class TcpTransport:
             magic, key, first, count = _QUESTION.unpack(question)
             claim = self._offers.get(key) if magic == _MAGIC else None
             if claim is None or claim.done():
-                await self._events.sock_sendall(peer, _NO)
+                await self._event_loop.sock_sendall(peer, _NO)
             else:
                 claim.set_result((peer, first, count))
                 cleanup.pop_all()
@@ -145,13 +147,13 @@ class TcpTransport:
             del self._offers[key]
         with peer:
             if transfer.stopped:
-                await self._events.sock_sendall(peer, _NO)
+                await self._event_loop.sock_sendall(peer, _NO)
                 return
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             wanted = self._pages.needed(transfer.pages, first, first + count)
             if wanted is None:
                 raise ConnectionError("the peer asked for pages that were not offered")
-            await self._events.sock_sendall(peer, _YES)
+            await self._event_loop.sock_sendall(peer, _YES)
             for pages, data, frame in self._chunks(wanted):
                 with transfer.copying:
                     if transfer.stopped:
@@ -159,15 +161,15 @@ class TcpTransport:
                     self._pages.read(pages, data)
                     transfer.moved += len(pages)
                 frame[-_CHECKSUM_BYTES:] = xxhash.xxh3_64_digest(data.data)
-                await self._events.sock_sendall(peer, frame)
+                await self._event_loop.sock_sendall(peer, frame)
                 await asyncio.sleep(0)  # a fast peer must not keep the others waiting
 
     async def _receive(self, transfer: _Transfer, address: Address, key: bytes, first: int) -> None:
         answer = bytearray(1)
         with socket.socket(_family(address[0])) as peer:
             peer.setblocking(False)
-            await asyncio.wait_for(self._events.sock_connect(peer, address), _SILENT_SECONDS)
-            await self._events.sock_sendall(peer, _QUESTION.pack(_MAGIC, key, first, len(transfer.pages)))
+            await asyncio.wait_for(self._event_loop.sock_connect(peer, address), _SILENT_SECONDS)
+            await self._event_loop.sock_sendall(peer, _QUESTION.pack(_MAGIC, key, first, len(transfer.pages)))
             await self._fill(peer, memoryview(answer))
             if answer != _YES:
                 raise ConnectionError("the hand-off has expired, was collected or withdrawn, or is for another prompt")
@@ -183,7 +185,7 @@ class TcpTransport:
                 await asyncio.sleep(0)
 
     def _chunks(self, pages: list[Page]) -> Iterator[tuple[list[Page], Halves, memoryview]]:
-        """Yield some pages, room for their values, and the same room as bytes with the checksum's after it."""
+        """Yield each chunk's pages, a buffer for their values, and its frame: that buffer's bytes and the checksum."""
         extra = _CHECKSUM_BYTES // KV_BYTES
         step = max(_CHUNK_BYTES // max(self._pages.kv_values * KV_BYTES, 1), 1)
         chunks = [pages[start : start + step] for start in range(0, len(pages), step)]
@@ -195,7 +197,7 @@ class TcpTransport:
     async def _fill(self, peer: socket.socket, room: memoryview) -> None:
         while room:
             async with asyncio.timeout(_SILENT_SECONDS):
-                count = await self._events.sock_recv_into(peer, room)
+                count = await self._event_loop.sock_recv_into(peer, room)
             if not count:
                 raise ConnectionError("the peer closed the connection")
             room = room[count:]

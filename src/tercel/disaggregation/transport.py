@@ -1,4 +1,4 @@
-"""What the engine asks of a KV transport. The terms are page numbers, so that a transport may use RDMA."""
+"""What the engine asks of a KV transport. It deals in page numbers, not bytes, so that a transport may use RDMA."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -31,6 +31,6 @@ class Transport(Protocol):
         """Fill `pages` from the peer's offer, skipping its `first` pages. With no pages this only ends the offer."""
 
     def wait(self, seconds: float) -> None:
-        """Return early if a transfer has ended since the last call."""
+        """Wait up to `seconds`, and return early if a transfer has ended since the last call."""
 
     def close(self) -> None: ...

@@ -66,7 +66,7 @@ class Collective:
 
 
 def as_rows(backend: Backend, x: Tensor) -> Rows:
-    """Activations stay where they are: on a GPU, they never pass through the host."""
+    """The tensor in a form that a collective can send. A GPU's tensor stays on the GPU."""
     return x if isinstance(x, torch.Tensor) else backend.to_numpy(x)
 
 

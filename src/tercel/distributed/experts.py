@@ -1,6 +1,6 @@
 """Expert parallelism: rows travel to the ranks that hold their experts, and the results travel back unsummed."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,33 +16,25 @@ class Dispatched(NamedTuple):
     """The work that has come to this rank's experts."""
 
     x: Rows
-    rows: Ints  # of `x`, for each (row, expert) pair
-    experts: Ints  # for each pair, numbered within this rank's
-    pairs_from: RankCounts
+    rows: Ints  # for each (row, expert) pair, its row of `x`
+    experts: Ints  # for each pair, its expert's number among this rank's experts
+    pairs_from: RankCounts  # how many pairs each rank sent here
     owners: Ints  # the rank that got each of this rank's own pairs
 
 
-class TokenExchange(Protocol):
-    """Carries rows to their experts and back. A library such as DeepEP would implement this."""
+class TokenExchange:
+    """Carries rows to their experts and back, by all-to-all. A library such as DeepEP would take its place."""
 
-    def dispatch(self, x: Rows, choices: Ints, total: int, rows: RankCounts) -> Dispatched:
-        """Send each row to the ranks that hold its `choices`, out of `total` experts.
-
-        `rows` has the most rows that each rank brings.
-        """
-
-    def combine(self, results: Rows, dispatched: Dispatched) -> Rows:
-        """Take one result for each dispatched pair, and return one for each of this rank's `choices`, in order."""
-
-
-class AllToAllExchange:
     def __init__(self, world: Collective) -> None:
         self._world = world
 
     def dispatch(self, x: Rows, choices: Ints, total: int, rows: RankCounts) -> Dispatched:
-        """Gather all ranks' choices, which give every count, and then send each row at most once to each rank."""
+        """Send each row to the ranks that hold its `choices`, out of `total` experts, at most once to each rank.
+
+        `rows` has the most rows that each rank brings. The ranks first gather all choices, which give every count.
+        """
         world = self._world
-        # A last layer goes on with only some rows of its pass. The others choose no expert.
+        # A model's last layer computes only the pass's output rows. The other rows are padded as choosing no expert.
         padding = rows.counts[world.rank] - len(choices)
         if padding < 0:
             raise InvariantError(f"this rank brings {len(choices)} rows to a pass whose counts are {list(rows.counts)}")
@@ -68,6 +60,7 @@ class AllToAllExchange:
         )
 
     def combine(self, results: Rows, dispatched: Dispatched) -> Rows:
+        """Take one result for each dispatched pair, and return one for each of this rank's `choices`, in order."""
         world = self._world
         owners = dispatched.owners
         returned = world.all_to_all(results, dispatched.pairs_from, world.counts(np.bincount(owners, None, world.size)))
@@ -85,7 +78,7 @@ class SharedExperts:
         self._backend = backend
         self._world = world
         self._tp_peers = tp_peers
-        self._exchange: TokenExchange = AllToAllExchange(world)
+        self._exchange = TokenExchange(world)
 
     def own_experts(self, total: int) -> range:
         return share_of(total, self._world.rank, self._world.size)
@@ -96,7 +89,7 @@ class SharedExperts:
         ops = self._backend
         peers = self._tp_peers
         sent = 0 if peers and peers.rank else len(choices)
-        choices = np.asarray(choices.cpu() if isinstance(choices, torch.Tensor) else choices)  # the host counts them
+        choices = np.asarray(choices.cpu() if isinstance(choices, torch.Tensor) else choices)  # routed on the host
         work = self._exchange.dispatch(as_rows(ops, x)[:sent], choices[:sent], total, self.rows)
         computed = compute(as_tensor(ops, work.x), work.rows, work.experts)
         results = self._exchange.combine(as_rows(ops, computed), work)

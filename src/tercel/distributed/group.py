@@ -1,4 +1,4 @@
-"""All ranks as one engine loop. Rank 0 holds this, and passes each call on to the leaders."""
+"""All ranks as one engine loop. It lives in rank 0, and passes each call on to the attention groups' leaders."""
 
 import threading
 from dataclasses import asdict, replace

@@ -28,7 +28,7 @@ class RankLayout:
 
 @dataclass(frozen=True, slots=True)
 class RankCounts:
-    """One count for each rank of a collective. A rank that guessed the others' would hang them or read garbage."""
+    """One count for each rank of a collective. With wrong counts, an exchange hangs or reads garbage."""
 
     counts: tuple[int, ...]
     ranks: int

@@ -1,4 +1,7 @@
-"""The rank that leads an attention group: an ordinary engine loop, whose steps are taken in turn with the others'."""
+"""The rank that leads an attention group. It runs an ordinary engine loop, in step with the other leaders.
+
+In each *turn*, all leaders get rank 0's command, carry it out, and exchange their updates.
+"""
 
 from typing import Protocol
 
@@ -58,7 +61,10 @@ class Leader:
         return self._leaders.share(Update(loop.load(), deltas, flushed), Update)
 
     def _take_share(self, requests: list[Request]) -> None:
-        """Send each request where the least prefill awaits it. Every leader works out the same choice."""
+        """Assign each request to the leader with the least prefill to do, and add those that fall to this leader.
+
+        Every leader works out the same assignment.
+        """
         scheduler = self.loop.scheduler
         pending = scheduler.waiting_tokens + sum(seq.pending for seq in scheduler.running)
         own_backlog = pending + _TOKENS_PER_SEQUENCE * (len(scheduler.running) + len(scheduler.waiting))

@@ -32,12 +32,12 @@ class PhaseModel:
 
     executor: Executor[Model]
     experts: SharedExperts
-    no_features: Tensor | None = None  # what an empty step gives a head
+    no_features: Tensor | None = None  # the zero rows of hidden states that a draft head gets in an empty step
 
 
 @dataclass(slots=True)
 class PassOrder:
-    """What a leader tells the other ranks of its attention group. An empty order says that it is still there."""
+    """What a leader tells the other ranks of its attention group. An empty order is a heartbeat."""
 
     phase: Phase | None = None
     rows: list[int] = field(default_factory=list)  # for each attention group
@@ -49,7 +49,10 @@ class PassOrder:
 
 
 class Lockstep:
-    """`leaders` is None on a rank that follows its attention `group`'s leader."""
+    """Runs one rank's passes together with those of the other ranks.
+
+    `group` joins the ranks of this attention group. `leaders` joins all groups' leaders, and is None on a follower.
+    """
 
     def __init__(self, leaders: Collective | None, group: Collective, models: Mapping[Phase, PhaseModel]) -> None:
         self._leaders = leaders

@@ -18,8 +18,8 @@ class RankProcesses:
         self._folder = RunFolder()
         self.address = config.dist_init_addr or str(self._folder.path / "rendezvous")
         flags = json.dumps(asdict(config))
-        # In their own process groups, so that a signal to the server leaves it time to drain.
         here = config.ranks // config.nnodes
+        # Each rank has its own process group, so that a signal to the server's group leaves the server time to drain.
         self.children = {
             rank: start_child(
                 module, flags, self.address, str(rank), env=gpu_environment(0, here, rank % here), process_group=0
@@ -33,7 +33,7 @@ class RankProcesses:
                 raise LoadError(f"rank {rank} ended with status {child.returncode}")
 
     def forget_address(self) -> None:
-        """Remove the meeting place, once all have met. A server kills its engine process, so later may be too late."""
+        """Delete the rendezvous file once all ranks have met. `close` may never run: a server kills its engine."""
         self._folder.close()
 
     def close(self) -> None:

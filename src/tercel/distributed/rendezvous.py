@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.02
 
 
 class Rendezvous:
-    """The ranks' meeting place. `address` is HOST:PORT of the first machine, or a file if there is no other."""
+    """The store through which ranks meet. `address` is HOST:PORT of the first machine, or a file on a single one."""
 
     def __init__(self, layout: RankLayout, address: str, timeout: float, check_alive: Callable[[], None]) -> None:
         self.layout = layout
@@ -48,11 +48,11 @@ class Rendezvous:
             raise LoadError("rank 0 ended while this rank was starting") from error
 
     def fail(self, message: str) -> None:
-        """Tell the ranks that are waiting why this one will not come. The first cause stands."""
+        """Tell the ranks that are waiting why this one will not come. Only the first failure is recorded."""
         try:
             self._store.compare_set("failed", "", f"rank {self.layout.rank}: {message}")
         except RuntimeError:
-            return  # the store went with rank 0
+            return  # rank 0 has ended, and it held the store
 
     def collective(self, name: str, rank: int, size: int, nccl: bool = False) -> Collective:
         """Join the named group of ranks. With `nccl`, GPU tensors travel by NCCL; everything else goes by gloo."""

@@ -1,8 +1,8 @@
 """Tensor parallelism: the ranks of an attention group each hold a share of every dense layer.
 
 Every matrix is cut by its outputs, and the pieces of the result are gathered. That takes four exchanges a layer where
-summing partial results would take two, but no sum changes its order, so floats and a file's codes give the bits of a
-single rank. Tercel's own integer formats do not, because each share is quantised by itself.
+summing partial results would take two. But no sum changes its order, so float weights and quantised checkpoints give
+the same bits as on a single rank. Tercel's own integer formats do not, because each share is quantised by itself.
 """
 
 import re

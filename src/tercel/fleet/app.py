@@ -87,7 +87,7 @@ class FleetApp(App):
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _server_info(self, _: Request) -> Response:
-        """What all ready workers say alike, under the router's own flags."""
+        """The fields on which all ready workers agree, overridden by the router's own flags and limits."""
         fleet = self._fleet
         reports = [worker.server_info for worker, _ in fleet.ready(fleet.model)]
         if self.service is None or not reports:

@@ -1,4 +1,4 @@
-"""What the router needs to know of one worker, read from its /server_info."""
+"""A worker's card: what the router needs to know of one worker, read from its /server_info."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -67,7 +67,7 @@ class Publisher(WireStruct):
 
 @dataclass(frozen=True, slots=True)
 class EventSource:
-    """Where one cache's KV events can be had."""
+    """Where one cache publishes its KV events."""
 
     endpoint: str
     replay_endpoint: str | None
@@ -85,7 +85,7 @@ class Card:
     max_running: int  # for each of `sources`
     layout: Layout
     sources: tuple[EventSource | None, ...]  # one for each data-parallel rank, which has a cache of its own
-    fingerprint: str | None  # set if the worker speaks our /relay
+    fingerprint: str | None  # its numerics fingerprint, or None unless it speaks this release's /relay
     original_logprobs: bool
     incremental: bool  # whether its /generate streams only what is new
     role: str = "null"  # its --disaggregation-mode
@@ -144,7 +144,8 @@ def read_sources(worker_host: str, kv_events: Object) -> tuple[EventSource, ...]
 def _source(worker_host: str, publisher: Publisher, port_offset: int) -> EventSource:
     host = _bracketed(publisher.endpoint_host)
     worker_host = _bracketed(worker_host)
-    if host in WILDCARD_HOSTS or (host in _LOCAL and worker_host not in _LOCAL):  # the worker's machine, not ours
+    # A wildcard or loopback address means the worker's machine, which may not be the router's.
+    if host in WILDCARD_HOSTS or (host in _LOCAL and worker_host not in _LOCAL):
         host = worker_host
     endpoint = f"tcp://{host}:{publisher.endpoint_port_base + port_offset}"
     replay_port = publisher.replay_endpoint_port_base

@@ -27,7 +27,7 @@ class FleetClient(EngineClient):
         self.model = model
         self._fleet = fleet
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()  # also those that only read their connection to its end
+        self._tasks: set[asyncio.Task[None]] = set()  # also of finished requests that still drain their connection
 
     @property
     def refusal(self) -> str | None:

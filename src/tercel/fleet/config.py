@@ -40,11 +40,11 @@ class RouterConfig(ServerConfig):
 
 
 def worker_url(text: str) -> str:
-    """The URL in its one spelling. It goes into reply headers and the log, so it may hold no password."""
+    """The URL in its canonical form. It goes into reply headers and the log, so it may hold no password."""
     from httpx import URL, InvalidURL
 
     try:
-        URL(text)  # what the client would refuse later
+        URL(text)  # raises for a URL that httpx would refuse later
         parts = urlsplit(text)
         is_plain = len(text) < 2000 and text.isascii() and text.isprintable() and not set(text) & set(" @?#")
         if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:

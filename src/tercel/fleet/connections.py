@@ -17,7 +17,7 @@ _tls_context = cache(httpx.create_ssl_context)  # slow to make
 
 
 class _Idle(NamedTuple):
-    connection: httpx.AsyncHTTPTransport  # which connects again if the worker has closed it, or a reply was cut short
+    connection: httpx.AsyncHTTPTransport  # it reconnects if the worker has closed it, or a reply was cut short
     expiry: float
 
 

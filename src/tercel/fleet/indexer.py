@@ -1,4 +1,4 @@
-"""The router's copy of one cache: what the events say it holds, and whether that can be believed."""
+"""The router's copy of one cache: the blocks that its KV events announce, and whether that copy is reliable."""
 
 import logging
 import struct
@@ -20,8 +20,8 @@ _ARRAY_FIELDS = {  # older releases of SGLang sent each event as an array
     "BlockRemoved": ("type", "block_hashes", "medium"),
 }
 _RECENT = 16  # predictions that the self-check looks at
-_DRIFTING_FROM = 8  # this many wrong ones among them raise the alarm
-_SOUND_UP_TO = 2  # this few end it; races with eviction explain that many
+_DRIFTING_FROM = 8  # this many wrong predictions among them set `drifting`
+_SOUND_UP_TO = 2  # at most this many clear it again; races with eviction can explain a few
 
 
 class KvIndexer:
@@ -62,7 +62,7 @@ class KvIndexer:
         self.reported_tokens += reported
         if self.state != "synced" or not (predicted or reported):
             return
-        # A prompt that leaves a text between two snapshots resumes from the earlier one, which events cannot say.
+        # A recurrent model resumes only at snapshots, which events do not show, so a shorter hit is no error there.
         error = reported - predicted if self._recurrent else abs(predicted - reported)
         self._wrong.append(error > self.index.layout.page_size)
         wrong = sum(self._wrong)

@@ -1,4 +1,4 @@
-"""The router's life: wait for workers, follow the fleet, drain."""
+"""Runs the router: waits for workers, serves while it follows changes in the fleet, and drains."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,8 @@ def launch_replicas(engine: EngineConfig, config: RouterConfig, replica_module: 
     _set_log_level(config)
     with listen(config) as listener, contextlib.closing(Replicas(engine, config, replica_module)) as replicas:
         config = replace(config, worker_api_key=replicas.api_key)
-        if config.watchdog_timeout == ServerConfig().watchdog_timeout:  # moving a stream costs less than a restart
+        # By default, the router moves a hung replica's streams well before the replica gives up and restarts.
+        if config.watchdog_timeout == ServerConfig().watchdog_timeout:
             config.watchdog_timeout = RouterConfig().watchdog_timeout
         asyncio.run(_route(listener, config, replicas))
 

@@ -18,7 +18,7 @@ logger = logging.getLogger("tercel")
 
 
 class Fleet:
-    """The workers. Their model is the one on the first card, and changes only once no listed worker's card names it."""
+    """The workers. The fleet serves the model of the first worker to answer, until no listed worker has that model."""
 
     def __init__(self, config: RouterConfig) -> None:
         self.config = config

@@ -4,7 +4,7 @@ import errno
 
 from tercel.engine.tracker import EngineUnavailable
 
-_LACK_OF_FILES = (errno.EMFILE, errno.ENFILE, errno.EBUSY)  # the last is how glibc's resolver puts it
+_LACK_OF_FILES = (errno.EMFILE, errno.ENFILE, errno.EBUSY)  # glibc's resolver reports the lack as EBUSY
 _NO_ROUTE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)
 
 

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from tercel.core.output import Delta
 from tercel.core.request import Request
 from tercel.fleet.indexer import KvIndexer
 from tercel.fleet.prefix_index import Layout, blocks_held, chain, local_hashes
 
 _OWN_PREFILL_WEIGHT = 2  # prefill that a hit would save delays this request, and then those behind it
-_COST_PER_REQUEST = 64  # of sharing steps with an open request, plus...
-_TOKENS_PER_COST = 8  # ...one for so many tokens of its prompt, which each of its steps attends to
+_COST_PER_REQUEST = 64  # of sharing steps with an open request
+_TOKENS_PER_COST = 8  # an open request costs 1 more for so many tokens of its prompt, which its steps attend to
 _COST_PER_QUEUED = 1024  # of waiting for a place among the running requests
 
 
@@ -46,12 +47,16 @@ class Reservation:
         for block in hashes:
             cache.arriving[block] = cache.arriving.get(block, 0) + 1
 
+    def check_overlap(self, delta: Delta) -> None:
+        """Compare the predicted overlap with the hit that the worker reports. KV events do not cover its disk."""
+        self.cache.indexer.check(self.overlap, delta.cached_tokens - delta.disk_tokens)
+
     def end_prefill(self) -> None:
         self.cache.prefill_tokens -= self._prefill_tokens
         self._prefill_tokens = 0
 
     def release(self) -> None:
-        """Take the load off. Its blocks counted as arriving until now, because tokens may overtake the KV events."""
+        """Remove the load. The request's blocks stay in `arriving` until now, as tokens may outrun the KV events."""
         self.end_prefill()
         self.cache.requests -= 1
         self.cache.prompt_tokens -= self._prompt_tokens

@@ -16,15 +16,16 @@ logger = logging.getLogger("tercel")
 
 
 async def prefill(
-    fleet: Fleet, decoder: Card, request: Request, held: int, unless_taken: contextlib.ExitStack
+    fleet: Fleet, decoder: Card, request: Request, held: int, cleanup: contextlib.ExitStack
 ) -> HandOff | None:
     """Have a prefill worker compute the prompt, of which the decode worker's cache has `held` tokens.
 
     Returns None if that would gain nothing or fails. The decode worker then computes the prompt itself.
-    Closing `unless_taken` frees the pages that the prefill worker keeps for the decode worker.
+    Closing `cleanup` frees the pages that the prefill worker keeps for the decode worker.
     """
     request = upstream.renamed(request.for_prefill())
     layout = decoder.layout
+    # The decode worker always computes the prompt's last token, whose logits it needs.
     if layout.keys.whole_pages(len(request.prompt) - 1, layout.page_size) * layout.page_size <= held:
         return None
     partners = {
@@ -38,14 +39,14 @@ async def prefill(
     reservation = fleet.policy.reserve(request, caches)
     hand_off = None
     worker, card = partners[reservation.cache.url]
-    unless_taken.callback(worker.abort_soon, request.rid)
+    cleanup.callback(worker.abort_soon, request.rid)
     try:
         stream = upstream.deltas(worker.http, card, reservation.cache.dp_rank, request)
         async with worker.guard(), contextlib.aclosing(stream):
             async for delta in stream:
                 hand_off = delta.hand_off
                 if hand_off:
-                    reservation.cache.indexer.check(reservation.overlap, delta.cached_tokens - delta.disk_tokens)
+                    reservation.check_overlap(delta)
     except OutOfFiles:
         raise
     except TercelError as error:

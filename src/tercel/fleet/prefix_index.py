@@ -35,7 +35,7 @@ def local_hashes(tokens: Sequence[int], layout: Layout, salt: str = "", lora: st
 
 
 def chain(blocks: Iterable[int], parent: int | None = None) -> list[int]:
-    """From local hashes to hashes of each block together with all before it."""
+    """Turn local hashes into chained ones, each of which covers its block and all the blocks before it."""
     hashes = []
     for block in blocks:
         parent = block if parent is None else xxh3_64_intdigest(_pack_pair(parent, block), _SEED)
@@ -57,7 +57,7 @@ class PrefixIndex:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.hashes: set[int] = set()
-        self._by_id: dict[int | bytes, int] = {}  # the worker's name for a block -> our hash
+        self._by_id: dict[int | bytes, int] = {}  # by the worker's id for a block, our chained hash
 
     def store(self, ids: Sequence[int | bytes], parent_id: int | bytes | None, blocks: Sequence[int]) -> bool:
         """Add blocks, given by their local hashes. Returns False if their parent is unknown."""

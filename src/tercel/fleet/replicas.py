@@ -52,14 +52,14 @@ class Replicas:
             port=0,
             api_key=self.api_key,
             max_queued_requests=front.max_queued_requests,
-            max_request_bytes=max(front.max_request_bytes, ServerConfig().max_request_bytes),  # text arrives as ids
+            max_request_bytes=max(front.max_request_bytes, ServerConfig().max_request_bytes),  # token ids outgrow text
             watchdog_timeout=front.watchdog_timeout,
             drain_timeout=front.drain_timeout,  # a supervisor may signal every process
             log_level="warning" if front.log_level == "info" else front.log_level,
         )
         self._module = module
         self._children: dict[int, subprocess.Popen[bytes]] = {}
-        self._serving = False
+        self._serving = False  # a replica has been restarted, so one that fails to start no longer ends the router
 
     async def supervise(self, fleet: Fleet) -> None:
         """Start the replicas, and restart any that exits. Raises if one cannot start at first, or once none is left."""
@@ -132,7 +132,7 @@ class Replicas:
 
 
 def run_replica(child_module: str) -> None:
-    """Serve on the inherited socket, until the router closes our standard input by dying."""
+    """The main function of a replica's process. It serves on the inherited socket, and exits if the router dies."""
     flags, server, dp_rank, count = json.loads(sys.stdin.readline())
     engine = EngineConfig(**flags)
     config = ServerConfig(**server)

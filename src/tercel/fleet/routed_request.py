@@ -23,7 +23,7 @@ from tercel.server.logs import without_client_text
 
 logger = logging.getLogger("tercel")
 
-_MOST_ATTEMPTS = 4  # a request that kills its workers must not take the whole fleet
+_MOST_ATTEMPTS = 4  # a request that kills its workers must not take down the whole fleet
 
 
 class RoutedRequest:
@@ -32,7 +32,8 @@ class RoutedRequest:
     The seed is fixed here. So a second worker can run the request from its start, with penalties and grammar in the
     same state at every token. The tokens that were already delivered are checked and dropped.
 
-    A prompt's later choices wait for its `first_choice`, and follow that one to where the prompt is then cached.
+    With `n` > 1, a prompt's later choices wait until its `first_choice` has been prefilled. They then go to the same
+    worker, which has the prompt cached.
     """
 
     def __init__(self, fleet: Fleet, model: str, request: Request, first_choice: "RoutedRequest | None") -> None:
@@ -80,16 +81,16 @@ class RoutedRequest:
         return self._as_own(Delta("", finish=Finish("abort")))
 
     def _as_own(self, delta: Delta) -> Delta:
-        """The delta under this request's name, with the cache hit of the worker that began it."""
+        """The delta with the client's request id, and with the cache hit that the first worker reported."""
         return replace(delta, rid=self.request.rid, cached_tokens=self._cached_tokens, disk_tokens=self._disk_tokens)
 
     def _candidates(self, failures: dict[str, str]) -> list[WorkerCache]:
         """The caches that could run the request now, leaving out the workers that have failed it."""
         ready = self._fleet.ready(self._model)
         request = self.request
-        length = len(request.prompt) + (request.sampling.max_new_tokens or max(request.sampling.min_new_tokens, 1))
-        if request.sampling.max_new_tokens == 0:
-            length -= 1
+        sampling = request.sampling
+        output = max(sampling.min_new_tokens, 1) if sampling.max_new_tokens is None else sampling.max_new_tokens
+        length = len(request.prompt) + output
         if not can_express(request):
             if ready and not failures and not any(card.fingerprint for _, card in ready):
                 raise RequestError("a forced tool call, or a grammar after reasoning, needs a Tercel worker")
@@ -116,19 +117,18 @@ class RoutedRequest:
         request = upstream.renamed(self.request)
         position = 0
         is_first = True
-        # The guard spans the prefill too: a worker that is removed meanwhile must stay within reach.
+        # The guard spans the prefill too, so that this worker's HTTP client stays open if it is removed meanwhile.
         async with worker.guard():
-            with contextlib.ExitStack() as unless_taken:
+            with contextlib.ExitStack() as hand_off_cleanup:
                 if card.role == "decode" and self._followed_cache() is not reservation.cache:
-                    request.hand_off = await prefill(self._fleet, card, request, reservation.held, unless_taken)
+                    request.hand_off = await prefill(self._fleet, card, request, reservation.held, hand_off_cleanup)
                 stream = upstream.deltas(worker.http, card, reservation.cache.dp_rank, request)
                 async with contextlib.aclosing(stream):
                     async for delta in stream:
                         if is_first and not (delta.finish and delta.finish.reason == "abort"):
-                            unless_taken.pop_all()
+                            hand_off_cleanup.pop_all()  # the decode worker has dealt with the hand-off
                             reservation.end_prefill()
-                            cached = delta.cached_tokens - delta.disk_tokens
-                            reservation.cache.indexer.check(reservation.overlap, cached)
+                            reservation.check_overlap(delta)
                         is_first = False
                         start = position
                         position += len(delta.token_ids)
@@ -151,7 +151,7 @@ class RoutedRequest:
         self._disk_tokens = first.disk_tokens
         self.prefilled.set()
         sampling = self.request.sampling
-        if sampling.max_new_tokens is None:  # fix it at this worker's context, where another worker must also stop
+        if sampling.max_new_tokens is None:  # after a failover, a worker with more room must stop where this one would
             limit = max(card.room - len(self.request.prompt), sampling.min_new_tokens)
             self.request = replace(self.request, sampling=replace(sampling, max_new_tokens=limit))
 

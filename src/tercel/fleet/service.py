@@ -1,4 +1,4 @@
-"""The server's `Service` for a fleet: the model's text files from this machine, and the limits from the cards."""
+"""The server's `Service` for a fleet: the tokenizer and template on this machine, and the workers' limits."""
 
 from dataclasses import replace
 
@@ -42,7 +42,7 @@ def load_service(engine_client: FleetClient, config: RouterConfig, server_info: 
     if name is None:
         raise LoadError("model_path is required")
     revision = worker.revision
-    # A worker on this machine has the files already. The folder of one elsewhere is not ours to write in.
+    # Use the worker's download folder only if the files are in it. A path from another machine is not ours to write in.
     cache = worker.download_dir if is_cached(name, revision, worker.download_dir) else None
     folder = metadata_folder(find_text_files(name, revision, cache, progress=True))
     model = read_json(folder / "config.json")
@@ -67,7 +67,8 @@ def load_service(engine_client: FleetClient, config: RouterConfig, server_info: 
         chat_template=config.chat_template or worker.chat_template,
     )
     service = Service(engine_client, info, config, is_router=True)
-    # A worker reports a parser whether it was named or detected, and naming one says more than detecting it.
+    # A worker reports its parsers whether a flag named them or it detected them. A named parser can behave differently
+    # from a detected one, so only those that differ from the router's own detection are passed on as flags.
     named = {}
     for flag in ("tool_call_parser", "reasoning_parser"):
         parser = getattr(config, flag) or getattr(worker, flag)

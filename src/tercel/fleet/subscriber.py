@@ -30,7 +30,7 @@ class KvSubscriber:
         self._last_batch: bytes | None = None
         # Whether the indexer has all batches before `_next_batch`, or is known never to get them.
         self._complete = False
-        self._ask_after = 0.0
+        self._ask_after = 0.0  # when to try a replay socket again that did not answer
         self._replay_socket: zmq.asyncio.Socket | None = None
 
     async def run(self) -> None:
@@ -92,7 +92,7 @@ class KvSubscriber:
             self._accept_loss(f"{self._source.replay_endpoint} does not answer")
 
     async def _replay(self) -> bool:
-        """Fetch what follows our last batch. Returns False if that cannot mend the index."""
+        """Fetch the batches after the last one received. Returns False if the index has to be rebuilt instead."""
         was_silent = self._ask_after > 0
         self._ask_after = 0.0
         if self._indexer.state == "degraded" and (was_silent or self._source.boot_id is not None):

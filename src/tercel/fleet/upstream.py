@@ -59,7 +59,7 @@ async def deltas(http: httpx.AsyncClient, card: Card, dp_rank: int, request: Req
 
 
 async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
-    """The body's whole lines. httpx's own would also end at characters that JSON leaves in a string."""
+    """The body's whole lines. httpx's `aiter_lines` would also split at Unicode line breaks inside JSON strings."""
     parts: list[bytes] = []
     async for data in response.aiter_bytes():
         *line_ends, rest = data.split(b"\n")

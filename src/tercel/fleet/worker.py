@@ -23,8 +23,8 @@ from tercel.server.open_files import max_idle_connections
 logger = logging.getLogger("tercel")
 
 _TICKS_PER_TIMEOUT = 50
-_NOT_READY = "it is starting, stopping or unhealthy"  # and its streams may still finish
-_LOGGED_SETTINGS = (  # of /server_info. The replicas of --dp-size do not log their own.
+_NOT_READY = "it is starting, stopping or unhealthy"  # this does not end the worker's open streams
+_LOGGED_SETTINGS = (  # keys of /server_info. The router logs them, because the replicas of --dp-size do not.
     *("version", "device", "instruction_set", "threads", "weight_format", "quantization"),
     *("speculative_algorithm", "speculative_draft_model_path", "max_total_num_tokens", "prompt_cache_dir"),
 )
@@ -101,7 +101,7 @@ class Worker:
             raise EngineUnavailable(f"the connection failed: {_describe(error)}") from None
 
     def _seconds_to_next_check(self) -> float:
-        """The usual interval, or less if a stalled engine would count as hung before its end."""
+        """The usual interval, or less if the worker's stalled engine will count as hung sooner than that."""
         interval = self._config.health_check_interval_secs
         left = self._config.watchdog_timeout - (self._stalled_seconds or 0.0)
         return min(interval, left) if left > 0 else interval
@@ -116,11 +116,11 @@ class Worker:
                 return
             self._forget_caches()
             self._report(f"it does not answer: {_describe(error)}")
-            if is_unreachable(error):  # nothing tells its connections that their other end is gone
+            if is_unreachable(error):  # an unreachable machine resets no connection, so its streams would hang
                 if time.monotonic() - self._last_reached >= self._config.watchdog_timeout:
                     self._end_streams()
                 return
-            if isinstance(error, TimeoutError):  # a dead process's streams break by themselves
+            if isinstance(error, TimeoutError):  # after any other error, a dead worker's streams break by themselves
                 self._end_streams()
         except ValueError as error:
             self._report(f"its /server_info cannot be read: {error}")
@@ -129,7 +129,7 @@ class Worker:
     async def _ask(self) -> None:
         """Ask for /ready and /server_info, and act on the answers."""
         is_ready = (await self.http.get("/ready")).status_code != 503
-        if not is_ready and self._stalled_seconds is None:  # its /server_info would not tell a drain from a hang
+        if not is_ready and self._stalled_seconds is None:  # it reports no stalls, so /server_info adds nothing
             self._report(_NOT_READY)
             return
         response = await self.http.get("/server_info")
@@ -190,7 +190,7 @@ class Worker:
 
 @contextlib.asynccontextmanager
 async def _timeout_in_ticks(seconds: float) -> AsyncIterator[None]:
-    """A timeout that runs slow while the router is overloaded or stopped, which is not the worker's fault."""
+    """A timeout made of many short sleeps, so that time in which the router is overloaded or stopped hardly counts."""
 
     async def count() -> None:
         for _ in range(_TICKS_PER_TIMEOUT):

@@ -5,7 +5,7 @@ when it is whole. Nothing is synced, since a file that a power cut has torn fail
 
 A file's modification time is its *stamp*, and the file with the oldest is deleted first. Whoever adds or evicts files
 holds a lock on the *ledger*, a file that has their total size. A killed process can only leave that total too high,
-and the next count corrects it. Reading takes no lock.
+and the next count of the files corrects it. Reading takes no lock.
 """
 
 import contextlib
@@ -40,7 +40,10 @@ class DamagedFile(OSError):
 
 
 class CacheFolder:
-    """`has`, `read` and `stamps` may be called from any thread, and the rest from one. They raise `OSError`."""
+    """Reads, writes and evicts the folder's files. Its methods may raise `OSError`.
+
+    Any thread may call `has`, `read` and `stamps`. The other methods must all be called from one thread.
+    """
 
     def __init__(self, path: Path, limit: int) -> None:
         self.path = path
@@ -63,7 +66,7 @@ class CacheFolder:
             raise DamagedFile(f"{self._file(name)} was damaged, and has been deleted")
 
     def stamps(self, prefix: str) -> set[int]:
-        """Of the files whose names start with this."""
+        """The stamps of the files whose names start with `prefix`."""
         return {_stamp_of(status) for name, status in self._files() if name.startswith(prefix)}
 
     def renew(self, name: str, stamp: int) -> bool:
@@ -93,7 +96,7 @@ class CacheFolder:
         return True
 
     def tidy(self) -> None:
-        """Clear up after a killed process, and after one with a higher limit."""
+        """Delete a killed process's unfinished file, and evict down to the limit, which may have been higher before."""
         with self._ledger():
             self._unfinished.unlink(missing_ok=True)
             self._count()
@@ -148,7 +151,10 @@ class CacheFolder:
         return self.used + size <= most
 
     def _evict_oldest(self, before: int) -> bool:
-        """Delete the oldest file, or count the files anew. Returns False if none is older than this stamp."""
+        """Delete the oldest file, or list the oldest files anew if the list is used up.
+
+        Returns False if the folder is empty, or if its oldest file's stamp is not earlier than `before`.
+        """
         while self._victims:
             stamp, name = self._victims[-1]
             with contextlib.suppress(FileNotFoundError):
@@ -188,14 +194,14 @@ class CacheFolder:
 
 
 def _header(name: str, data: Halves) -> bytes:
-    """The checksum covers the name too, so that a file cannot pass for another."""
+    """A file's header. The checksum covers the name too, so that a file cannot pass for another."""
     checksum = xxhash.xxh3_128(name.encode())
     checksum.update(data.data)
     return _MAGIC + checksum.digest()
 
 
 def _stamp_of(status: os.stat_result) -> int:
-    """A file from the future, after the clock was set back, counts as the oldest."""
+    """A file's stamp. A file from the future, after the clock was set back, counts as the oldest."""
     return status.st_mtime_ns if status.st_mtime_ns <= time.time_ns() else 0
 
 

@@ -18,17 +18,17 @@ _NANOSECONDS_PER_PAGE = 1000
 
 
 def pages_of_latest_text(stamps: set[int]) -> int:
-    """The length of the text that was used last, judged by the stamps of the folder's files."""
+    """How many pages the most recently used text has, judged by the stamps of the folder's files."""
     first = max(stamps, default=0)
     return next(page for page in itertools.count() if first - page * _NANOSECONDS_PER_PAGE not in stamps)
 
 
 @dataclass(slots=True)
 class _Text:
-    """How far a lease has been kept."""
+    """How much of one lease's text has been passed to the writer."""
 
-    stamp: int
-    resume_pages: set[int]  # the windows before these are kept
+    stamp: int  # of the first page's files
+    resume_pages: set[int]  # the windows before these pages are saved
     named: int = 0  # leading nodes that have their digests
     offered: dict[int, int] = field(default_factory=dict)  # by group: leading nodes that the writer has been shown
 
@@ -36,8 +36,8 @@ class _Text:
 class Keeper:
     """A `PoolWatcher` that writes through: a page goes to the writer as soon as it is cached.
 
-    So an eviction, or a kill, finds little left to lose. Of windows and snapshots, it keeps those from which a later
-    request is likely to resume.
+    So little is unsaved when a page is evicted or the process is killed. Windows and snapshots are saved only where a
+    later request is likely to resume.
     """
 
     def __init__(self, pool: PagePool, groups: Sequence[Allocator], names: PageNames, writer: Writer) -> None:
@@ -60,7 +60,7 @@ class Keeper:
         self._offer(lease, text)
 
     def closing(self, lease: Lease) -> None:
-        """Go over the whole text again, to add its last window or snapshot and whatever was dropped or evicted."""
+        """Offer the whole text again, to save its last window or snapshot, and any file that was dropped or deleted."""
         if text := self._texts.pop(lease, None):
             end = len(lease.shared)
             # If the text ends at a page's edge, the same tokens would resume one page earlier.
@@ -91,4 +91,4 @@ class Keeper:
     def _is_wanted(self, group: Allocator, page: CachedPage, index: int, ends: Iterable[int], lease: Lease) -> bool:
         if group.window:
             return any(group.first_needed(end) <= index < end for end in (*ends, *lease.resume_pages))
-        return page.worth > 0 if group.index in lease.states else True
+        return page.worth > 0 if group.recurrent else True

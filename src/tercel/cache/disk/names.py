@@ -10,7 +10,10 @@ from tercel.core.hand_off import Pairing
 
 
 class PageNames:
-    """A page's digest is chained on that of the page before it, and the first on the pairing and the cache salt."""
+    """Names the files. A page's digest is a hash of its key and of the digest of the page before it.
+
+    The chain starts with the cache salt, and with the `pairing`: the settings that decide the bits of the KV.
+    """
 
     def __init__(self, pairing: Pairing, keys: KeyScheme, page_size: int) -> None:
         self._engine = hashlib.sha256(json.dumps(pairing, sort_keys=True).encode()).digest()

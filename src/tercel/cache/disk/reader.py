@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 
 class Read:
-    """Pages on their way into the pool. Each is a list of parts, and threads take them in order."""
+    """One request's read of pages into the pool. Each page is a list of parts. Threads take the pages in order."""
 
     def __init__(self, pages: Iterable[list[Part]]) -> None:
         self.threads: list[Future[None]] = []
@@ -51,7 +51,7 @@ class Read:
         return True
 
     def stop(self) -> int:
-        """Return how many leading pages have arrived whole. No page is touched after this."""
+        """Stop the read, and return how many leading pages have arrived whole. No page is touched after this."""
         with self._changed:
             self._stopped = True
             self._changed.wait_for(lambda: not self._copying)
@@ -91,7 +91,7 @@ class Reader:
         return any(now - since > _SILENT_SECONDS for since in list(self._waiting_since.values()))
 
     def has(self, name: str) -> bool:
-        """For the `work` of a search."""
+        """Whether the file exists. The `work` of a search calls this, so that a stalled disk is noticed."""
         return self._timed(lambda: self._folder.has(name))
 
     def search(self, work: Callable[[], Result]) -> Future[Result]:
@@ -104,7 +104,7 @@ class Reader:
         return read
 
     def wait(self, seconds: float) -> None:
-        """Return early if a search or a read has ended since the last call."""
+        """Wait up to `seconds`, and return early if a search or a read has ended since the last call."""
         self._ended.wait(seconds)
         self._ended.clear()
 

@@ -29,9 +29,9 @@ class Write:
 
 
 class Writer:
-    """Pages wait in the pool, unlocked, so a slow disk takes no room from requests.
+    """A queue of pages to write. They wait in the pool, unlocked, so a slow disk takes no room from requests.
 
-    A page that is evicted before its turn is copied aside, or dropped if too many have been.
+    A page that is evicted before its turn is copied aside, or dropped if the copies would exceed `_MOST_COPIED_BYTES`.
     """
 
     def __init__(self, folder: CacheFolder, names: PageNames, pages: Pages) -> None:
@@ -65,7 +65,7 @@ class Writer:
             self._changed.notify()
 
     def rescue(self, page: CachedPage) -> None:
-        """Call this before a page of the pool is put to another use."""
+        """Copy a queued page out of the pool, or drop its write. Call this before the page's memory is reused."""
         with self._changed:
             write = self._queue.get(page)
             if write is None or write.copy is not None:
@@ -77,7 +77,7 @@ class Writer:
                 self._hold(write, self._pages.export_page(write.group, page.number))
 
     def clear(self) -> None:
-        """Drop what waits, and delete this engine's files."""
+        """Drop the queued writes, and have the thread delete this engine's files."""
         with self._changed:
             self._queue.clear()
             self._copied_bytes = 0
@@ -85,7 +85,7 @@ class Writer:
             self._changed.notify()
 
     def close(self, timeout: float) -> None:
-        """Finish what waits, or give up after so many seconds."""
+        """Finish the queued writes, or give up after `timeout` seconds."""
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -113,7 +113,7 @@ class Writer:
         succeeded = self._attempt(lambda: self._save(write, stamp))
         with self._changed:
             self.dropped += not succeeded
-            if self._queue.get(write.page) is write and write.stamp == stamp:  # else it takes another turn
+            if self._queue.get(write.page) is write and write.stamp == stamp:  # a newer stamp needs another turn
                 self._forget(write)
 
     def _save(self, write: Write, stamp: int) -> None:
@@ -127,7 +127,11 @@ class Writer:
             page.on_disk = self._folder.write(name, data, stamp)
 
     def _bytes_of(self, write: Write) -> Halves | None:
-        """Copy without the lock, which the engine must not wait for. Then discard the copy if an eviction met it."""
+        """The page's bytes, or None if its write has been dropped.
+
+        The copy is made without the lock, so that the engine never waits for it. If the page was evicted meanwhile,
+        that copy may be corrupt, and is discarded.
+        """
         if write.copy is None:
             data = self._pages.export_page(write.group, write.page.number)
             with self._changed:

@@ -16,7 +16,7 @@ def has_bigram_keys(info: EngineInfo) -> bool:
 
 
 def check_partners(info: EngineInfo, cards: dict[str, Object]) -> None:
-    """Refuse to start beside a worker of the other role that we cannot pair with, because Dynamo pairs any two."""
+    """Raise unless this worker can pair with all workers of the other role, since Dynamo may pair any two."""
     for worker, card in cards.items():
         theirs = card["runtime_config"].get("runtime_data", {}).get(PAIRING, {})
         sides = (info.pairing, theirs) if info.config.disaggregation_mode == "prefill" else (theirs, info.pairing)
@@ -27,7 +27,8 @@ def check_partners(info: EngineInfo, cards: dict[str, Object]) -> None:
 def check_peers(info: EngineInfo, text_mode: bool, cards: dict[str, Object]) -> None:
     """Refuse to start beside a worker of the same model whose card differs from ours.
 
-    The frontend would take a wrong `enable_eagle` in silence, and starve a worker that differs otherwise.
+    The frontend would silently route by the wrong `enable_eagle`. After any other difference, it would send this
+    worker no requests.
     """
     shared: list[tuple[str, object, str]] = [
         ("model_input", "Text" if text_mode else "Tokens", "--use-engine-tokenizer"),

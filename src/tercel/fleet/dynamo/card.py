@@ -24,7 +24,7 @@ from tercel.server.service import Service
 
 logger = logging.getLogger("tercel")
 
-# Tercel's names for the parsers, and those of the frontend, which parses the replies in token mode.
+# From Tercel's names for the parsers to the frontend's. In token mode, the frontend parses the replies.
 _TOOL_CALL_PARSERS = {
     **{name: name for name in ("hermes", "qwen3_coder", "gemma4", "mistral", "glm45", "glm47")},
     "llama3": "llama3_json",
@@ -121,7 +121,7 @@ class ModelCard:
         card.data_parallel_size = flags.attn_dp_size
         card.kv_event_publishing_enabled = publishes_events
         card.enable_local_indexer = publishes_events
-        # The frontend only displays `context_length`; this is what makes it refuse a request before its stream begins.
+        # The frontend only displays `context_length`. The token budget makes it refuse a request before streaming.
         budget = {"combined_limit": info.room, "reject_prompt_overflow": True, "reject_total_overflow": True}
         card.set_engine_specific("token_budget", json.dumps(budget))
         card.set_engine_specific(_FINGERPRINT, json.dumps(info.numerics_fingerprint))

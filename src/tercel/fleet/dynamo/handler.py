@@ -41,7 +41,8 @@ class Handler:
         ending = "ended"
         started = time.monotonic()
         try:
-            if _is_probe(request) and len(engine_client.tracker):  # in the queue, it would take a long step for a hang
+            # A busy worker answers a probe at once. If the probe queued behind a long step, Dynamo would see a hang.
+            if _is_probe(request) and len(engine_client.tracker):
                 if not engine_client.healthy:
                     raise EngineUnavailable("the engine is not answering")
                 yield _BUSY_ANSWER
@@ -58,7 +59,8 @@ class Handler:
             raise InvalidArgument(f"{error}{code}") from None
         except EngineUnavailable as error:
             ending = "was turned away"
-            # Dynamo migrates after `EngineShutdown`, but also shuns the worker for seconds: too much for a full queue.
+            # After `EngineShutdown`, Dynamo migrates the request and avoids the worker for some seconds. That is too
+            # much for a queue that is merely full, which gets a 503.
             raise (EngineShutdown(str(error)) if engine_client.refusal else HttpError(503, str(error))) from None
         except Exception:
             ending = "failed"

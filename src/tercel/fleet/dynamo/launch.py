@@ -1,4 +1,4 @@
-"""From flags to a running worker: what is refused, Dynamo's environment, and the engine process."""
+"""Starts a Dynamo worker: checks the flags, sets Dynamo's environment, and starts the engine process."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,7 @@ def launch(engine: EngineConfig, server: ServerConfig, config: DynamoConfig, chi
     if importlib.util.find_spec("dynamo") is None:
         raise LoadError('Dynamo is not installed; in a checkout of Tercel, run: pip install ".[dynamo]"')
     _set_environment(server)
-    # Dynamo keeps one key scheme for all workers of a model, so that must not depend on what a machine has on disk.
+    # All workers of a model must share one key scheme, so the drafter must not depend on what a machine has on disk.
     engine = replace(engine, disable_draft_search=True)
     with contextlib.closing(RunFolder()) as folder:
         if not config.use_engine_tokenizer:

@@ -127,8 +127,8 @@ class _Worker:
             await self.engine_client.drain(give_up)
 
     async def leave(self) -> None:
-        """Withdraw the card and stop. A card that lingered would hand its `enable_eagle` on to the next workers."""
-        with contextlib.suppress(Exception):  # discovery may be out of reach, and then the lease ends instead
+        """Withdraw the model card and stop. The frontend would apply a stale card's `enable_eagle` to later workers."""
+        with contextlib.suppress(Exception):  # if discovery is out of reach, the card expires by itself
             async with asyncio.timeout(_SECONDS_TO_LEAVE):
                 await unregister_model(self._endpoint)
         self._card.close()
@@ -140,7 +140,7 @@ class _Worker:
 
 
 def _status_url() -> str:
-    """The URL of the runtime's health server. Dynamo does not tell its port, but it is the only listener so far."""
+    """The URL of the runtime's health server. Dynamo does not report its port, but nothing else listens yet."""
     for connection in psutil.Process().net_connections("tcp"):
         if connection.status == psutil.CONN_LISTEN and connection.laddr:
             host, port = connection.laddr

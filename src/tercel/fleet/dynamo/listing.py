@@ -13,7 +13,10 @@ _HEALTH_POLL_SECONDS = 1
 
 
 class Listing:
-    """For an endpoint that is being served, which lists it. Dynamo fails to withdraw one that is not listed."""
+    """Withdraws an endpoint from discovery, and lists it again. Use it only once serving has listed the endpoint.
+
+    It tracks whether the endpoint is listed, because Dynamo fails to withdraw one that is not.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -38,7 +41,7 @@ class Listing:
         await self._set_listed(False)
 
     async def _set_listed(self, is_wanted: bool) -> bool:
-        """Returns whether the listing has changed."""
+        """List or withdraw the endpoint. Returns whether that changed anything."""
         async with self._lock:
             if is_wanted == self._is_listed or (is_wanted and self._is_ended):
                 return False

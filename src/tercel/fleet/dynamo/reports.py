@@ -15,7 +15,7 @@ from tercel.server.service import Service
 def forward_events(endpoint: Endpoint, info: EngineInfo) -> list[KvEventPublisher]:
     """Start a publisher for each data-parallel rank, which passes the engine's KV events on to Dynamo.
 
-    A publisher tells bigram blocks by their shape. Its local indexer lets a frontend that restarts catch up.
+    A publisher recognises bigram blocks by their pairs of tokens. Its local indexer lets a restarted frontend catch up.
     """
     events = read_events_config(info.config.kv_events_config or "")
     if not events:

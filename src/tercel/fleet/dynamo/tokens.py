@@ -56,7 +56,7 @@ class OutputOptions(WireStruct):
 
 
 class SamplingOptions(WireStruct):
-    """The part of `sampling_options` that `OpenAISampling` lacks, or would name without its path."""
+    """The part of `sampling_options` that `OpenAISampling` lacks, or whose errors need the field's full path."""
 
     unsupported: ClassVar[Mapping[str, object]] = {"use_beam_search": False, "length_penalty": 1}
 
@@ -112,10 +112,10 @@ class TokenBody(WireStruct):
         values = self.sampling_options | self.stop_conditions | options.guided_decoding.grammar_fields()
         values["stop_token_ids"] = stops.stop_token_ids + stops.stop_token_ids_hidden + stops.stop_token_ids_visible
         values["skip_special_tokens"] = self.output_options.skip_special_tokens
-        # Before `min_tokens`, the frontend lets stop strings pass, and would show the one that we stopped at.
+        # The frontend ignores stop strings before `min_tokens`, and would show the client one that we had stopped at.
         if values.get("min_tokens"):
             values["stop"] = None
-        # A migrated request keeps its id, and noise depends on absolute positions, so its stream goes on exactly.
+        # A migrated request keeps its id, and so its seed. Noise depends on absolute positions, so it resumes exactly.
         seed = xxhash.xxh3_64_intdigest(request_id.encode())
         defaults = {**model.sampling_defaults, "max_new_tokens": None, "sampling_seed": seed}
         return OpenAISampling.read(values).to_params(defaults)
@@ -127,7 +127,7 @@ class TokenCall(Call):
     def __init__(self, model: ServedModel, values: Object, request_id: str) -> None:
         body = TokenBody.read(values)
         prompt = body.to_prompt(model, _read_tokens(values), request_id)
-        # The name is not Dynamo's id: a retry under that id may arrive before the first attempt has ended here.
+        # The `rid` is not Dynamo's id: a retry under that id may arrive before the first attempt has ended here.
         super().__init__(model.prepare(GenerationRequest([prompt], rid=uuid.uuid4().hex)))
         self._tokenizer = model.tokenizer
         self._top = body.output_options.logprobs
@@ -191,7 +191,8 @@ def _read_tokens(values: Object) -> list[int]:
 def _after_reasoning(model: ServedModel, grammar: GrammarSpec, prompt: list[int]) -> GrammarSpec:
     """Make the grammar wait for the end of the reasoning, if the reply may start with some.
 
-    Only a chat's reply may. Nothing marks a chat request, but its prompt ends as the template ends one.
+    Only a chat's reply may. Dynamo does not mark chat requests, so a prompt counts as a chat's if it ends in the
+    template's generation header, or in the tag that opens reasoning.
     """
     chat_format = model.chat.format
     if chat_format.reasoning_format is None:
