@@ -70,6 +70,31 @@ def test_a_row_and_a_state_have_the_same_bits_in_a_run_alone_and_in_a_tree(devic
     assert torch.equal(layer.export(3), layer.export(0))
 
 
+@pytest.mark.parametrize(
+    ("walks", "cause"),
+    [
+        ([StateWalk(0, NO_STATE, 1)], "slot -1"),
+        ([StateWalk(0, 0, -1)], "the run"),
+        ([StateWalk(0, 0, 2, [Save(2, 1), Save(1, 2)])], "token count 1"),
+        ([StateWalk(0, 0, 1), StateWalk(1, 0, 1)], "second user"),
+        ([StateWalk(0, 1, 1), StateWalk(0, 0, 1)], "second user"),
+        ([StateWalk(0, 0, 0, (), [0], 1)], "parent 0"),
+    ],
+)
+def test_a_walk_that_the_twin_refuses_is_refused(device, walks, cause):
+    for ops in backends(device):
+        with pytest.raises(InvariantError, match=cause):
+            ops.prepare_walks(walks, ops.make_state_store(1, SMALL, 3))
+
+
+def test_a_tree_is_forgotten_when_a_save_overwrites_its_slot(device):
+    layer = Layer(backends(device)[0], SMALL)
+    layer.walk([0], StateWalk(NO_STATE, 0, 0, (), [ROOT], 1))
+    layer.walk([1], StateWalk(NO_STATE, 1, 1, [Save(1, 0)]))
+    with pytest.raises(InvariantError, match="node 0"):
+        layer.ops.replay(layer.store, [Replay(0, [0])])
+
+
 def test_bad_walks_are_refused(device):
     layer = Layer(backends(device)[0], SMALL)
     with pytest.raises(InvariantError, match=r"slot 5 is outside \[0, 5\)"):

@@ -263,6 +263,28 @@ def test_a_page_outside_the_store_is_an_error(device, normal):
         attend(normal(1, 48), Span([[2]], 16, 0, 1, [0]))
 
 
+@pytest.mark.parametrize(
+    ("span", "cause"),
+    [
+        (Span([[0]], 16, -1, 1, [0]), "a span at -1"),
+        (Span([[0]], 16, 0, 0, [0], [0]), "parent 0"),
+        (Span([[0]], 16, 0, 0, [0], [-2]), "parent -2"),
+    ],
+)
+def test_a_span_that_the_twin_refuses_is_refused(device, span, cause):
+    for ops in backends(device):
+        with pytest.raises(InvariantError, match=cause):
+            ops.prepare(Step([span], ()), ops.make_kv_store(1, 1, 16, 4, 16))
+
+
+@pytest.mark.parametrize("rows", [None, np.array([0, 1], np.int32)])
+def test_a_grouped_product_needs_one_member_for_each_row(device, normal, rows):
+    for ops in backends(device):
+        group = ops.make_group([ops.make_matrix([normal(4, 16)], "f32")])
+        with pytest.raises(InvariantError, match="the number of members is 3, not 2"):
+            ops.grouped_linear(ops.from_numpy(normal(2, 16)), group, np.zeros(3, np.int32), rows)
+
+
 def test_a_tile_with_other_bits_is_never_chosen_unless_speed_alone_decides(device, normal, monkeypatch):
     cuda = backends(device, "bf16")[0]
     matrix = cuda.make_matrix([normal(16, 16)], "bf16")

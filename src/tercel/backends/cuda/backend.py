@@ -1,4 +1,4 @@
-"""The models' operations on a GPU. The residual stream is float32, and the operands of products have one format."""
+"""The `cuda` backend's operations. The residual stream is float32, and all matrix products share one operand type."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -12,13 +12,14 @@ from torch import Tensor
 
 from tercel.backends import Unsupported, base
 from tercel.backends.base import AttentionSpec, Draw, Floats, Halves, Ints, StoredArray, WeightFormat
+from tercel.backends.checks import checked_indices
 from tercel.backends.coded import CodedMatrix, Coding
 from tercel.backends.cuda import activations, matrices, products, rowwise, states
 from tercel.backends.cuda.attention import Attention, KVStore, attend, move_slots
 from tercel.backends.cuda.delta_net import DeltaNet
 from tercel.backends.cuda.device import Gpu, upload_ints
 from tercel.backends.cuda.faults import Faults
-from tercel.backends.cuda.layout import DeviceStep, Layout, checked_indices, lay_out_spans
+from tercel.backends.cuda.layout import DeviceStep, Layout, lay_out_spans
 from tercel.backends.cuda.matrices import Joined, Matrix, stack_members
 from tercel.backends.cuda.rotary import Rotation
 from tercel.backends.cuda.rowwise import Norm
@@ -28,6 +29,7 @@ from tercel.backends.packing import MatrixFormat
 from tercel.backends.recurrent import DeltaNetSpec, Replay, StateSpec, StateWalk
 from tercel.backends.threads import thread_count
 from tercel.backends.torch.delta_net import slot_values
+from tercel.core.errors import InvariantError
 from tercel.core.step import Step
 
 OPERANDS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "int8": torch.bfloat16}
@@ -51,7 +53,10 @@ class Used:
 
 
 class CudaBackend:
-    """Indices may be int32 tensors, which are never read back, so graphs can be captured."""
+    """Runs the operations on a GPU.
+
+    Indices may be given as int32 tensors on the device. The host never reads those, so a CUDA graph can capture a pass.
+    """
 
     geglu = staticmethod(activations.geglu)
     clamped_swiglu = staticmethod(activations.clamped_swiglu)
@@ -62,7 +67,7 @@ class CudaBackend:
     mix = staticmethod(rowwise.mix)
 
     def __init__(self, device: Gpu, threads: int | None = None, cublas: bool = False, dtype: str = "auto") -> None:
-        """`dtype` is the flag's value, by which a model of quantised matrices gets its operands' format."""
+        """`dtype` is the value of `--dtype`. It sets the operand type if the first matrix comes already quantised."""
         self.threads = thread_count(threads)
         torch.set_num_threads(self.threads)
         self.device = device
@@ -153,6 +158,9 @@ class CudaBackend:
     ) -> Tensor:
         if isinstance(group, Joined):
             return _join_results([self.grouped_linear(x, part, members, rows) for part in group.parts], group.gated)
+        pairs = len(x if rows is None else rows)
+        if len(members) != pairs:
+            raise InvariantError(f"the number of members is {len(members)}, not {pairs}")
         self.used.groups.setdefault(group.form, group)
         members = self._indices(members, len(group.weight), "member")
         rows = None if rows is None else self._indices(rows, len(x), "row")
@@ -241,7 +249,8 @@ class CudaBackend:
         slot_values(store.slots, slot, len(data)).copy_(self.device.copy_in(data))
         store.trees.pop(slot, None)
 
-    # These read logits on the host. The graph runner samples on the device, and `HostDrivenBackend` has them.
+    # These operations take logits on the host, so only `HostDrivenBackend` implements them. The graph runner never
+    # calls them, since it samples on the device.
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         _lacks("sample")

@@ -1,21 +1,20 @@
-"""Where a pass's rows are, in the form that the attention kernels read."""
+"""The positions and KV slots of a pass's rows, in the form that the attention kernels read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import triton.language as tl
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tercel.backends import base
-from tercel.backends.base import Ints
+from tercel.backends.checks import check_span, checked_indices
 from tercel.backends.cuda.device import Gpu, upload_ints
 from tercel.core.errors import InvariantError
 from tercel.core.step import MAX_TREE_NODES, ROOT, Span
 
 QUERY_TILE = tl.constexpr(MAX_TREE_NODES)  # the most rows in a query tile, and the most ancestor slots of a node
-ENDLESS = tl.constexpr(1 << 30)  # as a position or a window
+ENDLESS = tl.constexpr(1 << 30)  # stands for infinity: a window with no limit, or the start of no tree
 
 
 @dataclass(slots=True)
@@ -67,8 +66,9 @@ def lay_out_spans(device: Gpu, spans: Sequence[Span], group: int, store_pages: i
         tree_start = span.start + span.run
         nodes = len(span.parents)
         new_nodes = len(span.tokens) - span.run
-        if not 0 <= new_nodes <= nodes <= tile_rows or span.leased > len(page_table) * page_size:
-            raise InvariantError(f"a span at {span.start} has rows or nodes that do not fit its pages or its tree")
+        check_span(span, group, page_size)
+        if span.leased > len(page_table) * page_size:
+            raise InvariantError(f"a span at {span.start} has a lease of {span.leased} slots, which its pages lack")
         indices = np.arange(span.start, tree_start + nodes)
         span_pages = checked_indices(page_table, store_pages, "page")[indices // page_size]
         span_slots = (span_pages * page_size + indices % page_size).tolist()
@@ -78,9 +78,7 @@ def lay_out_spans(device: Gpu, spans: Sequence[Span], group: int, store_pages: i
         positions += range(span.start, tree_start)
         slots += span_slots[: span.run]
 
-        paths: dict[int, list[int]] = {ROOT: []}
-        for node, parent in enumerate(span.parents):
-            paths[node] = [*paths[parent], span_slots[span.run + node]]
+        paths = paths_from_root(span.parents, span_slots[span.run :])
         if new_nodes:
             query_tiles.append((len(slots), new_nodes, len(pages), tree_start))
         for node in range(nodes - new_nodes, nodes):
@@ -104,10 +102,9 @@ def lay_out_spans(device: Gpu, spans: Sequence[Span], group: int, store_pages: i
     )
 
 
-def checked_indices(values: Sequence[int] | Ints, limit: int, what: str) -> NDArray[np.int64]:
-    """Return the values as an array, or raise if one is outside [0, limit)."""
-    array = np.array(values, np.int64)
-    outside = array[(array < 0) | (array >= limit)]
-    if len(outside):
-        raise InvariantError(f"{what} {outside[0]} is outside [0, {limit})")
-    return array
+def paths_from_root(parents: Sequence[int], labels: Sequence[int]) -> list[list[int]]:
+    """Return, for each node of a tree, the labels of its ancestors from the top down, and then its own label."""
+    paths: list[list[int]] = []
+    for parent, label in zip(parents, labels, strict=True):
+        paths.append([label] if parent == ROOT else [*paths[parent], label])
+    return paths

@@ -1,4 +1,4 @@
-"""Recurrent states on the device, and the chains of passes that the host has planned."""
+"""Recurrent states on the device. Turns the walks and replays that the host has planned into the kernels' chains."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,12 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tercel.backends import Unsupported, base, recurrent
+from tercel.backends.checks import check_path, check_walks, forget_trees, replay_as_walk
 from tercel.backends.cuda.delta_net import Chain, Chains, DeltaNet, LayerRows, finish_layer, run_chains, start_layer
 from tercel.backends.cuda.device import Gpu, upload_ints
-from tercel.backends.cuda.layout import checked_indices
+from tercel.backends.cuda.layout import paths_from_root
 from tercel.backends.recurrent import NO_STATE, Replay, Save, StateWalk
 from tercel.core.errors import InvariantError
-from tercel.core.step import ROOT
 
 
 @dataclass(slots=True)
@@ -51,17 +51,15 @@ class _Tree(NamedTuple):
 
 
 class _ChainList:
-    def __init__(self, store: StateStore) -> None:
-        self._store = store
+    """Collects chains on the host, to upload them as one `Chains`."""
+
+    def __init__(self) -> None:
         self._chains = list[Chain]()
         self._rows = list[int]()
         self._saves = list[int]()
 
     def add(self, source: int, target: int, rows: Sequence[int], outputs: int, saves: Sequence[Save] = ()) -> None:
         """Add a chain whose last `outputs` rows get an output."""
-        slots = [slot for slot in (source, target) if slot != NO_STATE] + [save.slot for save in saves]
-        checked_indices(slots, len(self._store.slots), "slot")
-        checked_indices([save.tokens - 1 for save in saves], len(rows), "a save's last token")
         chain = Chain(
             source=source,
             target=target,
@@ -88,8 +86,10 @@ class _ChainList:
 
 
 def prepare_walks(device: Gpu, walks: Sequence[StateWalk], store: StateStore) -> Walks:
-    runs = _ChainList(store)
-    nodes = _ChainList(store)
+    """Check the walks, and upload a chain for each run and for each tree node."""
+    check_walks(walks, len(store.slots))
+    runs = _ChainList()
+    nodes = _ChainList()
     first_node_rows = {}
     row = 0
     for walk in walks:
@@ -98,32 +98,32 @@ def prepare_walks(device: Gpu, walks: Sequence[StateWalk], store: StateStore) ->
         runs.add(walk.source, walk.live, range(row, row + walk.run), walk.run, walk.saves)
         row += walk.run
         first_node_rows[walk.live] = row
-        paths: dict[int, list[int]] = {ROOT: []}
-        for node, parent in enumerate(walk.parents):
-            paths[node] = [*paths[parent], row + node]
-            nodes.add(walk.live, NO_STATE, paths[node], outputs=1)
+        for path in paths_from_root(walk.parents, range(row, row + walk.new_nodes)):
+            nodes.add(walk.live, NO_STATE, path, outputs=1)
         row += walk.new_nodes
     stages = [chains for chains in (runs.upload(device), nodes.upload(device)) if chains]
     planned = Walks(store.slots, stages, layers=[] if any(walk.parents for walk in walks) else None)
+    forget_trees(walks, store.trees)
     for walk in walks:
-        store.trees.pop(walk.live, None)
         if walk.parents:
             store.trees[walk.live] = _Tree(planned, first_node_rows[walk.live], walk.parents)
     return planned
 
 
 def replay(device: Gpu, store: StateStore, replays: Sequence[Replay]) -> None:
+    """Advance each state along its accepted path, from the rows that the tree's own pass has kept."""
+    as_runs = [replay_as_walk(one) for one in replays]
+    check_walks(as_runs, len(store.slots))
     by_pass: dict[int, tuple[Walks, _ChainList]] = {}
     for live, path, saves in replays:
-        tree = store.trees.pop(live, None)
         if not path:
             continue
-        nodes = checked_indices(path, len(tree.parents) if tree else 0, "node")
+        tree = store.trees.get(live)
+        check_path(path, tree.parents if tree else ())
         assert tree
-        if [tree.parents[node] for node in path] != [ROOT, *path[:-1]]:
-            raise InvariantError("a path must go from the root through each node's child")
-        _, chains = by_pass.setdefault(id(tree.walks), (tree.walks, _ChainList(store)))
-        chains.add(live, live, (tree.first_row + nodes).tolist(), outputs=0, saves=saves)
+        _, chains = by_pass.setdefault(id(tree.walks), (tree.walks, _ChainList()))
+        chains.add(live, live, [tree.first_row + node for node in path], outputs=0, saves=saves)
+    forget_trees(as_runs, store.trees)
     for walks, chains in by_pass.values():
         uploaded = chains.upload(device)
         assert uploaded

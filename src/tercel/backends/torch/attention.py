@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tercel.backends import base
 from tercel.backends.base import AttentionSpec, Floats
-from tercel.backends.torch.common import Norm, checked_indices, rms_norm
-from tercel.core.errors import InvariantError
-from tercel.core.step import MAX_TREE_NODES, ROOT, Span, Step
+from tercel.backends.checks import check_span
+from tercel.backends.torch.common import Norm, index_tensor, rms_norm
+from tercel.core.step import ROOT, Span, Step
 
 F16_MAX = 65504.0
 
@@ -23,12 +23,12 @@ class KVStore:
 
 @dataclass(slots=True)
 class SpanView:
-    """What a span's rows see. The rows are the indices in `written`."""
+    """What a span's rows see. An index is a token's place in its request, as in `Span`."""
 
     rows: slice
     slots: Tensor  # by index
     positions: Tensor  # by index
-    written: Tensor
+    written: Tensor  # the index of each row
     visible: Tensor  # [row, index]
     start: int
 
@@ -51,7 +51,8 @@ def prepare(step: Step, store: KVStore, group: int = 0) -> Batch:
 def _rotate(qkv: Tensor, attention: AttentionSpec, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return queries, keys and values as [..., head, dimension], ready to attend.
 
-    Rounding passes gradients through. Keys or values that `qkv` lacks have no heads.
+    Keys and values are rounded to float16, with a straight-through gradient. If `qkv` has no keys or no values, that
+    result has zero heads.
     """
     heads = qkv.unflatten(-1, (-1, attention.head_dim))
     queries, keys, values = heads.tensor_split([attention.heads, attention.heads + attention.kv_heads], -2)
@@ -105,7 +106,7 @@ def attend(qkv: Tensor, attention: AttentionSpec, batch: Batch) -> Tensor:
 
 
 def _softmax(scores: Tensor, sinks: Floats | None) -> Tensor:
-    """Turn scores, as [KV head, member, row, index], into weights."""
+    """Turn scores, as [KV head, query head of that KV head, row, index], into weights."""
     if sinks is None:
         return scores.softmax(-1)
     column = scores.new_tensor(sinks).view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
@@ -128,16 +129,11 @@ def _view(span: Span, store: KVStore, group: int, first_row: int) -> SpanView:
     rows = len(span.tokens)
     end = shared + nodes
     size = store.page_size
-    if min(span.start, span.run) < 0 or nodes > MAX_TREE_NODES or not span.run <= rows <= span.run + nodes:
-        raise InvariantError(f"a span at {span.start} has {rows} tokens for a run of {span.run} and {nodes} nodes")
-    if end > min(span.leased, len(span.page_tables[group]) * size):
-        raise InvariantError(f"the span's length {end} is outside its lease or its pages")
-    pages = checked_indices(span.page_tables[group][: -(-end // size)], len(store.slots) // size, "page")
+    check_span(span, group, size)
+    pages = index_tensor(span.page_tables[group][: -(-end // size)], len(store.slots) // size, "page")
 
     ancestry = torch.eye(nodes, dtype=torch.bool)
     for node, parent in enumerate(span.parents):
-        if not ROOT <= parent < node:
-            raise InvariantError(f"parent {parent} is outside [{ROOT}, {node})")
         if parent != ROOT:
             ancestry[node] |= ancestry[parent]
 

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from tercel.backends.base import AttentionSpec, Floats, Halves, Ints, StoredArray, WeightFormat
+from tercel.backends.checks import checked_indices
 from tercel.backends.threads import thread_count
 from tercel.backends.torch import attention, delta_net, sampling
 from tercel.backends.torch.attention import KVStore
-from tercel.backends.torch.common import Norm, checked_indices, rms_norm
+from tercel.backends.torch.common import Norm, index_tensor, rms_norm
 from tercel.core.errors import InvariantError, LoadError
 
 
@@ -80,7 +81,7 @@ class TorchBackend:
         return KVStore(torch.from_numpy(np.zeros((pages * page_size, layers, 1, 1, head_dim), np.float16)), page_size)
 
     def embed(self, matrix: Matrix, token_ids: Sequence[int] | Ints) -> Tensor:
-        return functional.embedding(checked_indices(token_ids, len(matrix.weight), "token"), matrix.weight)
+        return functional.embedding(index_tensor(token_ids, len(matrix.weight), "token"), matrix.weight)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
@@ -112,7 +113,7 @@ class TorchBackend:
 
     def grouped_linear(self, x: Tensor, group: list[Matrix], members: Ints, rows: Ints | None = None) -> Tensor:
         x = x if rows is None else self.take(x, rows.tolist())
-        chosen = checked_indices(members.tolist(), len(group), "member")
+        chosen = index_tensor(members.tolist(), len(group), "member")
         if len(chosen) != len(x):
             raise InvariantError(f"the number of members is {len(chosen)}, not {len(x)}")
         out = x.new_empty(len(x), len(group[0].weight) // (1 + group[0].gated))
@@ -158,7 +159,7 @@ class TorchBackend:
         paged[numbers] = torch.tensor(data.view(np.float16)).view(len(pages), paged.shape[1])
 
     def take(self, x: Tensor, rows: Sequence[int] | Ints | None) -> Tensor:
-        return x if rows is None else x[checked_indices(rows, len(x), "row")]
+        return x if rows is None else x[index_tensor(rows, len(x), "row")]
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
@@ -191,8 +192,8 @@ def _best(scores: Tensor, k: int) -> Tensor:
 
 
 def _paged(store: KVStore, pages: Sequence[int], size: int) -> tuple[Tensor, Tensor]:
-    """Return the store with one row for each page, and the pages' rows. `size` must be that of their values."""
+    """Return the store viewed with one row for each page, and `pages` as a tensor. They must hold `size` values."""
     paged = store.slots.view(len(store.slots) // store.page_size, -1)
     if size != len(pages) * paged.shape[1]:
         raise InvariantError(f"the size of the pages' data is {size}, not {len(pages) * paged.shape[1]}")
-    return paged, checked_indices(pages, len(paged), "page")
+    return paged, index_tensor(pages, len(paged), "page")

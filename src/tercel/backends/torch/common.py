@@ -1,4 +1,4 @@
-"""What both the products and attention use: the RMS norm, and checked indices."""
+"""What the `torch` backend's modules share: the RMS norm, and index tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tercel.backends import base
 from tercel.backends.base import Ints
-from tercel.core.errors import InvariantError
+from tercel.backends.checks import checked_indices
 
 
 @dataclass(slots=True)
@@ -21,8 +21,6 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def checked_indices(values: Sequence[int] | Ints, limit: int, what: str) -> Tensor:
-    for value in values:
-        if not 0 <= value < limit:
-            raise InvariantError(f"{what} {value} is outside [0, {limit})")
-    return torch.tensor(values, dtype=torch.long)
+def index_tensor(values: Sequence[int] | Ints, limit: int, what: str) -> Tensor:
+    """Return the values as a tensor, or raise if one is outside [0, limit)."""
+    return torch.from_numpy(checked_indices(values, limit, what))

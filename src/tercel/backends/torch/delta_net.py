@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from tercel.backends.base import Floats
-from tercel.backends.recurrent import NO_STATE, DeltaNetSpec, Replay, Save, StateSpec, StateWalk
-from tercel.backends.torch.common import Norm, checked_indices, rms_norm
+from tercel.backends.checks import check_path, check_walks, checked_indices, forget_trees, replay_as_walk
+from tercel.backends.recurrent import NO_STATE, DeltaNetSpec, Replay, StateSpec, StateWalk
+from tercel.backends.torch.common import Norm, rms_norm
 from tercel.core.errors import InvariantError
-from tercel.core.step import MAX_TREE_NODES, ROOT
+from tercel.core.step import ROOT
 
 L2_EPS = 1e-6
 
@@ -85,9 +86,9 @@ def make_delta_net(spec: DeltaNetSpec) -> DeltaNet:
 
 
 def prepare_walks(walks: Sequence[StateWalk], store: StateStore) -> Walks:
-    _check_slots(walks, store)
+    check_walks(walks, len(store.slots))
     planned = [(walk, _grown_tree(walk, store)) for walk in walks]
-    _forget_trees(walks, store)
+    forget_trees(walks, store.trees)
     store.trees.update({walk.live: tree for walk, tree in planned if tree})
     return Walks(store, planned)
 
@@ -121,8 +122,8 @@ def delta_net(qkvz: Tensor, ba: Tensor, layer: DeltaNet, batch: Walks) -> Tensor
 
 
 def replay(store: StateStore, replays: Sequence[Replay]) -> None:
-    walks = [StateWalk(live, live, len(path), saves) for live, path, saves in replays]
-    _check_slots(walks, store)
+    walks = [replay_as_walk(one) for one in replays]
+    check_walks(walks, len(store.slots))
     paths = [_nodes_along(path, store.trees.get(live, [])) for live, path, _ in replays]
     runs = [
         (layer, walk, [node.token(layer) for node in path])
@@ -131,7 +132,7 @@ def replay(store: StateStore, replays: Sequence[Replay]) -> None:
     ]
     for layer, walk, tokens in runs:
         _run(store, layer, walk, tokens)
-    _forget_trees(walks, store)
+    forget_trees(walks, store.trees)
 
 
 def export_state(store: StateStore, slot: int, out: Floats) -> None:
@@ -177,40 +178,8 @@ def _run(store: StateStore, layer: int, walk: StateWalk, tokens: Sequence[Token]
     return state, outputs
 
 
-def _written(walk: StateWalk) -> list[int]:
-    return [walk.live, *(save.slot for save in walk.saves)]
-
-
-def _check_slots(walks: Sequence[StateWalk], store: StateStore) -> None:
-    writers: dict[int, int] = {}
-    for index, walk in enumerate(walks):
-        _check_saves(walk.saves, walk.run)
-        for slot in checked_indices(_written(walk), len(store.slots), "slot").tolist():
-            if slot in writers:
-                raise InvariantError(f"slot {slot} is written, and has a second user")
-            writers[slot] = index
-    for index, walk in enumerate(walks):
-        checked_indices([] if walk.source == NO_STATE else [walk.source], len(store.slots), "slot")
-        if writers.get(walk.source, index) != index:
-            raise InvariantError(f"slot {walk.source} is written, and has a second user")
-
-
-def _check_saves(saves: Sequence[Save], run: int) -> None:
-    if run < 0:
-        raise InvariantError(f"the run {run} is negative")
-    earliest = 1
-    for save in saves:
-        if not earliest <= save.tokens <= run:
-            raise InvariantError(f"a save's token count {save.tokens} is outside [{earliest}, {run + 1})")
-        earliest = save.tokens
-
-
 def _grown_tree(walk: StateWalk, store: StateStore) -> list[Node]:
-    if not 0 <= walk.new_nodes <= len(walk.parents) <= MAX_TREE_NODES:
-        raise InvariantError(f"the tree size is {len(walk.parents)}, with a new node count of {walk.new_nodes}")
-    for node, parent in enumerate(walk.parents):
-        if not ROOT <= parent < node:
-            raise InvariantError(f"parent {parent} is outside [{ROOT}, {node})")
+    """Return the walk's whole tree: the nodes that earlier passes left in the store, and then the new ones."""
     old = len(walk.parents) - walk.new_nodes
     kept = [] if walk.run else store.trees.get(walk.live, [])[:old]
     if [node.parent for node in kept] != list(walk.parents[:old]):
@@ -218,17 +187,9 @@ def _grown_tree(walk: StateWalk, store: StateStore) -> list[Node]:
     return kept + [Node(parent) for parent in walk.parents[old:]]
 
 
-def _forget_trees(walks: Sequence[StateWalk], store: StateStore) -> None:
-    for walk in walks:
-        for slot in _written(walk):
-            store.trees.pop(slot, None)
-
-
 def _nodes_along(path: Sequence[int], tree: Sequence[Node]) -> list[Node]:
-    nodes = [tree[index] for index in checked_indices(path, len(tree), "node").tolist()]
-    if [node.parent for node in nodes] != [ROOT, *path][:-1]:
-        raise InvariantError("a path must go from the root through each node's child")
-    return nodes
+    check_path(path, [node.parent for node in tree])
+    return [tree[index] for index in path]
 
 
 def slot_values(slots: Tensor, slot: int, size: int) -> Tensor:
