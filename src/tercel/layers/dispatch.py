@@ -1,14 +1,13 @@
-"""The seam at which the rows of a mixture of experts may travel to other ranks."""
+"""The hook for expert parallelism: a dispatcher takes rows to their experts, which may be on other ranks."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
-import numpy as np
-
 from tercel.backends.base import Indices, Tensor
 
-# `compute(x, rows, experts)` gives one row for each pair of a row of `x` and an index within `own_experts`, in order.
-Compute: TypeAlias = Callable[[Tensor, Indices, Indices], Tensor]
+# `compute(x, rows, experts)` returns as row i the result of expert experts[i] for row rows[i] of `x`. Experts are
+# numbered within `own_experts`. With None for `rows`, each row of `x` goes to the next k experts of the list.
+Compute: TypeAlias = Callable[[Tensor, Indices | None, Indices], Tensor]
 
 
 class Dispatcher(Protocol):
@@ -29,8 +28,7 @@ class LocalDispatcher:
         return range(total)
 
     def run(self, x: Tensor, choices: Indices, total: int, compute: Compute) -> Tensor:
-        rows, k = choices.shape
-        return compute(x, np.arange(rows, dtype=np.int32).repeat(k), choices.ravel())
+        return compute(x, None, choices.ravel())
 
 
 LOCAL = LocalDispatcher()

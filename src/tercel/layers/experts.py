@@ -71,6 +71,7 @@ class Experts:
         self.backend = weights.backend
         self.dispatcher = weights.dispatcher
         self.total = config.total
+        self.active = config.active
         self.gelu = expert.gelu
         self.clamp = config.clamp
         gated = not (expert.gelu or config.clamp)  # a gated matrix applies SiLU by itself
@@ -88,8 +89,10 @@ class Experts:
         """Return one unweighted result for each entry of `choices`, which is [rows, k]."""
         return self.dispatcher.run(x, choices, self.total, self._compute)
 
-    def _compute(self, x: Tensor, rows: Indices, experts: Indices) -> Tensor:
+    def _compute(self, x: Tensor, rows: Indices | None, experts: Indices) -> Tensor:
         ops = self.backend
+        if rows is None:  # the backend makes the row numbers, since a CUDA graph cannot upload them
+            rows = ops.arange(len(experts)) // self.active
         inner = ops.grouped_linear(x, self.gate_up, experts, rows)
         if self.gate_up_biases is not None:
             inner = ops.add(inner, ops.take(self.gate_up_biases, experts))
@@ -112,7 +115,7 @@ class MixtureOfExperts:
         hidden = config.expert.hidden_size
         self.backend = weights.backend
         self.config = config
-        # The shared MLP is whole on every rank, so that its rows stay at home.
+        # Every rank holds the whole shared MLP, so no rows travel between ranks for it.
         self.shared = MLP(weights, config.shared, f"{name}.shared_experts", WHOLE) if config.shared else None
         self.shared_gate = None
         if config.shared_gate:  # too small to be worth quantising

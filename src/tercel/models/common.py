@@ -38,7 +38,7 @@ def with_default_rope(config: Settings, rope: Settings) -> Settings:
 
 
 def read_model(config: Settings, layers: Iterable[LayerConfig]) -> ModelConfig:
-    """Read what surrounds the layers."""
+    """Read the settings outside the layers, and return the model that has these layers."""
     return ModelConfig(
         architecture=config["architectures"][0],
         model_type=config["model_type"],
@@ -102,7 +102,7 @@ def read_mlp(config: Settings, size_key: str = "intermediate_size", *, bias: boo
 def read_experts(
     config: Settings, expert: MLPConfig, total_key: str | None = None, active_key: str = "num_experts_per_tok"
 ) -> ExpertsConfig:
-    """Read a mixture of such experts, whose shares are a softmax over the chosen ones."""
+    """Read a mixture of experts that are each like `expert`. Their shares are a softmax over the chosen ones."""
     total_key = total_key or ("num_experts" if "num_experts" in config else "num_local_experts")
     total = size(config, total_key)
     active = size(config, active_key)
@@ -129,6 +129,11 @@ def read_windows(config: Settings, sliding: Container[int]) -> list[int | None]:
             raise LoadError(f"{unknown[0]!r} in layer_types is not supported")
         sliding = [index for index in layers if types[index] == SLIDING]
     return [window if index in sliding else None for index in layers]
+
+
+def read_logit_cap(config: Settings) -> float | None:
+    """Read the soft cap on the logits, if there is one."""
+    return None if config.get("final_logit_softcapping") is None else number(config, "final_logit_softcapping", 1.0)
 
 
 def layer_indices(config: Settings) -> range:

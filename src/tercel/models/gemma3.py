@@ -10,6 +10,7 @@ from tercel.models.common import (
     SLIDING,
     layer_indices,
     read_attention,
+    read_logit_cap,
     read_model,
     read_text_config,
     read_windows,
@@ -46,9 +47,7 @@ def parse(whole: Settings) -> ModelConfig:
     pattern = size(config, "sliding_window_pattern", 6)
     windows = read_windows(config, sliding=[index for index in layer_indices(config) if (index + 1) % pattern])
     model = read_model(config | _rope(config, FULL), [_layer(config, window) for window in windows])
-    capped = config.get("final_logit_softcapping") is not None
-    cap = number(config, "final_logit_softcapping", 1.0) if capped else None
-    return replace(model, embedding_scale=math.sqrt(model.hidden_size), logit_cap=cap)
+    return replace(model, embedding_scale=math.sqrt(model.hidden_size), logit_cap=read_logit_cap(config))
 
 
 def _layer(config: Settings, window: int | None) -> GemmaLayerConfig:

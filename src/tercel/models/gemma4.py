@@ -20,10 +20,10 @@ from tercel.layers.experts import Experts, ExpertsConfig
 from tercel.layers.mlp import MLPConfig
 from tercel.layers.rotary import read_rotary
 from tercel.layers.weights import Weights
-from tercel.models.common import FULL, SLIDING, read_experts
+from tercel.models.common import FULL, SLIDING, read_experts, read_logit_cap, read_norm_eps
 from tercel.models.config import ModelConfig
 from tercel.models.family import Family
-from tercel.models.settings import Settings, check_heads, count, number, only, size
+from tercel.models.settings import Settings, check_heads, count, only, size
 from tercel.models.tensors import Tensors, respell
 
 _ROPE = {
@@ -176,7 +176,6 @@ def parse(whole: Settings) -> ModelConfig:
     if side_size:
         only({"vocab_size_per_layer_input": 262144} | config, "vocab_size_per_layer_input", vocab_size)
         side_inputs = _LayerEmbeddingsConfig(vocab_size, hidden_size, len(layers), side_size, norm_eps)
-    capped = config.get("final_logit_softcapping") is not None
     return ModelConfig(
         architecture=whole["architectures"][0],
         model_type=whole["model_type"],
@@ -187,7 +186,7 @@ def parse(whole: Settings) -> ModelConfig:
         tied_embeddings=bool(config["tie_word_embeddings"]),
         layers=tuple(layers),
         embedding_scale=math.sqrt(hidden_size),
-        logit_cap=number(config, "final_logit_softcapping", 1.0) if capped else None,
+        logit_cap=read_logit_cap(config),
         side_inputs=side_inputs,
     )
 
@@ -203,7 +202,7 @@ def text_settings(whole: Settings) -> Settings:
 def read_layers(config: Settings) -> list[GemmaLayerConfig]:
     """Read the layers, as if each had KV of its own."""
     only(config, "hidden_activation", "gelu_pytorch_tanh")
-    only(config, "use_bidirectional_attention", None, "vision")  # among the tokens of an image, which never come
+    only(config, "use_bidirectional_attention", None, "vision")  # "vision" affects only image tokens
     types = _layer_types(config)
     attention = {layer_type: _attention(config, layer_type, types) for layer_type in dict.fromkeys(types)}
     mlp = MLPConfig(size(config, "hidden_size"), size(config, "intermediate_size"), gelu=True)
@@ -261,7 +260,7 @@ def _attention(config: Settings, layer_type: str, types: list[str]) -> Attention
         kv_heads=kv_heads,
         head_dim=head_dim,
         rotary=read_rotary(rope, head_dim, _context_length(config)),
-        norm_eps=number(config, "rms_norm_eps", 1e-6),
+        norm_eps=read_norm_eps(config),
         window=size(config, "sliding_window", 512) if layer_type == SLIDING else None,
         qkv_bias=bias,
         output_bias=bias,

@@ -8,6 +8,7 @@ from tercel.layers.attention import AttentionConfig
 from tercel.layers.base import FeedForwardConfig, MixerConfig
 from tercel.layers.delta_net import DeltaNetConfig
 from tercel.models.common import (
+    FULL,
     layer_indices,
     read_attention,
     read_layer,
@@ -22,7 +23,6 @@ from tercel.models.settings import Settings, only, size
 from tercel.models.tensors import Tensors, split_fused, with_real_norms
 
 _LINEAR = "linear_attention"
-_FULL = "full_attention"
 _DEFAULTS = {
     "head_dim": 256,
     "num_key_value_heads": 4,
@@ -70,7 +70,7 @@ def read_hybrid(config: Settings, mlp: FeedForwardConfig) -> ModelConfig:
     """Read a model that has this MLP in every layer, its MTP layer included."""
     only(config, "mtp_use_dedicated_embeddings", False)
     attention = _attention(config)
-    mixers: dict[str, MixerConfig] = {_LINEAR: _delta_net(config), _FULL: attention}
+    mixers: dict[str, MixerConfig] = {_LINEAR: _delta_net(config), FULL: attention}
     model = read_model(config, [read_layer(config, mixers[kind], mlp) for kind in _layer_types(config)])
     return replace(model, nextn_layer=read_layer(config, attention, mlp), nextn_names=_MTP_NAMES)
 
@@ -94,14 +94,14 @@ def _layer_types(config: Settings) -> list[str]:
     types = config.get("layer_types")
     if types is None:
         interval = size(config, "full_attention_interval", 4)
-        return [_LINEAR if (index + 1) % interval else _FULL for index in layers]
-    if not isinstance(types, list) or len(types) != len(layers) or any(kind not in (_LINEAR, _FULL) for kind in types):
-        raise LoadError(f"layer_types must have {_LINEAR} or {_FULL} for each of the {len(layers)} layers")
+        return [_LINEAR if (index + 1) % interval else FULL for index in layers]
+    if not isinstance(types, list) or len(types) != len(layers) or any(kind not in (_LINEAR, FULL) for kind in types):
+        raise LoadError(f"layer_types must have {_LINEAR} or {FULL} for each of the {len(layers)} layers")
     return types
 
 
 def _attention(config: Settings) -> AttentionConfig:
-    """Text has the same position on all three axes of M-RoPE, so `mrope_section` makes no difference."""
+    """Read the gated attention. `mrope_section` is ignored, since text has one position on all axes of M-RoPE."""
     only(config, "attn_output_gate", True)
     attention = read_attention(config, bias=bool(config.get("attention_bias")), partial_rotary=True)
     return replace(attention, head_norms=True, output_gate=True)
