@@ -27,7 +27,10 @@ def gpu_likely() -> bool:
 
 
 def gpu_environment(first: int, count: int, turn: int = 0) -> dict[str, str]:
-    """Return the environment of a child that sees `count` of our GPUs from `first` on, and runs on number `turn`."""
+    """Return the environment for a child process that sees `count` of the visible GPUs, starting at `first`.
+
+    The list is rotated by `turn`, since a process runs on the first GPU that it sees.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(first + count))))
     own = visible.split(",")[first : first + count]
     return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(own[turn:] + own[:turn])}

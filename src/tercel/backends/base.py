@@ -21,7 +21,7 @@ Halves: TypeAlias = NDArray[np.uint16]  # the bits of float16 values
 Ints: TypeAlias = NDArray[np.int32]
 StoredArray: TypeAlias = NDArray[np.generic]  # as a checkpoint holds it; NumPy has no type for bfloat16
 # A NumPy array, or a torch tensor on the backend's device. Use only what both have: arithmetic, indexing, `reshape`,
-# `ravel` and `sum`. It is for steps that are too small to need a kernel, and that a GPU's graph must still capture.
+# `ravel` and `sum`. It serves computations that are too small to need a kernel, but that a CUDA graph must capture.
 Array: TypeAlias = Any
 FloatFormat: TypeAlias = Literal["bf16", "f16", "f32"]
 WeightFormat: TypeAlias = Literal[FloatFormat, "int8", "int6", "int5", "int4"]
@@ -37,7 +37,7 @@ class Matrix:
 
 
 class MatrixGroup:
-    """Matrices of one shape, among which each row of a product chooses."""
+    """Matrices of one shape, such as experts. `grouped_linear` multiplies each row by one of them."""
 
     __slots__ = ()
 
@@ -68,13 +68,16 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
-    """One attention layer. Of n frequencies, dimension i < n rotates with i + n, by float32(position) * frequency i."""
+    """The settings of one attention layer.
+
+    With n rotary frequencies, dimensions i and i + n form a pair, which rotates by float32(position) * frequencies[i].
+    """
 
     layer: int  # in the KV store
     heads: int
     kv_heads: int
     head_dim: int
-    frequencies: Floats  # at most head_dim / 2; the dimensions that they leave do not rotate
+    frequencies: Floats  # at most head_dim / 2 of them; with fewer, a head's last dimensions do not rotate
     rotary_scale: float = 1.0  # multiplies the cosines and sines
     window: int | None = None  # a row sees this many positions, its own included
     query_norm: Norm | None = None  # per head, before the rotation
@@ -129,7 +132,7 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
         """Stack [outputs, inputs] arrays of bf16, f16 or f32, of any shape. The arrays are not kept.
 
         A gated matrix has two equal parts and computes silu(first) * second. `bias` covers the stacked outputs.
-        `gains` say how large each input tends to be, about 1, which a backend may use to quantise better.
+        `gains` has each input's typical size, where 1 is ordinary. A backend may use it to quantise better.
         """
 
     def matrix_bytes(self, outputs: int, inputs: int, fmt: WeightFormat) -> int:
@@ -171,7 +174,10 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
     def route_sigmoid(
         self, logits: TensorT, k: int, renormalise: bool, bias: Array, groups: int, best_groups: int, scale: float
     ) -> tuple[IndicesT, TensorT]:
-        """Route as `route` does, but by sigmoid + bias, and only in the groups of columns whose best two sum highest.
+        """Route as `route` does, but with DeepSeek-V3's scores, sigmoid(logit) + bias.
+
+        The columns form `groups` equal groups, ranked by the sum of their two best scores. Only columns in the
+        `best_groups` best groups can be chosen.
 
         A share is `scale` times the sigmoid, which `renormalise` first divides by the sum of the k sigmoids.
         """
@@ -237,13 +243,13 @@ class Operations(Protocol[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, Atten
     def from_numpy(self, x: Floats) -> TensorT: ...
 
     def make_array(self, values: StoredArray) -> Array:
-        """Keep a constant."""
+        """Return a constant as an `Array`, on the backend's device."""
 
     def arange(self, count: int) -> Array:
         """Return 0 to count - 1 as int32, which serve as indices."""
 
     def as_array(self, x: TensorT) -> Array:
-        """The array may share memory with `x`."""
+        """Return the values as an `Array`, which may share memory with `x`."""
 
     def from_array(self, array: Array) -> TensorT: ...
 
@@ -279,7 +285,7 @@ Backend: TypeAlias = Operations[Tensor, Indices, Matrix, MatrixGroup, Norm, Atte
 def as_backend(
     operations: Operations[TensorT, IndicesT, MatrixT, MatrixGroupT, NormT, AttentionT, KVStoreT, BatchT, StepT],
 ) -> Backend:
-    """Return the same object, with its handle types hidden. The call is where mypy holds a backend to the protocol.
+    """Return the same object, with its handle types hidden. The call makes mypy check that it fits the protocol.
 
     The cast is sound as long as a handle goes only to the backend that made it.
     """

@@ -48,7 +48,7 @@ class CodedMatrix:
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     def stacks_with(self, other: "CodedMatrix") -> bool:
-        """Whether one kernel can read both matrices' rows against the same activations."""
+        """Whether both matrices have the same coding and order of inputs, so that they can be stacked into one."""
         if self.order is None or other.order is None:
             return self.coding == other.coding and self.order is other.order
         return self.coding == other.coding and np.array_equal(self.order, other.order)
@@ -58,7 +58,7 @@ class CodedMatrix:
         return replace(self, **picked)  # type: ignore[arg-type]
 
     def permuted(self, columns: Sequence[int]) -> "CodedMatrix":
-        """The matrix whose column i is columns[i] of this one. No code leaves its block."""
+        """The matrix whose column i is columns[i] of this one. Only `order` changes, so codes keep their scales."""
         new_place = np.argsort(columns).astype(np.int32)
         return replace(self, order=new_place if self.order is None else new_place[self.order])
 

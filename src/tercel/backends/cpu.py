@@ -19,18 +19,19 @@ from tercel.core.numerics import NUMERICS_HASH
 
 logger = logging.getLogger("tercel")
 
-# In their present form, these paths have run only as models or under an emulator.
+# These instruction sets' kernels have run only on software models of their instructions, or under an emulator. So each
+# start checks them before it uses them.
 _CHECKED_AT_START = {"amx_bf16", "amx", "avx_vnni", "neon_i8mm", "neon"}
 SOURCE_FORMATS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
 
 def instruction_sets() -> list[str]:
-    """List the paths that this CPU can run, best first."""
+    """List the instruction sets whose kernels this CPU can run, best first."""
     return _native.instruction_sets()
 
 
 def choose_instruction_set(requested: str | None) -> str:
-    """Check the path that was asked for, here or by TERCEL_ISA, or else take the best that passes its check."""
+    """Return the instruction set that `requested` or TERCEL_ISA names, or else the best one that passes its check."""
     available = instruction_sets()
     name = (requested or os.environ.get("TERCEL_ISA", "")).lower()
     if not name:
@@ -53,7 +54,7 @@ def _passes_check(name: str) -> bool:
 
 class CpuBackend(_native.Backend):
     kernel_version = f"tercel {_native.SOURCE_HASH}"
-    packed_layout = f"{_native.SOURCE_HASH} {NUMERICS_HASH}"  # the loader's Python guides the quantiser
+    packed_layout = f"{_native.SOURCE_HASH} {NUMERICS_HASH}"  # the loader's Python code affects packed weights too
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
         self.instruction_set = choose_instruction_set(instruction_set)

@@ -29,9 +29,9 @@ class CodedBackend(Protocol):
 
 @runtime_checkable
 class PackingBackend(CodedBackend, Protocol):
-    """One that also has Tercel's own integer formats, and whose packed matrices can be saved."""
+    """A `CodedBackend` that also has Tercel's own integer formats, and whose packed matrices can be saved."""
 
-    packed_layout: str  # changes whenever the bytes would
+    packed_layout: str  # a version, which changes whenever the result of `packed_bytes` could
 
     def packed_bytes(self, matrix: Matrix) -> NDArray[np.uint8]:
         """Return the weights, without the bias."""
@@ -46,4 +46,4 @@ class PackingBackend(CodedBackend, Protocol):
         bias: Floats | None = None,
         gated: bool = False,
     ) -> Matrix:
-        """Copy the matrix whose `packed_bytes` these are. `outputs` counts all of its parts."""
+        """Make a matrix from a copy of `buffer`, which `packed_bytes` gave. `outputs` counts all of its parts."""

@@ -66,7 +66,7 @@ class Save(NamedTuple):
 
 
 class StateWalk(NamedTuple):
-    """One span's way through a recurrent layer. Its rows are the run, and then the tree's last `new_nodes` nodes."""
+    """What one span does in a recurrent layer. Its rows are the run, and then the tree's last `new_nodes` nodes."""
 
     source: int  # the slot that has the state before the run: `live`, a snapshot, or `NO_STATE`
     live: int  # gets the state after the run, even an empty one. Tree nodes never change it
@@ -77,7 +77,7 @@ class StateWalk(NamedTuple):
 
 
 class Replay(NamedTuple):
-    """An accepted path through the tree that the walks of `live` have brought since its last run."""
+    """An accepted path to apply to the state in slot `live`, through the tree that earlier walks left there."""
 
     live: int
     path: Sequence[int]
@@ -98,7 +98,10 @@ class RecurrentOperations(Protocol[TensorT, StateStoreT, DeltaNetT, WalksT]):
     def make_delta_net(self, spec: DeltaNetSpec) -> DeltaNetT: ...
 
     def prepare_walks(self, walks: Sequence[StateWalk], store: StateStoreT) -> WalksT:
-        """Check a step's walks once for all layers. Several may read one slot, but a written slot has one user."""
+        """Check and plan a step's walks once for all layers.
+
+        Several walks may read one slot, but no walk may read or write a slot that another walk writes.
+        """
 
     def delta_net(self, qkvz: TensorT, ba: TensorT, layer: DeltaNetT, batch: WalksT) -> TensorT:
         """Return each row's normed and gated output. A row of `qkvz` is [q | k | v | z], and one of `ba` is [b | a].
@@ -133,7 +136,7 @@ class RecurrentBackend(RecurrentOperations[Tensor, StateStore, DeltaNet, Batch],
 
 
 def with_states(operations: RecurrentOperations[TensorT, StateStoreT, DeltaNetT, WalksT]) -> None:
-    """Do nothing. The call is where mypy holds a backend to the protocol."""
+    """Do nothing. The call makes mypy check that a backend fits the protocol."""
 
 
 def recurrent(backend: Backend) -> RecurrentBackend:

@@ -10,8 +10,12 @@ from typing import NamedTuple
 
 from tercel.core.cgroups import read_setting
 
-_LEAST_TEAM = 4  # threads on a node. Fewer cannot even out each other's work, and one node's memory will do for them.
-_LEAST_PINNED = 8  # threads. In a smaller pool, they do better to make way for the server's other work.
+# The fewest threads on each NUMA node for which weights are spread over the nodes. Fewer threads cannot even out each
+# other's work, and one node's memory is fast enough for them.
+_LEAST_TEAM = 4
+# The fewest threads that are pinned to single cores. A smaller pool is better left free to move, to make way for the
+# server's other work.
+_LEAST_PINNED = 8
 _EFFICIENT_CAPACITY = 0.75  # of the fastest core's. Arm's middle cores are above it, and its small ones below.
 
 
@@ -76,7 +80,10 @@ def place_threads(count: int, cores: Sequence[Core]) -> list[ThreadPlace]:
 
 
 def share_of_cores(cores: Sequence[Core], index: int, count: int) -> Sequence[Core]:
-    """One of `count` about equal shares: within as few nodes as can be, or in a hybrid CPU with both kinds of core."""
+    """Cut the cores into `count` shares of about equal size, and return the one at `index`.
+
+    On a hybrid CPU each share gets cores of both kinds. Otherwise a share spans as few NUMA nodes as possible.
+    """
     if len({core.efficient for core in cores}) > 1:
         return cores[index::count]
     return cores[index * len(cores) // count : (index + 1) * len(cores) // count]
@@ -84,7 +91,10 @@ def share_of_cores(cores: Sequence[Core], index: int, count: int) -> Sequence[Co
 
 @contextmanager
 def on_own_cores(index: int, count: int, threads: int) -> Iterator[None]:
-    """Keep this thread, and all that it starts meanwhile, to one share of the cores, if `threads` fit every share."""
+    """Restrict this thread to share `index` of `count`. Threads and processes that it starts meanwhile inherit that.
+
+    Nothing is restricted if any share has fewer CPUs than `threads`.
+    """
     allowed = allowed_cpus()
     cores = read_cores(allowed)
     shares = [[cpu for core in share_of_cores(cores, number, count) for cpu in core.cpus] for number in range(count)]

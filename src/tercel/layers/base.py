@@ -11,7 +11,7 @@ from tercel.layers.weights import Weights
 
 
 class Operation(Enum):
-    """Something that a layer computes, and that a sharding may lack. The values appear in refusals."""
+    """Something that a layer computes, and that tensor parallelism may not support. Error messages use the values."""
 
     ATTENTION = "attention"
     PARTIAL_ROTARY = "partly rotated attention"
@@ -36,7 +36,7 @@ class Operation(Enum):
 
 @dataclass(frozen=True, slots=True)
 class WeightCount:
-    """The elements of some matrices."""
+    """The number of weights in some matrices."""
 
     active: int  # those that a single row reads
     idle: int = 0  # those of the experts that the row does not choose
@@ -60,7 +60,7 @@ class CachingConfig(PartConfig, Protocol):
 
     @property
     def cache(self) -> LayerCache:
-        """What it reads of earlier tokens."""
+        """The kind and shape of the cache that it reads."""
 
     @property
     def kv_source(self) -> int | None:
@@ -75,7 +75,7 @@ class Mixer(Protocol):
     ) -> Tensor:
         """Return residual + mixer(norm(x)). Every row writes to the cache, but only the rows in `keep` go on.
 
-        That spares a last layer most of a prefill. Without `keep`, all rows go on.
+        So in a prefill, the last layer computes only the rows whose logits are wanted. Without `keep`, all rows go on.
         """
 
 

@@ -25,7 +25,7 @@ class BlockBatches(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class BlockAttentionConfig:
     attention: AttentionConfig
-    causal: bool  # if not, a window is the same for all rows: the block, and that many positions before it
+    causal: bool  # if not, all rows see the same keys: the whole block, and `window` positions before it
 
     @property
     def cache(self) -> CacheSpec:
@@ -52,7 +52,7 @@ class BlockAttention:
 
         frequencies = np.array(config.rotary.frequencies, np.float32)
         spec = AttentionSpec(layer, config.heads, config.kv_heads, dim, frequencies, config.rotary.scale)
-        # Storing always attends too, which costs next to nothing with the fewest heads and the shortest window.
+        # The backend stores KV only as a part of `attend`. Few query heads and a window of 1 make the rest of it cheap.
         self.storing = backend.make_attention(replace(spec, heads=config.kv_heads, window=1, key_norm=key_norm))
         self.rewind = None
         if block.causal:
@@ -76,14 +76,14 @@ class BlockAttention:
         queries = ops.linear(x, self.query)
         if self.rewind is None:
             attended = ops.attend(queries, self.reading, batches.inside)
-        else:  # the kernel will rotate each query a block too far
+        else:  # `batches.after` puts each query one block too late, so `rewind` first rotates it back by a block
             heads = ops.linear(ops.reshape(queries, self.head_dim), self.rewind, self.query_norm)
             attended = ops.attend(ops.reshape(heads, self.width), self.reading, batches.after)
         return ops.linear(attended, self.output)
 
 
 def _rotation(rotary: Rotary, positions: int) -> Floats:
-    """The matrix that moves a whole head by this many positions."""
+    """The matrix that applies the rotary embedding of this many positions to a whole head."""
     angles = positions * np.array(rotary.frequencies)
     cos = np.diag(np.cos(angles))
     sin = np.diag(np.sin(angles))

@@ -13,7 +13,7 @@ from tercel.layers.weights import Weights
 class BlockConvolutionConfig:
     hidden_size: int
     kernel_size: int
-    group_size: int  # channels that share the part of a weight that depends on the row
+    group_size: int  # a weight is a constant plus a term that depends on the row; this many channels share that term
 
 
 class BlockConvolution:

@@ -1,7 +1,8 @@
 """Multi-head latent attention (MLA). The cache holds one compressed vector for each token, which all heads share.
 
 The keys and values of the heads are never formed. A head's key matrix is applied to its query instead, and its value
-matrix to the result. Prefill takes the same route as decoding, though another would be cheaper, to get the same bits.
+matrix to the result (weight absorption). Prefill does the same, though forming the keys and values would be cheaper
+there, so that it gives the same bits as decoding.
 """
 
 from dataclasses import dataclass

@@ -60,7 +60,7 @@ def read_rotary(config: dict[str, Any], head_dim: int, context_length: int, part
     frequencies = theta ** -(np.arange(0, rotated, 2) / rotated)
     trained_context = rope.get("original_max_position_embeddings") or context_length
     match rope["rope_type"]:
-        case "proportional":  # the slow pairs stand still
+        case "proportional":  # the pairs of the lowest frequencies do not rotate
             frequencies[int(share * head_dim // 2) :] = 0
             return Rotary(tuple(frequencies / rope.get("factor", 1.0)))
         case "default":
@@ -139,6 +139,6 @@ def _longrope(
 
 
 def _blend(frequencies: NDArray[np.float64], kept: NDArray[np.floating[Any]], factor: float) -> tuple[float, ...]:
-    """Stretch the slow pairs by `factor`. Fast pairs keep their frequency, and those between get a mix."""
+    """Divide the frequencies by `factor` where `kept` is 0, keep them where it is 1, and interpolate in between."""
     kept = np.clip(kept, 0, 1)
     return tuple(frequencies * (kept + (1 - kept) / factor))

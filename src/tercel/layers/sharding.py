@@ -1,4 +1,4 @@
-"""The seam at which tensor parallelism cuts a layer's matrices."""
+"""The hook through which tensor parallelism shards a layer's matrices."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -10,9 +10,9 @@ Attend: TypeAlias = Callable[[Tensor, Attention, Batch], Tensor]  # as `Backend.
 
 
 class Sharding:
-    """Keeps layers whole. `TensorSharding` gives each rank a share of the heads, and of each matrix's outputs.
+    """The default, which shards nothing. `TensorSharding` gives each rank a share of the heads and of each matrix.
 
-    A layer asks for its operations once, when it is built, so a whole layer calls the backend directly.
+    A layer asks for its operations once, when it is built, so an unsharded layer calls the backend directly.
     """
 
     ranks = 1

@@ -18,7 +18,7 @@ class Model(Protocol):
     vocab_size: int  # of its input
     token_ids: Ints | None  # the token of each logit column, if the output vocabulary is reduced
     cache_layout: CacheLayout
-    active_share: float  # of the weights, that a single row reads; below 1 with experts
+    active_share: float  # the share of the weights that a single row reads; below 1 with experts
 
     def forward(self, step: ModelInput, batches: Sequence[Batch]) -> StepOutput:
         """Run the step, which writes the KV of every row. There is one batch for each cache group."""

@@ -21,7 +21,7 @@ class CausalLM:
         self.cache_layout = config.cache_layout
         self.active_share = config.active_share
         self.head_name = "model.embed_tokens" if config.tied_embeddings else "lm_head"
-        # The largest tensors load first, while their unpacked copies add nothing to the peak.
+        # The largest tensors load first, so that their temporary unpacked copies do not raise the peak of memory.
         self.embedding = weights.matrix({"model.embed_tokens": config.vocab_size}, hidden)
         self.head = self.embedding
         if not config.tied_embeddings or token_ids is not None:

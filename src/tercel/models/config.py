@@ -33,7 +33,7 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # as in `Backend.soft_cap`
     side_inputs: SideInputsConfig | None = None
-    nextn_layer: DecoderLayerConfig | None = None  # the draft layer that its checkpoints may bring
+    nextn_layer: DecoderLayerConfig | None = None  # the multi-token-prediction layer that a checkpoint may include
     nextn_names: NextnNames = field(default_factory=NextnNames)
 
     @property

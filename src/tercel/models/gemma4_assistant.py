@@ -24,7 +24,7 @@ class Clusters(NamedTuple):
     """How an LM head groups its tokens."""
 
     total: int
-    scored: int  # for each row
+    scored: int  # how many clusters each row scores
 
 
 @dataclass(frozen=True, slots=True)

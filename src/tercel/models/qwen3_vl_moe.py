@@ -20,7 +20,7 @@ def map_tensors(tensors: Tensors, config: ModelConfig) -> Tensors:
         next((tensor.shape for name, tensor in tensors.items() if name.endswith(f".experts.{stack}")), ())
         for stack in ("gate_up_proj", "down_proj")
     )
-    # Either stack alone could be square, but not both.
+    # One stack's matrices may be square, which hides their layout. Both cannot be, so both shapes are tested.
     if not gate_up[1:2] == down[2:] == (config.hidden_size,):
         return tensors
     size = down[1]

@@ -31,7 +31,7 @@ class StoredTensor:
     read: Callable[[], StoredArray]  # a quantised tensor comes as float32
     read_slice: Callable[[StackIndex], StoredArray] | None = None
     quantised: bool = False
-    codes: StoredCodes | None = None  # a quantised matrix that has none is widened
+    codes: StoredCodes | None = None  # None if no kernel can run it quantised, so that it is read as floats
 
     @staticmethod
     def coded(shape: tuple[int, int], dtype: str, coding: Coding, read: Callable[[], CodedMatrix]) -> "StoredTensor":
@@ -46,7 +46,7 @@ class StoredTensor:
         return self._view((len(rows), *self.shape[1:]), lambda: _pick(self.read(), rows))
 
     def columns(self, columns: Sequence[int]) -> "StoredTensor":
-        """Some of the matrix's columns, in the given order. Codes are kept only if every column is."""
+        """Some of the matrix's columns, in the given order. It stays quantised only if all columns are taken."""
         if (codes := self.codes) and sorted(columns) == list(range(self.shape[1])):
             shape = (self.shape[0], len(columns))
             return self.coded(shape, self.dtype, codes.coding, lambda: codes.read().permuted(columns))

@@ -1,4 +1,7 @@
-"""Gates and caps. PyTorch has these, but does not promise an element the same bits in a tensor of another size."""
+"""Elementwise activations and the soft cap.
+
+PyTorch has these too, but does not promise that an element gets the same bits in a tensor of another size.
+"""
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
 import torch

@@ -1,11 +1,14 @@
-"""Paged tree attention whose bits depend only on a row's query and on the keys that it sees.
+"""Paged attention with tree masks. A row's result depends, to the bit, only on its query and on the keys that it sees.
 
-Keys form tiles by position, from 0, and key tile t belongs to split t mod SPLITS. A split is summed in order, and the
-splits are combined in order. The rows of a query tile (up to 64, of one request) read a split together. But a key tile
-that holds tree nodes differs from row to row, since each row must find its own ancestors in the lanes of their
-positions. So each row of a tree reads the few splits with such key tiles alone.
+This is split-KV attention, as in Flash-Decoding, except that the splits do not depend on the batch. Keys are cut into
+tiles by position, starting at 0, and key tile t belongs to split t mod `_SPLITS`. One kernel runs an online softmax
+over each split's tiles in order, and a second kernel combines the splits in order.
 
-Prefill, decode and verify run the same compiled kernel. Its online softmax has FlashAttention's names.
+A query tile is up to 64 consecutive rows of one request, which normally share their loads of keys. Rows of a tree
+cannot share a key tile that reaches into the tree: to get the bits of plain decoding, each row must load its own
+ancestors into the lanes of their positions. So the splits with such a key tile are computed for each row separately.
+
+Prefill, decode and verify run the same compiled kernel. The online softmax's variables are named as in FlashAttention.
 """
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
@@ -35,13 +38,17 @@ class AttentionTile(NamedTuple):
     warps: int
 
     def stages(self, dim_block: int, shared_memory: int) -> int:
-        """The most stages that fit, which do not change the bits. Finding a tile's pages takes every second stage."""
+        """Return the most pipeline stages (`num_stages`) that fit in shared memory. Stages do not change the bits.
+
+        A tile's page numbers are loaded a stage before its keys, so each further buffer of keys takes two stages.
+        """
         key_and_value = 4 * self.keys * dim_block
         buffers = (shared_memory - 2 * self.queries * (dim_block + self.keys)) // key_and_value
         return 5 if buffers >= 3 else 3 if buffers == 2 else 1
 
 
-# By the power of two that holds a head. With one stage, each fits the 99 KB of shared memory that the least chips have.
+# By the head dimension, rounded up to a power of two. With one pipeline stage, each tile fits in 99 KB of shared
+# memory, which is the least that a supported GPU has.
 _TILES = {
     128: AttentionTile(queries=64, keys=64, warps=4),
     256: AttentionTile(queries=32, keys=32, warps=4),
@@ -73,11 +80,11 @@ class KVStore(base.KVStore):
 class Attention:
     spec: AttentionSpec
     rotation: Rotation
-    sinks: Tensor | None  # in units of log2
+    sinks: Tensor | None  # multiplied by log2(e), since the kernels use exp2
 
     @property
     def form(self) -> Hashable:
-        """Equal for a model's layers that the kernels run in the same way."""
+        """A key that is equal for those of a model's layers that the kernels run in the same way."""
         spec = self.spec
         return spec.heads, spec.kv_heads, spec.head_dim, spec.window, spec.writes, spec.prefix_only
 
@@ -98,8 +105,9 @@ def attend(
 
     dim_block = max(triton.next_power_of_2(head_dim), 16)
     tile = _TILES[max(dim_block, min(_TILES))]
-    sharing = heads // spec.kv_heads
-    group = max(size for size in range(1, tile.queries + 1) if sharing % size == 0)  # of those heads, in one program
+    sharing = heads // spec.kv_heads  # query heads for each KV head
+    # A program takes `group` query heads of one KV head, so that they share their loads of keys.
+    group = max(size for size in range(1, tile.queries + 1) if sharing % size == 0)
     positions = layout.prefix_ends if spec.prefix_only else layout.positions
     has_trees = layout.ancestor_slots is not None and not spec.prefix_only
     split_outputs = queries.new_empty(rows, heads, _SPLITS.value, head_dim)
@@ -149,9 +157,10 @@ def attend(
 
 
 def move_slots(store: KVStore, sources: Tensor, targets: Tensor, row_slots: Tensor | None = None) -> None:
-    """Copy slots. `sources` and `targets` are [lists, pairs] of slots, or with `row_slots` of rows that stand for them.
+    """Copy the KV in slots `sources` to slots `targets`, in every layer. A source of -1 is skipped.
 
-    A list's pairs are copied in turn, and no two lists may share a slot. Source -1 is skipped.
+    Both are [lists, pairs]. The pairs of a list are copied in turn, but lists run in parallel, so no two lists may
+    share a slot. With `row_slots`, both hold row numbers instead, and `row_slots` has each row's slot.
     """
     layers, heads, capacity, parts, head_dim = store.slots.shape
     size_block = triton.next_power_of_2(parts * head_dim)
@@ -178,10 +187,13 @@ def _attend(
     HEADS: tl.constexpr, SHARING: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
     LATENT: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Attend GROUP heads of some rows to some splits, and store each split's output and log-sum-exp.
+    """Compute attention within each split, and store the split's output and its log-sum-exp.
 
-    Each query tile has `tile_programs` programs. The first `shared_programs` take QUERIES queries and one split each,
-    and skip a split that holds tree nodes. Each later program takes one row of a tree, and the skipped splits.
+    Axis 1 of the grid picks GROUP query heads. On axis 0, each query tile has `tile_programs` programs, of two kinds:
+
+    - Each of the first `shared_programs` takes up to QUERIES queries and one split. It does nothing if that split has
+      a key tile that reaches into the tree.
+    - Each later program (`one_row`) takes one row of the tree, and all the splits that the first kind leaves out.
     """
     query_tile = query_tiles + tl.program_id(0) // tile_programs * 4
     program = tl.program_id(0) % tile_programs
@@ -198,9 +210,11 @@ def _attend(
     position = tl.load(positions + first_row + query // GROUP, live, -1)
     tile_row = tl.arange(0, QUERY_TILE)
     deepest = tl.max(tl.load(positions + first_row + tile_row, tile_row < rows, -1), 0)
+    # How many key tiles reach into the tree, and whether a shared program's split has one of them.
     tree_tiles = tl.where(deepest < tree_start, 0, deepest // KEYS - tree_start // KEYS + 1)
     has_nodes = ((program - tree_start // KEYS) & (_SPLITS - 1)) < tree_tiles
     last = tl.max(position, 0)
+    # How many splits this program computes.
     splits = tl.where(last < 0, 0, tl.where(one_row, tree_tiles, tl.where(has_nodes, 0, 1)))
     if splits > 0:
         column = tl.arange(0, DIM_BLOCK)[None, :]

@@ -1,8 +1,12 @@
 """The gated delta net. `RecurrentOperations` has its formulas.
 
-All work is *chains*: a stored state, and rows to take it through in order. A run is one chain, which writes its state
-back. A tree node is the chain of its ancestors and itself, which writes only the node's output. A replay is the chain
-of an accepted path, which writes only the state. One compiled kernel runs them all, so they give the same bits.
+The unit of work is a *chain*: a stored state, and a list of rows that update it in order. There are three kinds:
+
+- A run of tokens is one chain, which writes each row's output and the final state.
+- A tree node is the chain of its ancestors and itself, which writes only the node's output.
+- A replay is the chain of an accepted path, which writes only the state.
+
+One compiled kernel runs all three, so a token gets the same bits in each.
 """
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
@@ -17,17 +21,17 @@ from tercel.backends.cuda.activations import sigmoid
 from tercel.backends.recurrent import StateSpec
 
 _CHANNELS = 256  # in one program of the convolution
-_TOKENS = 16
+_TOKENS = 16  # likewise
 _COLUMNS = 32  # of a head's state, in one program of the recurrence
 
 
 class Chain(NamedTuple):
     source: int  # the slot of the first state; -1 for zeros
     target: int  # the slot for the last state; -1 for none
-    rows_at: int  # in `Chains.rows`
+    rows_at: int  # where its rows start in `Chains.rows`
     length: int
-    first_output: int  # the earlier rows have their outputs from other chains
-    saves_at: int  # in `Chains.saves`
+    first_output: int  # the first of its rows whose output it writes; other chains write those of the earlier rows
+    saves_at: int  # where its saves start in `Chains.saves`
     saves: int
 
 
@@ -40,7 +44,7 @@ class Chains(NamedTuple):
 
     chains: Tensor  # [chain, the fields of `Chain`]
     rows: Tensor
-    saves: Tensor  # the fields of each `Save`, in ascending order. One past its chain's end is not taken
+    saves: Tensor  # the fields of each `Save`, in ascending order. A save beyond its chain's end is skipped
     most_outputs: int  # of one chain
     writes_states: bool
 
@@ -73,7 +77,10 @@ def start_layer(net: DeltaNet, qkvz: Tensor, ba: Tensor) -> LayerRows:
 
 
 def run_chains(slots: Tensor, layer: LayerRows, chains: Chains) -> None:
-    """`slots` is [slot, layer, value], and a state's values are in the order of `export_state`."""
+    """Run the convolution and the recurrence of one layer along the chains.
+
+    `slots` is [slot, layer, value], and a state's values are in the order of `export_state`.
+    """
     net = layer.net
     spec = net.state
     states = slots[:, net.layer]
@@ -145,7 +152,7 @@ def _inputs(
     qkvz, histories, chain, rows, slot_stride, index, channel, wanted,
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    """The convolution's inputs at these places in a chain. The stored history has those before place 0."""
+    """Load the convolution's inputs at `index` in a chain. A negative index reads the stored state's history."""
     source = tl.load(chain + SOURCE).to(tl.int64)
     row = tl.load(rows + tl.load(chain + ROWS_AT) + index, wanted & (index >= 0), 0).to(tl.int64)
     mask = wanted & (channel < CHANNELS)
@@ -156,7 +163,10 @@ def _inputs(
 
 @triton.jit
 def _save(chain, saves, number):
-    """After how many rows a chain writes its state for the `number`-th time, and where. Its target comes last."""
+    """Return after how many rows a chain writes its state for the `number`-th time, and to which slot (-1 for none).
+
+    The saves come first, and then the write to the chain's target.
+    """
     is_save = number < tl.load(chain + SAVES)
     length = tl.load(chain + LENGTH)
     save = saves + tl.load(chain + SAVES_AT) + 2 * number
@@ -206,7 +216,7 @@ def _recur(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEY_BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Take some columns of one head's state through a chain. They stay in registers on the way."""
+    """Apply a chain's rows to some columns of one head's state. The columns stay in registers throughout."""
     chain = chains + tl.program_id(0) * CHAIN
     head = tl.program_id(1)
     key = tl.arange(0, KEY_BLOCK)

@@ -1,4 +1,4 @@
-"""All that needs a real GPU: copies, clocks and graphs."""
+"""Everything that needs a real GPU: copies, timing and CUDA graphs."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +34,7 @@ class Gpu:
         if chip.major < 8:
             raise Unsupported(f"the {chip.name} is older than Ampere (compute capability 8.0)")
         self.name = f"sm_{chip.major}{chip.minor} triton {triton.__version__}"
-        self.count: int = torch.cuda.device_count()  # of which this is the first
+        self.count: int = torch.cuda.device_count()  # the visible GPUs, of which this is the first
         # In bytes. PyTorch's stubs lack this property.
         self.shared_memory: int = chip.shared_memory_per_block_optin  # type: ignore[attr-defined]
 
@@ -110,7 +110,10 @@ def upload_ints(device: Gpu, values: ArrayLike) -> Tensor:
 
 @contextmanager
 def reporting_failures(compiling: bool) -> Iterator[None]:
-    """Name the cause of a failed start. While `compiling`, any error of Triton's or CUDA's means that it cannot run."""
+    """Turn the errors of a failed start into `Unsupported`, with their cause.
+
+    Running out of GPU memory always counts. With `compiling`, so does any error from Triton or CUDA.
+    """
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -118,7 +121,7 @@ def reporting_failures(compiling: bool) -> Iterator[None]:
         raise Unsupported(f"too little GPU memory; {advice}. {str(error).splitlines()[0]}") from None
     except (TercelError, MemoryError):
         raise
-    except Exception as error:  # they share no base class, and a missing C compiler is one of them
+    except Exception as error:  # their errors share no base class, and include that of a missing C compiler
         if not compiling:
             raise
         cause = " ".join(str(error).split())[-_CAUSE_LENGTH:]  # a compiler's message ends with its reason

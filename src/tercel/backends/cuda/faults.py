@@ -1,4 +1,4 @@
-"""Indices that the device computes for itself are checked there. A kernel skips a bad one, and sets a flag."""
+"""Error flags for indices that are computed on the device. A kernel skips a bad index, and sets a flag for the host."""
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
 from collections.abc import Callable

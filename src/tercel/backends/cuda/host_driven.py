@@ -1,4 +1,7 @@
-"""The GPU's kernels under the eager runner. Ranks need that runner: they agree before each pass, and a graph cannot."""
+"""The `cuda` backend for the eager runner.
+
+A model that is spread over ranks needs that runner, since ranks synchronise before each pass and a CUDA graph cannot.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +10,7 @@ from tercel.backends.cpu import CpuBackend
 from tercel.backends.cuda.backend import CudaBackend
 from tercel.backends.cuda.device import Gpu
 
-_SAMPLING_THREADS = 8  # more would spin through most of a step on the GPU
+_SAMPLING_THREADS = 8  # more threads would mostly busy-wait while the GPU runs the step
 
 
 class HostDrivenBackend(CudaBackend):

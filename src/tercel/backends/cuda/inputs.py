@@ -1,4 +1,7 @@
-"""The input buffer, a round's one upload: a record for each request, and then the lists that the records point to."""
+"""The format of the input buffer, which is all that the host uploads for a round.
+
+The buffer has a `Record` for each request, and then the lists that the records point to.
+"""
 
 import struct
 from typing import NamedTuple
@@ -10,7 +13,7 @@ class Record(NamedTuple):
     """One request's inputs. A field takes 32 bits, and an offset counts such words. The default record is padding."""
 
     request_slot: int = -1  # the request's row in the tables that stay on the device
-    start: int = 0  # the root's position; -1 while a round is in flight, whose outcome gives the position and the root
+    start: int = 0  # the root's position; -1 takes the position and the root that the last round left on the device
     token: int = 0  # the root
     leased: int = 0  # KV slots
     pages: int = 0  # the offset of a list with the offset of each cache group's page table
@@ -18,7 +21,7 @@ class Record(NamedTuple):
     tree: int = 0  # the offset of those nodes' tokens, and then their parents; the root is node 0
     masks: int = -1  # the offset of the bit masks of the allowed tokens, for the root and then each node
     adjusts: int = 0  # whether the request slot's `Adjustments` apply
-    least_length: int = 0  # no end token may take a position below this
+    least_length: int = 0  # tokens that end the request are masked at positions below this
     seed_low: int = 0
     seed_high: int = 0
     choice: int = 0

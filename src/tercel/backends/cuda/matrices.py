@@ -1,4 +1,4 @@
-"""How weights lie on the device: as floats, as int8 with a scale for each output, or as a quantised file's codes."""
+"""Weights on the GPU, stored as floats, as int8 with a scale for each output, or as a quantised file's codes."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,9 @@ _STACKED = ("weight", "scales", "zero_points", "minimums", "order")
 
 @dataclass(slots=True)
 class Matrix:
-    """A gated matrix has its two parts' outputs interleaved. A group's tensors have a first axis for its members.
+    """A weight matrix on the device, or a group of them, whose tensors then have a first axis for the members.
+
+    A gated matrix has the outputs of its two parts interleaved.
 
     With a `coding`, a weight is (level - zero point) * scale + minimum. Any multipliers are part of the scales.
     """
@@ -40,7 +42,7 @@ class Matrix:
 
     @property
     def form(self) -> Hashable:
-        """Equal for matrices that a kernel reads in the same way."""
+        """A key that is equal for matrices that a kernel reads in the same way."""
         return self.weight.shape, self.weight.dtype, self.inputs, self.gated, self.coding, self.order is None
 
     def member(self, index: int) -> "Matrix":
@@ -62,12 +64,12 @@ def is_packed(coding: Coding) -> bool:
 
 
 def scale_block(coding: Coding) -> int:
-    """The inputs that share a scale on the device."""
+    """The number of inputs that share a scale on the device."""
     return coding.group or coding.block
 
 
 def fixed_zero(coding: Coding) -> int:
-    """The code that stands for 0, in a coding with no table and no offsets."""
+    """The constant to subtract from every code. It is 0 if the coding has a table of levels, or offsets."""
     return 0 if coding.levels or coding.offsets != "none" else 1 << (coding.bits - 1)
 
 

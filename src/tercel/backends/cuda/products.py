@@ -1,6 +1,7 @@
 """Matrix products. Each output sums its inputs in order, in one accumulator, whatever the tile and the row count.
 
-The weights are the tensor cores' left operand, so a tile wastes little on few rows. Codes become weights in registers.
+The weights are the tensor cores' left operand, so that a tile wastes little work when there are few rows. Quantised
+weights are dequantised in registers.
 """
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
@@ -36,12 +37,15 @@ class Tile(NamedTuple):
 
 
 def multiply(x: Tensor, matrix: Matrix, residual: Tensor | None, tile: Tile | None) -> Tensor:
-    """Return the product in float32. A gated matrix's has the format of `x`, since only a product reads it."""
+    """Multiply `x` by the matrix, with this tile, or with cuBLAS if the tile is None.
+
+    The result is float32. For a gated matrix it has the type of `x` instead, since only another product reads it.
+    """
     if tile is None:
         return _multiply_with_cublas(x, matrix, residual)
     out = _result(x, len(x), matrix)
     if len(x):
-        # An absent bias or residual is masked, not compiled out, which keeps the variants few.
+        # An absent bias or residual is masked, not compiled out, so that fewer variants need compiling.
         unread = x.new_empty(1, dtype=torch.float32) if matrix.gated else out
         _linear[triton.cdiv(len(x), tile.rows), triton.cdiv(matrix.outputs, tile.outputs)](
             x=x if matrix.order is None else x.index_select(1, matrix.order),
@@ -60,7 +64,10 @@ def multiply(x: Tensor, matrix: Matrix, residual: Tensor | None, tile: Tile | No
 def multiply_grouped(
     x: Tensor, group: Matrix, members: Tensor, rows: Tensor | None, tile: Tile, faults: Faults
 ) -> Tensor:
-    """Multiply each pair of a member and a row of `x`, by default the pair's own. Unchosen members are not read."""
+    """Return as row i the product of matrix members[i] with row rows[i] of `x`, by default row i.
+
+    Each such i is a *pair*. The weights of a member that is in no pair are not read.
+    """
     pairs = len(members)
     experts = len(group.weight)
     out = _result(x, pairs, group)
@@ -103,7 +110,7 @@ def _result(x: Tensor, rows: int, matrix: Matrix) -> Tensor:
 
 
 def _describe(matrix: Matrix, tile: Tile) -> dict[str, object]:
-    """The arguments that both products take."""
+    """The arguments that `_linear` and `_grouped_linear` both take."""
     coding = matrix.coding
     return {
         "weight": matrix.weight,
@@ -208,7 +215,7 @@ def _tile_product(
     BLOCK: tl.constexpr, PACKED: tl.constexpr, ZERO: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """Return one tile of the product, as [row, output]. `output` has the rows of `weight`."""
+    """Return one tile of the product, as [row, output]. `output` has the tile's row numbers in `weight`."""
     left = weight + output[:, None] * stride
     right = x + row.to(tl.int64)[None, :] * inputs
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)

@@ -32,7 +32,7 @@ class Rotation(NamedTuple):
 
 
 def rotate_and_store(qkv: Tensor, spec: AttentionSpec, rotation: Rotation, store: Tensor, layout: Layout) -> Tensor:
-    """Return the queries in float16. `store` is one layer's slots."""
+    """Write the keys and values to `store`, which is one layer's slots. Return the rotated queries in float16."""
     _, capacity, parts, _ = store.shape
     written_parts = parts if spec.writes else 0
     shape = (len(layout.positions), (spec.heads + written_parts * spec.kv_heads) * spec.head_dim)
@@ -82,7 +82,10 @@ def _rotate_and_store(
     scale, beta, length, capacity, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     PARTS: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Take some query heads of one row, and the KV heads with the same numbers. A slot has PARTS vectors."""
+    """Process HEAD_BLOCK query heads of one row, and the KV heads that have the same numbers.
+
+    PARTS is the number of vectors to store for each KV head: 2 for a key and a value, 1 for a latent key, or 0.
+    """
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     column = tl.arange(0, DIM_BLOCK)[None, :]

@@ -1,6 +1,8 @@
-"""The chains of a captured round, laid out on the device. The root is part of the tree, and so of the replay.
+"""Builds the delta net's chains on the device, for a round that a CUDA graph captures.
 
-In place of a page table, a request's record has its source slot, its live slot, its number of saves, and those saves.
+Here a request's root is node 0 of its tree, so the replay of an accepted path includes the root.
+
+For a recurrent cache group, a request's record points to a `state_table` in place of a page table.
 """
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
@@ -32,6 +34,7 @@ MOST_TABLE_WORDS = 3 + 2 * MAX_TREE_NODES
 
 
 def state_table(source: int, live: int, saves: Sequence[Save]) -> list[int]:
+    """Encode a request's state slots for the input buffer."""
     return [source, live, len(saves), *(number for save in saves for number in save)]
 
 
@@ -80,7 +83,7 @@ def replay_paths(trees: Trees, path: Path, walks: Walks, group: int) -> None:
 
 @triton.jit
 def _write_chains(inputs, chain, mask, rows_at, length, first_output, writes, faults, group, slots):
-    """Fill in chains of this program's request. Those of padding, or with a slot outside the store, stay empty."""
+    """Write the chains of this program's request. They are empty for padding, or if a slot is outside the store."""
     record = inputs + tl.program_id(0) * RECORD
     present = tl.load(record + REQUEST_SLOT) >= 0
     table = tl.load(inputs + tl.load(record + PAGES) + group, present, 0)

@@ -1,4 +1,4 @@
-"""The small kernels, each with one program for a row: norms, gathers, and the routing and mixing of experts."""
+"""Small kernels that work on each row separately: norms, gathers, and the routing and mixing of experts."""
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """From logits to tokens on the device: penalties, masks, noise, filters and logprobs.
 
-A row is cut into chunks at fixed columns. One program sums up each chunk, and one more joins a row's chunks.
+A row is cut into chunks at fixed columns. One program reduces each chunk, and another combines a row's chunks.
 """
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls, allow-incomplete-defs
 
@@ -30,14 +30,14 @@ from tercel.backends.cuda.inputs import (
 )
 
 _CHUNK = tl.constexpr(2048)
-_SWEEP = tl.constexpr(4096)
+_SWEEP = tl.constexpr(4096)  # columns that `_pick` reads at once
 NO_COLUMN = tl.constexpr(1 << 30)
 
 
 class Adjustments(NamedTuple):
     """What changes a request's logits before sampling. Each tensor is [request slot, token]."""
 
-    counts: Tensor  # int32: in the output so far
+    counts: Tensor  # int32: how often the token is in the output so far
     biases: Tensor
     ends: Tensor  # int8: whether the token ends the request
 
@@ -188,7 +188,7 @@ def _noise(record, position, token):
     key ^= key >> 31
     hashes = _scramble(_scramble(token.to(tl.uint32) + key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
     uniform = tl.minimum((hashes.to(tl.float32) + 0.5) * (1 / 4294967296), 1 - 1 / 16777216)
-    # The winners have tiny uniforms, for which 1 - uniform loses most of its digits.
+    # The largest noise comes from tiny uniforms. There 1 - uniform loses most of its digits, so a series is used.
     return -tl.log(tl.where(uniform < 1 / 256, uniform * (1 + uniform * (1 / 2 + uniform / 3)), -tl.log(1 - uniform)))
 
 
@@ -206,7 +206,10 @@ def _shifted_exp(scores, top):
 
 @triton.jit(do_not_specialize=["nodes"])
 def _perturb(logits, out, noisy, sums, inputs, tokens, parents, positions, counts, biases, ends, nodes, vocabulary):
-    """Adjust one chunk's logits and add the noise. `sums` gets the top logit, the mass, the top score and its token."""
+    """Apply the penalties, biases and masks to one chunk of logits, and add the Gumbel noise to make scores.
+
+    `sums` gets four values: the top logit, the sum of exp((logit - top) / temperature), the top score and its token.
+    """
     row = tl.program_id(0)
     token = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
     position = tl.load(positions + row) + 1
@@ -252,9 +255,10 @@ def _perturb(logits, out, noisy, sums, inputs, tokens, parents, positions, count
 
 @triton.jit(do_not_specialize=["nodes"])
 def _pick(logits, noisy, sums, sampled, inputs, positions, nodes, vocabulary, CHUNKS: tl.constexpr):
-    """Pick a row's noisy winner among the tokens that pass the filters, with no sort.
+    """Pick the token with the highest noisy score among those that pass top-k, top-p and min-p, without sorting.
 
-    If the winner fails a filter, so does every token with a lower logit. The tokens above the winner compete again.
+    The best score is tried first. If its token fails a filter, so does every token with a lower logit. So the next
+    try is the best score among the tokens that rank above the failed one.
     """
     row = tl.program_id(0)
     chunk = tl.arange(0, CHUNKS)

@@ -30,7 +30,10 @@ _EXPERTS = 24
 
 
 def check_kernels(cuda: CudaBackend) -> None:
-    """Raise `Unsupported` if a kernel and its twin differ. A backend that has run nothing has only small kernels."""
+    """Raise `Unsupported` if a kernel and its twin differ.
+
+    If the backend has run nothing yet, only the activations, the routers and any norms that it has made are checked.
+    """
     check = _Check(cuda)
     used = cuda.used
     check.row_operations()
@@ -154,7 +157,7 @@ class _Check:
         self._compare("the delta net", *map(compute, self._both))
 
     def _sample(self, matrix: Matrix) -> tuple[list[int], twin_types.Matrix]:
-        """Return some columns of a product, and the twin's matrix for them. A whole twin would take seconds."""
+        """Choose some output columns, and make the twin's matrix for only those. The whole one would take seconds."""
         parts = 2 if matrix.gated else 1
         columns = np.linspace(0, matrix.outputs // parts - 1, _SAMPLED_OUTPUTS).astype(int).tolist()
         outputs = [parts * column + part for part in range(parts) for column in columns]
@@ -172,6 +175,6 @@ class _Check:
         right = on_device(expected).numpy()
         errors = np.linalg.norm(self._cuda.to_numpy(on_device(found)) - right, axis=1)
         lengths = np.linalg.norm(right, axis=1)
-        # A row of one value may be nearly zero, and its rounding error is then not.
+        # The median is a floor, since a row of one value may be nearly zero while its rounding error is not.
         if not (errors <= _TOLERANCE * np.maximum(lengths, np.median(lengths))).all():
             raise Unsupported(f"its kernel for {kernel} gives wrong results on this GPU")

@@ -1,4 +1,4 @@
-"""Chooses the tile of each product. Tiles are timed, and one takes part only if it gives the reference tile's bits."""
+"""Autotunes the tile of each matrix product: the fastest candidate that gives the same bits as the reference tile."""
 
 import logging
 from collections.abc import Hashable
@@ -19,7 +19,8 @@ REFERENCE = Tile(64, 16, 128, 4, 4)
 GROUPED = Tile(64, 32, 128, 4, 4)
 FLOAT32 = Tile(32, 32, 64, 4, 2)  # without tensor cores
 _WIDE = (Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 3), Tile(64, 128, 64, 4, 4))
-# By the most rows. With few rows the aim is enough programs and enough bytes in flight; with many, reuse.
+# By the largest row count that they serve. With few rows, a tile should give enough programs and enough loads in flight
+# to fill the memory bus. With many rows, it should reuse what it loads.
 CANDIDATES = {
     16: (REFERENCE, Tile(64, 16, 256, 4, 5), Tile(32, 16, 256, 4, 4), Tile(16, 16, 256, 2, 5)),
     32: (Tile(64, 32, 128, 4, 4), Tile(32, 32, 256, 4, 5)),
@@ -33,7 +34,10 @@ _PROBE_ROWS = 256  # enough outputs that a difference in the last bit shows, eve
 
 
 class TileChooser:
-    """With `cublas`, speed alone decides, and a row's bits may depend on its batch."""
+    """Tunes once for each form of matrix and each range of row counts.
+
+    With `cublas`, cuBLAS competes too and speed alone decides, so a row's bits may depend on its batch.
+    """
 
     def __init__(self, device: Gpu, cublas: bool = False) -> None:
         self._device = device
@@ -42,7 +46,7 @@ class TileChooser:
         self._warned = False
 
     def for_matrix(self, x: Tensor, matrix: Matrix) -> Tile | None:
-        """None stands for cuBLAS."""
+        """Return the tile for this product, or None for cuBLAS."""
         if self._device.interpreted or x.dtype == torch.float32:
             return self.for_group(x)
         rows = next((most for most in CANDIDATES if len(x) <= most), max(CANDIDATES))
@@ -52,7 +56,7 @@ class TileChooser:
         return self._chosen[key]
 
     def for_group(self, x: Tensor) -> Tile:
-        """One tile serves every row count, since each member's count is known only on the device."""
+        """Return the tile for a grouped product. It is not tuned, since only the device knows each member's rows."""
         is_slow = x.dtype == torch.float32 and not self._device.interpreted
         return FLOAT32 if is_slow else GROUPED.within(self._device.shared_memory)
 

@@ -44,7 +44,10 @@ class Trees(NamedTuple):
 
 
 class DraftBuffers(NamedTuple):
-    """A draft model's candidates. Entry level * width + i is a level's i-th expanded node, and level 0 has the root."""
+    """The candidates that a draft model has proposed.
+
+    Entry `level * width + i` is the i-th node that was expanded at that level. Level 0 expands only the root.
+    """
 
     expanded: Tensor  # [request, entry]: which candidate the entry is
     parents: Tensor  # [request, entry]: the tree in the draft's KV, which leaves out level 0
@@ -60,7 +63,7 @@ class Path(NamedTuple):
     following: Tensor  # the token that was sampled at each node
     parents: Tensor  # of the path as a chain
     targets: Tensor  # the rows in whose slots the nodes' KV belongs
-    last: Tensor  # [request]: the path's end, counted through all the paths
+    last: Tensor  # [request]: where the path's last node is in the flattened [request, depth] tensors
 
 
 def init_trees(inputs: Tensor, faults: Faults, next_roots: Tensor, requests: int, nodes: int) -> Trees:
@@ -131,7 +134,10 @@ def lay_out(trees: Trees, parents: Tensor, nodes: range, group: int, store: KVSt
 def grow(
     trees: Trees, buffers: DraftBuffers, children: Ranking, token_ids: Tensor | None, level: int
 ) -> tuple[Tensor, Tensor]:
-    """Add a level's children to the candidates. Return the tokens and the parents' rows of the best, to expand next."""
+    """Add one level's children to the candidates, and choose the best of them to expand next.
+
+    Return the chosen children's tokens, and their parents' rows in the draft pass that has just run.
+    """
     requests = len(trees.starts)
     width = children.columns.shape[1]
     next_tokens = trees.inputs.new_empty(requests * width)

@@ -30,7 +30,9 @@ class DFlashConfig:
     taps: tuple[int, ...]  # as in `Step.taps`
     block_size: int  # rows: the anchor, which is the request's last token, and then masks
     mask_token: int
-    anchor_drafts: bool  # each row predicts the next position. If not, a mask predicts its own, and the anchor nothing
+    # If set, each row predicts the token after its position. If not, each mask predicts the token at its own position,
+    # and the anchor predicts nothing.
+    anchor_drafts: bool
     draft_vocab_size: int
     embedding_scale: float = 1.0
     logit_scale: float = 1.0

@@ -9,7 +9,7 @@ class MarkovHead:
     """DSpark's link: a low-rank bias on every logit."""
 
     def __init__(self, weights: Weights, config: DFlashConfig, markov: MarkovConfig, columns: Ints | None) -> None:
-        """`columns` cuts the draft's vocabulary down."""
+        """Load the head. `columns` cuts the draft's vocabulary down to those columns."""
         rank = markov.rank
         self.backend = weights.backend
         self.embedding = weights.matrix({"markov_head.markov_w1": config.vocab_size}, rank)
@@ -38,7 +38,10 @@ class CandidateSelector:
         self.successors = weights.matrix({"candidate_selector.successor_codebook": config.vocab_size}, rank)
 
     def bias(self, hidden: Tensor, previous: IndexList, candidates: IndexList) -> Array:
-        """Return [row, previous token, candidate]. Each row of `hidden` has an equal share of both lists."""
+        """Return the biases as [row, previous token, candidate].
+
+        `previous` and `candidates` are flat, and each has the same number of entries for every row of `hidden`.
+        """
         ops = self.backend
         projected = ops.as_array(ops.linear(hidden, self.projection))
         rows, rank = projected.shape
