@@ -122,7 +122,7 @@ def test_a_good_drafter_pays(drafts, speedup):
 
 @pytest.mark.parametrize("running", [1, 4])
 @pytest.mark.parametrize(("kind", "block_cost"), [("untrained", 0.25), ("trained", 8.0)])
-def test_a_useless_or_dear_drafter_rests(drafts, speedup, kind, block_cost, running):
+def test_a_useless_or_costly_drafter_stays_idle(drafts, speedup, kind, block_cost, running):
     assert speedup(getattr(drafts, kind), block_cost, running) > 0.97
 
 

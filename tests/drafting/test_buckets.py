@@ -98,11 +98,11 @@ def with_a_lazy_draft(acceptance_at, prompt, answers, answer_tokens=200):
 
 
 @pytest.mark.parametrize("prompt", [100, 30_000])
-def test_a_useless_standalone_draft_rests(prompt):
+def test_a_useless_standalone_draft_stays_idle(prompt):
     assert harmonic_mean(with_a_lazy_draft(lambda answer: 0.0, prompt, answers=40)[1:]) > 0.985
 
 
-def test_a_resting_draft_wakes_once_it_would_pay():
+def test_an_idle_draft_wakes_once_it_would_pay():
     speed_ups = with_a_lazy_draft(lambda answer: 0.85 * (answer >= 10), prompt=500, answers=40)
     assert harmonic_mean(speed_ups[1:10]) > 0.985
     always_good = with_a_lazy_draft(lambda answer: 0.85, prompt=500, answers=20)

@@ -109,7 +109,7 @@ def test_choices_that_share_a_prompt_are_charged_for_it_once(monkeypatch):
     assert 1 <= sum(charges) / loop.drafter.model.seconds(len(prompt)) < 2
 
 
-def test_plain_requests_do_not_put_a_head_to_rest():
+def test_plain_requests_do_not_make_a_head_idle():
     plain, drafted = workload(2, length=20)
     plain.speculate = False
     loop = fake_engine("EAGLE", blur=0.0, speculative_adaptive=False)
@@ -149,7 +149,7 @@ def test_weak_lookup_nodes_do_not_price_out_a_good_draft():
     assert in_turn(fake_engine("STANDALONE", **options), requests) < fixed
 
 
-def test_reading_a_backlog_over_several_steps_does_not_rest_the_search():
+def test_reading_a_backlog_over_several_steps_does_not_pause_lookup():
     loop = fake_engine("STANDALONE", draft_cost=0.3, blur=0.2, habit=0.0, knee=3)
     read = loop.drafter.model.rows
     loop.add(request(random.Random(0).choices(range(12), k=200), max_new_tokens=160, ignore_eos=True))
@@ -158,7 +158,7 @@ def test_reading_a_backlog_over_several_steps_does_not_rest_the_search():
     assert loop.drafter.model.rows - read > 200
 
 
-def test_a_resting_head_seldom_computes_its_states_and_comes_back(monkeypatch):
+def test_an_idle_head_seldom_computes_its_states_and_comes_back(monkeypatch):
     def counting(step, batches):
         states.append(len(step.output_rows))
         return forward(step, batches)
@@ -169,12 +169,12 @@ def test_a_resting_head_seldom_computes_its_states_and_comes_back(monkeypatch):
     monkeypatch.setattr(loop.drafter.model, "forward", counting)
     with monkeypatch.context() as patch:
         patch.setattr(Forecast, "gain", lambda *_: 0.0)
-        resting = seconds(loop, workload(1))
+        while_idle = seconds(loop, workload(1))
     assert sum(map(bool, states)) < len(states) / 2
-    assert seconds(loop, workload(1, seed=1)) < 0.7 * resting
+    assert seconds(loop, workload(1, seed=1)) < 0.7 * while_idle
 
 
-def test_a_search_that_costs_more_than_it_finds_is_rested(monkeypatch):
+def test_a_search_that_costs_more_than_it_finds_is_skipped(monkeypatch):
     def slowly(drafter, round_):
         loop.clock.now += 0.015 * len(round_.trees)
         propose(drafter, round_)
@@ -196,7 +196,7 @@ def test_noise_does_not_bend_the_cost_curve():
     assert curve.seconds(16) == pytest.approx(2.0, rel=0.2)
 
 
-def test_a_resting_draft_reads_no_prompts_and_comes_back_when_the_load_drops():
+def test_an_idle_draft_reads_no_prompts_and_comes_back_when_the_load_drops():
     loop = fake_engine("STANDALONE", tokens=20_000, knee=8, draft_cost=0.1, habit=0.0)
     read = loop.drafter.model.rows
     run(loop, workload(40, length=50))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Algorithm:
-    name: str  # SGLang's
+    name: str  # as SGLang spells it
     aliases: tuple[str, ...] = ()  # other values of --speculative-algorithm that accept this algorithm's checkpoints
     speculates: bool = True
     has_model: bool = True
-    key_lookahead: int = 0  # its key scheme: 0 for unigram keys, 1 for bigram keys
+    key_lookahead: int = 0  # of its prefix cache keys: 0 for unigram keys, 1 for bigram keys
     lazy_cache: bool = False  # its model's KV may fall behind the target's
     drafts_blocks: bool = False  # one draft pass predicts many positions
 

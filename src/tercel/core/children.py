@@ -28,10 +28,10 @@ def start_child(
 
 
 def _kill_when_closed(read_end: int, pid: int) -> None:
-    """Have Linux kill a process when this pipe's other end closes, even if it is stopped or its GIL is stuck.
+    """Have Linux kill a process when this pipe's write end closes, even if the process is stopped or stuck in the GIL.
 
-    A write would kill it too, so the pipe is not its standard input. PR_SET_PDEATHSIG would also fire when the thread
-    that started the child ends.
+    A write to the pipe would kill the process too, so the pipe is separate from its standard input. PR_SET_PDEATHSIG is
+    not used, since it also fires when the thread that started the child ends.
     """
     if sys.platform == "linux":
         fcntl.fcntl(read_end, fcntl.F_SETOWN, pid)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Wrap the decoding of a delta. Its logprobs can be millions of tuples, which would set off many collections."""
+    """Turn the collector off, as while a delta is decoded: millions of logprob tuples would keep triggering it."""
     gc.disable()
     try:
         yield

@@ -167,17 +167,17 @@ class EngineConfig:
 
     @property
     def algorithm(self) -> Algorithm:
-        """The row of --speculative-algorithm. Loading sets that flag to what the draft checkpoint is."""
+        """The `ALGORITHMS` entry of --speculative-algorithm. Loading sets that flag from the draft checkpoint."""
         return ALGORITHMS[self.speculative_algorithm] if self.speculative_algorithm else DEFAULT_ALGORITHM
 
     @property
     def named_draft(self) -> str | None:
-        """The draft that --speculative-draft-model-path names, which `auto` does not."""
+        """The value of --speculative-draft-model-path, or None if that is `auto`."""
         return None if self.speculative_draft_model_path == AUTO_DRAFT else self.speculative_draft_model_path
 
     @property
     def shares_drafts(self) -> bool:
-        """Whether a request may draft from the rows of others."""
+        """Whether lookup may draft from what the target computed for other requests."""
         return not (self.disable_draft_sharing or self.disable_radix_cache)
 
     @property
@@ -188,6 +188,10 @@ class EngineConfig:
     @property
     def ranks(self) -> int:
         return self.tp_size or self.attn_dp_size
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nnodes
 
     def _settle_ranks(self) -> None:
         if self.enable_dp_attention and self.attn_dp_size == 1:

@@ -7,7 +7,7 @@ from tercel.core.errors import RequestError
 
 
 class Deadline:
-    """Expires when told to, or `seconds` into a `with` block. Once that block has ended, it can no longer expire."""
+    """Expires on `expire`, or `seconds` into a `with` block. It cannot expire after `meet` or the block's end."""
 
     def __init__(self, seconds: float, work: str) -> None:
         self.seconds = seconds
@@ -44,7 +44,7 @@ class Deadline:
         stop()
 
     def meet(self) -> None:
-        """Say that the work has ended. This raises if that is too late."""
+        """Mark the work as finished. Raises `RequestError` if the deadline has already expired."""
         with self._lock:
             self._is_met = True
         self.check()

@@ -25,7 +25,7 @@ class RequestError(TercelError, ValueError):
 class ContextLengthExceeded(RequestError):
     """The prompt, or the prompt and its output, can never fit. Agents shorten their history when they see this.
 
-    They recognise it by its code or by its words, which are SGLang's. `note` follows those words.
+    Agents recognise it by its code or by its message, which is worded as SGLang's. `note` is appended to the message.
     """
 
     code = "context_length_exceeded"

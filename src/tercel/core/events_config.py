@@ -26,7 +26,7 @@ class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
         address = tcp_address(self.endpoint)
         if self.bind is None:
             self.bind = address is None or address[0] in LOOPBACK_HOSTS + WILDCARD_HOSTS
-        if self.replay_endpoint == "auto":  # replay gives away past prompts, so it never reaches a network unasked
+        if self.replay_endpoint == "auto":  # replay reveals past prompts, so by default it is only on loopback
             self.replay_endpoint = f"tcp://{address[0]}:0" if address and address[0] in LOOPBACK_HOSTS else None
 
     def for_rank(self, rank: int) -> "EventsConfig":

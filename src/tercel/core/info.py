@@ -29,10 +29,11 @@ class EngineInfo:
     suppressed_tokens: list[int] = field(default_factory=list)  # never sampled, by generation_config.json
     weight_format: str = ""  # of the target's matrices, in words, such as "bf16" or "Q4_K + Q6_K"
     drafter_reason: str | None = None  # which drafter Tercel chose and why, if no flag chose it
-    drafter_advice: str | None = None  # how to get a better one
+    drafter_advice: str | None = None  # how to get a better drafter
 
     @property
     def pairing(self) -> Pairing:
+        """What another engine must have in common with this one to use its KV pages."""
         return {
             "numerics_fingerprint": self.numerics_fingerprint,
             "page_size": str(self.config.page_size),

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import xxhash
 
-# The other packages only choose which rows run together, and by the first promise that changes no bit.
+# The other packages only choose which rows run together, which changes no bit of an answer.
 NUMERIC_PACKAGES = ("backends", "layers", "loader", "models", "sampling")
 
 
 def hash_numeric_sources(root: Path) -> str:
-    """Hash the names and contents of those packages' Python files. Where `root` lies makes no difference."""
+    """Hash the relative paths and the contents of the Python files in `NUMERIC_PACKAGES` under `root`."""
     files = [file for package in NUMERIC_PACKAGES for file in (root / package).rglob("*.py")]
     listing = [f"{file.relative_to(root).as_posix()} {xxhash.xxh3_64_hexdigest(file.read_bytes())}" for file in files]
     return xxhash.xxh3_64_hexdigest("\n".join(sorted(listing)).encode())

@@ -70,7 +70,7 @@ class Delta:
     transferred_tokens: int = 0  # of the prompt, after the cached ones: their KV came from a prefill worker
     retractions: int = 0
     queue_seconds: float = 0.0
-    dp_rank: int | None = None  # that served the request, where there are several
+    dp_rank: int | None = None  # the data-parallel rank that served the request, if there are several
     finish: Finish | None = None
     speculation: SpeculationStats | None = None  # with `finish`
     hand_off: HandOff | None = None  # with `finish`, for `Request.prefill_only`, if the prompt fills a page
@@ -99,8 +99,8 @@ class Load:
     prefilled_tokens: int = 0  # prompt tokens that were computed; cache hits do not count
     prefill_backlog: int = 0  # prompt tokens that the running requests have yet to compute
     disk_bytes: int = 0  # in --prompt-cache-dir, when this engine last looked
-    pending_disk_writes: int = 0  # files that it has yet to write or renew there
-    dropped_disk_writes: int = 0  # files that it gave up, because the disk was full, failing or too slow
+    pending_disk_writes: int = 0  # files that this engine has yet to write or renew there
+    dropped_disk_writes: int = 0  # writes that were given up, because the disk was full, failing or too slow
     decode_seconds: float = 0.0  # as in `DecodeTimes`; 0 without speculation
     plain_decode_seconds: float = 0.0
     ranks: "list[Load]" = field(default_factory=list)  # the same for each data-parallel rank, if there are ranks

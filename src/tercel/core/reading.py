@@ -1,4 +1,4 @@
-"""What the code that reads a request's body knows of its client. Only a server tells it anything."""
+"""The context in which a request's body is parsed and checked. Only the server sets one."""
 
 import threading
 from collections.abc import Hashable, Iterator
@@ -12,17 +12,17 @@ _current: ContextVar["Reading"] = ContextVar("reading")
 
 
 class SlowBody(Exception):
-    """The body is to be read again, on a thread that ordinary bodies do not wait for."""
+    """Checking this body is slow. The server starts again on a separate thread, so that other bodies do not wait."""
 
 
 @dataclass(slots=True)
 class Reading:
     """One attempt to read a body."""
 
-    salt: Hashable = None  # a hit shows in a reply's timing, so bodies with different salts share no cache
+    salt: Hashable = None  # bodies with different salts share no cache, since a reply's timing reveals a hit
     client_left: threading.Event = field(default_factory=threading.Event)
-    must_be_quick: bool = False  # or else raise `SlowBody`
-    schemas_started: float | None = None  # the time of the first check that no cache spared
+    must_be_quick: bool = False  # if set, a slow check raises `SlowBody`
+    schemas_started: float | None = None  # when the first check of an uncached JSON schema began
 
     @contextmanager
     def as_current(self) -> Iterator[None]:
@@ -38,7 +38,7 @@ def current_reading() -> Reading:
 
 
 def stop_if_abandoned() -> None:
-    """Call this in each loop whose length the client chooses."""
+    """Raise `RequestError` if the client has disconnected. Call this in each loop whose length the client chooses."""
     reading = _current.get(None)
     if reading is not None and reading.client_left.is_set():
         raise RequestError("the client has left")

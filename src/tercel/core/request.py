@@ -131,7 +131,7 @@ class Request:
     rid: str
     prompt: list[int]
     sampling: SamplingParams = field(default_factory=SamplingParams)
-    choice: int = 0  # enters the noise, so that choices under one seed differ
+    choice: int = 0  # is hashed into the sampling noise, so that choices under one seed differ
     logprobs: LogprobOptions | None = None
     cache_salt: str = ""  # only requests with equal salts share cached pages and drafts
     speculate: bool = True

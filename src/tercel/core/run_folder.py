@@ -18,7 +18,7 @@ class RunFolder:
     def __init__(self) -> None:
         _remove_abandoned()
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        unnamed = self.path / "new-lock"  # under its real name, it would look abandoned until it is locked
+        unnamed = self.path / "new-lock"  # renamed once it is locked, or the folder could look abandoned
         lock = unnamed.open("wb")
         fcntl.flock(lock, fcntl.LOCK_EX)
         unnamed.rename(self.path / _LOCK)

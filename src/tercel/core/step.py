@@ -7,7 +7,7 @@ from typing import Protocol
 from tercel.core.errors import InvariantError
 from tercel.core.tensor import IndexList, Tensor
 
-MAX_TREE_NODES = 64  # a row's ancestry is one machine word
+MAX_TREE_NODES = 64  # a row's mask of ancestors is one 64-bit word
 ROOT = -1  # as a parent: the last token before the tree
 
 
@@ -56,7 +56,7 @@ class Step:
     spans: Sequence[Span]
     output_rows: Sequence[int]  # the rows whose final hidden state is wanted
     taps: Sequence[int] = ()  # layers whose input is kept for every row; the layer count means the final, normed state
-    features: Tensor | None = None  # one row per row, for models that read hidden states
+    features: Tensor | None = None  # a vector for each row, for models that read hidden states
 
     @property
     def rows(self) -> int:

@@ -38,10 +38,10 @@ def build_speculator(
     clock: Clock,
     copy: Int4Copy | None = None,
 ) -> Speculator:
-    """Put the drafters that need no model before `drafters`, and that of the `copy` after them, and time the target."""
+    """Time the target, and order the drafters: those without a model, then `drafters`, then the int4 `copy`."""
     shape = DraftShape.from_config(config)
     costs = measure_costs(target, weight_bytes, clock)
-    if copy:  # only now, since making the copy would spoil that timing
+    if copy:  # after the timing, which the thread that makes the copy would disturb
         drafters = [*drafters, CopyDrafter(copy, target, shape, clock)]
     planner = None
     if config.algorithm.speculates:

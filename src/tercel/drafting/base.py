@@ -44,13 +44,13 @@ class Drafter:
     needs = DraftNeeds()
 
     def begin_step(self) -> None:
-        """Learn that a step begins, with or without a round. It ends with `observe`."""
+        """Called at the start of every step, also one that drafts nothing. The step ends with `observe`."""
 
     def propose(self, round_: DraftRound) -> None:
         """Grow the round's trees, as far as the round says that growing pays."""
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        """Learn of a target pass, prefill too. The pass's leases still hold."""
+        """Called after every target pass, prefill too, while the pass's leases are still valid."""
 
     def flush_cache(self) -> None:
         """Forget the text of earlier requests."""

@@ -18,15 +18,15 @@ from tercel.models.base import Model
 from tercel.models.dflash.links import MarkovHead
 from tercel.models.executor import Executor
 
-_HOPED_ACCEPTANCE = 0.8  # of each draft after the one before, until passes show better
-# A mask's claims are averaged over the tokens before it, so how far they can be trusted depends on the depth.
+_HOPED_ACCEPTANCE = 0.8  # the assumed chance that a draft is accepted if its parent is, until that is measured
+# A mask does not see the drafts before it, so claims are calibrated for each depth. Deeper ones share the last entry.
 _CALIBRATED_DEPTHS = 4
 _TIMED_BLOCKS = (1, 2, 4)
 _TIMED_CONTEXT = 1024
 
 
 class BlockDrafter(Drafter):
-    """Offers the round each tree's root. To its quote, a whole block is one row and one expansion."""
+    """Offers each tree's root for expansion. In the forecast, a whole block counts as one row and one expansion."""
 
     def __init__(
         self, draft: BlockDraft, executor: Executor[Model], shape: DraftShape, costs: CostCurve, clock: Clock
@@ -53,7 +53,7 @@ class BlockDrafter(Drafter):
         self._forecast.costs.observe(len(trees), context, context, self._clock() - started)
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        """Write the context while the target's features last, also while the drafter rests."""
+        """Write the draft's KV, even while it is idle, since the target's features are gone after this step."""
         self._draft.extend(HostRows(self.executor, outcomes, features))
         if blocks := [outcome for outcome in outcomes if outcome.tree in self._drafted]:
             self._forecast.record([value for outcome in blocks for value in self._worth(outcome)], len(blocks))
@@ -93,9 +93,10 @@ class BlockDrafter(Drafter):
         return [node for node in nodes[: self._shape.width] if tree.path_probabilities[node] >= least_probability]
 
     def _worth(self, outcome: Outcome) -> list[float]:
-        """A block's path probabilities, given whether it had the next token.
+        """What a block brought, for the forecast: nothing if it missed the next token, or else its path probabilities.
 
-        Claims alone have the same mean once they are calibrated, but would keep a useless drafter running until then.
+        Those are conditional on a hit at depth 1. Calibrated claims alone would have the same mean, but would keep a
+        useless drafter running until the calibration had caught up.
         """
         tree = outcome.tree
         assert tree is not None
@@ -104,7 +105,7 @@ class BlockDrafter(Drafter):
         following = outcome.seq.tokens[outcome.start + 1 :]  # empty if the request failed in this step
         if not (following and first.get(following[0])):
             return []
-        # Only as many as a chain has, since a quote would price further rows too low.
+        # Count only as many nodes as a chain has, since the forecast would price further rows too low.
         best = sorted((tree.path_probabilities[node] for node in nodes), reverse=True)[: self.model.drafts]
         return [min(probability / sum(first.values()), 1.0) for probability in best]
 

@@ -12,7 +12,7 @@ from tercel.drafting.shape import DraftShape
 _TREE_ROWS = (2, 4, 8, 16, 32)
 _MOST_ROWS = 512  # in a pass with trees; beyond this, a row costs as much as it would in a plain step
 _MEMORY = 60  # rounds of one request
-_STALE_MEMORY = 4  # the rounds that an old estimate is still worth
+_STALE_MEMORY = 4  # an estimate that gets no new data fades until it weighs as much as this many rounds
 
 
 class TreeSize(NamedTuple):
@@ -42,8 +42,8 @@ class Demand(NamedTuple):
 
     requests: int
     context: int  # the tokens of all of them
-    draft_slots: int  # the most that one has leased
-    drafting: int  # those for which the draft model could grow a tree
+    draft_slots: int  # the most that any of them has leased
+    drafting: int  # how many of them could get a tree from the draft model
     host_trees: Sequence[Sequence[float]] = ()  # the path probabilities of the host's drafts, best first in each tree
 
 
@@ -52,7 +52,7 @@ class Backlog(NamedTuple):
 
     requests: int
     seconds: float  # to read it
-    tokens_left: float  # that each will probably still write
+    tokens_left: float  # the tokens that each will probably still write, on average
 
 
 def list_buckets(shape: DraftShape, algorithm: Algorithm, adaptive: bool, block_slots: int = 0) -> list[Bucket]:
@@ -107,12 +107,13 @@ class BucketPlanner:
         self._by_requests = _by_requests(buckets)
         self._costs = costs
         self._adaptive = adaptive
-        # Decaying sums for each size, from a hopeful start: the draft model's accepted nodes, and its rounds.
+        # Decaying sums for each size: the draft model's accepted nodes, and its rounds. They start optimistic.
         self._accepted = {bucket.size: float(bucket.size.depth) for bucket in buckets}
         self._rounds = dict.fromkeys(self._accepted, 1.0)
         self._probe_budget = 0.0  # seconds that may go to finding out whether larger trees pay again
 
     def choose(self, demand: Demand) -> Bucket:
+        """Return the best bucket, or the largest as a probe whenever the probe budget covers its extra cost."""
         options = self._options(demand)
         largest = options[-1]
         if not self._adaptive:
@@ -124,7 +125,7 @@ class BucketPlanner:
         return best
 
     def should_read(self, demand: Demand, backlog: Backlog) -> bool:
-        """Whether the rest of the answers should repay reading a backlog, or else whether a probe can afford it."""
+        """Whether a lazy draft should read its backlog: if the answers should repay that, or the probe budget can."""
         if not self._options(demand)[-1].size.passes:
             return False
         if not self._adaptive:
@@ -157,7 +158,7 @@ class BucketPlanner:
                 accepted = sum(node < size.rows for path in paths for node in path[: size.depth])
                 self._accepted[size] = self._accepted[size] * kept + accepted
                 self._rounds[size] = self._rounds[size] * kept + len(paths)
-            elif self._rounds[size] > _STALE_MEMORY:  # so that a rare probe can overturn it
+            elif self._rounds[size] > _STALE_MEMORY:  # fade an old estimate, so that a rare probe can overturn it
                 faded = max(kept, _STALE_MEMORY / self._rounds[size])
                 self._accepted[size] *= faded
                 self._rounds[size] *= faded
@@ -174,7 +175,7 @@ class BucketPlanner:
         return max(self._options(demand), key=lambda bucket: self._tokens_per_second(bucket, demand))
 
     def _probe_seconds(self, best: Bucket, demand: Demand) -> float:
-        """What the largest tree costs more than the best."""
+        """How much longer a round takes with the largest tree than with the best."""
         return self._seconds(self._options(demand)[-1], demand) - self._seconds(best, demand)
 
     def _seconds(self, bucket: Bucket, demand: Demand) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_PRIOR_HITS = 1.5  # a record outweighs its prior once about this many hits were due
+_PRIOR_HITS = 1.5  # the prior's weight: a record outweighs it once its claims add up to more than this
 _MEMORY = 300  # trials, after which the record is halved
 _SUREST = 0.995
 
@@ -25,6 +25,7 @@ class _Record:
     trials: int = 0
 
     def ratio(self, prior: float) -> float:
+        """Real hits over claimed hits, smoothed towards `prior`."""
         return (self.hits + _PRIOR_HITS * prior) / (self.claimed + _PRIOR_HITS)
 
     def add(self, claimed: float, hit: bool) -> None:

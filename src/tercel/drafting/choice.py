@@ -3,6 +3,7 @@
 import logging
 import shlex
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,10 +27,11 @@ class Candidate(NamedTuple):
 
 
 def may_choose(config: EngineConfig, target: TargetSource) -> bool:
-    """Whether this engine may try one drafter after another.
+    """Whether this engine may try one drafter after another, until one loads.
 
-    Ranks must all make the same choice, a GPU's pool is sized only after its graphs, and dummy weights have no
-    identity. The other flags here describe one drafter, or would force a useless one to draft.
+    It may not with several ranks, which must all make the same choice; on a GPU, whose pool is sized only after its
+    graphs; with dummy weights, which match no draft; or with flags that describe one drafter or force it to draft.
+    Nor may an engine that does not search the machine skip its own layer or a known draft.
     """
     wants_known = config.speculative_draft_model_path == AUTO_DRAFT and known_draft(config.model_path)
     if not _searches(config) and (target.own_layer or wants_known):
@@ -62,7 +64,7 @@ def candidates(config: EngineConfig, target: TargetSource) -> Iterator[Candidate
 
 
 def name_known_draft(config: EngineConfig, target: TargetSource) -> EngineConfig:
-    """Resolve `auto` in an engine that may not choose: there it stands for the known draft's name."""
+    """Replace the draft path `auto` with the known draft's name, or None. This is for when `may_choose` is false."""
     if config.speculative_draft_model_path != AUTO_DRAFT:
         return config
     asked = config.speculative_algorithm
@@ -79,7 +81,7 @@ def name_known_draft(config: EngineConfig, target: TargetSource) -> EngineConfig
 
 
 def fixed_reason(config: EngineConfig, draft: DraftSource | None) -> str | None:
-    """Why an engine that may not choose has this draft, or none. There is no reason to give for what a flag names."""
+    """The `drafter_reason` for when `may_choose` is false. It is None if a flag names the drafter."""
     if config.speculative_algorithm or config.named_draft is not None:
         return None
     if draft is None:
@@ -102,8 +104,17 @@ def advice(config: EngineConfig, target: TargetSource, skipped: Collection[str |
     return f"`tercel train {shlex.quote(config.model_path)}` makes a draft head for this model"
 
 
+@contextmanager
+def skip_on_failure(drafter: str) -> Iterator[None]:
+    """Turn any error into a warning. No flag asked for this drafter, so the engine serves without it."""
+    try:
+        yield
+    except Exception as error:
+        logging.getLogger("tercel").warning("Not drafting with %s: %s", drafter, str(error) or type(error).__name__)
+
+
 def _searches(config: EngineConfig) -> bool:
-    """A prefill and a decode worker pair only if their drafts are equal, whatever their machines have on disk."""
+    """Whether to look on this machine for drafts. Prefill and decode workers do not, since theirs must be equal."""
     return not config.disable_draft_search and config.disaggregation_mode == "null"
 
 

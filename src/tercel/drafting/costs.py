@@ -62,8 +62,8 @@ class CostCurve:
 
     def observe(self, rows: int, context: int, pairs: float, seconds: float) -> None:
         """Correct the curve by a real pass."""
-        # One slow pass is usually the fault of another process, so a surprise is capped. A surprise is a ratio, so that
-        # noise which cancels out moves nothing from the load into the table.
+        # The surprise is capped, since one slow pass is usually the fault of another process. It is applied as a ratio,
+        # so that noise cancels out and does not bend the table.
         surprise = min(max(seconds / self.seconds(rows, context, pairs), 0.8), 1.25)
         self._load *= surprise**0.25
         if rows <= _TABLE_ROWS:
@@ -110,5 +110,5 @@ def measure_costs(
 
 
 def _monotonic(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Lower each entry to the least that follows it: noise only adds time, and more rows never cost less."""
+    """Lower each entry to the smallest one after it, since noise only adds time and more rows never cost less."""
     return np.minimum.accumulate(seconds[::-1])[::-1]

@@ -1,4 +1,4 @@
-"""The `Quote` of a draft model. An expansion brings a node's children, or with a block drafter its descendants."""
+"""Predicts what a draft model's next pass will cost and gain, from its recent passes."""
 
 from collections.abc import Iterable
 
@@ -11,13 +11,18 @@ _BINS = 20
 _CENTRES = (np.arange(_BINS) + 0.5) / _BINS
 # [t, c]: by how much a child of probability c exceeds a threshold t.
 _EXCESS = np.maximum(_CENTRES[None, :] - np.arange(_BINS + 1)[:, None] / _BINS, 0.0)
-_HOPEFUL_START = (0.95, 0.9, 0.7, 0.5, 0.2, 0.2, 0.1)  # the children of `_PRIOR_EXPANSIONS` imagined expansions
+# An optimistic prior: the probabilities of the children of `_PRIOR_EXPANSIONS` imagined expansions.
+_HOPEFUL_START = (0.95, 0.9, 0.7, 0.5, 0.2, 0.2, 0.1)
 _PRIOR_EXPANSIONS = 4
 _MEMORY = 100  # expansions
 
 
 class Forecast:
-    """Values the next expansion by the children that recent expansions brought. `costs` are the draft model's."""
+    """A draft model's `Quote`. `costs` are the draft model's.
+
+    An *expansion* runs the model on one node, and brings the node's children, or with a block drafter its descendants.
+    The next expansion is expected to bring children as likely as those of recent ones.
+    """
 
     def __init__(
         self, costs: CostCurve, hoped_children: Iterable[float] = _HOPEFUL_START, expansions: int = _PRIOR_EXPANSIONS
@@ -27,7 +32,7 @@ class Forecast:
         self.idle_rounds = 0  # since the last pass that was not just a probe
         self._children = np.zeros(_BINS)  # a histogram of the calibrated conditional probabilities of recent children
         self._expansions = 0.0
-        self._gains: list[float] = []  # of a node that is certain, by the price of a row
+        self._gains: list[float] = []  # `gain` for a path probability of 1, at the row prices 0, 1 / _BINS, ... 1
         self.record(hoped_children, expansions)
 
     def gain(self, path_probability: float, row_price: float) -> float:

@@ -1,4 +1,4 @@
-"""A draft model's passes over rows whose places the host knows."""
+"""A draft model's passes, with rows that the host lays out. `runner/graph/drafting.py` has the GPU's versions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -15,23 +15,31 @@ from tercel.scheduling.sequence import SequenceState
 _CATCH_UP_CHUNK = 512
 
 
-class LazyCache:
-    """Tracks how far the draft has read each sequence. That progress lives in the sequence's lease.
+class LazyProgress:
+    """How far a lazy draft has read each sequence, on the host or on a GPU. The sequence's lease records that."""
 
-    A backlog that is too long for one step is read over several, so that it pauses nobody. Its sequence is `behind`.
+    def __init__(self, executor: Executor[Model]) -> None:
+        self._groups = executor.store.groups
+
+    def backlog(self, seq: SequenceState) -> int:
+        """The number of tokens that the target has computed and the draft has not."""
+        return seq.computed - seq.lease.written(self._groups)
+
+
+class LazyCache(LazyProgress):
+    """Keeps a lazy draft's KV up to date for `ModelDrafter`.
+
+    A backlog that is too long for one step is read over several, so that no stream pauses. Meanwhile its sequence is in
+    `behind`, and gets no drafts from the model.
     """
 
     def __init__(self, draft: Draft, executor: Executor[Model]) -> None:
+        super().__init__(executor)
         self._draft = draft
         self._executor = executor
-        self._groups = executor.store.groups
         self.behind: set[SequenceState] = set()
         self.reads: list[int] = []  # how many tokens of each long backlog this round has read
         self._allowance = math.inf  # the tokens that this round may still read
-
-    def backlog(self, seq: SequenceState) -> int:
-        """The tokens that the target has computed, and the draft has not."""
-        return seq.computed - seq.lease.written(self._groups)
 
     def catch_up(self, seq: SequenceState) -> None:
         self._read(seq, self.backlog(seq))
@@ -46,7 +54,7 @@ class LazyCache:
         """Read the long backlogs now, and leave the short ones to the pass that is about to read these trees' roots."""
         self.behind.update([tree.seq for tree in trees if not self._shorten(tree.seq)])
         trees = [tree for tree in trees if tree.seq not in self.behind]
-        for tree in trees:  # marking at once means that only one tree writes a page that several share
+        for tree in trees:  # each is marked before the next, so only one tree writes a page that several share
             scratches[tree].backlog = self.backlog(tree.seq)
             tree.seq.lease.mark_written(self._groups, len(tree.seq.tokens))
 
@@ -67,7 +75,7 @@ class LazyCache:
         self._executor.commit(spans, paths)
 
     def _shorten(self, seq: SequenceState) -> bool:
-        """Read a long backlog as far as the round allows, and return whether the rest fits in a draft pass."""
+        """Read a long backlog as far as the round allows, and return whether what is left fits in a draft pass."""
         backlog = self.backlog(seq)
         count = int(min(backlog, self._allowance))
         if backlog > SHORT_BACKLOG and count:
@@ -77,9 +85,9 @@ class LazyCache:
         return self.backlog(seq) <= SHORT_BACKLOG
 
     def _read(self, seq: SequenceState, tokens: int) -> None:
-        rest = self.backlog(seq) - tokens
-        while (backlog := self.backlog(seq)) > rest:
+        left_unread = self.backlog(seq) - tokens
+        while (backlog := self.backlog(seq)) > left_unread:
             start = seq.computed - backlog
-            count = min(backlog - rest, _CATCH_UP_CHUNK)
+            count = min(backlog - left_unread, _CATCH_UP_CHUNK)
             self._draft.extend(HostRows(self._executor, [Outcome(seq, start, range(count))], features=None))
             seq.lease.mark_written(self._groups, start + count)

@@ -11,7 +11,7 @@ from tercel.scheduling.sequence import SequenceState
 # How often a match of each length goes on, before calibration. Longer matches count as the last entry.
 _CONTINUES = (0.0, 0.17, 0.35, 0.5, 0.62, 0.7, 0.76, 0.8, 0.84, 0.86, 0.87, 0.89, 0.9, 0.92, 0.94, 0.95, 0.97)
 _LONGEST_MATCH = len(_CONTINUES) - 1
-_FORCED_CLAIM = 0.9  # that the model spells a grammar's forced text as the grammar does, before calibration
+_FORCED_CLAIM = 0.9  # the chance that the model tokenises forced text as the grammar does, before calibration
 
 
 class LookupDrafter(Drafter):

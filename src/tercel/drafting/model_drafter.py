@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 
 from tercel.backends.base import Floats, Tensor
 from tercel.core.step import MAX_TREE_NODES, ROOT
-from tercel.drafting.algorithms.base import SHARPNESS, Draft
+from tercel.drafting.algorithms.base import Draft
 from tercel.drafting.base import Drafter, DraftNeeds, Outcome
 from tercel.drafting.costs import Clock, CostCurve
 from tercel.drafting.forecast import Forecast
 from tercel.drafting.host_rows import HostFrontier, HostRows, Scratch
 from tercel.drafting.lazy_cache import LazyCache
+from tercel.drafting.ranking import rank_children
 from tercel.drafting.rounds import DraftRound, Expansion
 from tercel.drafting.shape import DraftBuffer, DraftShape
 from tercel.drafting.tree import DraftTree
 from tercel.models.base import Model
 from tercel.models.executor import Executor
-from tercel.sampling.noise import noise_key
 from tercel.scheduling.sequence import SequenceState
 
 _TYPICAL_READ = 256  # tokens
-_RESTING_ROUNDS = 8  # a head that has sat out this many rounds gets ready for only one round in this many
+_IDLE_ROUNDS = 8  # a head that has been idle for this many rounds computes its states only once in this many
 
 
 class ModelDrafter(Drafter):
@@ -70,7 +70,7 @@ class ModelDrafter(Drafter):
                 round_.charge_reading(self._forecast.reading_seconds(tokens))
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        """Run draft-extend while the target's features last. A lazy draft puts that off until it drafts."""
+        """Run draft-extend now, since the target's features are gone after this step. A lazy draft only commits."""
         if self._lazy_cache:
             self._lazy_cache.commit(outcomes, self._scratch)
         else:
@@ -87,21 +87,21 @@ class ModelDrafter(Drafter):
             self._lazy_cache.behind.discard(seq)
 
     def _extend(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        """Run draft-extend. A resting head must still write its KV, but in most steps saves the rest of its layer."""
+        """Run draft-extend. An idle head must still write its KV, but in most steps does not compute its states."""
         decoding = [outcome.seq for outcome in outcomes if outcome.seq.decoding]
         idle_rounds = self._forecast.idle_rounds
-        may_draft_next = idle_rounds < _RESTING_ROUNDS or idle_rounds % _RESTING_ROUNDS == 0
+        may_draft_next = idle_rounds < _IDLE_ROUNDS or idle_rounds % _IDLE_ROUNDS == 0
         with_states = may_draft_next and any(seq.request.speculate for seq in decoding)
         states = self._draft.extend(HostRows(self.executor, outcomes, features, with_states))
         if not with_states:
             for seq in decoding:
-                self._request_states.pop(seq, None)  # it is a step old, and a request without one offers no root
+                self._request_states.pop(seq, None)  # the state is stale, and without one the request is not drafted
         elif states is not None:
             for seq, state in zip(decoding, self.model.backend.to_numpy(states), strict=True):
                 self._request_states[seq] = state.copy()
 
     def _readable_tokens(self, round_: DraftRound) -> float:
-        """How much backlog the round has time for. It is always more than a step adds."""
+        """How many backlog tokens the round has time for. The minimum ensures that a backlog does not grow."""
         context = max((tree.seq.computed for tree in round_.trees), default=0) // 2
         seconds = self._forecast.costs.seconds(_TYPICAL_READ, context, _TYPICAL_READ * context)
         return max(round_.backlog_seconds / seconds * _TYPICAL_READ, MAX_TREE_NODES)
@@ -148,8 +148,7 @@ class ModelDrafter(Drafter):
         started = self._clock()
         logits = self._logits(frontier)
         expanded = []
-        temperatures = []
-        keys = []
+        parents = []
         backlog = 0
         context = 0
         for tree, nodes in frontier.items():
@@ -159,16 +158,10 @@ class ModelDrafter(Drafter):
                 backlog += self._scratch[tree].backlog
             for node in nodes:
                 expanded.append((tree, node))
-                # Ranking under the target's own noise keeps acceptance high at any temperature.
-                temperatures.append(seq.request.sampling.temperature)
-                keys.append(noise_key(seq.seed, seq.request.choice, len(seq.tokens) + tree.depths[node]))
-        width = min(self._shape.width, logits.shape[1])
-        tokens, claims = self.model.backend.rank_drafts(
-            logits, width, temperatures, keys, SHARPNESS, self.model.token_ids
-        )
+                parents.append((seq, tree.depths[node]))
+        opinions = rank_children(self.model.backend, logits, parents, self._shape.width, self.model.token_ids)
         probabilities = []
-        for (tree, node), candidates, claimed in zip(expanded, tokens, claims, strict=True):
-            opinion = {token: claim for token, claim in zip(candidates, claimed, strict=True) if claim >= 0}  # not NaN
+        for (tree, node), opinion in zip(expanded, opinions, strict=True):
             tree.grow(node, opinion, "model")
             probabilities += [tree.conditional_probabilities[tree.children[node][token]] for token in opinion]
         self._forecast.record(probabilities, len(expanded))

@@ -20,10 +20,10 @@ _MOST_EXTRA_ROWS = 256
 _SHARE_BESIDE_PROMPTS = 0.125
 _FEWEST_EXTRA_ROWS = 4
 _SPEEDUP_MEMORY = 0.95
-# Raises the price of time in a batch: every request waits for a row, but only one request gains by that row.
+# Raises the price of time in a batch: every request waits for an extra row, but only one request gains by it.
 _BATCH_MARGIN = 0.3
 _SEARCH_SHARE = 0.005  # of a step's time, spent on lookup while lookup costs more time than it saves
-_SEARCH_CREDIT = 0.02  # seconds that good rounds can save up for lookup
+_SEARCH_CREDIT = 0.02  # the most seconds that lookup can have in credit
 
 
 class Planner:
@@ -40,7 +40,7 @@ class Planner:
         self._search_credit = _SEARCH_CREDIT
 
     def may_search(self, plan: Sequence[ScheduledSequence]) -> bool:
-        """Whether this step looks for drafts. Most steps do not while lookup costs more host time than it saves."""
+        """Whether this step drafts at all. Most steps do not while lookup costs more host time than it saves."""
         earned = _SEARCH_SHARE * self.costs.seconds(len(plan))
         self._search_credit = min(self._search_credit + earned, _SEARCH_CREDIT)
         return self._search_credit > 0
@@ -70,7 +70,7 @@ class Planner:
         return round_
 
     def close_round(self, round_: PricedRound, seconds: float) -> None:
-        """Charge the round's time to the search, unless a draft model ran, whose passes have a price of their own."""
+        """Credit lookup with what the round saved, less its `seconds`. Rounds with a draft model go in the ledger."""
         if not round_.ran_model:
             credit = self._search_credit + round_.saved_seconds - seconds
             self._search_credit = max(credit, -round_.plain_seconds / 4)

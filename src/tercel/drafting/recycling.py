@@ -13,7 +13,7 @@ from tercel.drafting.tree import DraftTree
 from tercel.loader.memory import RECYCLING_BYTES
 from tercel.scheduling.sequence import SequenceState
 
-_SLACK = 0.7  # calibration may raise a claim, so nodes a little below the round's bar are offered too
+_SLACK = 0.7  # calibration may raise a claim, so nodes a little below `least_probability` are offered too
 
 
 class RecyclingDrafter(Drafter):
@@ -34,7 +34,7 @@ class RecyclingDrafter(Drafter):
         self._unread: dict[SequenceState, Outcome] = {}
 
     def observe(self, outcomes: Sequence[Outcome], features: Tensor | None) -> None:
-        # The next round reads the rows, so that the planner counts that time, and saves it while lookup rests.
+        # Learning waits for the next round, so that the planner counts its time, and skips it when it skips lookup.
         self._unread = {outcome.seq: outcome for outcome in outcomes}
 
     def propose(self, round_: DraftRound) -> None:
@@ -80,13 +80,13 @@ class RecyclingDrafter(Drafter):
                 tree.grow(nodes[-1], opinion, source)
 
     def _text(self, seq: SequenceState, length: int) -> tuple[int, int, list[int]]:
-        """The sequence's first `length` tokens, as the recycler takes them: its two scopes, and their end."""
+        """The recycler's view of the first `length` tokens: the shared scope, the request's own, and the last few."""
         if seq not in self._scopes:
             own = self._scope(b"request", str(next(self._serials)))
             self._scopes[seq] = (self._scope(b"salt", seq.request.cache_salt) if self._sharing else own, own)
         return *self._scopes[seq], seq.tokens[max(length - self._recycler.CONTEXT, 0) : length]
 
     def _scope(self, kind: bytes, name: str) -> int:
-        """The number that keys some rows. No client can choose a salt whose number meets another's."""
+        """Hash a name to the key of its rows. The hash is keyed, so no client can choose a salt that collides."""
         digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8, key=self._secret, person=kind)
         return int.from_bytes(digest.digest())

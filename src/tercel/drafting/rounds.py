@@ -17,7 +17,7 @@ from tercel.drafting.tree import DraftTree
 LEAST_PROBABILITY = 0.015  # a node with a lower path probability never gets a row
 PROBE_SHARE = 0.01  # of decoding time, spent on checking whether more drafting would pay again
 _TOKENS_PER_ROUND = 3  # assumed in spreading a backlog's cost over the rest of an answer
-SHORT_BACKLOG = 16  # tokens; a draft pass reads so many along with its nodes
+SHORT_BACKLOG = 16  # tokens; a backlog up to this long is read in the draft pass itself
 _TYPICAL_BACKLOG = 256  # tokens; a backlog is priced at the cost per token of a pass this large
 
 RankedNode: TypeAlias = tuple[float, DraftTree, int]  # a node's path probability, its tree and its number
@@ -32,9 +32,12 @@ class Expansion(NamedTuple):
 
 
 class Quote(Protocol):
-    """What a drafter says that its next pass would cost and bring. The planner knows nothing else of that pass."""
+    """A drafter's forecast of what its next pass would cost and gain. The planner knows nothing else of that pass.
 
-    idle_seconds: float  # of decoding without the drafter, less what its probes have used up
+    A *probe* is a pass that is not expected to pay, and is run to find out whether an idle drafter would pay again.
+    """
+
+    idle_seconds: float  # decoding time since the last `wake`, less the part that has paid for probes
 
     def gain(self, path_probability: float, row_price: float) -> float:
         """The tokens expected from expanding such a node, less `row_price` for each row that the new nodes take."""
@@ -46,14 +49,14 @@ class Quote(Protocol):
         """What it costs to read this many tokens of one request."""
 
     def wake(self) -> None:
-        """Learn that a pass is about to run because it should pay, which ends any rest."""
+        """Reset the idle time, because a pass that is not a probe is about to run."""
 
     def doubt(self) -> None:
-        """Let the next few passes outweigh what is known of the gain, because a probe is about to run."""
+        """Give less weight to earlier passes, so that the probe that is about to run can change the forecast."""
 
 
 class DraftRound:
-    """One step's drafting. This base class takes the shape as given, whatever that costs."""
+    """One step's drafting. This base class ignores costs: it runs every pass, and fills the trees to `shape`."""
 
     plain_seconds = 0.0  # what the step would take with no drafts
     backlog_seconds = math.inf  # the most that a draft model may spend on catching up in this step
@@ -69,7 +72,7 @@ class DraftRound:
         return offers
 
     def charge_reading(self, seconds: float) -> None:
-        """Learn that a draft model has read some of a long backlog, in a pass of its own."""
+        """Book the time of a separate pass in which a draft model read some of a long backlog."""
 
     def select(self) -> None:
         """Set the nodes that each tree verifies."""
@@ -81,7 +84,11 @@ class DraftRound:
 
 
 class PricedRound(DraftRound):
-    """A round that buys passes and rows at `rate` tokens for a second. The step has `rows` rows without any drafts."""
+    """A round that runs only the passes, and verifies only the rows, that should gain more tokens than they cost.
+
+    Prices are in tokens, at `rate` tokens per second. The step has `rows` rows without any drafts, and may get
+    `most_extra` more.
+    """
 
     def __init__(
         self,
@@ -104,7 +111,7 @@ class PricedRound(DraftRound):
         super().__init__(trees, shape, max(float(self._new_row_prices(0, 1)[0]), LEAST_PROBABILITY))
         self.plain_seconds = costs.seconds(rows)
         self._model_seconds = 0.0  # as quoted, since one stall of the machine would empty the ledger
-        self._without_model: list[RankedNode] | None = None  # the nodes that would have been verified
+        self._without_model: list[RankedNode] | None = None  # the selection before the draft model's first pass
         self.ran_model = False  # whether a draft model has made a pass, or read some of a backlog
         self.saved_seconds = 0.0  # what the selected rows are expected to save
 
@@ -187,9 +194,9 @@ class PricedRound(DraftRound):
         return []
 
     def _backlog_debt(self, offer: Expansion, quote: Quote, first_gain: float) -> float:
-        """This expansion's share of the price of the backlog, which all later expansions of the request share too."""
+        """This expansion's share of the price of reading the backlog, which is spread over the remaining answer."""
         token_price = self._rate * quote.reading_seconds(_TYPICAL_BACKLOG) / _TYPICAL_BACKLOG
-        rounds = max(self._lengths.expected_rest(offer.tree.seq) / _TOKENS_PER_ROUND, 1)
+        rounds = max(self._lengths.expected_remaining(offer.tree.seq) / _TOKENS_PER_ROUND, 1)
         share_of_round = max(1 - first_gain, 1 / _TOKENS_PER_ROUND)  # a good draft has more expansions in a round
         return offer.backlog * token_price / rounds * share_of_round
 
@@ -221,7 +228,7 @@ class PricedRound(DraftRound):
         return int((np.cumsum([0.0, *probabilities]) - self._prices[: len(probabilities) + 1]).argmax())
 
     def _row_prices(self, selection: list[RankedNode], count: int) -> NDArray[np.float64]:
-        """What the first, second... of `count` new nodes would pay for its row: a new row, or the weakest node's."""
+        """The price of a row for each of `count` new nodes: that of adding a row, or of displacing the weakest node."""
         prices = self._new_row_prices(len(selection), count)
         weakest = [probability for probability, _, _ in selection[::-1][:count]]
         prices[: len(weakest)] = np.minimum(prices[: len(weakest)], weakest)

@@ -4,8 +4,8 @@ import threading
 import time
 
 _IDLE_SECONDS = 1.0  # a shorter pause is likely a gap between one client's requests
-_BUSY_SHARE = 0.02  # of the time, while the engine is never idle
-_FIRST_PIECE_SECONDS = 1.0  # assumed
+_BUSY_SHARE = 0.02  # the task's share of the time while the engine is never idle
+_FIRST_PIECE_SECONDS = 1.0  # the assumed length of a piece of work, until one has been timed
 _POLL_SECONDS = 0.1
 
 

@@ -34,7 +34,7 @@ class Speculator:
     @property
     def draft_slots(self) -> int:
         """The slots that a decoding request should lease. Draft scratch and verified nodes use the same slots."""
-        return max(self._shape.nodes, self.needs.scratch_slots) if self.drafters else 0
+        return max(self._shape.nodes, self.needs.scratch_slots)
 
     def draft(self, plan: Sequence[ScheduledSequence]) -> dict[SequenceState, DraftTree]:
         """Grow a tree for each sequence that has draft slots, and select the nodes to verify."""

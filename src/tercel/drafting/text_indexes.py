@@ -23,7 +23,7 @@ class Match(NamedTuple):
 
 @dataclass(slots=True)
 class _Text:
-    lead: Sequence[int]  # comes before `tokens`
+    lead: Sequence[int]  # indexed before `tokens`: for a prediction, the end of the prompt
     tokens: Sequence[int]
     max_length: int
     index: "GramIndex | None" = None
@@ -45,7 +45,7 @@ class _Text:
 
 
 class TextIndexes:
-    """Each sequence's tokens, and its `prediction`. A text that has to wait for time or memory only drafts less."""
+    """Indexes each sequence's tokens and `prediction`. Indexing may wait for time or memory, at the cost of drafts."""
 
     def __init__(self, longest_match: int) -> None:
         self.bytes = 0

@@ -7,6 +7,7 @@ from tercel.core.step import ROOT
 from tercel.drafting.calibration import Calibration, Claim
 from tercel.scheduling.sequence import SequenceState
 
+# Claims are calibrated in groups: by the band of their probability, and by that of what earlier sources claimed.
 _CLAIM_BANDS = (0.001, 0.02, 0.06, 0.15, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
 _EARLIER_BANDS = (0.0, 0.25, 0.55, 0.85)
 
@@ -30,9 +31,10 @@ class DraftTree:
         self._calibration = calibration
 
     def grow(self, parent: int, opinion: Mapping[int, float], source: Hashable) -> None:
-        """Add one source's probabilities for the token after `parent`.
+        """Add one source's probabilities for the token after `parent`, and calibrate them.
 
-        Where an earlier source has spoken, agreement and disagreement are kinds of claim of their own.
+        If another source has already given `parent` children, the claims that agree with that source and those that
+        disagree are calibrated separately.
         """
         children = self.children[parent]
         conditional = self.conditional_probabilities
@@ -55,9 +57,9 @@ class DraftTree:
         self._spread(parent)
 
     def uncovered(self, node: int) -> float:
-        """The probability that this node is accepted, and its best child is not.
+        """The probability that this node is accepted and its best child is not, which is what expanding it could gain.
 
-        The other children count for nothing, since a draft model that picks among them still saves their rows.
+        The other children are ignored, since a draft model that picks the right one among them saves the others' rows.
         """
         best = max(map(self.conditional_probabilities.__getitem__, self.children[node].values()), default=0.0)
         return self.path_probabilities[node] * (1 - best)

@@ -30,7 +30,7 @@ def build_engine(config: EngineConfig, progress: bool = False, rank_module: str 
             chosen = step_down(config, error)
         from tercel.backends.cuda.device import release_memory
 
-        release_memory()  # only now, since the error's traceback held the weights
+        release_memory()  # outside the `except` block, where the error's traceback keeps the weights alive
         return _build(chosen, progress, rank_module)
 
 

@@ -18,7 +18,10 @@ _IDLE_WAIT_IN_LOCKSTEP = 0.0005  # the other attention groups' steps wait too
 
 
 class GrammarQueue:
-    """Only a rank that leads has one. The other ranks follow its plans, so they need not agree on any timing."""
+    """Polls the threads that compile grammars and compute masks.
+
+    With several ranks, only a group's leader has one. The others follow its plans, so timing cannot make them disagree.
+    """
 
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer) -> None:
         self._cache = GrammarCache(GrammarCompiler(tokenizer.native, info.vocab_size, info.eos_token_ids))

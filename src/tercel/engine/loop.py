@@ -101,14 +101,14 @@ class EngineLoop(Generic[AnyLaunch]):
             for connector in self.scheduler.connectors:
                 if connector.busy:
                     connector.wait(_TRANSFER_WAIT)
-        if self.publisher:  # before the deltas, so that a router knows of the pages by the time of a follow-up
+        if self.publisher:  # before the deltas, so that a router knows the pages when the next turn comes
             self.publisher.publish()
         deltas = self._deltas
         self._deltas = []
         return deltas
 
     def flush_cache(self) -> bool:
-        """Empty the prefix cache, on disk too, and the drafters'. Returns False while a request or hand-off is open."""
+        """Empty the prefix cache, its files and lookup's history. Returns False if a request or hand-off is open."""
         if self._seqs or self.scheduler.leases:
             return False
         if self.prompt_cache:  # first, or the evictions below would save their pages
@@ -173,7 +173,6 @@ class EngineLoop(Generic[AnyLaunch]):
         """Queue the sequence's new output, and forget the sequence if it has ended."""
         processor = self._processors[seq]
         if delta := processor.take_delta():
-            delta.disk_tokens = seq.disk_tokens
             self._deltas.append(delta)
             self._generated += len(delta.token_ids)
             if self.hand_offs and delta.finish:
@@ -188,7 +187,7 @@ class EngineLoop(Generic[AnyLaunch]):
             self.runner.release(seq)
 
     def _collect_grammars(self) -> None:
-        """Queue the sequences whose grammars have compiled."""
+        """Schedule the sequences whose grammars have compiled, and report those whose grammars have failed."""
         for processor in self._grammars.collect():
             if processor.finish:
                 self._report(processor.seq)

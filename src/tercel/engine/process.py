@@ -52,7 +52,7 @@ class EngineProcess:
         self._commands.send(msgspec.msgpack.encode(command))
 
     def close(self) -> None:
-        """Kill the child, since a hung one would not listen."""
+        """Kill the child, which may be too stuck to obey a stop command, and remove the sockets."""
         self.child.kill()
         self.child.communicate()
         self._context.destroy(linger=0)
@@ -63,7 +63,7 @@ def run_child(rank_module: str) -> None:
     """The main function of the child. `rank_module` is as in `build_engine`."""
     folder, config, log_level = sys.argv[1:]
     logger.setLevel(int(log_level))
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, these must leave the parent time to drain
+    for number in (signal.SIGINT, signal.SIGTERM):  # these reach the whole process group, and the parent drains first
         signal.signal(number, signal.SIG_IGN)
     exit_with_parent()
     context = zmq.Context()
@@ -71,7 +71,7 @@ def run_child(rank_module: str) -> None:
     commands, updates = _open_sockets(context, folder, "commands", "updates")
     commands.recv()
     updates.poll(flags=zmq.POLLOUT)
-    shutil.rmtree(folder, ignore_errors=True)  # now, since both processes may be killed
+    shutil.rmtree(folder, ignore_errors=True)  # not at exit, since both processes may be killed
     encode = msgspec.msgpack.Encoder().encode
     decode = msgspec.msgpack.Decoder(Command).decode
 
@@ -84,7 +84,7 @@ def run_child(rank_module: str) -> None:
         loop = build_engine(EngineConfig(**json.loads(config)), progress=True, rank_module=rank_module)
     except LoadError as error:
         updates.send(encode(Started(None, str(error))))
-        threading.Event().wait()  # exiting now would race the message
+        threading.Event().wait()  # until the parent kills us; exiting now could lose the message
         return
     updates.send(encode(Started((loop.info, loop.load()))))
     try:

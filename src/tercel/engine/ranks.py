@@ -38,7 +38,7 @@ from tercel.text.tokenizer import Tokenizer
 logger = logging.getLogger("tercel")
 
 _MAIN_MODULE = __name__  # of a rank's process, unless the caller names another
-# Every other flag must be the same on all machines. What the paths lead to is compared after loading.
+# The flags that may differ between machines. The models that the paths name are compared after loading.
 _LOCAL_FLAGS = {
     "node_rank",
     "dist_init_addr",
@@ -68,14 +68,14 @@ def start_ranks(config: EngineConfig, progress: bool, rank_module: str | None) -
         raise LoadError("only --node-rank 0 takes requests: start the other nodes with `tercel serve`")
     if config.moe_a2a_backend == "deepep":
         logger.warning("--moe-a2a-backend deepep selects Tercel's own all-to-all; DeepEP is not used")
-    processes = RankProcesses(config, range(1, config.ranks // config.nnodes), rank_module or _MAIN_MODULE)
+    processes = RankProcesses(config, range(1, config.ranks_per_node), rank_module or _MAIN_MODULE)
     try:
-        # This may be a user's thread, so it gets its cores back. The threads that it starts keep the share.
+        # The caller may be a user's thread, so it is pinned only while loading. Threads started here stay pinned.
         with _share_of_machine(config, 0) as own:
             first = _start_rank(own, 0, processes.address, processes.check_alive, progress)
         assert isinstance(first, _LeadingRank)
         group = RankGroup(first.info, first.tokenizer, first.leader, processes)
-        if config.device != "cuda":  # NCCL meets there at its first exchange
+        if config.device != "cuda":  # NCCL still needs the address, for its first collective
             processes.forget_address()
         return group
     except BaseException:
@@ -84,8 +84,8 @@ def start_ranks(config: EngineConfig, progress: bool, rank_module: str | None) -
 
 
 def run_node(config: EngineConfig, rank_module: str) -> None:
-    """Run the ranks of a further machine. This returns only by raising, when one of them ends."""
-    count = config.ranks // config.nnodes
+    """Run the ranks of a machine other than node 0. This never returns, but raises when one of the ranks ends."""
+    count = config.ranks_per_node
     ranks = range(config.node_rank * count, (config.node_rank + 1) * count)
     processes = RankProcesses(choose_device(config, progress=True), ranks, rank_module)
     try:
@@ -115,7 +115,7 @@ def run_rank() -> None:
 @contextmanager
 def _share_of_machine(config: EngineConfig, rank: int) -> Iterator[EngineConfig]:
     """Run on this rank's own cores, and yield the config with its thread count."""
-    neighbours = config.ranks // config.nnodes
+    neighbours = config.ranks_per_node
     threads = config.threads or max(thread_count(None) // neighbours, 1)
     with nullcontext() if config.device == "cuda" else on_own_cores(rank % neighbours, neighbours, threads):
         yield replace(config, threads=threads)
@@ -124,15 +124,14 @@ def _share_of_machine(config: EngineConfig, rank: int) -> Iterator[EngineConfig]
 def _start_rank(
     config: EngineConfig, rank: int, address: str, check_alive: Callable[[], None], progress: bool
 ) -> _LeadingRank | Lockstep:
-    """Load this rank's share. A rank that follows gets only the lock-step, and one that leads an engine loop too."""
+    """Load this rank's share of the models. A group's leader gets an engine loop, and a follower only a `Lockstep`."""
     layout = RankLayout(rank, config.ranks, config.attn_dp_size)
-    neighbours = config.ranks // config.nnodes
     rendezvous = Rendezvous(layout, address, config.dist_timeout, check_alive)
     try:
         flags = {as_option(name): value for name, value in asdict(config).items() if name not in _LOCAL_FLAGS}
         _agree(rendezvous, "flags", {"version": __version__} | flags)
         backend = create_backend(config.device, config.threads, config.cuda_matmul == "fastest", config.dtype)
-        placement = RankPlacement(backend, rendezvous, neighbours)
+        placement = RankPlacement(backend, rendezvous, config.ranks_per_node)
         rendezvous.meet("connected")  # or a rank that fails to load could hang up on one that is still connecting
         with reporting_memory_errors():
             models = load_models(config, placement, progress)
@@ -140,7 +139,7 @@ def _start_rank(
         _agree(rendezvous, "models", _traits(models))
         lockstep = Lockstep(placement.leaders, placement.group, _phase_models(models, local, placement))
         if placement.leaders is None:
-            _check_gpu(config, backend)  # it has run no pass yet, so this reaches only the small kernels
+            _check_gpu(config, backend)  # a follower has run no pass yet, so this checks only the small kernels
             return lockstep
         draft = DraftInLockstep(local.draft, lockstep) if local.draft else None
         runner = build_eager_runner(models, Executors(TargetInLockstep(local.target, lockstep), draft))
@@ -207,7 +206,7 @@ def _agree(rendezvous: Rendezvous, stage: str, values: dict[str, Any]) -> None:
 
 
 def _describe_streams(streams: list[dict[str, Any]]) -> dict[str, Any]:
-    """SGLang's description, where rank r is r ports above the base, and ours, which lists each rank."""
+    """Describe all ranks' KV event streams: in SGLang's form (rank r is at the base port + r), and as a list."""
     description = streams[0] | {"dp_size": len(streams), "ranks": streams}
     ports = [stream.get("replay_endpoint_port_base", 0) for stream in streams]
     if ports != list(range(ports[0], ports[0] + len(ports))):

@@ -47,12 +47,12 @@ class RequestTracker:
             self._send(Command(add=requests))
 
     def cancel(self, requests: Iterable[Request], listener: Listener) -> None:
-        """Abort what is left of these requests. Later ones that have taken over their ids are left alone."""
+        """Abort those of these requests that are still open. A later request that reuses an id is left alone."""
         with self._lock:
             self._abort([request.rid for request in requests if self._listeners.get(request.rid) == listener])
 
     def abort_prefix(self, prefix: str) -> None:
-        """Abort the requests whose ids start so, and withdraw the hand-offs that such requests have left."""
+        """Abort the requests whose ids start with `prefix`, and withdraw the hand-offs that such requests have left."""
         with self._lock:
             self._abort([rid for rid in (*self._listeners, *self._handed_off) if rid.startswith(prefix)])
 

@@ -26,5 +26,6 @@ def choose_device(config: EngineConfig, progress: bool) -> EngineConfig:
 
 
 def step_down(config: EngineConfig, error: Unsupported) -> EngineConfig:
+    """Fall back to the CPU, and log why."""
     logging.getLogger("tercel").warning("Running on the CPU, because %s", error)
     return replace(config, device="cpu")

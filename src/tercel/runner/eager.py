@@ -46,7 +46,7 @@ class TargetPass:
     seconds: float
     step_started: float  # before drafting
     estimate: StepEstimate | None
-    depth: int = 0  # the kernels take every core, so there is no gain in planning ahead
+    depth: int = 0  # as in `Launch`; the kernels take every core, so planning ahead gains nothing
 
 
 class EagerRunner:

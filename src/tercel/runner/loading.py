@@ -1,8 +1,5 @@
 """Loads what a runner runs: the target, its draft and its tokenizer."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -103,7 +100,7 @@ class _Loader:
         self._config = replace(config, threads=placement.backend.threads, context_length=self._source.context_length)
 
     def as_flags_say(self) -> Models:
-        """Any fault of the draft ends the start. All checks come before any weights are read."""
+        """Load the target and the draft that the flags name. A bad draft is an error, and is checked before loading."""
         source = self._source
         config = choice.name_known_draft(self._config, source)
         draft = self._find_draft(config)
@@ -125,17 +122,17 @@ class _Loader:
         models = self._load_target(config, budget.plain_pool)
         skipped: list[str | None] = []
         for path, reason in choice.candidates(self._config, source):
-            with _skipping(path or choice.OWN_LAYER):
+            with choice.skip_on_failure(path or choice.OWN_LAYER):
                 draft = self._find_draft(replace(config, speculative_draft_model_path=path))
                 assert draft
-                # The own layer is part of the model, and may cost requests room as its other layers do.
+                # The checkpoint's own draft layer may shorten the longest request, as its other layers do.
                 size_pool = budget.pool_with_same_room if path else budget.pool_beside
                 pool = size_pool(draft.cache_groups, draft.weight_bytes)
                 return self._add_draft(replace(models, pool_shape=pool, drafter_reason=reason), draft, path)
             skipped.append(path)
         models = replace(models, drafter_advice=choice.advice(config, source, skipped))
-        if copy_can_pay(source) and config.disaggregation_mode != "prefill":  # which never drafts
-            with _skipping(choice.OWN_COPY):
+        if copy_can_pay(source) and config.disaggregation_mode != "prefill":  # a prefill worker never drafts
+            with choice.skip_on_failure(choice.OWN_COPY):
                 return self._add_copy(models, budget)
         return replace(models, drafter_reason="lookup alone, since no draft model is at hand")
 
@@ -172,12 +169,3 @@ class _Loader:
         )
         reason = f"{choice.OWN_COPY}, since no other draft is at hand. Unless it is cached, it is made in spare time"
         return replace(models, config=config, copy=copy, pool_shape=pool, drafter_reason=reason)
-
-
-@contextmanager
-def _skipping(drafter: str) -> Iterator[None]:
-    """Nobody asked for this drafter, so nothing that is wrong with it may end the start."""
-    try:
-        yield
-    except Exception as error:
-        logging.getLogger("tercel").warning("Not drafting with %s: %s", drafter, str(error) or type(error).__name__)

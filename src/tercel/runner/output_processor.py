@@ -78,13 +78,28 @@ class OutputProcessor:
         self.end_path(proposed, accepted, totals)
 
     def accept(self, token: int, logprob: TokenLogprob | None, follows_draft: bool) -> None:
-        """Take the next token of a path."""
+        """Take the next token, and see whether it ends the request. `follows_draft` marks the one before as drafted."""
+        seq = self.seq
+        delta = self._delta
         if follows_draft:
-            self._delta.drafted[-1] = True
-        self._append(token, logprob)
+            delta.drafted[-1] = True
+        seq.tokens.append(token)
+        is_end = token in self.end_tokens
+        piece = "" if is_end and not seq.request.sampling.no_stop_trim else self._text.push(token)
+        if self._text.matched is not None:
+            self.finish = Finish("stop", self._text.matched)
+        elif is_end or seq.remaining == 0:
+            piece += self._text.flush()
+            matched = token if is_end else self._text.matched
+            self.finish = Finish("length") if matched is None else Finish("stop", matched)
+        delta.token_ids.append(token)
+        delta.pieces.append(piece)
+        delta.drafted.append(False)
+        if logprob:
+            delta.logprobs.append(logprob)
 
     def end_path(self, proposed: int, accepted: int, totals: SpeculationStats) -> None:
-        """Conclude a path that had `accepted` of the `proposed` drafts, and then one more token."""
+        """Count a finished path, which had `accepted` of the `proposed` drafts and then one more token."""
         after_prefill = self.seq.generated > accepted + 1
         if after_prefill:
             self.stats.record(proposed, accepted)
@@ -107,6 +122,7 @@ class OutputProcessor:
             return None
         self._delta = Delta(delta.rid)
         delta.cached_tokens = seq.cached_tokens or 0
+        delta.disk_tokens = seq.disk_tokens
         delta.retractions = seq.retractions
         delta.transferred_tokens = seq.transferred_tokens
         delta.queue_seconds = self._queue_seconds or 0.0
@@ -114,25 +130,6 @@ class OutputProcessor:
             delta.finish = self.finish
             delta.speculation = self.stats
         return delta
-
-    def _append(self, token: int, logprob: TokenLogprob | None) -> None:
-        """Take the next token, and see whether it ends the request."""
-        seq = self.seq
-        delta = self._delta
-        seq.tokens.append(token)
-        is_end = token in self.end_tokens
-        piece = "" if is_end and not seq.request.sampling.no_stop_trim else self._text.push(token)
-        if self._text.matched is not None:
-            self.finish = Finish("stop", self._text.matched)
-        elif is_end or seq.remaining == 0:
-            piece += self._text.flush()
-            matched = token if is_end else self._text.matched
-            self.finish = Finish("length") if matched is None else Finish("stop", matched)
-        delta.token_ids.append(token)
-        delta.pieces.append(piece)
-        delta.drafted.append(False)
-        if logprob:
-            delta.logprobs.append(logprob)
 
     def _score_from(self, row: int) -> None:
         self.seq.score_from = row if row < len(self.seq.request.prompt) - 1 else None

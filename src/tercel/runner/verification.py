@@ -14,7 +14,7 @@ class PathWalk:
 
     def __init__(self, processor: OutputProcessor, tree: DraftTree | None, rows: range) -> None:
         self.processor = processor
-        self.accepted: list[int] = []  # the nodes that the path goes on from, as indices into `tree.verified`
+        self.accepted: list[int] = []  # the accepted nodes, as indices into `tree.verified`
         self._tree = tree
         self._rows = rows
         self._node = 0

@@ -14,7 +14,7 @@ from tercel.scheduling.queue import RequestQueue
 from tercel.scheduling.sequence import SequenceState
 
 _RESERVED_SHARE = 0.5  # of a request's remaining output, since most stop well before their limit
-# A large limit says little about a reply. One is expected to go on for as long as it has so far, within these bounds.
+# A large limit says little, so a reply is expected to add as many tokens as it already has, within these bounds.
 _SHORTEST_OUTLOOK = 256
 _LONGEST_OUTLOOK = 2048
 # These bound the host's time in one step, however long the queue is.
@@ -25,18 +25,19 @@ _MOST_REFUSALS = 32  # each costs a prefix match
 class _Refusal(NamedTuple):
     """What is remembered of a sequence that did not fit."""
 
-    needs: list[int]  # its pages in each group
-    earlier_leases: set[Lease]  # those that were open when it was first refused
+    needs: list[int]  # the pages that it needs in each cache group
+    earlier_leases: set[Lease]  # the leases that were open when it was first refused
 
     def fits(self, spare: list[int]) -> bool:
         return all(needed <= left for needed, left in zip(self.needs, spare, strict=True))
 
 
 class Admission:
-    """Starts sequences in the queue's order. One that cannot start is passed, and later retracts those that passed it.
+    """Starts sequences in the queue's order. Later sequences may overtake one that does not fit.
 
-    So nobody waits behind a blocked sequence, and a large one waits only for those that came before it. The same rule
-    gives a new call its share of the slots and pages that a call with many sequences holds.
+    A waiting sequence's *juniors* are the running sequences that come after it in that order. If it would fit without
+    them, as many as necessary are retracted. So nobody waits behind a blocked sequence, and a large one waits only for
+    those that came before it. The same rule gives a new call its share of the slots and pages that a large call holds.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Admission:
         return [seq.lease for seq in self._queue.running] + self.held_leases
 
     def admit(self) -> bool:
-        """Start all that can start. Returns False if that takes a retraction, which a step in flight rules out."""
+        """Start every sequence that can start. Returns False if that needs a retraction while a step is in flight."""
         queue = self._queue
         if not queue or self._situation() == self._last_situation:
             return True
@@ -117,12 +118,12 @@ class Admission:
         return len(self._queue.running) >= self._config.max_running_requests
 
     def _situation(self) -> tuple[int, int, int]:
-        """While this stays the same, so do the reasons for which sequences wait."""
+        """A summary of the state that admission depends on. While it stays the same, `admit` does not try again."""
         unread = sum([seq.pending for seq in self._queue.running if not seq.decoding])
         return self._queue.changes, len(self.held_leases), unread
 
     def _can_start(self, seq: SequenceState, juniors: list[SequenceState], spare: list[int]) -> bool:
-        """Open the sequence's lease, and keep it open if the sequence could start in the place of its juniors."""
+        """Whether the sequence fits, if need be without its juniors. If it does, its lease is left open."""
         open_lease(seq, self._pool)
         if prefix := self._prefix_being_read(seq):
             self.awaited[seq] = prefix
@@ -137,11 +138,15 @@ class Admission:
         return False
 
     def _waits_only_for_later_hand_offs(self, seq: SequenceState, juniors: list[SequenceState]) -> bool:
-        """Those cannot be retracted, and whoever passed the sequence now would add more of them, for ever."""
+        """Whether only hand-offs that overtook the sequence are in its way.
+
+        Hand-offs cannot be retracted, and each further request that overtook would add one, so it could wait for ever.
+        """
         earlier = self._refusals[seq].earlier_leases
         return len(juniors) == len(self._queue.running) and earlier.isdisjoint(self.held_leases)
 
     def _start(self, seq: SequenceState, juniors: list[SequenceState]) -> bool:
+        """Start the sequence, retracting juniors as needed. Returns False if such a junior has a step in flight."""
         while self._slots_are_full or not self._has_room(seq):
             if juniors[-1].in_flight:
                 self._pool.close(seq.lease)
@@ -160,7 +165,7 @@ class Admission:
         self._pool.close(seq.lease)
 
     def _has_room(self, candidate: SequenceState, without: Sequence[SequenceState] = ()) -> bool:
-        """A request that was accepted fits in the pool alone, whatever it would reserve."""
+        """Whether the pool has room for the candidate, if `without` were retracted. Alone, any valid request fits."""
         alone = len(without) == len(self._queue.running) and not self.held_leases
         return alone or min(self._spare_pages(candidate, without)) >= 0
 
@@ -177,7 +182,7 @@ class Admission:
         return Reservation(seq.lease, length, run=min(seq.pending, self._config.chunk_size))
 
     def _prefix_being_read(self, seq: SequenceState) -> Awaited | None:
-        """The running prompt that is about to cache most of the sequence's own. Waiting beats reading that twice."""
+        """The longest prefix of the sequence that a running prompt is about to cache. Waiting saves computing it."""
         pool = self._pool
         hit = len(seq.lease.shared)
         if not pool.reuse or hit >= pool.whole_pages(seq.reusable):
@@ -187,7 +192,7 @@ class Admission:
             other: pool.whole_pages(seq.shared_with(other))
             for other in self._queue.running
             if not other.decoding
-            # A fetch from a peer can be slow, so only the prompt's own choices, which have nothing to fetch, wait.
+            # A fetch from a prefill worker can be slow, so only other choices of the same prompt wait for it.
             and (not (other.fetch and other.request.hand_off) or other.request.prompt == seq.request.prompt)
             and pool.keys.page_key(other.tokens, hit, pool.page_size) == next_page
         }

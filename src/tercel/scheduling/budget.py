@@ -6,18 +6,19 @@ from typing import NamedTuple, Protocol
 
 from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 
-# How long a step may take, in plain steps. A request that arrives waits for the rest of a step, and a stream pauses for
-# a whole one.
+# How long a step may take, in plain steps (one token of one request, with no drafts). A new request waits for the step
+# in progress and a stream pauses for a whole one, so steps are shorter when they hold up someone else.
 STEPS_ALONE = 7.5
 STEPS_SHARED = 4.0
 SHORTEST_PLAIN_STEP = 0.025  # seconds; shorter pauses go unnoticed, and would cost more host time than they are worth
-_LEAST_SWEEPS = 2.0  # a chunk reads nearly every expert, so a step may always take this many times as long as that
-_LEAST_RUN = 8
-_LONG_PROMPT_STEPS = 4
+# A sweep is the time to read every weight once. A chunk reads nearly every expert, so shorter steps would be wasteful.
+_LEAST_SWEEPS = 2.0
+_LEAST_RUN = 8  # prompt tokens that a step may always read
+_LONG_PROMPT_STEPS = 4  # a prompt that needs more steps than this does not join the last step of earlier prompts
 _MANY_CALLS = 4  # this many waiting calls gain more from efficient steps than the first of them does from a short one
 _TYPICAL_RUN = 256
-# The start-up timing of attention can drown in noise. A row's attention over this many tokens costs at least as much as
-# its weights do, in models from 100M to 10B.
+# Gives attention a lowest price, since its start-up timing can drown in noise. In models from 100M to 10B, a row's
+# attention over this many tokens costs at least as much as its weights do.
 _LONGEST_CHEAP_CONTEXT = 32768
 _LEARNING_RATE = 0.5
 
@@ -37,10 +38,11 @@ class StepEstimate(NamedTuple):
 
 
 class TimeBudget:
-    """`active_share` is the share of the target's weights that one row reads.
+    """Predicts how long a step will take, and so how many prompt tokens it has time for.
 
-    The cost curve prices decoding. The price of a prompt's row starts from it, and then follows whole steps, since such
-    a row needs no logits, but may need a draft head's pass or logprobs.
+    `costs` price decoding. The price of a prompt's row starts from them and is then learned from whole steps, since
+    such a row needs no logits, but may need a draft head's pass or logprobs. `active_share` is the share of the
+    target's weights that one row reads.
     """
 
     def __init__(self, costs: Costs, active_share: float) -> None:
@@ -72,9 +74,10 @@ class TimeBudget:
     def is_worth_making_way(
         self, crowd: Sequence[SequenceState], few: Sequence[SequenceState], prompt: SequenceState
     ) -> bool:
-        """Whether only a few of the decoding sequences should run beside a prompt.
+        """Whether only `few` of the decoding `crowd` should run beside a prompt.
 
-        The others then pause for two steps. So they must be what fills the step, and the prompt must be nearly read.
+        The others then sit out a step. That is worth it only if they are what makes the step long, and the prompt is
+        within two steps of its end.
         """
         half_step = STEPS_SHARED / 2 * max(self._costs.seconds(1), SHORTEST_PLAIN_STEP)
         crowded = self._decoding_seconds(few) <= half_step < self._decoding_seconds(crowd)
@@ -94,10 +97,10 @@ class TimeBudget:
         )
 
     def observe(self, estimate: StepEstimate, seconds: float) -> None:
-        """Correct each price by its share of the surprise. One slow step is usually another process's fault."""
+        """Correct each price by its share of the error. The error is capped, since other processes cause outliers."""
         expected = estimate.decoding + estimate.weights + estimate.attention
         if max(seconds, expected) - estimate.decoding < estimate.allowed / 2:
-            return  # a few rows ride along almost for free, which says nothing about a full step's
+            return  # a few prompt rows are almost free, which says nothing about their price in a full step
         surprise = min(max(seconds / expected, 0.5), 2.0)
         self._row_seconds *= surprise ** (_LEARNING_RATE * estimate.weights / expected)
         self._pair_seconds *= surprise ** (_LEARNING_RATE * estimate.attention / expected)

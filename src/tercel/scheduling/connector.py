@@ -52,13 +52,14 @@ def open_lease(seq: SequenceState, pool: PagePool) -> None:
 
 
 def start_at_hit(seq: SequenceState) -> None:
+    """Count the lease's cache hit as computed."""
     seq.computed = seq.lease.length
     if not seq.retractions:
         seq.cached_tokens = seq.computed
 
 
 def start_over(seq: SequenceState, pool: PagePool) -> None:
-    """Go back to what the cache has, since the lease's windows or its state depend on pages that will not arrive."""
+    """Reopen the lease at its cache hit, since its windows or recurrent state need pages that will not arrive."""
     pool.close(seq.lease)
     open_lease(seq, pool)
     start_at_hit(seq)

@@ -67,7 +67,7 @@ class _Restore:
     def _start_read(self) -> None:
         seq = self.seq
         matched, end, self._ends = self._found.result()
-        if matched > end:  # a text on disk forks here, and the next that does should find a window or a snapshot
+        if matched > end:  # the prompt branches off a text on disk, so keep a window or a snapshot at the branch
             seq.lease.resume_pages.setdefault(matched, Worth.FORK)
         if end == self._search.first:
             seq.fetch = None
@@ -85,7 +85,7 @@ class _Restore:
         return range(max(group.first_needed(end), self._search.first), min(end, limit))
 
     def _parts(self, numbers: dict[Allocator, list[int | None]], end: int) -> Iterator[list[Part]]:
-        """Each page's files. The reader's threads run this."""
+        """Yield the files to read for each page. This runs on the reader's threads."""
         for index in range(self._search.first, end):
             yield [
                 Part(self._search.file(index, group.index), group.index, number)

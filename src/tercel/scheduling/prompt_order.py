@@ -10,7 +10,7 @@ _MOST_STEPS_PASSED = 3
 
 
 class Awaited(NamedTuple):
-    """The start of a running prompt, which a waiting sequence will take from the cache."""
+    """The first `pages` of the running prompt `reader`, which a waiting sequence will take from the cache."""
 
     reader: SequenceState
     pages: int
@@ -27,7 +27,7 @@ class PromptOrder:
         self._steps_passed = 0
 
     def sort(self, prompts: Sequence[SequenceState], awaited: Iterable[Awaited]) -> list[SequenceState]:
-        """Order a step's prompts, which are given oldest first. An awaited start counts as a prompt of that length."""
+        """Order a step's prompts, which are given oldest first. An awaited prefix counts as a short prompt."""
         if not prompts:
             self._steps_passed = 0
             return []

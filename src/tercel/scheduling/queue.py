@@ -75,7 +75,7 @@ class RequestQueue:
             del self._calls[seq.call]
 
     def candidates(self) -> Iterator[SequenceState]:
-        """Each call's next sequence, by priority. If the caller starts one, the next of its call takes its place."""
+        """Yield each call's next waiting sequence, by priority. If one is started, its call gets another turn."""
         yield from (call.waiting[0] for call in self._calls.values() if not call.running)  # there may be very many
         heap = [(call.next_priority, call) for call in self._running_calls() if call.waiting]
         heapq.heapify(heap)
@@ -87,7 +87,7 @@ class RequestQueue:
                 heapq.heappush(heap, (call.next_priority, call))
 
     def running_after(self, candidate: SequenceState | None = None) -> list[SequenceState]:
-        """The running sequences that come after a candidate, or else all of them. The last in line is the last here."""
+        """The running sequences that come after the candidate in priority, or all of them. The lowest is last."""
         least = self._calls[candidate.call].next_priority if candidate else (0, 0)
         places = {(index, call.ticket): seq for call in self._running_calls() for index, seq in enumerate(call.running)}
         return [places[priority] for priority in sorted(places) if priority >= least]

@@ -29,7 +29,7 @@ class Scheduler:
         pool: PagePool,
         draft_slots: int,
         time_budget: TimeBudget | None,
-        connectors: Sequence[KVConnector] = (),
+        connectors: Sequence[KVConnector],
     ) -> None:
         self.pool = pool
         self.connectors = connectors
@@ -42,7 +42,7 @@ class Scheduler:
         self._draft_slots = draft_slots
         self._made_way = False  # in the last step
         self._prefilled = 0  # tokens, since the start
-        self._burst_start = 0  # as `_prefilled` was when the first of the waiting streams began
+        self._burst_start = 0  # `_prefilled` at the last step that did not have both prompts and decoding sequences
 
     @property
     def waiting_tokens(self) -> int:
@@ -102,7 +102,7 @@ class Scheduler:
         )
 
     def _make_way(self, decoding: list[SequenceState], prompts: list[SequenceState]) -> list[SequenceState]:
-        """Keep only one row of each call if that speeds up a new call's prompt, but never in two steps in a row."""
+        """Return the sequences that decode: all, or in every other step one of each call, to speed up a new prompt."""
         budget = self._time_budget
         if self._made_way or not prompts or not budget:
             self._made_way = False
@@ -138,7 +138,7 @@ class Scheduler:
             draft_slots //= 2
 
     def _plan_snapshots(self, plan: list[ScheduledSequence]) -> None:
-        """Choose where the step saves recurrent states. One place is where the next in the queue leaves a prompt."""
+        """Choose where the step saves recurrent states, including where the next waiting prompt branches off."""
         prompts = [scheduled.seq for scheduled in plan if not scheduled.seq.decoding]
         if prompts and (next_up := next(self.waiting.candidates(), None)):
             for seq in prompts:

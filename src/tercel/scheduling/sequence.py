@@ -26,17 +26,17 @@ class SequenceState:
     lease: Lease = field(init=False)  # while the sequence runs
     computed: int = 0  # tokens with committed target KV
     in_flight: int = 0  # the most tokens that launched but unsettled steps may add
-    cached_tokens: int | None = None  # at the first admission
-    disk_tokens: int = 0  # those of them that came from --prompt-cache-dir
+    cached_tokens: int | None = None  # the cache hit at the first admission; None until then
+    disk_tokens: int = 0  # those of `cached_tokens` that came from --prompt-cache-dir
     fetch: Fetch | None = None  # the sequence has no part in a plan until its fetch ends
     transferred_tokens: int = 0
     retractions: int = 0
     forced: Sequence[int] = ()  # tokens that the grammar says must come next
-    awaits_mask: bool = False  # its grammar is behind, so it has no part in a plan
+    awaits_mask: bool = False  # its grammar's next mask is not ready, so it has no part in a plan
 
     @property
     def call(self) -> Hashable:
-        """What the sequences of one call have in common."""
+        """A key that is equal for the sequences of one call."""
         return self.request.call or self
 
     @property

@@ -1,7 +1,7 @@
 """What a drafting algorithm is, and what its callers give it.
 
-An algorithm says what its model reads, on backend tensors, and keeps nothing between calls. Its callers know where the
-rows are: the host's best-first search (`drafting/model_drafter.py`) and the GPU's round (`runner/graph/drafting.py`).
+An algorithm gives its model its inputs, as backend tensors, and keeps nothing between calls. Its callers lay out the
+rows: the host's best-first search (`drafting/model_drafter.py`) and the GPU's round (`runner/graph/drafting.py`).
 
 A *state* is a vector that a draft model reads beside a token. With a *lookahead* of n, the draft's KV slot i holds
 token i + n.
@@ -21,7 +21,7 @@ Fuse: TypeAlias = Callable[[Tensor], Tensor]  # from the target's tapped feature
 
 
 class CommittedRows(Protocol):
-    """Rows whose KV the target has committed. A *last row* is that of a request that may draft next."""
+    """Rows whose KV the target has committed. A *last row* is the final row of a request that may draft next."""
 
     def forward(self, lookahead: int, fuse: Fuse | None = None) -> Tensor:
         """Run the draft model over the rows, and commit its KV.

@@ -31,7 +31,8 @@ class BlockDraft(LoadedDraft):
 
     def __init__(self, model: DFlashModel, weight_bytes: int) -> None:
         super().__init__(model, weight_bytes, model.config.taps)
-        # After the anchor. The rows are also viewed a block later, where they write nothing but must be leased.
+        # The draft slots after the root. `predict` also lays the rows out one block later, where they write nothing
+        # but must be leased.
         self.slots = 2 * model.block_size - 1
 
     def extend(self, rows: CommittedRows) -> None:

@@ -66,7 +66,7 @@ class NextnSource(DraftSource):
     @staticmethod
     def recognise(checkpoint: Checkpoint, asked: str | None, target: ModelConfig) -> Recognised | None:
         layer = split_nextn(checkpoint)
-        # The rest of the model can draft too. A smaller sibling's layer was trained on other hidden states.
+        # A whole model can also be a STANDALONE draft. It must be if its layer was trained on another model's states.
         if layer is None or asked == "STANDALONE" or (asked is None and _is_another_model(checkpoint, target)):
             return None
         return Recognised(NEXTN, layer)

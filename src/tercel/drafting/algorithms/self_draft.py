@@ -10,4 +10,4 @@ from tercel.drafting.algorithms.standalone import StandaloneDraft
 
 class SelfDraft(StandaloneDraft):
     def extend(self, rows: CommittedRows) -> None:
-        """The target has written these rows' KV."""
+        """Do nothing, since the target has already written these rows' KV."""

@@ -28,7 +28,7 @@ from tercel.models.causal_lm import CausalLM
 from tercel.models.config import ModelConfig
 from tercel.text.tokenizer import Tokenizer
 
-OnRead: TypeAlias = Callable[[int], object]  # told of each number of bytes that has been read
+OnRead: TypeAlias = Callable[[int], object]  # called with the number of bytes of each read, to show progress
 
 
 class Recognised(NamedTuple):

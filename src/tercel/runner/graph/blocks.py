@@ -1,4 +1,4 @@
-"""A block drafter's part of a round: one pass over each request's block, and then beam growth over its scores."""
+"""A block drafter's part of a round: one pass over each request's block, and then a beam search over its scores."""
 
 import torch
 import triton
@@ -26,7 +26,7 @@ class BlockDeviceDrafter(DeviceDrafter):
         self._block_model = draft.model
 
     def grow(self, trees: Trees, size: TreeSize) -> None:
-        """Row `depth` of a block scores the children of every node at that depth."""
+        """Fill the trees from one pass. Row `depth` of a block scores the children of every node at that depth."""
         model = self._block_model
         requests = len(trees.starts)
         self._check_buffers(requests, size.passes * size.width)

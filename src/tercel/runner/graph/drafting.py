@@ -1,4 +1,4 @@
-"""A draft model's part of a round: beam growth before the target's pass, and draft-extend after it.
+"""A draft model's part of a round: a beam search before the target's pass, and draft-extend after it.
 
 All of this is captured in the round's graph, so every pass has a fixed shape, and no value reaches the host.
 """
@@ -55,7 +55,7 @@ class DeviceDrafter:
         self._check_buffers(shape.requests, shape.passes * shape.width)  # the worst round, before any can happen
 
     def grow(self, trees: Trees, size: TreeSize) -> None:
-        """Fill the trees. Each pass expands the likeliest children of the last, and the likeliest of all get rows."""
+        """Fill the trees. Each pass expands the best children from the pass before, and the best nodes are verified."""
         assert isinstance(self.draft, Draft)
         self._check_buffers(len(trees.starts), size.passes * size.width)
         level = _Level.of_roots(self.executor, trees, self._request_states)
@@ -68,17 +68,17 @@ class DeviceDrafter:
         select(trees, self._buffers, size.passes, size.width)
 
     def extend(self, trees: Trees, path: Path, features: base.Tensor | None) -> None:
-        """Have the draft take in the accepted paths."""
+        """Run draft-extend over the accepted paths."""
         states = self.draft.extend(_PathRows(self.executor, trees, path, features))
         if states is not None:
             rowwise.scatter(on_device(states), self._request_states, trees.request_slots, trees.faults)
 
     def read(self, outcomes: Sequence[Outcome], features: base.Tensor | None) -> None:
-        """Have the draft take in rows whose places the host knows. This runs outside the graphs."""
+        """Run draft-extend over prompt chunks or backlogs, which the host lays out. This runs outside the graphs."""
         self.draft.extend(HostRows(self.executor, outcomes, features))
 
     def _rank(self, trees: Trees, scores: Tensor, k: int, depth: int, most: int = MOST_WIDTH.value) -> sampling.Ranking:
-        """Rank under the target's own noise, which keeps acceptance high at any temperature."""
+        """Return each row's best `k` tokens under the target's own noise, as `rank_children` does on the host."""
         noise = sampling.Noise(trees.inputs, trees.starts, distance=depth + 1)
         return sampling.best_columns(scores, k, most, SHARPNESS, noise, self._token_ids)
 

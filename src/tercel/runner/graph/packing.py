@@ -30,7 +30,7 @@ class RoundEntry:
     draft_slots: int  # leased slots after the root
     model_drafts: bool = False  # whether the draft model grows the request's tree
     host_tree: DraftTree | None = None  # the tree, if the host has drafted it
-    most_tokens: int = 1  # that the round may add
+    most_tokens: int = 1  # the most tokens that the round may add to the request
 
 
 class InputBuffer:
@@ -163,7 +163,7 @@ def _masks(
 ) -> NDArray[np.uint32]:
     """The allowed tokens after the root and after each node. A node that the grammar rules out allows none.
 
-    The rows end before the first node whose mask is slow to come, and the tree must end there too.
+    The result stops before the first node whose mask is not ready in time. The caller must cut the tree there too.
     """
     seq = processor.seq
     masks = np.zeros((1 + len(tokens), words), np.uint32)

@@ -1,8 +1,9 @@
 """The graph runner: turns a plan into one upload, one graph and one read-back, and what comes back into tokens.
 
 While a round runs, the host may launch the next. The device then takes each request's length and root from its request
-slot, and the lease has room for the longest path (`SequenceState.in_flight`). An ended request runs one round in vain.
-That round writes only past the request's committed KV, and before any later owner of those pages: there is one stream.
+slot, and the lease has room for the longest path (`SequenceState.in_flight`). So a request that has ended may run one
+more round. That is harmless: the round writes only past the request's committed KV, and since there is one CUDA stream,
+it runs before any work of the pages' next owner.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -80,7 +81,7 @@ class GraphRunner:
         self.round = round_
         self.planner = planner
         self.totals = SpeculationStats()
-        self.decode_times = DecodeTimes()  # on the device, in rounds
+        self.decode_times = DecodeTimes()  # counts only the device's time
         self._graphs = graphs
         self._lazy_draft = lazy_draft
         self._config = config
@@ -129,7 +130,7 @@ class GraphRunner:
             drafter.flush_cache()
 
     def catch_up(self, seq: SequenceState) -> None:
-        while self._lazy_draft and self._lazy_draft.unread(seq):
+        while self._lazy_draft and self._lazy_draft.backlog(seq):
             self._lazy_draft.read([seq])
 
     def release(self, seq: SequenceState) -> None:
@@ -148,9 +149,11 @@ class GraphRunner:
             return False
         able = [entry.processor.seq for entry in entries if self._model_can_draft(entry)]
         behind = [seq for seq in able if not lazy.is_current(seq)]
-        if not behind or not self.planner.should_read(_demand(entries, len(able) - len(behind)), lazy.backlog(behind)):
+        if not behind:
             return False
-        if not any(seq.in_flight for seq in behind):  # or the host would not know their last tokens
+        if not self.planner.should_read(_demand(entries, len(able) - len(behind)), lazy.price_backlogs(behind)):
+            return False
+        if not any(seq.in_flight for seq in behind):  # the host does not know the tokens of a round in flight
             seconds = lazy.read(behind)
             self.planner.note_reading(seconds)
             self.decode_times.record(seconds, 0.0)
@@ -202,7 +205,7 @@ class GraphRunner:
         return bucket
 
     def _model_can_draft(self, entry: RoundEntry) -> bool:
-        """Whether the draft model could grow the entry's tree. The host must know a tree to mask it for a grammar."""
+        """Whether the draft model could grow the entry's tree. A grammar rules that out: the host makes its masks."""
         if self.round.drafter is None or not entry.draft_slots or entry.processor.sampler.grammar:
             return False
         return entry.processor.seq.lease in self._request_slots  # a request's first round gives the draft its state

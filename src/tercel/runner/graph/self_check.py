@@ -69,7 +69,7 @@ def check_same_bits(model: CausalLM, page_size: int) -> None:
 def check_rounds(round_: DeviceRound, graphs: Mapping[Bucket, Region]) -> None:
     """Raise `Unsupported` unless a tree's graph and then a plain one give the bits of passes outside the graphs.
 
-    The accepted node has an elder sibling if there is room, so that its KV must move. The pool must not be in use yet.
+    If the tree has room, a wrong node precedes the accepted one, whose KV must then move. The pool must not be in use.
     """
     pool = round_.pool_shape
     table = range(-(-_ROUND_SLOTS // pool.page_size))
@@ -113,7 +113,7 @@ def check_rounds(round_: DeviceRound, graphs: Mapping[Bucket, Region]) -> None:
 
 
 def check_sampling(backend: CudaBackend, vocabulary: int) -> None:
-    """Raise `Unsupported` unless the device samples the same tokens as its twin."""
+    """Raise `Unsupported` unless the device samples the same tokens as the PyTorch implementation."""
     device = backend.device
     rows = len(_SAMPLED)
     logits = 3 * np.random.default_rng(0).standard_normal((rows, vocabulary), np.float32)

@@ -104,7 +104,7 @@ def _build_runner(models: Models, backend: CudaBackend) -> GraphRunner:
 
 
 def _rehearse(round_: DeviceRound, config: EngineConfig) -> int:
-    """Return the memory that is free while the graphs and a prefill hold theirs.
+    """Run every graph and the largest prefill, and return the memory that is then still free for the pool.
 
     A graph holds the pool's address, so these graphs, over a single page, must be captured again over the real pool.
     """

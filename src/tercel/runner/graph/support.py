@@ -23,7 +23,7 @@ def check_support(config: EngineConfig, progress: bool) -> None:
         if lacking:
             raise Unsupported(f"it does not support {flag}")
     gpu = device.Gpu()
-    needed = config.dp_size * config.ranks // config.nnodes
+    needed = config.dp_size * config.ranks_per_node
     if gpu.count < needed:
         raise Unsupported(f"{needed} GPUs are needed, one for each rank of each replica, but there are {gpu.count}")
     model = read_config(find_text_files(config.model_path, config.revision, config.download_dir, progress=progress))
