@@ -6,7 +6,6 @@ from tercel.core.config import EngineConfig
 from tercel.core.info import EngineInfo
 from tercel.core.output import Load
 from tercel.server.metrics import Metrics
-from tercel.server.rates import Rates
 
 INFO = EngineInfo(EngineConfig("m", attn_dp_size=2), "", "", "", 8, [], {}, 64, 64, "", "")
 
@@ -31,19 +30,3 @@ def test_each_rank_has_its_own_rates(monkeypatch):
     assert rates() == [[0, 0, 0], [10, 4, 0.5]]
     metrics.observe_load(group({}, work))
     assert rates() == [[0, 0, 0], [0, 4, 0.5]]
-
-
-def test_a_worker_that_leaves_a_router_does_not_distort_the_rates(monkeypatch):
-    def busy(passes):
-        work = {"generated_tokens": 4 * passes, "proposed_drafts": 6 * passes, "accepted_drafts": 3 * passes}
-        return Load.total([work | {"verify_count": passes, "running": 1}])
-
-    now = 0
-    monkeypatch.setattr("tercel.server.rates.time", type("Clock", (), {"monotonic": lambda: now}))
-    rates = Rates(busy(1000))
-    seen = []
-    for passes in (1010, 500, 520):
-        now += 4
-        rates.observe(busy(passes))
-        seen.append((rates.throughput, rates.accept_length, rates.accept_rate))
-    assert seen == [(10, 4, 0.5), (10, 4, 0.5), (20, 4, 0.5)]

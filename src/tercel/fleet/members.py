@@ -10,6 +10,7 @@ from tercel.core.output import Load
 from tercel.fleet.card import Card
 from tercel.fleet.config import RouterConfig
 from tercel.fleet.policy import Policy
+from tercel.fleet.totals import FleetTotals
 from tercel.fleet.worker import Worker
 from tercel.protocol.fields import Object
 from tercel.server.logs import NEVER_HELD_BACK
@@ -27,6 +28,7 @@ class Fleet:
         self.policy = Policy(round_robin=config.policy == "round_robin")
         self.changed = asyncio.Event()
         self.retries = Counter[str]()  # by outcome
+        self._totals = FleetTotals()
         self._watchers: set[asyncio.Task[None]] = set()
         self._warned: set[tuple[str, str | None]] = set()  # unused workers, with the reason that was logged
 
@@ -42,6 +44,7 @@ class Fleet:
         """Send a worker no more requests. Its open requests run to their end."""
         logger.info("%s leaves the fleet", url)
         self.workers.pop(url).retire()
+        self._totals.forget(url)
         self._review()
 
     def ready(self, model: str | None) -> list[tuple[Worker, Card]]:
@@ -70,12 +73,8 @@ class Fleet:
         return f"no worker is ready ({'; '.join(problems) or 'none is listed'})"
 
     def load(self) -> Load:
-        """The sum of what the Tercel workers said at their last checks."""
-        states = [
-            state for worker, _ in self.ready(self.model) for state in worker.server_info.get("internal_states") or ()
-        ]
-        loads = [state["load"] for state in states if isinstance(state.get("load"), dict)]
-        return Load.total(loads)
+        """What the Tercel workers said at their last checks. Its counters start with the router, and never fall."""
+        return self._totals.update({worker.url: worker.load() for worker, _ in self.ready(self.model)})
 
     def describe(self) -> list[Object]:
         return [

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 
 import httpx
 
+from tercel.core.output import Load
 from tercel.engine.tracker import EngineUnavailable
 from tercel.fleet.card import Card, Liveness, read_card
 from tercel.fleet.config import RouterConfig
@@ -65,6 +66,11 @@ class Worker:
         finally:
             self._forget_caches()
             await self.http.aclose()
+
+    def load(self) -> Load:
+        """The sum over its ranks, at the last check. An SGLang worker reports none."""
+        states = self.server_info.get("internal_states") or ()
+        return Load.total([state["load"] for state in states if isinstance(state.get("load"), dict)])
 
     def retire(self) -> None:
         self._retired = True

@@ -21,10 +21,9 @@ class Rates:
 
     def observe(self, load: Load) -> None:
         now = time.monotonic()
-        if _has_fallen(self.load, load):  # a router has lost a worker, so earlier totals are not comparable
-            self._start_interval(load, now)
-        elif _is_idle(self.load):
-            self._start_interval(self.load, now)
+        if _is_idle(self.load):
+            self._start_load = self.load
+            self._start_time = now
         self.load = load
         start = self._start_load
         seconds = now - self._start_time
@@ -37,20 +36,8 @@ class Rates:
             self.accept_length = 1 + accepted / passes
             self.accept_rate = accepted / max(load.proposed_drafts - start.proposed_drafts, 1)
         self.speedup = load.speedup_since(start) or self.speedup
-        self._start_interval(load, now)
-
-    def _start_interval(self, load: Load, now: float) -> None:
         self._start_load = load
         self._start_time = now
-
-
-def _has_fallen(before: Load, after: Load) -> bool:
-    return (
-        after.generated_tokens < before.generated_tokens
-        or after.verify_count < before.verify_count
-        or after.proposed_drafts < before.proposed_drafts
-        or after.accepted_drafts < before.accepted_drafts
-    )
 
 
 def _is_idle(load: Load) -> bool:
