@@ -7,7 +7,8 @@ import pytest
 from benchmarks.quantisation import compare, logprobs
 from tercel.backends.cpu import CpuBackend
 from tercel.loader.checkpoint import Checkpoint
-from tercel.loader.hub import find_model, read_json
+from tercel.loader.folders import read_json
+from tercel.loader.hub import find_model
 from tercel.loader.matrix_formats import packed_size
 from tercel.loader.weights import CheckpointWeights
 from tercel.models.tensors import StoredTensor

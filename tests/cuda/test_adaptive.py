@@ -67,7 +67,7 @@ def test_a_good_draft_pays(clock, target, plain):
     assert clock.seconds - prefill < 0.9 * 0.006 * len(plain[0].tokens)
 
 
-def test_a_useless_draft_rests_and_can_wake_under_a_round_in_flight(clock, target, plain, tmp_path):
+def test_a_useless_draft_goes_idle_and_can_wake_under_a_round_in_flight(clock, target, plain, tmp_path):
     draft = write_model(tmp_path, seed=1, dtype="bfloat16", **SIZES)
     loop = start(target, speculative_draft_model_path=str(draft), speculative_num_draft_tokens=4, **FLAGS)
     assert clock.serve(loop) == plain

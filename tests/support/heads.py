@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from tercel.cache.groups import CacheSpec
 from tercel.core.step import ROOT, Step
 from tercel.loader.config import read_config
-from tercel.loader.hub import read_json
+from tercel.loader.folders import read_json
 from tercel.models.executor import Executor
 from tests.support.running import span_in
 

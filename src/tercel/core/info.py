@@ -53,7 +53,7 @@ class EngineInfo:
         sampling = request.sampling
         if length == 0:
             raise RequestError("the prompt is empty")
-        output = max(sampling.min_new_tokens, 1) if sampling.max_new_tokens is None else sampling.max_new_tokens
+        output = sampling.required_room
         if length + output > self.room:
             note = "" if self.room == self.context_length else "The KV pool (--max-total-tokens) sets this limit."
             raise ContextLengthExceeded(length, self.room, output, note)

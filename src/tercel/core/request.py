@@ -90,6 +90,11 @@ class SamplingParams:
         self._check_lengths()
         self._check_lists()
 
+    @property
+    def required_room(self) -> int:
+        """The output tokens for which a request must have room after its prompt."""
+        return max(self.min_new_tokens, 1) if self.max_new_tokens is None else self.max_new_tokens
+
     def _check_lengths(self) -> None:
         for name in ("max_new_tokens", "min_new_tokens"):
             if not 0 <= (getattr(self, name) or 0) < 2**31:

@@ -18,7 +18,7 @@ class RankProcesses:
         self._folder = RunFolder()
         self.address = config.dist_init_addr or str(self._folder.path / "rendezvous")
         flags = json.dumps(asdict(config))
-        here = config.ranks // config.nnodes
+        here = config.ranks_per_node
         # Each rank has its own process group, so that a signal to the server's group leaves the server time to drain.
         self.children = {
             rank: start_child(

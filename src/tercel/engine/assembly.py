@@ -35,8 +35,9 @@ def build_loop(
             from tercel.disaggregation.hand_offs import HandOffs
 
             hand_offs = HandOffs(info, pool, runner.stores, runner.catch_up)
+            on_failure.callback(hand_offs.close)
+        prompt_cache = PromptCache(info, pool, runner.stores) if config.prompt_cache_dir else None
         on_failure.pop_all()
-    prompt_cache = PromptCache(info, pool, runner.stores) if config.prompt_cache_dir else None
     connectors = [connector for connector in (hand_offs, prompt_cache) if connector]
     scheduler = Scheduler(config, pool, runner.draft_slots, runner.time_budget, connectors)
     return EngineLoop(info, tokenizer, scheduler, runner, publisher, hand_offs, prompt_cache)

@@ -88,8 +88,7 @@ class RoutedRequest:
         """The caches that could run the request now, leaving out the workers that have failed it."""
         ready = self._fleet.ready(self._model)
         request = self.request
-        sampling = request.sampling
-        output = max(sampling.min_new_tokens, 1) if sampling.max_new_tokens is None else sampling.max_new_tokens
+        output = request.sampling.required_room
         length = len(request.prompt) + output
         if not can_express(request):
             if ready and not failures and not any(card.fingerprint for _, card in ready):

@@ -8,8 +8,9 @@ from tercel.core.info import EngineInfo
 from tercel.fleet.card import Card
 from tercel.fleet.client import FleetClient
 from tercel.fleet.config import RouterConfig
+from tercel.loader.folders import read_json
 from tercel.loader.generation import read_generation_defaults
-from tercel.loader.hub import find_text_files, is_cached, read_json
+from tercel.loader.hub import find_text_files, is_cached
 from tercel.loader.source import metadata_folder
 from tercel.protocol.fields import Object, WireStruct, read_object
 from tercel.server.service import Service

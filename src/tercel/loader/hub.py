@@ -9,9 +9,7 @@ from typing import TypeAlias
 from tercel.core.errors import LoadError
 from tercel.loader import tags
 from tercel.loader.download import Repository
-from tercel.loader.folders import ADAPTER, adapter_error, model_in, read_json, weight_files, weight_names
-
-__all__ = ["find_file", "find_model", "find_text_files", "is_cached", "is_draft_cached", "read_json"]
+from tercel.loader.folders import ADAPTER, adapter_error, model_in, weight_files, weight_names
 
 # Called before weights download, and raises to refuse them. It gets the config's folder (None for a GGUF file), and
 # the size of the weights in bytes, which is 0 if they have not been listed yet.

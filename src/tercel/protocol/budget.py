@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tercel.core.errors import RequestError
 from tercel.core.reading import stop_if_abandoned
-from tercel.core.request import LogprobOptions, Request, SamplingParams
+from tercel.core.request import LogprobOptions, Request
 from tercel.protocol.request import Prompt
 
 # Tokens and characters count once for each choice, because the engine gets a copy for each.
@@ -48,7 +48,7 @@ class CallBudget:
         )
         self._prompt_logprobs = Total("prompt logprobs, with alternatives and choices counted", MAX_PROMPT_LOGPROBS)
         output = Total("output logprobs, with alternatives and choices counted", MAX_OUTPUT_LOGPROBS)
-        output.add(sum(_width(prompt) * min(_stated_length(prompt.sampling), room) for prompt in prompts))
+        output.add(sum(_width(prompt) * min(prompt.sampling.required_room, room) for prompt in prompts))
         open_width = sum(_width(prompt) for prompt in prompts if prompt.sampling.max_new_tokens is None)
         # Sequences without `max_new_tokens` share what is left of the limit: each may have this many more tokens.
         self._open_share = output.left // max(open_width, 1)
@@ -66,13 +66,9 @@ class CallBudget:
         if options.prompt_start is not None:
             positions = len(request.prompt) - options.prompt_start
             self._prompt_logprobs.add(choices * positions * logprobs_per_token(options))
-        length = _stated_length(sampling) + self._open_share
+        length = sampling.required_room + self._open_share
         if sampling.max_new_tokens is None and len(request.prompt) + length < self._room:
             request.sampling = replace(sampling, max_new_tokens=length)
-
-
-def _stated_length(sampling: SamplingParams) -> int:
-    return max(sampling.min_new_tokens, 1) if sampling.max_new_tokens is None else sampling.max_new_tokens
 
 
 def _width(prompt: Prompt) -> int:

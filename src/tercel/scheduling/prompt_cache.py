@@ -160,7 +160,7 @@ class PromptCache:
         In a virtual machine that is given memory only on first use, the page faults take longer than the read.
         """
         for group in self._groups:
-            if not group.window and group not in self._pool.states:
+            if not group.sparse:
                 zeros = np.zeros_like(pages.empty_page(group.index))
                 for number in range(min(count, group.size)):
                     pages.import_page(group.index, number, zeros)

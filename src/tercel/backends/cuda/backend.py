@@ -179,6 +179,8 @@ class CudaBackend:
         return attend(qkv, attention, store, batch.layout, self.operand, self.device.shared_memory)
 
     def move_slots(self, store: KVStore, sources: Sequence[int], targets: Sequence[int]) -> None:
+        if len(sources) != len(targets):
+            raise InvariantError(f"{len(sources)} slots cannot move to {len(targets)}")
         source_list = self._indices(sources, store.capacity, "slot")[None]
         target_list = self._indices(targets, store.capacity, "slot")[None]
         move_slots(store, source_list, target_list)

@@ -5,11 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from tercel.backends import Unsupported
-from tercel.backends.base import Indices, Tensor, as_backend
-from tercel.backends.cuda.backend import CudaBackend, on_device
+from tercel.backends.base import as_backend
+from tercel.backends.cuda.backend import CudaBackend
 from tercel.backends.cuda.device import Gpu, Region, reporting_failures
 from tercel.backends.cuda.inputs import MODEL_DRAFTS, Record
 from tercel.backends.cuda.round_chains import state_table
@@ -25,7 +24,6 @@ from tercel.core.step import MAX_TREE_NODES, StateSlots
 from tercel.drafting.base import Outcome
 from tercel.drafting.buckets import Bucket, BucketPlanner, measure_bucket_costs
 from tercel.drafting.costs import CostCurve
-from tercel.layers.dispatch import Compute, LocalDispatcher
 from tercel.loader.memory import size_pool
 from tercel.loader.placement import Placement
 from tercel.runner.graph.lazy_draft import LazyDraft
@@ -42,19 +40,7 @@ _TIMED_RUNS = 3
 _TIMED_BACKLOG = 512  # tokens
 
 
-class _DeviceDispatcher(LocalDispatcher):
-    """Pairs rows with their experts on the device, so that a graph can capture the pairing."""
-
-    def run(self, x: Tensor, choices: Indices, total: int, compute: Compute) -> Tensor:
-        experts = on_device(choices).flatten()
-        pairs = torch.arange(len(experts), dtype=torch.int32, device=experts.device)
-        return compute(x, pairs // choices.shape[1], experts)
-
-
 class _DevicePlacement(Placement):
-    target_experts = _DeviceDispatcher()
-    draft_experts = _DeviceDispatcher()
-
     def size_pool(self, config: EngineConfig, groups: Sequence[CacheGroup], weight_bytes: int) -> PoolShape:
         """Give the pool a single page and the fewest states, until the graphs have taken their memory."""
         return PoolShape.for_tokens(config.page_size, groups, replace(config, max_mamba_cache_size=None), state_bytes=0)
