@@ -119,6 +119,7 @@ def test_a_long_chain_of_references_does_not_crash(compiler, byte_level):
         ("regex", "a" * 20_000, "the limit is 16384"),
         ("regex", r"[^\s\S]", "allows no token"),
         ("ebnf", 'other ::= "a"', "root"),
+        ("ebnf", 'root ::= "a"\n | "b"', 'root ::= "a"'),
         ("json_schema", "{", "not valid"),
         ("json_schema", "[]", "must be an object"),
         ("json_schema", '{"type": "text"}', "text"),

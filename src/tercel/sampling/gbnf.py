@@ -41,7 +41,11 @@ def gbnf_as_lark(gbnf: str, deadline: Deadline) -> str:
 def _convert(gbnf: str) -> str:
     from llguidance import grammar_from
 
-    return grammar_from("ebnf", _below_new_root(gbnf))
+    try:
+        return grammar_from("ebnf", _below_new_root(gbnf))
+    except ValueError:
+        grammar_from("ebnf", gbnf)  # raises an error that quotes the grammar as the user wrote it
+        raise
 
 
 def _below_new_root(gbnf: str) -> str:
