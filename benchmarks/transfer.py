@@ -40,6 +40,8 @@ class Worker:
 
 
 def main() -> None:
+    if len(sys.argv) < 4:
+        sys.exit(__doc__)
     prefill = Worker(sys.argv[1])
     decode = Worker(sys.argv[2])
     model = read_config(find_model(decode.info["model_path"], decode.info["revision"], None, False))

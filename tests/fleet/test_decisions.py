@@ -21,7 +21,9 @@ from tercel.fleet.indexer import KvIndexer
 from tercel.fleet.members import Fleet
 from tercel.fleet.policy import Policy, WorkerCache
 from tercel.fleet.prefix_index import Layout, chain, local_hashes
+from tercel.fleet.worker import Worker
 from tercel.loader.hub import find_text_files
+from tercel.protocol.relay import RELAY_VERSION
 from tercel.server.middleware import with_middleware
 from tests.support.tiny import write_tokenizer
 
@@ -150,6 +152,18 @@ def test_only_the_routers_own_machine_changes_the_list():
     app = httpx.ASGITransport(with_middleware(FleetApp(fleet), fleet.config), client=("192.0.2.1", 1))  # in-process
     request = httpx.Request("PUT", "http://router/workers", json={"url": "nowhere"})
     assert asyncio.run(app.handle_async_request(request)).status_code == 403
+
+
+def test_the_log_says_when_a_prefill_worker_finds_its_decode_worker(caplog):
+    fleet = Fleet(RouterConfig())
+    caplog.set_level("INFO", "tercel")
+    for role in ("prefill", "decode"):
+        url = f"http://{role}"
+        fleet.workers[url] = Worker(url, fleet.config, fleet._review)
+        report = {"model_path": "m", "max_req_len": 64, "relay_version": RELAY_VERSION, "disaggregation_mode": role}
+        fleet.workers[url]._accept(report)
+        assert "http://prefill gets no requests" in caplog.text
+        assert ("http://prefill now gets requests" in caplog.text) == (role == "decode")
 
 
 def batch(*events):

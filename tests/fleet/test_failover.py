@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,6 +107,7 @@ def test_twenty_open_requests_outlive_a_worker_which_then_rejoins(model):
         )
         assert first_workers[10:] == [survivor.url] * 10
         assert router_metric(router, "failovers_total", outcome="retried") == 5
+        assert re.search(r"Failover .* the connection failed \(\w", router.log())
         for body, chunks in zip(bodies, received, strict=True):
             assert chunks[-1]["usage"]["completion_tokens"] == body["max_tokens"], chunks[-1]
         direct = pool.map(lambda body: post(survivor, COMPLETIONS, body), KINDS[:4])

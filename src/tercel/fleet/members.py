@@ -73,7 +73,7 @@ class Fleet:
         return f"no worker is ready ({'; '.join(problems) or 'none is listed'})"
 
     def load(self) -> Load:
-        """What the Tercel workers said at their last checks. Its counters start with the router, and never fall."""
+        """What the Tercel workers said at their last checks. Its counters never fall while the model stays."""
         return self._totals.update({worker.url: worker.load() for worker, _ in self.ready(self.model)})
 
     def describe(self) -> list[Object]:
@@ -103,10 +103,14 @@ class Fleet:
         models = {url: worker.card.model for url, worker in self.workers.items() if worker.card}
         if models and self.model not in models.values():
             self.model = next(iter(models.values()))
+            self._totals = FleetTotals()  # the metrics are labelled with the model
         unused = [url for url, model in models.items() if model != self.model]
         unused += [worker.url for worker, card in self.ready(self.model) if self._unpaired(card)]
         problems = {(url, self.problem(self.workers[url])) for url in unused}
         for url, problem in problems - self._warned:
             logger.warning("%s gets no requests: %s", url, problem, extra=NEVER_HELD_BACK)
+        for url, _ in self._warned - problems:
+            if url in self.workers and self.problem(self.workers[url]) is None:
+                logger.info("%s now gets requests", url)
         self._warned = problems
         self.changed.set()

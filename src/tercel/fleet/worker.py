@@ -104,7 +104,8 @@ class Worker:
             if is_lack_of_files(error):
                 raise OutOfFiles from None
             self._check_now.set()
-            raise EngineUnavailable(f"the connection failed: {_describe(error)}") from None
+            # In brackets, since the log drops what follows a colon.
+            raise EngineUnavailable(f"the connection failed ({_describe(error)})") from None
 
     def _seconds_to_next_check(self) -> float:
         """The usual interval, or less if the worker's stalled engine will count as hung sooner than that."""

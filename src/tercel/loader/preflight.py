@@ -64,7 +64,7 @@ def _check_target(config: EngineConfig, progress: bool, folder: Path | None, wei
 
 
 def least_memory(config: EngineConfig, folder: Path | None, weight_bytes: int) -> int:
-    """A lower bound on the bytes that the weights take once loaded. The exact check comes after the download."""
+    """A lower bound on the bytes that the loaded weights take, so that nothing is refused that would fit."""
     bits = _BITS.get(config.quantization or config.dtype)
     if folder is None:
         return int(weight_bytes * _GGUF_LOADED * (bits or 32) / 32)  # the file may be in float32

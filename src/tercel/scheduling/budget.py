@@ -11,7 +11,8 @@ from tercel.scheduling.sequence import ScheduledSequence, SequenceState
 STEPS_ALONE = 7.5
 STEPS_SHARED = 4.0
 SHORTEST_PLAIN_STEP = 0.025  # seconds; shorter pauses go unnoticed, and would cost more host time than they are worth
-# A sweep is the time to read every weight once. A chunk reads nearly every expert, so shorter steps would be wasteful.
+# A step may always take this many sweeps, where a sweep is the time to read every weight once. A chunk reads nearly
+# every expert, so shorter steps would be wasteful.
 _LEAST_SWEEPS = 2.0
 _LEAST_RUN = 8  # prompt tokens that a step may always read
 _LONG_PROMPT_STEPS = 4  # a prompt that needs more steps than this does not join the last step of earlier prompts

@@ -39,7 +39,7 @@ class Metrics:
         self._finished = self._counters("num_requests", "Requests that ended.")
         self._aborted = self._counter("num_aborted_requests", "Requests that were aborted.")
         self._prompt_tokens = self._counters("prompt_tokens", "Prompt tokens of requests that ended.")
-        # A router reports the sum of its workers' output tokens instead (see `collect`), without `is_streaming`.
+        # A router reports its workers' output tokens instead (see `collect`), without `is_streaming`.
         self._output_tokens = None if is_router else self._counters("generation_tokens", "Output tokens.")
         cached = self._counter_family("cached_tokens", "Prompt tokens that were cached.", *self._labels, "cache_source")
         self._cached_in_memory = cached.labels(**self._labels, cache_source="device")

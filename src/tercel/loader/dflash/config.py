@@ -50,7 +50,8 @@ def _parse(settings: Settings, algorithm: Algorithm, target_layers: int) -> DFla
     if type(mask_token) is not int or not 0 <= mask_token < vocab_size:
         raise LoadError(f"mask_token_id must be a token of the vocabulary of {vocab_size}, not {mask_token!r}")
     is_dspark = algorithm.name == "DSPARK"
-    shifted = is_dspark or settings.get("shift_label")  # DSpark drafts from its anchor even if shift_label is false
+    # SpecForge's DSpark drafts from its anchor even if shift_label is false.
+    shifted = is_dspark or settings.get("shift_label")
     capped = settings.get("final_logit_softcapping")
     config = DFlashConfig(
         vocab_size=vocab_size,
