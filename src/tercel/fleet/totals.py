@@ -14,7 +14,7 @@ _COUNTERS = (
 
 
 class FleetTotals:
-    """Counts the work that workers do while the router watches them.
+    """Starts from the counters of the first workers, and then adds what each worker does while it is watched.
 
     A plain sum of their counters would fall when a worker leaves, and jump by its whole history when one joins.
     """
@@ -22,15 +22,18 @@ class FleetTotals:
     def __init__(self) -> None:
         self._counted: dict[str, Any] = dict.fromkeys(_COUNTERS, 0)
         self._last_loads: dict[str, Load] = {}
+        self._has_started = False
 
     def update(self, loads: Mapping[str, Load]) -> Load:
         """Take in the latest load of each ready worker, by URL, and return the fleet's."""
         for url, load in loads.items():
             last = self._last_loads.get(url, load)
             has_restarted = any(getattr(load, name) < getattr(last, name) for name in _COUNTERS)
+            counts_whole = has_restarted or not self._has_started
             for name in _COUNTERS:
-                self._counted[name] += getattr(load, name) - (0 if has_restarted else getattr(last, name))
+                self._counted[name] += getattr(load, name) - (0 if counts_whole else getattr(last, name))
             self._last_loads[url] = load
+        self._has_started = True
         present = Load.total([asdict(load) for load in loads.values()])
         return replace(present, **self._counted)
 
