@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <numeric>
 #include <random>
 
@@ -23,6 +24,19 @@ namespace tercel {
 namespace {
 
 void let_helpers_sleep() { std::this_thread::sleep_for(std::chrono::milliseconds(2)); }
+
+// Holds a task until `started` reaches `count`. Hold only a thread's own tasks, which it takes one at a time: a thief
+// takes several, and would wait for tasks that it alone can start. A task must not throw, so a failure aborts.
+void hold_until(const std::atomic<int>& started, int count, const char* failure) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+    while (started.load(std::memory_order_relaxed) < count) {
+        if (std::chrono::steady_clock::now() > deadline) {
+            std::fprintf(stderr, "%s\n", failure);
+            std::abort();
+        }
+        std::this_thread::yield();
+    }
+}
 
 template <class Body>
 bool is_refused(Body body) {
@@ -65,15 +79,16 @@ void check_jobs() {
     }
 }
 
-// Each task waits for all the others to start, so a helper that sleeps on makes this hang.
+// Each thread is a team of its own, so no helper can run another's task. The pauses grow past the helpers' waiting
+// time, so that jobs find them spinning, falling asleep and asleep.
 void check_waking() {
-    Pool pool(places(5, 2));
-    for (int job = 0; job < 20; job++) {
-        let_helpers_sleep();
+    Pool pool(places(5, 5));
+    for (int job = 0; job < 100; job++) {
+        std::this_thread::sleep_for(std::chrono::microseconds(20 * job));
         std::atomic<int> started = 0;
         pool.run(pool.threads(), [&](int, int) {
             started.fetch_add(1, std::memory_order_relaxed);
-            while (started.load(std::memory_order_relaxed) < pool.threads()) std::this_thread::yield();
+            hold_until(started, pool.threads(), "a helper was not woken");
         });
     }
 }
@@ -87,15 +102,14 @@ void check_stealing() {
         std::vector<int> threads(kTasks);
         pool.run(kTasks, [&](int task, int thread) {
             threads[task] = thread;
-            const bool waits = task == 0 && thread == 0;
             started.fetch_add(1, std::memory_order_relaxed);
-            while (waits && started.load(std::memory_order_relaxed) < kTasks) std::this_thread::yield();
+            if (task == 0 && thread == 0) hold_until(started, kTasks, "no helper stole the caller's tasks");
         });
         require(threads[1] != 0, "no task was stolen");
     }
 }
 
-// While the caller is held in a task of its own, the tasks of the other team are left to that team.
+// While the caller is held in its first task, the tasks of the other team are left to that team.
 void check_teams() {
     constexpr int kTasks = 80;
     Pool pool(places(8, 2));
@@ -105,7 +119,7 @@ void check_teams() {
         pool.run(kTasks, [&](int task, int thread) {
             threads[task] = thread;
             started.fetch_add(task >= kTasks / 2, std::memory_order_relaxed);
-            while (thread == 0 && started.load(std::memory_order_relaxed) < kTasks / 2) std::this_thread::yield();
+            if (task == 0 && thread == 0) hold_until(started, kTasks / 2, "a team did not run its tasks");
         });
         for (int task = 0; task < kTasks; task++)
             require(threads[task] == 0 || threads[task] / 4 == task / (kTasks / 2), "a helper stole from another team");
